@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from datamodules.dealing import Batches, Place, deal, outlast_signals
+from datamodules.preparation import Preparation
 
 View = Literal["vector", "grid", "points"]
 
@@ -101,6 +102,10 @@ class DataModule(LightningDataModule):
     def load(self) -> Splits:
         """Read the data, in `self.view` and within the caps."""
         raise NotImplementedError
+
+    def preparation(self) -> Preparation | None:
+        """How raw input becomes a sample of `self.view`. Without it a model takes batches only."""
+        return None
 
     def collate(self, samples: Any) -> Any:
         return default_collate(samples)

@@ -1,0 +1,53 @@
+"""The `zoo` command. Each module parses one command, and imports torch only when that runs."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from zoo.signals import interruptible
+
+_COMMANDS = {
+    "compare": ("compare", "Train each recipe's network, solve its twin, and report both."),
+    "fit": ("stages", "Train a recipe's network."),
+    "validate": ("stages", "Score a checkpoint on the validation split."),
+    "test": ("stages", "Score a checkpoint on the test split."),
+    "list": ("listing", "Show the shipped recipes."),
+}
+_TALKING = ("datamodules", "zoo.comparison", "zoo.inference", "zoo.kernels.store", "zoo.training")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    logging.basicConfig(format="%(message)s")
+    for name in _TALKING:
+        logging.getLogger(name).setLevel(logging.INFO)
+    try:
+        with interruptible(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+            command = _parser().parse_args(argv[:1]).command
+            module, summary = _COMMANDS[command]
+            parser = argparse.ArgumentParser(f"zoo {command}", description=summary)
+            return import_module(f"zoo.cli.{module}").main(parser, argv[1:])
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("ZOO_DEBUG"):
+            raise
+        print(f"zoo: error: {error or type(error).__name__}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="zoo",
+        description="Networks on a continuum, each beside its infinite-width twin.",
+        epilog="Set ZOO_DEBUG=1 to see an error's traceback.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for command, (_, summary) in _COMMANDS.items():
+        commands.add_parser(command, help=summary)
+    return parser

@@ -1,0 +1,1 @@
+"""Trained models: their files, their sources, and their predictions from raw input."""
