@@ -7,19 +7,22 @@ from typing import Any
 from datamodules.base import DataModule, Description, Splits
 from datamodules.functions.samples import Batch, Pairs
 from datamodules.functions.statistics import pair_statistics
+from datamodules.functions.views import in_view
 
 
 class FunctionData(DataModule):
     """Serves batches `(x, y, y_weights)` in their own units, for a task to call `model(**x)`."""
 
-    views = ("grid",)
+    views = ("grid", "vector", "points")
 
     def collate(self, samples: Any) -> Batch:
         return samples  # The data sets cut whole batches.
 
     def split(self, pairs: Pairs, tests: dict[str, Pairs], target_name: str) -> Splits:
         """Hold out validation samples, apply caps and transforms, and describe the rest."""
-        transforms = present(self.transform, self.model_transform)
+        transforms = present(
+            self.transform, None if self.view == "points" else self.model_transform
+        )
         train, val = (
             replace(pairs, samples=pairs.samples[part], transforms=transforms)
             for part in self.hold_out(len(pairs.samples))
@@ -38,6 +41,7 @@ class FunctionData(DataModule):
             "out_domain": pairs.queries.domain,
         }
         description = Description("operator", sizes, arguments, target_name=target_name)
+        description, tests = in_view(self.view, description, pairs, tests)
         return Splits(description, train, val, dict(tests), self.augmented(train))
 
     def task_arguments(self, train: Pairs) -> dict[str, Any]:

@@ -43,13 +43,14 @@ class ShapeDataModule(PointDataModule):
     Args:
         max_points: Points a shape: a seeded sample of those that are stored.
         resample: Training draws a fresh sample of the stored points each time.
-        voxels: Cells along each axis of the occupancy grid that is the "vector" view.
+        voxels: Cells along each axis of the occupancy grid that is the "grid" view, and,
+            flattened, the "vector" view.
         class_weights: Weights of the loss: one a class, or "inverse" or "inverse_sqrt" of the
             classes' frequencies among the training shapes.
         batch_size: Shapes in a batch.
     """
 
-    views: ClassVar[tuple[View, ...]] = ("points", "vector")
+    views: ClassVar[tuple[View, ...]] = ("points", "vector", "grid")
     unit = "shape radii"
 
     def __init__(
@@ -118,8 +119,8 @@ class ShapeDataModule(PointDataModule):
         held = _Held(shapes, items, self.max_points, self._rng)
         drawn = held.resampled if self.resample else held.fixed
         kind, last = StackedClouds, for_stacks(self.model_transform)
-        if self.view == "vector":
-            kind, last = _Vectors, partial(_occupancies, self.voxels)
+        if self.view != "points":
+            kind, last = _Vectors, partial(_occupancies, self.voxels, self.view)
         return (
             kind(len(items), held.fixed, [last], keep=last is not None),
             kind(len(items), drawn, [self._augment(), last]),
@@ -127,9 +128,12 @@ class ShapeDataModule(PointDataModule):
 
     def _describe(self, shapes: Shapes, train: list[int]) -> Description:
         classes = len(shapes.class_names)
-        sizes = {"in_channels": len(shapes.features), "dim": 3}
+        sizes: dict[str, Any] = {"in_channels": len(shapes.features), "dim": 3}
         if self.view == "vector":
             sizes = {"in_features": self.voxels**3}
+        elif self.view == "grid":
+            shape = (1, *[self.voxels] * 3)
+            sizes = {"in_channels": 1, "input_shape": shape, "domain": ((-1.0, 1.0),) * 3}
         return Description(
             "classification",
             sizes | {"out_features": classes},
@@ -146,13 +150,14 @@ class ShapeDataModule(PointDataModule):
         return as_data(pos=to_unit_ball(cloud[:, :3])[kept], x=cloud[kept, 3:], y=label)
 
     def _last_steps(self) -> list[Callable | None]:
-        if self.view == "vector":
+        if self.view != "points":
             return [self.transform, self._occupancy]
         return super()._last_steps()
 
     def _occupancy(self, cloud: Data) -> tuple[Tensor, Tensor]:
-        vector = _occupancies(self.voxels, {"pos": cloud.pos[None], "y": cloud.y[None]})["x"][0]
-        return self.model_transform(vector) if self.model_transform else vector, cloud.y[0]
+        stack = {"pos": cloud.pos[None], "y": cloud.y[None]}
+        cells = _occupancies(self.voxels, self.view, stack)["x"][0]
+        return self.model_transform(cells) if self.model_transform else cells, cloud.y[0]
 
 
 @dataclass
@@ -205,11 +210,11 @@ class _Vectors(StackedClouds):
         return stack["x"], stack["y"][:, 0]
 
 
-def _occupancies(voxels: int, stack: Stack) -> Stack:
+def _occupancies(voxels: int, view: str, stack: Stack) -> Stack:
     """`x` is 1 for each cell of a grid on [-1, 1]^3 that holds a point."""
     i, j, k = ((stack["pos"] + 1) / 2 * voxels).long().clamp(0, voxels - 1).unbind(2)
     x = torch.zeros(len(i), voxels**3).scatter_(1, (i * voxels + j) * voxels + k, 1.0)
-    return {"x": x, "y": stack["y"]}
+    return {"x": x.view(-1, 1, *[voxels] * 3) if view == "grid" else x, "y": stack["y"]}
 
 
 def to_unit_ball(pos: np.ndarray) -> np.ndarray:

@@ -18,11 +18,11 @@ from zoo import batches
 from zoo.errors import require_positive
 from zoo.layers.functions.bases import Expansion
 from zoo.layers.functions.sampling import Points, Weights, as_real, require_channels
+from zoo.tasks.function_views import Inputs, view_for
 from zoo.tasks.relative_l2 import MeanRelativeL2, relative_l2
 from zoo.tasks.task import Task
 
-Inputs = dict[str, Any]
-Model = Callable[[Inputs], Tensor]
+Model = Callable[[Any], Tensor]
 ByChannel = float | Sequence[float]
 
 
@@ -44,6 +44,7 @@ class OperatorRegression(Task):
         target_std: Their deviation.
         history: For trajectories, the frames that the first input channels hold.
         increments: For trajectories, the model gives a step's change, and not the next frame.
+        view: For a model of vectors or of clouds, how a function becomes one. The data gives it.
     """
 
     metric = "relative_l2"
@@ -61,6 +62,7 @@ class OperatorRegression(Task):
         target_std: ByChannel = 1.0,
         history: int | None = None,
         increments: bool = True,
+        view: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
@@ -76,6 +78,7 @@ class OperatorRegression(Task):
                 raise ValueError(f"{side}_std must be above 0, not {std}")
             self.register_buffer(f"{side}_mean", mean_)
             self.register_buffer(f"{side}_std", std_)
+        self._view = view_for(model, view)
         self._loss_takes_weights = _takes_weights(self.loss)
 
     def forward(
@@ -142,11 +145,11 @@ class OperatorRegression(Task):
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
         metric.update(*self.errors(prediction, batch))
 
-    def twin_example(self, batch: Any) -> tuple[Inputs, Tensor]:
+    def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         x, y, weights = batch
         y = y[:, 0] if self.history else y
         target = (y - self._origin(x["values"], y)) / _by_channel(self.target_std, y)
-        return self._standardised(x), target.where(weights > 0, torch.nan)
+        return self._view.example(self._standardised(x), target.where(weights > 0, torch.nan))
 
     def twin_samples(self, splits: Splits) -> Dataset:
         """For trajectories, one step from the start of each training window."""
@@ -189,7 +192,7 @@ class OperatorRegression(Task):
         return self._raw(values).narrow(1, (self.history - 1) * frame.shape[1], frame.shape[1])
 
     def _step(self, x: Inputs, model: Model) -> Tensor:
-        output = model(self._standardised(x))
+        output = self._view.call(model, self._standardised(x))
         if self.target_std.ndim and output.shape[1] != len(self.target_std):
             raise ValueError(
                 f"The model gives {output.shape[1]} channels for {len(self.target_std)} targets"

@@ -28,7 +28,7 @@ LINKED = frozenset(
 
 TASK_LINKED = frozenset(
     {
-        *("num_classes", "class_names", "class_weights", "history"),
+        *("num_classes", "class_names", "class_weights", "history", "view"),
         *("input_mean", "input_std", "target_mean", "target_std"),
     }
 )

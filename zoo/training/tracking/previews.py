@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from datamodules import DataModule
 from datamodules.images import Images
+from zoo.batches import is_clouds
 from zoo.tasks.scored import Scored
 from zoo.tasks.truth import targets_of
 from zoo.training.tracking import clouds, functions
@@ -32,7 +33,7 @@ class Previews:
         try:
             with isolate_rng(), torch.no_grad():
                 # PyG moves a batch in place.
-                batch = self._batch.clone() if self.data.view == "points" else self._batch
+                batch = self._batch.clone() if is_clouds(self._batch) else self._batch
                 output = module.eval().predict_step(move_data_to_device(batch, module.device), 0)
                 return self.of(output)
         finally:

@@ -1,0 +1,20 @@
+description: A U-Net of continuous convolutions on Darcy flow, with the grid's nodes as points
+model:
+  class_path: PCCNSegmentation
+  width: 16
+  voxels: [0.0625, 0.125, 0.25]
+  k: 9
+  descriptors: false
+data:
+  class_path: Darcy
+  batch_size: 16
+task:
+  class_path: OperatorRegression
+  optimizer: {class_path: torch.optim.AdamW, lr: 0.01, weight_decay: 0.1, fused: true}
+trainer:
+  max_epochs: 30
+twin:  # it needs a dense matrix over all samples and points
+  max_train_samples: 16
+  rank: 16
+  network:
+    trainer.max_epochs: 300
