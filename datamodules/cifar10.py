@@ -14,7 +14,7 @@ from datamodules.base import DataError, Splits
 from datamodules.download import fetch, unpack
 from datamodules.images import Images, crop_and_flip
 from datamodules.in_memory import Samples, Source, Step
-from datamodules.pickles import load_arrays
+from datamodules.pickles import Record, unpickle
 from datamodules.whitening import Whitening
 
 CLASSES = (
@@ -137,8 +137,12 @@ def _read_batch(file: Path) -> tuple[np.ndarray, np.ndarray]:
             records = raw.reshape(-1, 1 + PIXELS)
             images, labels = records[:, 1:], records[:, 0]
         else:
-            batch = load_arrays(file)
-            images, labels = np.asarray(batch["data"]), np.asarray(batch["labels"])
+            with file.open("rb") as stream:
+                batch = unpickle(stream)
+            # A copy that Python 3 has read and saved again has bytes for keys.
+            images, labels = (
+                _array(batch.get(key, batch.get(key.encode()))) for key in ("data", "labels")
+            )
         if labels.ndim != 1 or not labels.size:
             raise ValueError("it holds no images")
         if images.dtype != np.uint8 or images.shape != (len(labels), PIXELS):
@@ -150,3 +154,9 @@ def _read_batch(file: Path) -> tuple[np.ndarray, np.ndarray]:
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise DataError(f"{file} is cut off or is not CIFAR-10: {error}. {MEND}") from error
     return images, labels
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, list):
+        return np.array([_array(item) for item in value])
+    return np.asarray(value.rebuilt() if isinstance(value, Record) else value)

@@ -1,64 +1,64 @@
-"""Reading pickles of plain data and integer arrays, without running anything that they name."""
+"""Pickles of plain data and NumPy arrays, read without calling anything that the file names."""
 
 import pickle
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from datamodules.base import DataError
 
-def load_arrays(path: Path) -> dict[str, Any]:
-    """A pickled dictionary, from Python 2 or 3. Raises `UnpicklingError` if it names any code."""
-    with path.open("rb") as file:
-        entries = _Unpickler(file, encoding="bytes").load()
-    return {
-        _text(key): value.array if isinstance(value, _Array) else value
-        for key, value in entries.items()
-    }
-
-
-def _text(value: bytes | str) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-# NumPy's own constructors can build arrays of pointers from a file's bytes, so these stand in.
-class _Dtype:
-    def __init__(self, code: bytes | str, *_: Any) -> None:
-        self.dtype = np.dtype(_text(code))
-        if self.dtype.kind not in "iu":
-            raise pickle.UnpicklingError(f"it holds an array of {self.dtype}, not of integers")
-
-    def __setstate__(self, state: tuple) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
-
-
-class _Array:
-    def __init__(self, *_: Any) -> None:
-        self.array = np.empty(0)
-
-    def __setstate__(self, state: tuple) -> None:
-        _, shape, dtype, fortran, raw = state
-        self.array = _from_buffer(raw, dtype, shape, "F" if fortran else "C")
-
-
-def _from_buffer(raw: bytes, dtype: _Dtype, shape: tuple, order: Any) -> np.ndarray:
-    return np.frombuffer(raw, dtype.dtype).reshape(shape, order=order)
-
-
-_STAND_INS: dict[str, Any] = {
-    "numpy.dtype": _Dtype,
-    "numpy.ndarray": _Array,
-    "numpy.core.multiarray._reconstruct": _Array,
-    "numpy.core.multiarray.scalar": lambda dtype, raw: _from_buffer(raw, dtype, (), "C").item(),
-    "numpy.core.numeric._frombuffer": _from_buffer,
-    "_codecs.encode": lambda text, _: text.encode("latin1"),
+_RECORDED = {
+    "numpy.ndarray",
+    "numpy.dtype",
+    "numpy.core.multiarray._reconstruct",
+    "numpy.core.multiarray.scalar",
+    "numpy.core.numeric._frombuffer",
 }
+
+
+class Record:
+    """Stands in for an array or a dtype, because NumPy's own trust the state that they are sent."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def rebuilt(self) -> Any:
+        """A numeric array, an object array's items as a list, or None for text and the like."""
+        if self.state is not None:
+            _, shape, dtype, fortran, data = self.state
+        elif len(self.arguments) == 2:  # a scalar
+            shape, fortran, (dtype, data) = (), False, self.arguments
+        else:  # protocol 5
+            data, dtype, shape, order = self.arguments
+            fortran = order == "F"
+        code, byte_order = dtype.arguments[0], dtype.state[1]
+        if code[0] == "O":
+            if all(isinstance(item, int | float) for item in data):
+                return np.array(data).reshape(shape)
+            return data if shape else data[0]
+        if code[0] not in "biufc":
+            return None
+        data = data.encode("latin1") if isinstance(data, str) else data  # Python 2's bytes
+        return np.frombuffer(data, byte_order + code).reshape(shape, order="F" if fortran else "C")
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        wanted = f"{module}.{name}"
-        if stand_in := _STAND_INS.get(wanted.replace("numpy._core", "numpy.core")):
-            # A fresh function, so that the pickle cannot set attributes of the stand-in itself.
-            return lambda *arguments: stand_in(*arguments)
-        raise pickle.UnpicklingError(f"it asks to run {wanted}")
+        if f"{module}.{name}".replace("numpy._core", "numpy.core") in _RECORDED:
+            return Record
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, _: text.encode("latin1")
+        raise DataError(
+            f"it holds a pickled {module}.{name}, which could run code. If you trust it, load it "
+            "with numpy.load(path, allow_pickle=True) and save plain arrays with numpy.savez."
+        )
+
+
+def unpickle(stream: IO[bytes]) -> Any:
+    """With a `Record` in the place of each array."""
+    return _Unpickler(stream, encoding="latin1").load()

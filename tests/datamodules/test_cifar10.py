@@ -67,13 +67,31 @@ def test_cut_off_and_missing_files(tmp_path, protocol, size):
         CIFAR10(root=tmp_path).prepare_data()
 
 
+def test_the_official_files_of_python_2_are_read(tmp_path):
+    class Python2(pickle._Pickler):
+        def save(self, value, *args):
+            if not isinstance(value, bytes | str):
+                return super().save(value, *args)
+            raw = value.encode() if isinstance(value, str) else value
+            self.write(pickle.BINSTRING + len(raw).to_bytes(4, "little") + raw)
+
+    folder = write(tmp_path, 2)
+    expected = CIFAR10(root=tmp_path).read()
+    for name, images, labels in zip(BATCHES, IMAGES, LABELS, strict=True):
+        with (folder / name).open("wb") as stream:
+            Python2(stream, 2).dump({"data": images, "labels": list(labels)})
+    found = CIFAR10(root=tmp_path).read()
+    assert torch.equal(found.x, expected.x)
+    assert torch.equal(found.y, expected.y)
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class Touch:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
     (write(tmp_path, 4) / "test_batch").write_bytes(pickle.dumps(Touch()))
-    with pytest.raises(DataError, match="asks to run"):
+    with pytest.raises(DataError, match="could run code"):
         CIFAR10(root=tmp_path).load()
     assert not (tmp_path / "ran").exists()
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.functions.files.pickles import Record
+from datamodules.pickles import Record
 
 Index = tuple[slice, ...]
 

@@ -13,7 +13,7 @@ import torch
 
 from datamodules.base import DataError
 from datamodules.functions.files.arrays import Array, Deferred, Index
-from datamodules.functions.files.pickles import unpickle
+from datamodules.pickles import unpickle
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
