@@ -15,6 +15,7 @@ _COMMANDS = {
     "fit": ("stages", "Train a recipe's network."),
     "validate": ("stages", "Score a checkpoint on the validation split."),
     "test": ("stages", "Score a checkpoint on the test split."),
+    "predict": ("predict", "Predict images, tables, point files or arrays with a trained model."),
     "list": ("listing", "Show the shipped recipes."),
 }
 _TALKING = ("datamodules", "zoo.comparison", "zoo.inference", "zoo.kernels.store", "zoo.training")

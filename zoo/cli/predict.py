@@ -1,0 +1,39 @@
+"""`zoo predict`."""
+
+import argparse
+from pathlib import Path
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    _describe(parser)
+    options = vars(parser.parse_intermixed_args(argv))
+    source, paths, out, device = (options.pop(key) for key in ("source", "paths", "out", "device"))
+
+    import torch
+
+    import zoo
+    from zoo.pretrained.predicting import write_predictions
+
+    model = zoo.load(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    given = {name: value for name, value in options.items() if value is not None}
+    job = write_predictions(model, paths, out.expanduser(), **given)
+    summary = f"Predicted {len(job.predicted):,} file{'s' * (len(job.predicted) != 1)}"
+    if job.written:
+        summary += f" into {job.written[0] if len(job.written) == 1 else job.out}"
+    print(f"{summary}; {len(job.failures):,} failed." if job.failures else f"{summary}.")
+    return 1 if job.failures else 0
+
+
+def _describe(parser: argparse.ArgumentParser) -> None:
+    """Each further flag is an argument of the handlers that it applies to, and has no default."""
+    add = parser.add_argument
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a model's name, file or run folder, hf://... or wandb://...",
+    )
+    add("paths", nargs="+", metavar="FILE", help="files, or folders to search")
+    add("--out", type=Path, default="predictions", metavar="DIR", help="default: predictions")
+    add("--device", help="such as cpu or cuda:1 (default: a CUDA GPU if there is one)")
+    add("--batch-size", type=int, metavar="N", help="samples that are predicted at once")
+    add("--format", help="the outputs' format, as a suffix")

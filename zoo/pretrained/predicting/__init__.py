@@ -1,0 +1,33 @@
+"""Predictions from raw input: files, folders and data in memory."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zoo.pretrained.predicting.handler import handler_for
+from zoo.pretrained.predicting.job import Job
+
+if TYPE_CHECKING:
+    from zoo.pretrained.trained import TrainedModel
+
+__all__ = ["predict", "write_predictions"]
+
+
+def predict(model: "TrainedModel", raw: Any, **options: Any) -> Any:
+    """What `TrainedModel.predict` gives."""
+    return handler_for(model, options).predict(raw)
+
+
+def write_predictions(
+    model: "TrainedModel", paths: Iterable[str | Path], out: Path, **options: Any
+) -> Job:
+    """What `zoo predict` does. A file that fails is reported, and listed in the job's failures."""
+    handler = handler_for(model, options, lambda name: f"--{name.replace('_', '-')}")
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"--out must be a folder, and {out} is a file")
+    with closing(Job(paths, handler.suffixes, out)) as job:
+        if job.files:
+            out.mkdir(parents=True, exist_ok=True)
+            handler.write(job)
+    return job

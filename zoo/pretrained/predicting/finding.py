@@ -1,0 +1,54 @@
+"""From the paths that a user names to the files that they stand for."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from datamodules.base import DataError
+
+BESIDE_INPUT = ".predicted"
+"""Ends the stem of an output that lies in its input's folder."""
+
+
+def is_path(raw: object) -> bool:
+    return isinstance(raw, str | os.PathLike)
+
+
+def absolute(path: str | os.PathLike) -> Path:
+    """Without `..`, and with links as they are: a link's name is the one that the user knows."""
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def files_in(
+    path: str | os.PathLike, suffixes: Sequence[str], out: Path | None = None
+) -> list[Path]:
+    """The file itself, or those with such suffixes under a folder, with 2.png before 10.png.
+
+    Hidden files are passed over, and so are earlier predictions, in `out` or beside their inputs.
+    """
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        if not path.exists():
+            raise DataError("there is no such file or folder")
+        return [path]
+    passed_over = {path.resolve()} | ({out.resolve()} if out else set())
+    if not (files := list(_walk(path, tuple(suffixes), passed_over))):
+        raise DataError(f"the folder holds no file that ends in {', '.join(suffixes)}")
+    return files
+
+
+def _walk(folder: Path, suffixes: tuple[str, ...], seen: set[Path]) -> Iterable[Path]:
+    for entry in sorted(folder.iterdir(), key=_natural):
+        if entry.name.startswith((".", "~$")):  # the second is Excel's lock on an open workbook
+            continue
+        if not entry.is_dir():
+            if entry.name.lower().endswith(suffixes) and not entry.stem.endswith(BESIDE_INPUT):
+                yield entry
+        elif entry.resolve() not in seen:
+            yield from _walk(entry, suffixes, seen | {entry.resolve()})
+
+
+def _natural(path: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", path.name.casefold())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], path.name

@@ -1,0 +1,64 @@
+"""Predictions for whole samples as a table, and tables as CSV that a spreadsheet opens safely."""
+
+import csv
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from datamodules.tabular.numbers import is_number
+
+if TYPE_CHECKING:
+    from zoo.pretrained.trained import Output, TrainedModel
+
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+
+
+def as_frame(model: "TrainedModel", output: "Output") -> pd.DataFrame:
+    """A row for each sample.
+
+    Classes: `label`, then `probability`, then `probability_<class>` for each class. A twin's
+    outputs are no logits, so it has `score` and `std` in their place.
+    Numbers: `predicted_<target>`, and a twin's `std_<target>`.
+    """
+    mean = output.mean.reshape(len(output.mean), -1)
+    if not mean.isfinite().all():
+        raise ValueError("the model gives NaN or infinity for it. Check the input's units.")
+    spread = {} if output.std is None else {"std": output.std.reshape(mean.shape).numpy()}
+    columns: dict[str, Any] = {}
+    if model.task.metric == "accuracy":
+        names = model.class_names or tuple(map(str, range(mean.shape[1])))
+        best = mean.argmax(1).numpy()
+        parts = {"score": mean.numpy()} if spread else {"probability": mean.softmax(1).numpy()}
+        parts |= spread
+        columns["label"] = np.array(names, dtype=object)[best]
+        columns |= {part: values[np.arange(len(best)), best] for part, values in parts.items()}
+    else:
+        names = (model.target_name,)
+        if mean.shape[1] > 1:
+            names = tuple(f"{model.target_name}_{at}" for at in range(mean.shape[1]))
+        parts = {"predicted": mean.numpy()} | spread
+    for part, values in parts.items():
+        columns |= {f"{part}_{name}": values[:, at] for at, name in enumerate(names)}
+    return pd.DataFrame(columns)
+
+
+def write_csv(table: pd.DataFrame, path: Path, separator: str = ",", decimal: str = ".") -> None:
+    """UTF-8 with the mark by which Excel knows it. Text that would run as a formula gets a '."""
+
+    def cells(column: pd.Series) -> list[Any]:
+        if column.dtype.kind == "f":  # NumPy writes the fewest digits that give the value back
+            texts = np.where(column.isna(), "", column.to_numpy().astype(str))
+            return [text.replace(".", decimal) for text in texts.tolist()]
+        return [inert(cell) if isinstance(cell, str) else cell for cell in column.fillna("")]
+
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow([inert(str(name)) for name in table.columns])
+        writer.writerows(zip(*(cells(column) for _, column in table.items()), strict=True))
+
+
+def inert(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) and not is_number(text) else text
