@@ -1,6 +1,6 @@
 """Data sets as LightningDataModules."""
 
-from datamodules.base import DataError, DataModule
+from datamodules.base import DataError, DataModule, Description, Splits
 from datamodules.cifar10 import CIFAR10
 from datamodules.digits import Digits
 from datamodules.functions import (
@@ -29,6 +29,7 @@ __all__ = [
     "Darcy",
     "DataError",
     "DataModule",
+    "Description",
     "Digits",
     "FunctionPairs",
     "GeneratedMeshes",
@@ -38,6 +39,7 @@ __all__ = [
     "LabelledScans",
     "ModelNet",
     "SemanticKITTI",
+    "Splits",
     "Table",
     "Tensors",
     "read_points",
