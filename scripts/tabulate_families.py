@@ -1,0 +1,82 @@
+"""Write the table of docs/families.md from the `results.json` of the nine recipes.
+
+python scripts/tabulate_families.py runs/nine/results.json [MORE.json ...]
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from zoo.recipes import load_recipe
+
+PAGE = Path(__file__).parents[1] / "docs/families.md"
+COLUMNS = ("CIFAR-10, accuracy", "ModelNet10, accuracy", "Darcy, relative L2 error")
+FAMILIES = {
+    "continuous MLP": (
+        "cifar10/continuous-mlp",
+        "modelnet10/continuous-mlp",
+        "darcy/continuous-mlp",
+    ),
+    "continuous convolution": ("cifar10/pccn", "modelnet10/pccn", "darcy/pccn"),
+    "function machine": ("cifar10/functional", "modelnet10/functional", "darcy/operator"),
+}
+LINES = ("network", "its samples", "matched network", "NTK", "NNGP", "their samples")
+
+Row = dict[str, Any]
+
+
+def score(row: Row) -> str:
+    if row["metric"] == "accuracy":
+        return f"{row['test']:.1%} ± {100 * row['test_stderr']:.1f}"
+    return f"{row['test']:.3f} ± {row['test_stderr']:.3f}"
+
+
+def samples(row: Row) -> str:
+    return f"{row['train_samples']:,} / {row['test_samples']:,}"
+
+
+def cell(recipe: str, rows: list[Row]) -> tuple[str, ...]:
+    """One entry for each of `LINES`."""
+    own = [row for row in rows if row["recipe"] == recipe]
+    found = {row["label"].partition(" (")[0]: row for row in own}
+    if len(found) < len(own) or not {"network", "NTK", "NNGP"} <= set(found):
+        raise SystemExit(f"{recipe} needs one network, one NTK and one NNGP among the results")
+    network, twin = found["network"], found["NTK"]
+    matched = score(found["matched network"]) if "matched network" in found else "the same"
+    caps = [samples(twin)]
+    if points := load_recipe(recipe).config.get("twin", {}).get("max_points"):
+        caps.append(f"{points} points")
+    if "rank" in twin:
+        caps.append(f"rank {twin['rank']} ({twin['kernel_error']:.1%})")
+    twins = score(twin), score(found["NNGP"])
+    return f"**{score(network)}**", samples(network), matched, *twins, ", ".join(caps)
+
+
+def table(rows: list[Row]) -> str:
+    lines = [("", *COLUMNS), ("---",) * 4]
+    for family, recipes in FAMILIES.items():
+        lines.append((f"**{family}**", *(f"`{recipe}`" for recipe in recipes)))
+        lines += zip(LINES, *(cell(recipe, rows) for recipe in recipes), strict=True)
+    for recipes in zip(*FAMILIES.values(), strict=True):
+        networks = [row for row in rows if row["recipe"] in recipes and row["label"] == "network"]
+        if len({(row["metric"], row["test_samples"]) for row in networks}) > 1:
+            raise SystemExit(f"The networks of {recipes} differ in their metric or test set")
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path)
+    rows = [
+        row for file in parser.parse_args().results for row in json.loads(file.read_text())["rows"]
+    ]
+    before, after = re.split(
+        r"(?<=<!-- table -->\n\n).*(?=\n<!-- end -->)", PAGE.read_text(), flags=re.S
+    )
+    PAGE.write_text(before + table(rows) + after)
+
+
+if __name__ == "__main__":
+    main()
