@@ -10,7 +10,7 @@ data:
   batch_size: 16
 task:
   class_path: OperatorRegression
-  optimizer: {class_path: torch.optim.AdamW, lr: 0.01, weight_decay: 0.1, fused: true}
+  optimizer: {class_path: torch.optim.AdamW, lr: 0.03, weight_decay: 0.1, fused: true}
 trainer:
   max_epochs: 30
 twin:  # it needs a dense matrix over all samples and points
