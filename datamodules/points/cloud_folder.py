@@ -9,10 +9,12 @@ import numpy as np
 
 from datamodules.base import DataError, require_counts
 from datamodules.in_memory import check_test_fraction
-from datamodules.points.features import normal_columns, require_names, statistics
+from datamodules.points.features import normal_columns, require_names, standardised, statistics
 from datamodules.points.listing import own_folder
-from datamodules.points.shape_files import Sampling, read_class_folders
-from datamodules.points.shapes import Axis, ShapeDataModule, Shapes, require_axis
+from datamodules.points.placing import Axis, require_axis
+from datamodules.points.shape_files import read_class_folders
+from datamodules.points.shape_preparation import Sampling
+from datamodules.points.shapes import ShapeDataModule, Shapes
 
 
 class CloudFolder(ShapeDataModule):
@@ -62,7 +64,9 @@ class CloudFolder(ShapeDataModule):
                 (shapes.clouds[i][:, 3:] for i in train), self._normals
             )
             for cloud in shapes.clouds:
-                cloud[:, 3:] = (cloud[:, 3:] - self.feature_mean) / self.feature_std
+                cloud[:, 3:] = standardised(cloud[:, 3:], self.feature_mean, self.feature_std)
+            mean, std = self.feature_mean.tolist(), self.feature_std.tolist()
+            shapes = replace(shapes, feature_mean=mean, feature_std=std)
         return shapes
 
     def _draw_test(self, labels: np.ndarray, folder: Path) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.base import DataError
+from datamodules.points.placing import Axis, to_z_up
 from datamodules.points.readers.contents import Contents
 
 _NORMALS = (
@@ -43,6 +44,22 @@ def select(path: Path, contents: Contents, names: Sequence[str]) -> tuple[np.nda
             [name] if block.shape[1] == 1 else [f"{name}[{i}]" for i in range(block.shape[1])]
         )
     return np.hstack(blocks), columns
+
+
+def upright(
+    path: Path, contents: Contents, names: Sequence[str], up: Axis
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The positions in float64, then what `select` gives. Positions and normals have z up."""
+    x, columns = select(path, contents, names)
+    if normals := normal_columns(columns):
+        x[:, normals] = to_z_up(x[:, normals], up)
+    return to_z_up(contents.pos.astype(np.float64), up), x, columns
+
+
+def standardised(
+    x: np.ndarray, mean: np.ndarray | Sequence[float], std: np.ndarray | Sequence[float]
+) -> np.ndarray:
+    return (x - np.asarray(mean)) / np.asarray(std)
 
 
 def require_names(features: Sequence[str]) -> tuple[str, ...]:

@@ -8,14 +8,14 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
 
-from datamodules.base import DataError, Description, Splits, require_counts
-from datamodules.points.base import PointDataModule
+from datamodules.base import DataError, Description, Splits
 from datamodules.points.clouds import as_data, training_rng
-from datamodules.points.crops import Cut, cut, require_cuts
+from datamodules.points.cropped import CroppedDataModule
+from datamodules.points.crops import Cut, cut
 from datamodules.points.kitti_layout import Frame, lidar_poses, split_frames
 from datamodules.points.motion import is_moving, move, object_shifts, random_motion
+from datamodules.points.scan_preparation import PairPreparation, a_few, measured
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -32,7 +32,7 @@ class _Pair:
     """Of the moving objects, in the later scan's frame. Found at the first reading."""
 
 
-class KITTIFlow(PointDataModule):
+class KITTIFlow(CroppedDataModule):
     """Pairs of SemanticKITTI's scans. `y` is where a point is in the second, minus `pos`.
 
     Sequence 08 is the test set. A scored pair comes forwards, backwards, and forwards with a seeded
@@ -54,6 +54,7 @@ class KITTIFlow(PointDataModule):
     """
 
     unit = "m"
+    crops_per_scan: int
 
     def __init__(
         self,
@@ -71,15 +72,13 @@ class KITTIFlow(PointDataModule):
         mirror: str = "y",
         **kwargs: Any,
     ) -> None:
-        super().__init__(batch_size=batch_size, yaw=yaw, mirror=mirror, **kwargs)
-        require_counts(crops_per_scan=crops_per_scan)
-        require_cuts(crop=crop, subset=subset)
-        if batch_points < batch_size:
-            raise DataError(f"batch_points must be at least batch_size, not {batch_points}")
+        super().__init__(
+            batch_size=batch_size, batch_points=batch_points, crops_per_scan=crops_per_scan,
+            crop=crop, subset=subset, yaw=yaw, mirror=mirror, **kwargs,
+        )  # fmt: skip
         if min(added_metres, added_degrees, added_share) < 0 or added_share > 1:
             raise DataError("The added motion cannot be negative, nor added_share above 1")
-        self.batch_points, self.crops_per_scan = batch_points, crops_per_scan
-        self.crop, self.subset = crop, subset
+        self._preparation: PairPreparation | None = None
         self.added_metres, self.added_degrees = added_metres, added_degrees
         self.added_share, self.val_sequences = added_share, tuple(val_sequences)
 
@@ -89,6 +88,8 @@ class KITTIFlow(PointDataModule):
             *([(pair, variant) for pair in _pairs(part) for variant in VARIANTS] for part in frames)
         )
         pairs = list({id(pair): pair for pair, _ in train}.values())
+        self._measured, self._preparation = a_few(pairs), None
+        self._largest = self.max_points or self.batch_points
         return Splits(
             Description("flow", {"in_channels": 1, "dim": 3, "out_features": 3}),
             self._scored(train, self._fixed),
@@ -97,12 +98,13 @@ class KITTIFlow(PointDataModule):
             self._augmented(pairs * self.crops_per_scan, self._drawn),
         )
 
-    def loader(self, samples: Dataset, shuffle: bool = False) -> DataLoader:
-        """Scans that are larger than a crop are scored in smaller batches, down to one."""
-        size = self.batch_size
-        if samples is not self.splits.augmented:
-            size = max(1, min(size, self.batch_points // (self.max_points or self.batch_points)))
-        return self._loader(samples, size, shuffle)
+    def preparation(self) -> PairPreparation:
+        _ = self.splits
+        if self._preparation is None:
+            firsts = (self._read(pair)[0][0][0] for pair in self._measured)
+            known = measured((points[:, :3], points[:, 3:]) for points in firsts)
+            self._preparation = PairPreparation(is_kitti=True, features=("remission",), **known)
+        return self._preparation
 
     def _fixed(self, item: tuple[_Pair, int]) -> Data:
         pair, variant = item
@@ -133,7 +135,7 @@ class KITTIFlow(PointDataModule):
             scans, ego = scans[::-1], np.linalg.inv(ego)
             shifts = {label: -ego[:3, :3] @ shift for label, shift in shifts.items()}
         if crop_rng is not None:
-            scans = _cut_both(scans, self.batch_points // self.batch_size, self.crop, crop_rng)
+            scans = _cut_both(scans, self.crop_points, self.crop, crop_rng)
         (points, labels), (next_points, _) = scans
         target, moving = move(points[:, :3], ego), is_moving(labels)
         known = ~moving

@@ -25,9 +25,9 @@ from datamodules.points.listing import (
     settle_splits,
     split_of,
 )
+from datamodules.points.placing import Axis, box_centre, require_axis
 from datamodules.points.readers.contents import read_text
-from datamodules.points.segmentation import Piece, Pieces, Points, SegmentationDataModule
-from datamodules.points.shapes import Axis, require_axis
+from datamodules.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
 from datamodules.points.tiled_scan import Reading, Tile, TiledScan
 
 if TYPE_CHECKING:
@@ -112,8 +112,26 @@ class LabelledScans(SegmentationDataModule):
             tiles[splits[path]] += [Tile(scan, index) for index in range(len(scan.boxes))]
         return Pieces(tiles["train"], tiles["val"], tiles["test"], class_names, len(columns))
 
+    def _reading(self) -> dict[str, Any]:
+        ids: dict[int, int] = {}
+        for raw, index in self.class_of.items():
+            ids.setdefault(index, raw)
+        unused = IGNORED if IGNORED not in self.class_of else min(self.class_of) - 1
+        return {
+            "is_kitti": False,
+            "features": self.reading.features,
+            "feature_mean": self.feature_mean.tolist(),
+            "feature_std": self.feature_std.tolist(),
+            "up": self.reading.up,
+            "columns": self.reading.columns,
+            "floats_per_point": self.reading.floats_per_point,
+            "label_ids": [ids[index] for index in range(len(self.description.class_names))],
+            "unlabelled_id": ids.get(IGNORED, unused),
+            "tile_points": self.crop_points,
+        }
+
     def _as_data(self, piece: Piece, points: Points) -> Data:
-        origin = (points.pos.min(0) + points.pos.max(0)) / 2
+        origin = box_centre(points.pos)
         cloud = super()._as_data(piece, points._replace(pos=points.pos - origin))
         cloud.origin, cloud.scan_id = torch.from_numpy(origin)[None], torch.tensor([piece.key[0]])
         return cloud

@@ -8,9 +8,11 @@ import numpy as np
 
 from datamodules import download
 from datamodules.base import DataError, require_counts
+from datamodules.points.placing import Axis, require_axis, to_z_up
 from datamodules.points.readers.contents import read_text
-from datamodules.points.shape_files import Sampling, read_class_folders
-from datamodules.points.shapes import Axis, ShapeDataModule, Shapes, require_axis, to_z_up
+from datamodules.points.shape_files import read_class_folders
+from datamodules.points.shape_preparation import Sampling
+from datamodules.points.shapes import ShapeDataModule, Shapes
 
 log = logging.getLogger(__name__)
 

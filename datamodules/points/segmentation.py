@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
 
-from datamodules.base import DataError, Description, Splits, require_counts
-from datamodules.points.base import PointDataModule
+from datamodules.base import DataError, Description, Splits
 from datamodules.points.clouds import as_data, training_rng
-from datamodules.points.crops import Cut, cut, pick_centre, require_cuts
+from datamodules.points.cropped import CroppedDataModule
+from datamodules.points.crops import cut, pick_centre
+from datamodules.points.scan_preparation import ScanPreparation, a_few, measured
 from datamodules.points.weights import ClassWeights, require_class_weights, weigh_classes
 
 if TYPE_CHECKING:
@@ -56,17 +56,10 @@ class Pieces:
     features: int
 
 
-class SegmentationDataModule(PointDataModule):
+class SegmentationDataModule(CroppedDataModule):
     """Base of the datamodules with one class a point. A subclass implements `read`.
 
     Args:
-        batch_size: Crops in a training batch.
-        batch_points: Budget of points a batch: a crop has at most batch_points / batch_size.
-        crops_per_scan: Crops of each scan or tile in an epoch. By default, enough to hold as many
-            points as it has.
-        crop: A training crop is "compact" (the points nearest to a random one, seen from above)
-            or a "sample" of the whole scan.
-        subset: The same choice for the seeded points that `max_points` keeps.
         balance: Share of the compact crops that are centred on a class drawn uniformly, so that
             rare classes are seen more often.
         class_weights: Weights of the loss: one a class, or "inverse" or "inverse_sqrt" of the
@@ -76,36 +69,27 @@ class SegmentationDataModule(PointDataModule):
     def __init__(
         self,
         *,
-        batch_size: int = 2,
-        batch_points: int = 65536,
-        crops_per_scan: int | None = None,
-        crop: Cut = "compact",
-        subset: Cut = "sample",
         balance: float = 0.0,
         class_weights: ClassWeights = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(batch_size=batch_size, **kwargs)
-        require_counts(crops_per_scan=crops_per_scan)
-        require_cuts(crop=crop, subset=subset)
-        if batch_points < batch_size:
-            raise DataError(f"batch_points must be at least batch_size, not {batch_points}")
+        super().__init__(**kwargs)
         if not 0 <= balance <= 1:
             raise DataError(f"balance must be between 0 and 1, not {balance}")
-        self.batch_points, self.crops_per_scan = batch_points, crops_per_scan
-        self.crop, self.subset = crop, subset
+        self._preparation: ScanPreparation | None = None
         self.balance, self.class_weights = balance, require_class_weights(class_weights)
 
     def read(self) -> Pieces:
         raise NotImplementedError
 
-    @property
-    def crop_points(self) -> int:
-        return self.batch_points // self.batch_size
+    def _reading(self) -> dict[str, Any] | None:
+        """The fields of the preparation that tell how scans are read, if that can be told."""
+        return None
 
     def load(self) -> Splits:
         pieces = self.read()
         train, val, test = self._cap(pieces.train, pieces.val, pieces.test)
+        self._measured, self._preparation = a_few(train), None
         self._is_subset = self.max_points is not None or len(train) < len(pieces.train)
         self._largest = max(map(self._size, train + val + test))
         classes = len(pieces.class_names)
@@ -126,12 +110,17 @@ class SegmentationDataModule(PointDataModule):
             self._augmented(crops, self._crop),
         )
 
-    def loader(self, samples: Dataset, shuffle: bool = False) -> DataLoader:
-        """Scans that are larger than a crop are scored in smaller batches, down to one."""
-        size = self.batch_size
-        if samples is not self.splits.augmented:
-            size = max(1, min(size, self.batch_points // self._largest))
-        return self._loader(samples, size, shuffle)
+    def preparation(self) -> ScanPreparation | None:
+        _ = self.splits
+        if self._preparation is None and (reading := self._reading()):
+            known = measured(self._points(piece)[:2] for piece in self._measured) | reading
+            is_thinned = self.subset == "sample"
+            if self.max_points and not is_thinned:
+                known["tile_points"] = min(self.max_points, known["tile_points"] or self.max_points)
+            self._preparation = ScanPreparation(
+                **known, max_points=self.max_points if is_thinned else None
+            )
+        return self._preparation
 
     def _size(self, piece: Piece) -> int:
         return min(piece.size, self.max_points or piece.size)

@@ -8,13 +8,9 @@ import numpy as np
 
 from datamodules.base import DataError
 from datamodules.points.kitti_layout import IGNORED_IDS, RAW_IDS, Frame, split_frames
+from datamodules.points.scan_preparation import SENSOR_FEATURES, sensor_features
 from datamodules.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
 
-_FEATURES = {
-    "remission": lambda points: points[:, 3],
-    "height": lambda points: points[:, 2],
-    "range": lambda points: np.sqrt(np.einsum("ij,ij->i", points[:, :3], points[:, :3])) / 50,
-}
 _UNKNOWN = -2
 _CLASS_OF = np.full(2**16, _UNKNOWN, np.int64)
 _CLASS_OF[list(IGNORED_IDS)] = IGNORED
@@ -41,8 +37,10 @@ class SemanticKITTI(SegmentationDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if not set(features) <= set(_FEATURES):
-            raise DataError(f"features must be a list from {list(_FEATURES)}, not {features!r}")
+        if not set(features) <= set(SENSOR_FEATURES):
+            raise DataError(
+                f"features must be a list from {list(SENSOR_FEATURES)}, not {features!r}"
+            )
         self.features, self.val_sequences = tuple(features), tuple(val_sequences)
 
     def read(self) -> Pieces:
@@ -51,6 +49,15 @@ class SemanticKITTI(SegmentationDataModule):
 
         train, val, test = split_frames(self.root, self.val_sequences if self.val_fraction else ())
         return Pieces(scans(train), scans(val), scans(test), tuple(RAW_IDS), len(self.features))
+
+    def _reading(self) -> dict[str, Any]:
+        return {
+            "is_kitti": True,
+            "features": self.features,
+            "label_ids": [ids[0] for ids in RAW_IDS.values()],
+            "unlabelled_id": IGNORED_IDS[0],
+            "tile_points": None,
+        }
 
 
 @dataclass(frozen=True)
@@ -74,10 +81,7 @@ class _Scan:
                 f"{self.frame.label_file} has the id {labels[y.argmin()] & 0xFFFF}, which "
                 "SemanticKITTI does not. Read other classes with LabelledScans."
             )
-        x = np.empty((len(points), len(self.features)), np.float32)
-        for column, name in enumerate(self.features):
-            x[:, column] = _FEATURES[name](points)
-        return Points(points[:, :3], x, y, point_id)
+        return Points(points[:, :3], sensor_features(points, self.features), y, point_id)
 
     def surroundings(self, centre: np.ndarray) -> None:
         return None

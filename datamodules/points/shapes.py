@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from datamodules.base import DataError, Description, Splits, View, require_counts
+from datamodules.base import Description, Splits, View, require_counts
 from datamodules.points.base import PointDataModule
-from datamodules.points.clouds import as_data, training_rng
+from datamodules.points.clouds import training_rng
+from datamodules.points.placing import to_unit_ball
+from datamodules.points.shape_preparation import (
+    Sampling,
+    ShapePreparation,
+    occupancies,
+    served_shape,
+)
 from datamodules.points.stacked import Stack, StackedClouds, for_stacks, take, takes_stacks
 from datamodules.points.weights import ClassWeights, require_class_weights, weigh_classes
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
 
-Axis = Literal["x", "y", "z"]
 MAX_HELD = 2**28
 """Numbers that are held as tensors (1 GB). Fixed, so that a run resumes alike on any machine."""
 
@@ -35,6 +41,11 @@ class Shapes:
     """Of each cloud: "train", "test" or, where the data brings its own, "val"."""
     class_names: tuple[str, ...]
     features: tuple[str, ...] = ()
+    sampling: Sampling | None = None
+    """How the clouds came from their files. By default as so many points, with z up."""
+    feature_mean: Sequence[float] = ()
+    feature_std: Sequence[float] = ()
+    """What the features were standardised by, if they were."""
 
 
 class ShapeDataModule(PointDataModule):
@@ -79,6 +90,7 @@ class ShapeDataModule(PointDataModule):
 
     def load(self) -> Splits:
         shapes = self.read()
+        self._preparation = self._prepared(shapes)
         pool, given_val, test = (
             np.flatnonzero(part)[stratified_order(shapes.labels[part], self._rng())]
             for part in (shapes.splits == split for split in ("train", "val", "test"))
@@ -98,6 +110,21 @@ class ShapeDataModule(PointDataModule):
             serve(shapes, val)[0],
             {"test": serve(shapes, test[: self.max_test_samples].tolist())[0]},
             augmented if self.augmentation or self.resample or self.train_transform else None,
+        )
+
+    def preparation(self) -> ShapePreparation:
+        _ = self.splits
+        return self._preparation
+
+    def _prepared(self, shapes: Shapes) -> ShapePreparation:
+        sampling = shapes.sampling or Sampling(max(map(len, shapes.clouds)), "z", shapes.features)
+        return ShapePreparation(
+            **asdict(sampling),
+            feature_mean=shapes.feature_mean or [0.0] * len(shapes.features),
+            feature_std=shapes.feature_std or [1.0] * len(shapes.features),
+            max_points=self.max_points,
+            view=self.view,
+            voxels=self.voxels,
         )
 
     def _can_stack(self, shapes: Shapes) -> bool:
@@ -120,7 +147,7 @@ class ShapeDataModule(PointDataModule):
         drawn = held.resampled if self.resample else held.fixed
         kind, last = StackedClouds, for_stacks(self.model_transform)
         if self.view != "points":
-            kind, last = _Vectors, partial(_occupancies, self.voxels, self.view)
+            kind, last = _Vectors, partial(occupancies, self.voxels, self.view)
         return (
             kind(len(items), held.fixed, [last], keep=last is not None),
             kind(len(items), drawn, [self._augment(), last]),
@@ -147,7 +174,7 @@ class ShapeDataModule(PointDataModule):
         rng = training_rng() if resample else self._rng(index)
         kept = rng.permutation(len(cloud))[: self.max_points]
         label = shapes.labels[index : index + 1].astype(np.int64)
-        return as_data(pos=to_unit_ball(cloud[:, :3])[kept], x=cloud[kept, 3:], y=label)
+        return served_shape(cloud, kept, label)
 
     def _last_steps(self) -> list[Callable | None]:
         if self.view != "points":
@@ -156,7 +183,7 @@ class ShapeDataModule(PointDataModule):
 
     def _occupancy(self, cloud: Data) -> tuple[Tensor, Tensor]:
         stack = {"pos": cloud.pos[None], "y": cloud.y[None]}
-        cells = _occupancies(self.voxels, self.view, stack)["x"][0]
+        cells = occupancies(self.voxels, self.view, stack)["x"][0]
         return self.model_transform(cells) if self.model_transform else cells, cloud.y[0]
 
 
@@ -208,30 +235,6 @@ class _Vectors(StackedClouds):
     def __getitems__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         stack = self.stack(indices)
         return stack["x"], stack["y"][:, 0]
-
-
-def _occupancies(voxels: int, view: str, stack: Stack) -> Stack:
-    """`x` is 1 for each cell of a grid on [-1, 1]^3 that holds a point."""
-    i, j, k = ((stack["pos"] + 1) / 2 * voxels).long().clamp(0, voxels - 1).unbind(2)
-    x = torch.zeros(len(i), voxels**3).scatter_(1, (i * voxels + j) * voxels + k, 1.0)
-    return {"x": x.view(-1, 1, *[voxels] * 3) if view == "grid" else x, "y": stack["y"]}
-
-
-def to_unit_ball(pos: np.ndarray) -> np.ndarray:
-    """Move the mean to the origin and the farthest point to distance 1."""
-    pos = pos - pos.mean(0, dtype=np.float64)
-    return pos / (np.sqrt(np.einsum("ij,ij->i", pos, pos).max()) or 1)
-
-
-def require_axis(up: str) -> Axis:
-    if up not in ("x", "y", "z"):
-        raise DataError(f"up must be 'x', 'y' or 'z', not {up!r}")
-    return cast(Axis, up)
-
-
-def to_z_up(vectors: np.ndarray, up: Axis) -> np.ndarray:
-    """Cycle the last dimension, which is a rotation and no mirror, so that `up` becomes z."""
-    return np.roll(vectors, 2 - "xyz".index(up), axis=-1)
 
 
 def stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:

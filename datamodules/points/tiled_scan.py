@@ -11,12 +11,12 @@ from datamodules.base import DataError
 from datamodules.points import labels
 from datamodules.points.cache import cached, fetch_array
 from datamodules.points.crops import tile
-from datamodules.points.features import normal_columns, select
+from datamodules.points.features import standardised, upright
 from datamodules.points.listing import files_of
+from datamodules.points.placing import Axis
 from datamodules.points.readers.files import read_finite
 from datamodules.points.readers.raw import require_same_count
 from datamodules.points.segmentation import Points
-from datamodules.points.shapes import Axis, to_z_up
 
 _NEIGHBOURS = 8
 
@@ -57,10 +57,7 @@ class Reading:
             if field.lower() in map(str.lower, self.features):
                 raise DataError(f"{scan}: {field!r} holds the labels, so it cannot be a feature")
             ids = labels.read_label_field(scan, contents, field)
-        pos = to_z_up(contents.pos.astype(np.float64), self.up)
-        x, names = select(scan, contents, self.features)
-        if normals := normal_columns(names):
-            x[:, normals] = to_z_up(x[:, normals], self.up)
+        pos, x, names = upright(scan, contents, self.features, self.up)
         tiles = tile(pos, tile_points)
         order, (present, y) = np.concatenate(tiles), np.unique(ids, return_inverse=True)
         return {
@@ -92,7 +89,7 @@ class TiledScan:
     def read(self, tiles: Sequence[int]) -> Points:
         rows = np.concatenate([np.arange(*self.edges[i : i + 2]) for i in tiles])
         pos, x, y, point_id = (fetch_array(self.entry, name, rows) for name in Points._fields)
-        return Points(pos, (x - self.mean) / self.std, self.classes[y], point_id)
+        return Points(pos, standardised(x, self.mean, self.std), self.classes[y], point_id)
 
 
 @dataclass(frozen=True)

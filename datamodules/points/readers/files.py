@@ -75,7 +75,10 @@ def read_finite(
     path: Path, columns: Sequence[str] | None = None, floats: int | None = None
 ) -> tuple[Contents, np.ndarray, int]:
     """The finite points, their places in the file, and the number of points that it has."""
-    contents = _read(path, columns, floats)
+    return finite_part(path, read_contents(path, columns, floats))
+
+
+def finite_part(path: Path, contents: Contents) -> tuple[Contents, np.ndarray, int]:
     total, faces = len(contents.pos), contents.faces
     if faces is not None and len(faces) and not 0 <= faces.min() <= faces.max() < total:
         raise DataError(
@@ -94,7 +97,8 @@ def read_finite(
     return Contents(pos, attributes, faces), np.flatnonzero(finite), total
 
 
-def _read(path: Path, columns: Sequence[str] | None, floats: int | None) -> Contents:
+def read_contents(path: Path, columns: Sequence[str] | None, floats: int | None) -> Contents:
+    """Every point of the file, NaN or not."""
     suffix = path.suffix.lower()
     if floats is not None and floats < 3:
         raise DataError(f"floats_per_point must be at least 3, not {floats}")

@@ -1,0 +1,92 @@
+"""From a mesh or a cloud to the points that a model of shapes sees."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from datamodules.base import View
+from datamodules.points.clouds import as_data
+from datamodules.points.features import upright
+from datamodules.points.placing import Axis, to_unit_ball
+from datamodules.points.readers.contents import Contents
+from datamodules.points.readers.files import read_finite
+from datamodules.points.stacked import Stack
+from datamodules.preparation import Preparation
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Everything that decides which points are stored for a file."""
+
+    points: int
+    up: Axis = "z"
+    features: Sequence[str] = ()
+    columns: Sequence[str] | None = None
+    floats_per_point: int | None = None
+
+    def __call__(self, path: Path) -> tuple[np.ndarray, list[str]]:
+        return self.of(path, read_finite(path, self.columns, self.floats_per_point)[0])
+
+    def of(self, path: Path, contents: Contents) -> tuple[np.ndarray, list[str]]:
+        """[points, 3 + features], and the names of the features. The file's name is the seed."""
+        pos, x, names = upright(path, contents, self.features, self.up)
+        cloud = np.hstack([pos, x])
+        rng = np.random.default_rng(zlib.crc32(path.name.encode(errors="replace")))
+        if contents.faces is None:
+            cloud = cloud[rng.permutation(len(cloud))[: self.points]]
+        else:
+            cloud = sample_surface(cloud, contents.faces, self.points, rng)
+        cloud[:, :3] = to_unit_ball(cloud[:, :3])
+        # Features are yet to be standardised, and may need all their digits for it.
+        return cloud if names else cloud.astype(np.float32), names
+
+
+@dataclass(frozen=True, eq=False)
+class ShapePreparation(Preparation):
+    """Sample `points` as `Sampling` does, standardise the features, and keep `max_points`."""
+
+    kind = "shapes"
+
+    points: int
+    up: Axis
+    features: Sequence[str]
+    columns: Sequence[str] | None
+    floats_per_point: int | None
+    feature_mean: Sequence[float]
+    feature_std: Sequence[float]
+    max_points: int | None
+    view: View
+    voxels: int
+
+
+def sample_surface(
+    vertices: np.ndarray, faces: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Points uniform by area. Columns after the first three are interpolated with them."""
+    a, b, c = (vertices[corner, :3] for corner in faces.T)
+    areas = np.linalg.norm(np.cross(b - a, c - a), axis=1)
+    # Where no face has an area, the faces still trace the shape's edges.
+    chosen = rng.choice(len(faces), count, p=areas / areas.sum() if areas.any() else None)
+    return np.einsum("nc,ncd->nd", rng.dirichlet(np.ones(3), count), vertices[faces[chosen]])
+
+
+def served_shape(cloud: np.ndarray, kept: np.ndarray | slice, y: np.ndarray | None = None) -> Data:
+    """Some of a stored cloud's points, in the unit ball of them all."""
+    return as_data(pos=to_unit_ball(cloud[:, :3])[kept], x=cloud[kept, 3:], y=y)
+
+
+def occupancies(voxels: int, view: str, stack: Stack) -> Stack:
+    """In place of `pos`, `x` is 1 for each cell of a grid on [-1, 1]^3 that holds a point."""
+    i, j, k = ((stack["pos"] + 1) / 2 * voxels).long().clamp(0, voxels - 1).unbind(2)
+    x = torch.zeros(len(i), voxels**3).scatter_(1, (i * voxels + j) * voxels + k, 1.0)
+    return {"x": x.view(-1, 1, *[voxels] * 3) if view == "grid" else x, "y": stack.get("y")}
