@@ -17,6 +17,8 @@ if TYPE_CHECKING:
         parameterize,
     )
     from zoo.models import create_model, list_models
+    from zoo.pretrained.loading import load
+    from zoo.pretrained.trained import save
     from zoo.training import from_recipe
 
 __all__ = [
@@ -34,9 +36,11 @@ __all__ = [
     "layers",
     "linearize",
     "list_models",
+    "load",
     "log_marginal_likelihood",
     "models",
     "parameterize",
+    "save",
     "tasks",
 ]
 
@@ -54,8 +58,10 @@ _HOMES = {
     "kernel_rule": "kernels",
     "linearize": "inference",
     "list_models": "models",
+    "load": "pretrained.loading",
     "log_marginal_likelihood": "inference",
     "parameterize": "kernels",
+    "save": "pretrained.trained",
 }
 
 

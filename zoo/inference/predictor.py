@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo import batches
-from zoo.inference.regressor import Kind
+from zoo.inference.regressor import KernelRegressor, Kind
 from zoo.inference.ridge import Solution, solve
 from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solver import Solver
@@ -63,6 +63,7 @@ class TwinPredictor:
         leave_one_out = self.ridge is None and not validation
         pairs = [(other, self.support) for other in inputs[1:]]
         grams = self.solver.matrices(self.kernel, x, self.support, pairs, store, leave_one_out)
+        self._has_target = ~y.isnan().any(1).cpu()
         self.reused = 0.0 if store is None else store._reused
 
         def solved() -> tuple[dict[str, Solution], list[dict[str, Tensor]]]:
@@ -89,6 +90,22 @@ class TwinPredictor:
             crosses = self.kernel(x, self.support, dtype=torch.float64)
             self._outputs[key] = _means(self.solutions, crosses, self.kernel.output_positions(x))
         return self._outputs[key][kind].to(batches.values_of(x).device, dtype_of(x))
+
+    def regressor(self, kind: Kind) -> KernelRegressor:
+        """One of the two, on the CPU, as if it had been fitted by itself."""
+        if not self.solutions:
+            raise RuntimeError("The twin is not solved yet: call Trainer.fit first")
+        solution, solver = self.solutions[kind], self.solver
+        options: dict[str, Any] = {"tolerance": solver.tolerance, "landmarks": solver.landmarks}
+        fitted = KernelRegressor(self.kernel, kind, self.ridge, solver=solver.method, **options)
+        fitted.x_ = batches.map_tensors(Tensor.cpu, self.support)
+        fitted.n_features_in_ = batches.values_of(self.support)[0].numel()
+        fitted.ridge_, fitted.dual_coef_, fitted.solver_, _, fitted.residual_ = solution
+        fitted.intercept_ = torch.zeros_like(solution.coefficients[0])
+        fitted.approximate_, fitted.has_target_ = solver.is_approximate, self._has_target
+        fitted.has_channels_ = True
+        fitted.constant_ = fitted.inverse_ = fitted.nngp_ = None
+        return fitted
 
     def _remember(self, examples: Sequence[Example], means: dict[str, Tensor]) -> None:
         start = 0

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from zoo import batches
-from zoo.inference.ridge import solve
+from zoo.inference.ridge import inverse_of, solve
 from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solver import Method, Solver
 from zoo.kernels.inputs import as_input, as_tensor
@@ -107,7 +107,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         self.ridge_, self.dual_coef_, self.solver_, self.inverse_, self.residual_ = solve(
             gram, targets - centre, self.ridge, solver, noise=self.noise
         )
-        self.approximate_ = solver.is_approximate
+        self.approximate_, self.has_target_ = solver.is_approximate, ~targets.isnan().any(1)
         self.constant_, self.intercept_ = None, centre
         if self.fit_intercept:  # generalised least squares, which makes the weights sum to zero
             assert self.inverse_ is not None
@@ -149,6 +149,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             positions, dtype = self.kernel.output_positions(x), batches.values_of(x).dtype
             crosses = self._crosses(x, whole=return_cov)
             if spread:
+                self._factor()
                 own = self.kernel if return_cov else self.kernel.diagonal
                 prior = _dense(own(x, dtype=torch.float64).nngp)
 
@@ -180,6 +181,15 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
     @property
     def _store(self) -> GramStore | None:
         return self.store if isinstance(self.store, GramStore | None) else GramStore(self.store)
+
+    def _factor(self) -> None:
+        """A regressor from a file has no Gram matrix, until a deviation needs it."""
+        if self.inverse_ is None:
+            solver = Solver(self.solver, self.tolerance, self.landmarks)
+            (grams,) = solver.matrices(self.kernel, self.x_, self.x_, [], self._store, False)
+            self.nngp_ = grams.nngp if self.kind == "ntk" else None
+            gram = getattr(grams, self.kind)
+            self.inverse_ = inverse_of(gram, self.has_target_, self.ridge_, solver)
 
     def _crosses(self, x: Any, whole: bool) -> Iterable[Kernels]:
         """The kernel from x to the support, in parts that fit in memory or from the store."""

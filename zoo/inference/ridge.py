@@ -81,6 +81,14 @@ def solve(
     return Solution(used, coefficients, problem.method, inverse, residual)
 
 
+def inverse_of(gram: Tensor | Gram, has_target: Tensor, ridge: float, solver: Solver) -> Inverse:
+    """That of an earlier `solve`, from the same matrix and the ridge that it used."""
+    y = torch.where(has_target, 0.0, math.nan)[:, None]
+    if (inverse := _Problem(gram, y, solver).inverse(ridge)) is None:
+        raise ValueError(f"The Gram matrix is too near singular for a ridge of {ridge:g}")
+    return inverse
+
+
 class _Problem:
     """A Gram matrix without the rows that have no target."""
 

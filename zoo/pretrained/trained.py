@@ -1,12 +1,24 @@
 """A trained network or a fitted twin, with all that it needs to predict from raw input."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
+from datamodules import DataModule
 from datamodules.preparation import Preparation
+from zoo.inference import KernelRegressor, restoring
+from zoo.pretrained import format, predicting
+from zoo.pretrained.twin import Twin
+from zoo.tasks import KernelBaseline
+from zoo.tasks.bare import Bare
+from zoo.tasks.saving import architecture, blueprint
+from zoo.tasks.saving.weights import state_of
 from zoo.tasks.task import Task
 
 
@@ -18,7 +30,14 @@ class Output(NamedTuple):
 
 
 class TrainedModel(nn.Module):
-    """What `zoo.load` gives."""
+    """What `zoo.load` gives. Called on a batch of inputs, it gives what its task does.
+
+    Attributes:
+        task: The LightningModule.
+        preparation: The way from raw input to the model's view, if that is known.
+        class_names: The name of each output of a classifier.
+        card: Where it comes from and what it scored, as plain values.
+    """
 
     def __init__(
         self,
@@ -30,17 +49,120 @@ class TrainedModel(nn.Module):
         super().__init__()
         self.task, self.preparation = task, preparation
         self.class_names, self.target_name = tuple(class_names), target_name
+        self.card: dict[str, Any] = {}
+        self.lost_transform: str | None = None
+        """The name of the user's transform that its inputs went through, which no file holds."""
         self.eval()
+
+    @classmethod
+    def of(cls, task: Task | KernelBaseline, data: DataModule | None = None) -> Self:
+        """`data` is what it was trained on: by default, what a Trainer last fitted it to."""
+        known = task.trained_on if data is None else None
+        if isinstance(task, KernelBaseline):
+            task = with_twin(task.task, task.predictor.regressor(task.kind))
+        return cls._knowing(task, known or blueprint.describe_data(data))
+
+    @classmethod
+    def _knowing(cls, task: Task, data: Mapping[str, Any]) -> Self:
+        preparation = data["preparation"] and Preparation.from_state(data["preparation"])
+        names = data["class_names"] or getattr(task, "class_names", ())
+        trained = cls(task, preparation, names, data["target_name"])
+        trained.lost_transform = data["transform"]
+        return trained
 
     @property
     def model(self) -> nn.Module:
-        """The bare network."""
+        """The bare network, or the twin in its place."""
         return self.task.model
 
-    def forward(self, x: Any) -> Tensor:
-        return self.task(x)
+    @property
+    def is_twin(self) -> bool:
+        return isinstance(self.model, Twin)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.task(*args, **kwargs)
 
     @torch.no_grad()
     def outputs(self, batch: Any) -> Output:
         """For a batch as `Task.predict` takes it, on any device. They come back on the CPU."""
-        return Output(self.task.predict(batch), None)
+        if isinstance(twin := self.model, Twin):
+            with twin.deviations() as stds:
+                mean = self.task.predict(tree_map(self._placed, batch))
+            return Output(mean.cpu(), self.task.deviation(stds).cpu() if stds else None)
+        return Output(self.task.predict(tree_map(self._placed, batch)).cpu(), None)
+
+    def predict(self, raw: Any, **options: Any) -> Any:
+        """From files or from data in memory, prepared as the training data was."""
+        return predicting.predict(self, raw, **options)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """As one file, which `zoo.load` reads."""
+        document = {
+            "task": blueprint.describe(self.task),
+            "data": {
+                "preparation": self.preparation and self.preparation.state(),
+                "class_names": self.class_names,
+                "target_name": self.target_name,
+                "transform": self.lost_transform,
+            },
+            "card": self.card,
+        }
+        if isinstance(self.model, Twin):
+            document |= _describe_twin(self.model.regressor)
+        else:
+            document["architecture"] = architecture.describe(self.model)
+        format.write(Path(path).expanduser(), document, state_of(self.task))
+
+    def _placed(self, value: Any) -> Any:
+        """On the weights' device, and in float64 for weights that are."""
+        weight = next(self.task.parameters(), next(self.task.buffers(), None))
+        if hasattr(value, "edge_attrs"):  # PyG's, which changes in place
+            return copy.copy(value).apply(self._placed)
+        if not isinstance(value, Tensor) or weight is None:
+            return value
+        is_wide = not self.is_twin and weight.dtype == torch.float64 and value.is_floating_point()
+        return value.to(weight.device, weight.dtype if is_wide else value.dtype)
+
+
+def with_twin(task: Task, regressor: KernelRegressor) -> Task:
+    """A copy of the task, whose network is the twin."""
+    twin = copy.copy(task)
+    twin._modules, twin._buffers = dict(task._modules), dict(task._buffers)
+    twin.model = Twin(regressor, task.model)
+    return twin
+
+
+def save(
+    model: nn.Module | KernelRegressor, path: str | os.PathLike, data: DataModule | None = None
+) -> None:
+    """Write a model file, which `zoo.load` reads.
+
+    Args:
+        model: A task, a solved `KernelBaseline`, a fitted `KernelRegressor`, what `zoo.load` gave,
+            or a bare network.
+        path: By custom it ends in `.safetensors`.
+        data: The datamodule that a task was trained on, from which the file takes the preparation
+            of raw input and the class names. By default the one that a Trainer last fitted it to.
+    """
+    if not isinstance(model, nn.Module | KernelRegressor):
+        raise TypeError(f"zoo.save takes a model and then a path, not a {type(model).__name__}")
+    if data is not None and not isinstance(model, Task | KernelBaseline):
+        raise ValueError(f"data goes with a task, and not with a {type(model).__name__}")
+    if isinstance(model, KernelRegressor):
+        format.write(Path(path).expanduser(), {"task": None, **_describe_twin(model)}, {})
+        return
+    modes = {module: module.training for module in model.modules()}
+    try:
+        if isinstance(model, TrainedModel):
+            model.save(path)
+        else:
+            task = model if isinstance(model, Task | KernelBaseline) else Bare(model)
+            TrainedModel.of(task, data).save(path)
+    finally:
+        for module, mode in modes.items():  # it may be in the midst of training
+            module.training = mode
+
+
+def _describe_twin(regressor: KernelRegressor) -> dict[str, Any]:
+    network = restoring.network_of(regressor)
+    return {"architecture": architecture.describe(network), "twin": restoring.describe(regressor)}

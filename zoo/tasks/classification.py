@@ -22,7 +22,7 @@ class Classification(Task):
         class_weights: Weight of each class in the cross-entropy. The twin does not use them.
     """
 
-    metric = "accuracy"
+    saved_as, metric = "classification", "accuracy"
 
     def __init__(
         self,
@@ -32,9 +32,13 @@ class Classification(Task):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
-        self.num_classes = num_classes
+        self.num_classes, self.class_weights = num_classes, class_weights
         if class_weights is not None:
             self.loss = weighted(self.loss, class_weights, num_classes or len(class_weights))
+
+    def arguments(self) -> dict[str, Any]:
+        own = {"num_classes": self.num_classes, "class_weights": self.class_weights}
+        return own | super().arguments()
 
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.CrossEntropyLoss()

@@ -29,13 +29,16 @@ class Flow(Task):
         moving_weight: A moving point counts this many times as much in the loss as a static one.
     """
 
-    metric = "epe"
+    saved_as, metric = "flow", "epe"
 
     def __init__(self, model: nn.Module, moving_weight: float = 1.0, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         if not 0 <= moving_weight < math.inf:
             raise ValueError(f"moving_weight must be finite and not negative, not {moving_weight}")
         self.moving_weight = moving_weight
+
+    def arguments(self) -> dict[str, Any]:
+        return {"moving_weight": self.moving_weight} | super().arguments()
 
     def default_loss(self) -> Callable[..., Tensor]:
         return _mean_error

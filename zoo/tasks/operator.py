@@ -47,7 +47,7 @@ class OperatorRegression(Task):
         view: For a model of vectors or of clouds, how a function becomes one. The data gives it.
     """
 
-    metric = "relative_l2"
+    saved_as, metric = "operator", "relative_l2"
     input_mean: Tensor
     input_std: Tensor
     target_mean: Tensor
@@ -80,6 +80,9 @@ class OperatorRegression(Task):
             self.register_buffer(f"{side}_std", std_)
         self._view = view_for(model, view)
         self._loss_takes_weights = _takes_weights(self.loss)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"history": self.history, "increments": self.increments} | super().arguments()
 
     def forward(
         self,
@@ -150,6 +153,11 @@ class OperatorRegression(Task):
         y = y[:, 0] if self.history else y
         target = (y - self._origin(x["values"], y)) / _by_channel(self.target_std, y)
         return self._view.example(self._standardised(x), target.where(weights > 0, torch.nan))
+
+    def deviation(self, stds: Sequence[Tensor]) -> Tensor:
+        """In a rollout it is each step's own, which takes the frames before it as true."""
+        steps = [std * _by_channel(self.target_std, std) for std in stds]
+        return torch.stack(steps, 1) if self.history else steps[0]
 
     def twin_samples(self, splits: Splits) -> Dataset:
         """For trajectories, one step from the start of each training window."""

@@ -19,7 +19,7 @@ class Regression(Task):
         target_std: Their deviation. Checkpoints hold both.
     """
 
-    metric = "rmse"
+    saved_as, metric = "regression", "rmse"
     target_mean: Tensor
     target_std: Tensor
 
@@ -50,6 +50,9 @@ class Regression(Task):
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         return batch[0], self._standardised(batch[1])
+
+    def deviation(self, stds: Sequence[Tensor]) -> Tensor:
+        return _rows(stds[0]) * self.target_std
 
     def new_metric(self) -> Metric:
         return SampleMean(self.metric, root=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from datamodules.dealing import is_filler
+from zoo.tasks.saving.blueprint import describe_data
 
 
 class Scored(LightningModule):
@@ -22,6 +23,8 @@ class Scored(LightningModule):
         """Each split's latest scores, in full precision."""
         self.tallies: dict[str, Metric] = {}
         """The metrics that gave them, with what they counted on all ranks."""
+        self.trained_on: dict[str, Any] | None = None
+        """What a file is to know of the data that it was last fitted to."""
 
     def predict(self, batch: Any) -> Tensor:
         """The prediction for a batch of the datamodule, in the data's own units."""
@@ -63,6 +66,12 @@ class Scored(LightningModule):
                     f"{type(callback).__name__} would seek the lowest {monitor}. "
                     "Set its mode to max."
                 )
+
+    def on_fit_start(self) -> None:
+        self.trained_on = self._described_data()
+
+    def _described_data(self) -> dict[str, Any]:
+        return describe_data(getattr(self._trainer, "datamodule", None))
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores([split for split in self._metrics if split != "train"])

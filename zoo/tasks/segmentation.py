@@ -26,7 +26,7 @@ class Segmentation(Task):
         class_weights: Weight of each class in the cross-entropy. The twin does not use them.
     """
 
-    metric = "miou"
+    saved_as, metric = "segmentation", "miou"
 
     def __init__(
         self,
@@ -43,8 +43,13 @@ class Segmentation(Task):
             raise ValueError("Segmentation needs num_classes or class_names")
         if not len(set(self.class_names)) == len(self.class_names) == self.num_classes:
             raise ValueError(f"class_names must be {self.num_classes} different names")
+        self.class_weights = class_weights
         if class_weights is not None:
             self.loss = weighted(self.loss, class_weights, self.num_classes)
+
+    def arguments(self) -> dict[str, Any]:
+        own = {"class_names": self.class_names, "class_weights": self.class_weights}
+        return own | super().arguments()
 
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.CrossEntropyLoss()

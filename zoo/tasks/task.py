@@ -1,9 +1,13 @@
 """Training, which every task shares."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Literal
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
+from typing import IO, Any, ClassVar, Literal, Self
 
+import fsspec
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,6 +20,9 @@ from datamodules.dealing import is_filler
 from zoo import batches
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
+from zoo.tasks.saving import architecture, blueprint
+from zoo.tasks.saving.checkpoint import loads
+from zoo.tasks.saving.weights import load_weights
 from zoo.tasks.scored import Scored, restored
 from zoo.tasks.truth import inputs_of
 
@@ -42,6 +49,12 @@ class Task(Scored):
 
     metric: ClassVar[str]
     """The name of the headline score."""
+    saved_as: ClassVar[str | None] = None
+    """What a file calls the task."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("zoo.tasks.") and cls.saved_as:
+            blueprint.TASKS[cls.saved_as] = cls
 
     def __init__(
         self,
@@ -65,6 +78,19 @@ class Task(Scored):
         self._compiled: Callable[..., Tensor] | None = None
         self.origin: dict[str, Any] = {}
         """The run's id and its recipe, as plain values. Checkpoints hold them."""
+        self.lacking: list[str] = []
+        """Which of `objects` it was trained with before it was saved, and has not been given."""
+        self._has_own_loss = loss is not None
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's that are plain values, but for those that the weights hold."""
+        schedule = {} if callable(self.schedule) else {"schedule": self.schedule}
+        return {**schedule, "schedule_interval": self.schedule_interval, "warmup": self.warmup}
+
+    def objects(self) -> list[str]:
+        """The names of the constructor's other arguments that were given, which no file holds."""
+        given = self._has_own_loss, self.optimizer is not _adamw, callable(self.schedule)
+        return list(compress(("loss", "optimizer", "schedule"), given))
 
     def default_loss(self) -> Callable[..., Tensor]:
         raise NotImplementedError
@@ -86,6 +112,10 @@ class Task(Scored):
     def twin_samples(self, splits: Splits) -> Dataset:
         """What the twin is fitted on: the training samples, not augmented."""
         return splits.train
+
+    def deviation(self, stds: Sequence[Tensor]) -> Tensor:
+        """In the units of `predict`, from a twin's for each call that `predict` made of it."""
+        return stds[0]
 
     def baselines(self, data: DataModule) -> Iterable[tuple[str, Callable[[Any], Tensor]]]:
         """Named stand-ins for the network to be shown beside it, fitted on the training split."""
@@ -168,6 +198,12 @@ class Task(Scored):
             self._metrics["train"] = restored(self.new_metric(), state["metric"]).to(self.device)
 
     def configure_optimizers(self) -> Any:
+        if self.lacking:
+            warnings.warn(
+                f"No file holds a task's {' or '.join(self.lacking)}, so training goes on with the "
+                "default. To keep yours, give it to load_from_checkpoint as an argument.",
+                stacklevel=1,
+            )
         optimizer = self.optimizer([w for w in self.parameters() if w.requires_grad])
         if callable(self.schedule):
             scheduler = self.schedule(optimizer)
@@ -195,13 +231,60 @@ class Task(Scored):
         if not all(weight.isfinite().all() for weight in self.parameters()):
             raise self.diverged("A weight", math.nan)
         checkpoint["zoo_version"] = CHECKPOINT_VERSION
+        checkpoint["blueprint"] = {
+            "architecture": architecture.describe(self.model),
+            "task": blueprint.describe(self),
+            # A process that spawned the ranks has not been through `on_fit_start`.
+            "data": self.trained_on or self._described_data(),
+        }
         checkpoint.update(self.origin)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if (version := checkpoint.get("zoo_version", 1)) > CHECKPOINT_VERSION:
-            raise ValueError(
-                f"The checkpoint has format {version}. Upgrade continuum-zoo to load it."
-            )
+        require_version(checkpoint)
+        if "blueprint" in checkpoint:
+            self.trained_on = checkpoint["blueprint"]["data"]
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike | IO[bytes],
+        map_location: str | torch.device | None = None,
+        *,
+        strict: bool | None = None,
+        weights_only: bool | None = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As Lightning's, but it builds the network too, and never runs code from the file.
+
+        It loads on the CPU, unless `map_location` names a device. `kwargs` go to the constructor:
+        `model` for a network of your own, and `loss`, `optimizer` and `schedule` to train on with.
+        """
+        if weights_only is False:
+            raise ValueError("weights_only=False could run code from the file, and is refused")
+        if isinstance(checkpoint_path, str | os.PathLike):
+            with fsspec.open(os.fspath(checkpoint_path), expand=False) as stream:
+                saved = loads(stream.read(), os.fspath(checkpoint_path))
+        else:
+            saved = loads(checkpoint_path.read(), "The checkpoint")
+        require_version(saved)
+        kwargs = {**saved.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}), **kwargs}
+        if "blueprint" in saved:
+            task: Any = blueprint.build(saved["blueprint"], cls=cls, **kwargs)
+        elif "model" in kwargs:
+            task = cls(**kwargs)
+        else:
+            raise ValueError(f"{checkpoint_path} does not describe its network: pass model=Net()")
+        task.on_load_checkpoint(saved)
+        state = saved["state_dict"]
+        state = state if "loss" in kwargs else blueprint.for_loss_of(task, state)
+        if left_out := load_weights(task, state, strict is not False):
+            warnings.warn(f"Some weights were not loaded:{left_out}", stacklevel=2)
+        return task.to(map_location) if isinstance(map_location, str | torch.device) else task
+
+
+def require_version(checkpoint: Mapping[str, Any]) -> None:
+    if (version := checkpoint.get("zoo_version", 1)) > CHECKPOINT_VERSION:
+        raise ValueError(f"The checkpoint has format {version}. Upgrade continuum-zoo to load it.")
 
 
 def _rate(steps: float, warmup: float, decays: bool, step: int) -> float:

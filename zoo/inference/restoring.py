@@ -1,0 +1,83 @@
+"""A fitted regressor as plain values and back: its samples and coefficients, but no matrix."""
+
+from typing import Any
+
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from zoo import batches
+from zoo.inference.regressor import KernelRegressor
+from zoo.kernels.kernel import Kernel
+from zoo.kernels.priors import Priors
+from zoo.kernels.tracing import Trace
+
+_FITTED = (
+    *("ridge_", "dual_coef_", "intercept_", "constant_", "solver_", "residual_"),
+    *("approximate_", "has_channels_", "has_target_", "n_features_in_"),
+)
+
+
+def network_of(regressor: KernelRegressor) -> nn.Module:
+    """The model whose twin it is, without the weights' values."""
+    check_is_fitted(regressor)
+    if not isinstance(regressor.kernel, Kernel):
+        kind = "precomputed" if regressor.x_ is None else f"a {type(regressor.kernel).__name__}"
+        raise ValueError(
+            "Only a regressor with an exact twin from infinite_width can be saved, and this one's "
+            f"kernel is {kind}"
+        )
+    return regressor.kernel._trace.recording.model
+
+
+def describe(regressor: KernelRegressor) -> dict[str, Any]:
+    model, kernel, x = network_of(regressor), regressor.kernel, regressor.x_
+    priors = kernel._trace.priors
+    stds = (None if std is None else float(std) for std in (priors.w_std, priors.b_std))
+    options = regressor.get_params(deep=False)
+    return {
+        "kernel": {
+            "priors": [priors.parameterization, *stds],
+            "rank": kernel._trace.rank,
+            "backend": "plain" if priors.is_differentiable else kernel._backend,
+            "training": model.training,
+            "frozen": [name for name, w in model.named_parameters() if not w.requires_grad],
+            "probe": _probe(kernel, x),
+        },
+        "options": {k: value for k, value in options.items() if k not in ("kernel", "store")},
+        "fitted": {name: getattr(regressor, name) for name in _FITTED},
+        "samples": x.to_dict() if batches.is_clouds(x) else x,
+        "are_clouds": batches.is_clouds(x),
+    }
+
+
+def build(saved: dict[str, Any], model: nn.Module) -> KernelRegressor:
+    """`model` is changed to the mode and the frozen weights that the twin was made with."""
+    options, x = saved["kernel"], saved["samples"]
+    if saved["are_clouds"]:
+        from torch_geometric.data import Data
+
+        x = Data(**x)
+    elif isinstance(x, dict):  # a grid's axes are a tuple
+        x = {key: tuple(value) if isinstance(value, list) else value for key, value in x.items()}
+    model.train(options["training"])
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name not in options["frozen"])
+    trace = Trace(model, Priors(*options["priors"]), options["rank"])
+    kernel = Kernel(trace, options["backend"], progress=True)
+    found, expected = _probe(kernel, x), options["probe"]
+    if found.shape != expected.shape or not found.allclose(expected, rtol=1e-4, atol=0):
+        raise ValueError(
+            f"The twin was fitted with another kernel than this {type(model).__name__}'s. "
+            "Pass the model that it was made of."
+        )
+    regressor = KernelRegressor(kernel, **saved["options"])
+    vars(regressor).update({name: saved["fitted"][name] for name in _FITTED})
+    regressor.x_, regressor.inverse_, regressor.nngp_ = x, None, None
+    return regressor
+
+
+@torch.no_grad()
+def _probe(kernel: Kernel, x: Any) -> Tensor:
+    """A twin has no weights whose shapes would tell a wrong model. A few of its entries do."""
+    return torch.stack(kernel.diagonal(batches.take(x, slice(2)), dtype=torch.float64))

@@ -1,0 +1,127 @@
+"""`zoo.load`."""
+
+import copy
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from zoo.inference import KernelRegressor, restoring
+from zoo.pretrained import catalog, format
+from zoo.pretrained.sources import locate
+from zoo.pretrained.trained import TrainedModel, with_twin
+from zoo.tasks.bare import Bare
+from zoo.tasks.saving import architecture, blueprint, checkpoint
+from zoo.tasks.saving.weights import load_weights
+from zoo.tasks.task import Task, require_version
+
+Document = dict[str, Any] | None
+
+
+def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
+    """A trained model, on the CPU and in eval mode. Loading runs no code from the source.
+
+    Args:
+        source: A name from `list_models(pretrained=True)`, a model file, a Lightning checkpoint,
+            a run folder, `hf://OWNER/REPO[@REVISION][/FILE]` or
+            `wandb://ENTITY/PROJECT/ARTIFACT[:ALIAS]`.
+        model: A network of your own class, or a task of your own, to take the weights.
+
+    Returns:
+        A `TrainedModel`; or the `KernelRegressor`, if one was saved.
+    """
+    if not isinstance(model, nn.Module | None):
+        raise TypeError(f"model must be an instance, as in model=Net(), and not {model!r}")
+    document, weights = _read(locate(source))
+    try:
+        loaded = _built(document, weights, model)
+    except (KeyError, IndexError) as error:
+        raise ValueError(f"Cannot load {source}: its description lacks {error}") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot load {source}. {error}") from error
+    if isinstance(loaded, TrainedModel):
+        if source in catalog.names():
+            loaded.card = catalog.card(str(source))
+        if loaded.lost_transform:
+            warnings.warn(
+                f"{source} was trained on inputs that went through your transform "
+                f"{loaded.lost_transform}, which a file cannot hold. It takes no raw input: give "
+                "it batches from a datamodule with that transform.",
+                stacklevel=2,
+            )
+    return loaded
+
+
+def load_trained(source: str | os.PathLike, model: nn.Module | None = None) -> TrainedModel:
+    """For those who cannot use a bare regressor."""
+    if not isinstance(loaded := load(source, model), TrainedModel):
+        raise ValueError(
+            f"{source} holds a bare KernelRegressor, which knows nothing of its data. "
+            "Use it from Python: zoo.load(source).predict(x)."
+        )
+    return loaded
+
+
+def _read(file: Path) -> tuple[Document, dict[str, Any]]:
+    """By its content, whatever its name."""
+    with file.open("rb") as stream:
+        start = stream.read(64)
+    if start[8:9] == b"{" and not any(start[4:8]):
+        return format.read(file)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{file} is a Git LFS pointer, and not the model. Run `git lfs pull`.")
+    if len(start) < 9:
+        raise ValueError(f"{file} is damaged: it is cut off after {len(start)} bytes")
+    if not start.startswith(b"PK"):
+        raise ValueError(f"{file} is neither a model file nor a checkpoint")
+    saved = checkpoint.load(file)
+    weights = saved.get("state_dict", saved) if isinstance(saved, Mapping) else None
+    is_state = isinstance(weights, Mapping) and all(isinstance(name, str) for name in weights)
+    if not (weights and is_state and any(isinstance(v, Tensor) for v in weights.values())):
+        raise ValueError(f"{file} holds no weights: neither a state_dict nor a checkpoint with one")
+    require_version(saved)
+    return saved.get("blueprint"), dict(weights)
+
+
+def _built(document: Document, weights: dict[str, Any], model: nn.Module | None) -> Any:
+    if document is None:
+        return TrainedModel.of(_undescribed(weights, model))
+    if document["task"] is None:
+        return _regressor(document, architecture.build(document["architecture"], model))
+    if isinstance(model, Task):
+        blueprint.require_task(type(model), document["task"])
+        architecture.build(document["architecture"], model.model)
+        task, model.trained_on = model, document["data"]
+    else:
+        task = blueprint.build(document, model)
+    if "twin" in document:
+        task = with_twin(task, _regressor(document, task.model))
+    load_weights(task, blueprint.for_loss_of(task, weights))
+    trained = TrainedModel._knowing(task, document["data"])
+    trained.card = document.get("card", {})
+    return trained
+
+
+def _regressor(document: dict[str, Any], network: nn.Module) -> KernelRegressor:
+    return restoring.build(document["twin"], copy.deepcopy(network))
+
+
+def _undescribed(weights: dict[str, Any], model: nn.Module | None) -> Task:
+    """A `state_dict`, or the checkpoint of a LightningModule that is not one of our tasks."""
+    if model is None:
+        raise ValueError(
+            "It holds weights, but does not say of which network. Build that, and pass it from "
+            "Python: zoo.load(source, model=Net())."
+        )
+    if isinstance(model, Task):
+        load_weights(model, blueprint.for_loss_of(model, weights))
+        return model
+    # A LightningModule holds its network under a name, such as `model` or `net`.
+    starts = {name.partition(".")[0] for name in weights}
+    if len(starts) == 1 and not hasattr(model, start := starts.pop()):
+        weights = {name.removeprefix(f"{start}."): value for name, value in weights.items()}
+    load_weights(model, weights)
+    return Bare(model)

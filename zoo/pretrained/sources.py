@@ -1,0 +1,95 @@
+"""From what names a model to a file on this machine."""
+
+import os
+import re
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from zoo.errors import suggest
+from zoo.pretrained import catalog, format
+from zoo.training.checkpoints import FINAL
+
+_HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<file>.*))?")
+_ARTIFACT = re.compile(r"wandb://(?P<name>([^/:]+/){0,2}[^/:]+)(:(?P<alias>[^/:]+))?")
+
+
+def locate(source: str | os.PathLike) -> Path:
+    """A string is a shipped name before it is a path: `./NAME` is the path."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a name or a path, not a {type(source).__name__}")
+    if source in catalog.names():
+        return catalog.file_of(str(source))
+    if isinstance(source, str) and "://" in source:
+        fetchers = {"hf": _from_hub, "wandb": _from_wandb}
+        if (scheme := source.partition("://")[0]) not in fetchers:
+            raise ValueError(f"Cannot load {source}: only hf:// and wandb:// are fetched")
+        return fetchers[scheme](source)
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return _in_folder(path)
+    if path.is_file():
+        return path
+    if path.suffix or path.is_absolute():
+        others = [file.name for file in path.parent.glob(f"*{path.suffix}")]
+        hint = suggest(path.name, others) if 0 < len(others) <= 20 else ""
+        raise FileNotFoundError(f"There is no file or folder {path}. {hint}".strip())
+    raise ValueError(catalog.unknown(str(source)))
+
+
+def _in_folder(folder: Path) -> Path:
+    """A finished run's network; or else the folder's only model."""
+    searches = (
+        [FINAL],  # of `zoo fit`
+        [f"network/{FINAL}", f"*/network/{FINAL}"],  # of `zoo compare`
+        [f"*{format.SUFFIX}", "*.ckpt"],
+        ["checkpoints/*.ckpt", "network/checkpoints/*.ckpt", "*/network/checkpoints/*.ckpt"],
+        [f"*/*{format.SUFFIX}"],  # of a comparison of twins alone
+    )
+    for patterns in searches:
+        found = sorted(file for pattern in patterns for file in folder.glob(pattern))
+        if found and found[0].match("checkpoints/step-*.ckpt"):
+            newest = max(found, key=lambda file: file.stat().st_mtime)
+            raise ValueError(
+                f"The run in {folder} has not finished. To load it as it is, name {newest}"
+            )
+        if len(found) > 1:
+            raise ValueError(
+                f"{folder} holds several models. Name one: {', '.join(map(str, found))}"
+            )
+        if found:
+            return found[0]
+    raise FileNotFoundError(f"{folder} holds no model file and no checkpoint")
+
+
+def _from_hub(source: str) -> Path:
+    if not (parts := _HUB.fullmatch(source)):
+        raise ValueError(f"{source} must have the form hf://OWNER/REPO[@REVISION][/FILE]")
+    hub, file = _client("huggingface_hub", "hub"), parts["file"] or f"model{format.SUFFIX}"
+    try:
+        return Path(hub.hf_hub_download(parts["repo"], file, revision=parts["revision"]))
+    except Exception as error:
+        raise _unfetched(f"{file} of {source}", error) from error
+
+
+def _from_wandb(source: str) -> Path:
+    if not (parts := _ARTIFACT.fullmatch(source)):
+        raise ValueError(f"{source} must have the form wandb://ENTITY/PROJECT/ARTIFACT[:ALIAS]")
+    wandb = _client("wandb", "wandb")
+    try:
+        artifact = wandb.Api().artifact(f"{parts['name']}:{parts['alias'] or 'latest'}")
+        folder = artifact.download()
+    except Exception as error:
+        raise _unfetched(source, error) from error
+    return _in_folder(Path(folder))
+
+
+def _client(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise ImportError(f"That needs {module}: pip install 'continuum-zoo[{extra}]'") from None
+
+
+def _unfetched(what: str, error: Exception) -> OSError:
+    return OSError(f"Cannot fetch {what}: {' '.join(str(error).split())}")

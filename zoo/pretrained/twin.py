@@ -1,0 +1,47 @@
+"""A fitted twin in the place of a task's network."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from zoo import batches
+from zoo.inference import KernelRegressor
+
+
+class Twin(nn.Module):
+    """It takes what its network takes, and gives the mean. It works on the CPU."""
+
+    def __init__(self, regressor: KernelRegressor, network: nn.Module) -> None:
+        super().__init__()
+        self.regressor, self._stds = regressor, None
+        self._has_std = not regressor.approximate_
+        # Not as children: the network's random weights must be nowhere to be used.
+        shared = (name for name in ("view", "transform") if hasattr(network, name))
+        vars(self).update({name: getattr(network, name) for name in shared})
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        x = args[0] if args else kwargs
+        device = batches.values_of(x).device
+        x = batches.map_tensors(lambda tensor: tensor.to(self.regressor.dual_coef_.device), x)
+        if self._stds is not None and self._has_std:
+            try:
+                mean, std = self.regressor.predict(x, return_std=True)
+            except MemoryError as reason:
+                warnings.warn(f"The twin's deviation is left out. {reason}", stacklevel=1)
+                self._has_std = False
+            else:
+                self._stds.append(std.to(device))
+                return mean.to(device)
+        return self.regressor.predict(x).to(device)
+
+    @contextmanager
+    def deviations(self) -> Iterator[list[Tensor]]:
+        """Those of each call meanwhile. An approximate twin, or one too large, adds none."""
+        self._stds: list[Tensor] | None = []
+        try:
+            yield self._stds
+        finally:
+            self._stds = None

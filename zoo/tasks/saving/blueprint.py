@@ -1,0 +1,92 @@
+"""All that builds a task again, but for its weights, and what it knows of its training data."""
+
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from datamodules import DataModule
+from zoo.tasks.saving import architecture
+from zoo.tasks.saving.values import name_of, plain
+from zoo.tasks.saving.weights import state_of
+
+if TYPE_CHECKING:
+    from zoo.tasks.task import Task
+
+TASKS: dict[str, type["Task"]] = {}
+"""Our own, by the name that a file has for each."""
+
+_PREDICTING = ("forward", "predict", "network", "rollout", "_step", "_standardised")
+
+
+def describe(task: "Task") -> dict[str, Any]:
+    """`own_class` names a user's subclass that predicts otherwise than ours, which is needed."""
+    cls = type(task)
+    ours = next((base for base in cls.__mro__ if base in TASKS.values()), None)
+    is_same = all(getattr(cls, name, None) is getattr(ours, name, None) for name in _PREDICTING)
+    return {
+        "name": task.saved_as,
+        "own_class": None if is_same else name_of(cls),
+        "arguments": plain(task.arguments()),
+        "objects": task.objects(),
+    }
+
+
+def describe_data(data: Any) -> dict[str, Any]:
+    """Plain loaders, and a datamodule that is not ours, tell nothing."""
+    if not isinstance(data, DataModule):
+        return {"preparation": None, "class_names": [], "target_name": "target", "transform": None}
+    # Without the user's transform, raw input would be prepared wrongly.
+    preparation = data.preparation() if data.transform is None else None
+    return plain(
+        {
+            "preparation": preparation and preparation.state(),
+            "class_names": data.description.class_names,
+            "target_name": data.description.target_name,
+            "transform": None if data.transform is None else name_of(data.transform),
+        }
+    )
+
+
+def build(
+    blueprint: Mapping[str, Any],
+    model: nn.Module | None = None,
+    cls: type["Task"] | None = None,
+    **overrides: Any,
+) -> "Task":
+    """With random weights. `model` and `cls` stand in for the described ones."""
+    saved = blueprint["task"]
+    if cls is None or cls in TASKS.values():
+        if own := saved["own_class"]:
+            raise ValueError(
+                f"Its task is a {own}, which predicts in a way of its own, and a file holds no "
+                f"code. Pass one from Python: zoo.load(source, model={own}(network))."
+            )
+        if saved["name"] not in TASKS:
+            raise ValueError(f"Its task is {saved['name']!r}. Upgrade continuum-zoo to load it.")
+    cls = cls or TASKS[saved["name"]]
+    require_task(cls, saved)
+    asked = inspect.signature(cls).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in asked.values())
+    arguments = {k: value for k, value in saved["arguments"].items() if takes_any or k in asked}
+    if model is not None or "model" in asked:  # a subclass may build its own
+        arguments["model"] = architecture.build(blueprint["architecture"], model)
+    if "loss" in saved["objects"] and "loss" not in overrides:
+        arguments.pop("class_weights", None)
+    task = cls(**arguments | overrides)
+    task.lacking = [name for name in saved["objects"] if name not in task.objects()]
+    task.trained_on = blueprint["data"]
+    return task
+
+
+def require_task(cls: type["Task"], saved: Mapping[str, Any]) -> None:
+    if cls.saved_as != saved["name"]:
+        raise ValueError(f"It was saved for the task {saved['name']!r}, not for a {cls.__name__}")
+
+
+def for_loss_of(task: "Task", state: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights, with the task's own loss's: no prediction depends on those."""
+    return {name: value for name, value in state.items() if not name.startswith("loss.")} | {
+        name: value for name, value in state_of(task).items() if name.startswith("loss.")
+    }
