@@ -17,6 +17,7 @@ _COMMANDS = {
     "test": ("stages", "Score a checkpoint on the test split."),
     "predict": ("predict", "Predict images, tables, point files or arrays with a trained model."),
     "list": ("listing", "Show the shipped recipes."),
+    "verify": ("verify", "Check the theory numerically, and draw each result."),
 }
 _TALKING = ("datamodules", "zoo.comparison", "zoo.inference", "zoo.kernels.store", "zoo.training")
 
