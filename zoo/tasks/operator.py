@@ -189,8 +189,10 @@ class OperatorRegression(Task):
         values = values - _by_channel(self.input_mean, values)
         values = values / _by_channel(self.input_std, values)
         weights, shape = x.get("weights"), values.shape[2:]
-        if isinstance(weights, Tensor) and weights.shape in (shape, (len(values), *shape)):
-            values = values.where(weights.reshape(-1, 1, *shape) != 0, 0)
+        if isinstance(weights, Tensor) and weights.shape == (
+            shape if weights.ndim == len(shape) else (values.shape[0], *shape)
+        ):
+            values = values.where(weights.unsqueeze(-1 - len(shape)) != 0, 0)
         return {**x, "values": values}
 
     def _origin(self, values: Tensor, frame: Tensor) -> Tensor:
