@@ -34,7 +34,8 @@ def test_help_and_list_load_nothing_heavy():
     listed = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    assert [line.split()[0] for line in listed.stdout.splitlines()] == list(shipped_recipes())
+    recipes = listed.stdout.partition("\n\n")[0].splitlines()
+    assert [line.split()[0] for line in recipes] == list(shipped_recipes())
 
 
 def test_compare_writes_the_table_the_results_and_the_report(tmp_path, capsys):

@@ -16,9 +16,10 @@ if TYPE_CHECKING:
         kernel_rule,
         parameterize,
     )
-    from zoo.models import create_model, list_models
+    from zoo.pretrained.catalog import list_models
+    from zoo.pretrained.creating import create_model
     from zoo.pretrained.loading import load
-    from zoo.pretrained.trained import save
+    from zoo.pretrained.trained import TrainedModel, save
     from zoo.training import from_recipe
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "KernelRegressor",
     "NoTwinError",
     "SignKernel",
+    "TrainedModel",
     "TrainingDynamics",
     "compare",
     "create_model",
@@ -49,15 +51,16 @@ _HOMES = {
     "KernelRegressor": "inference",
     "NoTwinError": "errors",
     "SignKernel": "kernels",
+    "TrainedModel": "pretrained.trained",
     "TrainingDynamics": "inference",
     "compare": "comparison",
-    "create_model": "models",
+    "create_model": "pretrained.creating",
     "empirical_ntk": "kernels",
     "from_recipe": "training",
     "infinite_width": "kernels",
     "kernel_rule": "kernels",
     "linearize": "inference",
-    "list_models": "models",
+    "list_models": "pretrained.catalog",
     "load": "pretrained.loading",
     "log_marginal_likelihood": "inference",
     "parameterize": "kernels",

@@ -16,7 +16,7 @@ _COMMANDS = {
     "validate": ("stages", "Score a checkpoint on the validation split."),
     "test": ("stages", "Score a checkpoint on the test split."),
     "predict": ("predict", "Predict images, tables, point files or arrays with a trained model."),
-    "list": ("listing", "Show the shipped recipes."),
+    "list": ("listing", "Show the recipes and the pretrained models, or one model's card."),
     "verify": ("verify", "Check the theory numerically, and draw each result."),
 }
 _TALKING = ("datamodules", "zoo.comparison", "zoo.inference", "zoo.kernels.store", "zoo.training")

@@ -11,10 +11,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     import torch
 
-    import zoo
+    from zoo.pretrained.loading import load_trained
     from zoo.pretrained.predicting import write_predictions
 
-    model = zoo.load(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    model = load_trained(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     given = {name: value for name, value in options.items() if value is not None}
     job = write_predictions(model, paths, out.expanduser(), **given)
     summary = f"Predicted {len(job.predicted):,} file{'s' * (len(job.predicted) != 1)}"

@@ -12,8 +12,10 @@ from zoo.comparison.contestants import Setup, scored
 from zoo.inference.predictor import TwinPredictor
 from zoo.inference.regressor import Kind
 from zoo.kernels.store.store import GramStore, require_disk
+from zoo.pretrained.trained import save_twin
 from zoo.report.results import Outcome
 from zoo.tasks import KernelBaseline
+from zoo.training import ranks
 
 _ENTRY_BYTES = 8  # at least: both kernels, in float32
 
@@ -42,6 +44,7 @@ def solve_twin(
     for twin.kind in kinds:
         outcomes.append(scored(twin, setup, twin.kind, folder / twin.kind))
     shared = {"seconds": time.perf_counter() - start, "backend": predictor.backend}
+    notes += ranks.from_first(save_twin, twin, setup.data, folder)
     shared |= _approximation(predictor, setup, notes)
     if predictor.reused:
         shared["reused"] = predictor.reused

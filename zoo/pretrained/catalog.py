@@ -3,10 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from zoo.errors import suggest
 from zoo.pretrained import format
 
 WEIGHTS = Path(__file__).with_name("weights")
+
+
+def list_models(pretrained: bool = False) -> list[str]:
+    """The names that `create_model` takes: of the architectures, or of the pretrained models."""
+    if pretrained:
+        return names()
+    from zoo import models
+
+    return models.list_models()
 
 
 def names() -> list[str]:
@@ -18,9 +29,18 @@ def file_of(name: str) -> Path:
     return WEIGHTS / f"{name}{format.SUFFIX}"
 
 
+def described(name: str) -> dict[str, Any]:
+    """The document in its file, without the tensors."""
+    return format.read_document(file_of(name)) or {}
+
+
 def card(name: str) -> dict[str, Any]:
-    return (format.read_document(file_of(name)) or {})["card"]
+    """What was measured is in the model's file. The prose is beside it, and can be corrected."""
+    return described(name)["card"] | yaml.safe_load((WEIGHTS / "cards.yaml").read_bytes())[name]
 
 
-def unknown(name: str) -> str:
-    return f"There is no pretrained model, file or folder {name!r}. {suggest(name, names())}"
+def unknown(name: str, what: str = "pretrained model") -> str:
+    """An architecture's name is answered with the models that have it."""
+    if trained := [n for n in names() if described(n)["architecture"]["name"] == name]:
+        return f"{name!r} is an architecture. Its pretrained models are: {', '.join(trained)}."
+    return f"There is no {what} {name!r}. {suggest(name, names())}"

@@ -34,7 +34,7 @@ def locate(source: str | os.PathLike) -> Path:
         others = [file.name for file in path.parent.glob(f"*{path.suffix}")]
         hint = suggest(path.name, others) if 0 < len(others) <= 20 else ""
         raise FileNotFoundError(f"There is no file or folder {path}. {hint}".strip())
-    raise ValueError(catalog.unknown(str(source)))
+    raise ValueError(catalog.unknown(str(source), "pretrained model, file or folder"))
 
 
 def _in_folder(folder: Path) -> Path:

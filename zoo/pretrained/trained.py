@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 from datamodules import DataModule
 from datamodules.preparation import Preparation
+from zoo import batches
 from zoo.inference import KernelRegressor, restoring
 from zoo.pretrained import format, predicting
 from zoo.pretrained.twin import Twin
@@ -20,6 +21,8 @@ from zoo.tasks.bare import Bare
 from zoo.tasks.saving import architecture, blueprint
 from zoo.tasks.saving.weights import state_of
 from zoo.tasks.task import Task
+
+_LARGEST_TWIN = 10**9  # bytes; all of CIFAR-10 is 0.6 GB
 
 
 class Output(NamedTuple):
@@ -161,6 +164,20 @@ def save(
     finally:
         for module, mode in modes.items():  # it may be in the midst of training
             module.training = mode
+
+
+def save_twin(twin: KernelBaseline, data: DataModule, folder: Path) -> list[str]:
+    """A comparison's `ntk.safetensors` and `nngp.safetensors`; or a note on why they are absent."""
+    size = sum(tensor.nbytes for tensor in batches.tensors_of(twin.predictor.support))
+    if size > _LARGEST_TWIN:
+        return [f"The twin is not saved: its file would hold {size / 1e9:.1f} GB of samples."]
+    try:
+        for kind in twin.predictor.kinds:
+            task = with_twin(twin.task, twin.predictor.regressor(kind))
+            TrainedModel.of(task, data).save(folder / f"{kind}{format.SUFFIX}")
+    except Exception as error:  # the scores may have taken hours
+        return [f"The twin is not saved. {error}"]
+    return []
 
 
 def _describe_twin(regressor: KernelRegressor) -> dict[str, Any]:

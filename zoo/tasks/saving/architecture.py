@@ -47,15 +47,18 @@ def build(architecture: dict[str, Any], model: nn.Module | None = None) -> nn.Mo
             f"Its network is a {name}, {why}, and a file holds no code. Build one, and pass it "
             f"from Python: zoo.load(source, model={name}(...))."
         )
-    arguments = {key: _argument(value) for key, value in architecture["arguments"].items()}
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         try:
-            model = create_model(architecture["name"], **arguments)
+            model = create_model(architecture["name"], **arguments_of(architecture))
         except TypeError as error:
             raise ValueError(f"{error}. Upgrade continuum-zoo to load it.") from None
     for path, prior in architecture["priors"].items():
         model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
     return model
+
+
+def arguments_of(architecture: dict[str, Any]) -> dict[str, Any]:
+    return {key: _argument(value) for key, value in architecture["arguments"].items()}
 
 
 def _argument(value: Any) -> Any:

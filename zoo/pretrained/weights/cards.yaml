@@ -1,0 +1,127 @@
+# The prose of each card. Its scores are in the model's file, where scripts/pretrained.py puts them.
+
+antiderivative/operator:
+  <<: &generated
+    data: >-
+      Generated: draws of a Gaussian process on [0, 1], of unit variance and length scale 0.05, at 256
+      cell centres, with exact targets. The further test sets are the same functions on finer grids.
+    terms: No outside data.
+    limits: >-
+      It has seen only smooth functions on [0, 1]. The score does not hold for rougher ones, or for
+      ones with jumps.
+  summary: From a function on [0, 1] to its integral from 0 to t.
+
+derivative/operator:
+  <<: *generated
+  summary: From a function on [0, 1] to its derivative.
+
+fourier/operator:
+  <<: *generated
+  summary: >-
+    From a function on [0, 1] to the real and the imaginary part of its Fourier transform, at
+    frequencies from 0 to 10.
+
+laplace/operator:
+  <<: *generated
+  summary: From a function on [0, 1] to its Laplace transform, at p from 0 to 20.
+
+spectrum/operator:
+  <<: *generated
+  summary: From a function on [0, 1] to its power spectral density, at frequencies from 0 to 10.
+  limits: >-
+    It has seen only smooth functions on [0, 1], of unit variance. The operator is quadratic, so the
+    score holds neither for rougher functions nor for other amplitudes.
+
+meshes/operator:
+  summary: >-
+    From a source f on a mesh's nodes and a scalar c to the u that solves -Laplacian(u) + c u = f,
+    with u = 0 on the edge.
+  data: >-
+    Generated: each sample has its own shape within [-1, 1]², about 256 nodes of its own and an exact
+    solution. The further test set has about 1,024 nodes.
+  terms: No outside data.
+  limits: >-
+    The shapes are mildly bent disks about the origin, without holes or corners, and the nodes cover
+    them almost evenly. c is from 0 to 30, and each solution is a sum of eight smooth waves.
+
+burgers/operator:
+  <<: &burgers
+    data: >-
+      The small Burgers set of the neuraloperator package, made by its authors: 17 frames at 16 points
+      of a periodic line.
+    terms: &neuraloperator Those of the neuraloperator package, with which the data comes.
+  summary: From an initial state of Burgers' equation to the next 16 frames at once.
+  limits: >-
+    It knows one viscosity and one time step, and has seen nothing finer than 16 points. No other
+    resolution was scored. The score is not comparable with those of papers, which use finer grids.
+
+burgers/stepper:
+  <<: *burgers
+  summary: >-
+    From a state of Burgers' equation to the next frame. The score is that of a rollout of 16 frames.
+  limits: >-
+    It knows one viscosity and one time step, and has seen nothing finer than 16 points. Neither
+    another resolution nor a longer rollout was scored. The score is not comparable with those of
+    papers, which use finer grids.
+
+darcy/operator:
+  summary: From a two-phase medium on the unit square to the pressure of its Darcy flow.
+  data: >-
+    The small Darcy set of the neuraloperator package, made by its authors. It trains at 16 by 16, and
+    is tested there and at 32 by 32.
+  terms: *neuraloperator
+  limits: >-
+    The medium is 0 or 1, and not a permeability in physical units. The forcing and the boundary
+    condition are fixed. The score is not comparable with those of papers, which use finer grids.
+
+cifar10/continuous-mlp:
+  <<: &cifar10
+    data: >-
+      CIFAR-10, collected and labelled by Krizhevsky, Nair and Hinton, in full. A tenth of the training
+      images was held out for validation.
+    terms: Cite Krizhevsky's report, Learning Multiple Layers of Features from Tiny Images (2009).
+    limits: >-
+      It sees 32 by 32 pixels, and names one of its ten classes for any picture at all. It is small,
+      briefly trained and not tuned: a baseline for its twin, and far from the best on CIFAR-10.
+  summary: A continuous MLP with affine pieces, which sorts small colour images into ten classes.
+
+cifar10/convnet:
+  <<: *cifar10
+  summary: A ConvNet with global average pooling, which sorts small colour images into ten classes.
+
+modelnet10/pccn:
+  summary: Continuous convolutions that sort a mesh or a cloud into ten classes of furniture.
+  data: >-
+    ModelNet10, made and labelled by Wu et al. at Princeton. This copy is reduced, to 3,928 of the
+    3,991 training shapes and 899 of the 908 test shapes, with 1,024 points each. So the score is not
+    comparable with a paper's.
+  terms: Non-commercial. ModelNet is for academic research only, so treat these weights likewise.
+  limits: >-
+    The shapes are whole, clean CAD models, upright and aligned with the axes. It has seen no scan, no
+    occlusion and no rotation. Most of its errors confuse desks with tables, or dressers with night
+    stands.
+
+kitti/pccn-segmentation:
+  <<: &kitti
+    terms: Non-commercial. So are KITTI and SemanticKITTI, so treat these weights likewise.
+  summary: A U-Net of continuous convolutions that gives each point of a lidar scan one of 19 classes.
+  data: >-
+    SemanticKITTI, labelled by Behley et al. on the KITTI scans of Geiger et al. This copy is reduced, to
+    frames 0, 1, 8 and 9 of each sequence, with coordinates rounded to 1 mm. It is tested on sequence
+    08. So the score is not comparable with a paper's.
+  limits: >-
+    It has seen 40 scans of one 64-beam lidar on a car's roof, in metres and with the sensor at the
+    origin. Other sensors, and aerial or merged surveys, need fine-tuning. Rare classes are hardly
+    learnt. The four test scans hold 14 of the 19 classes, and the others count as 0 in the mIoU.
+
+kitti/pccn-flow:
+  <<: *kitti
+  summary: From two consecutive lidar scans to the motion of each point of the first.
+  data: >-
+    Pairs of the KITTI scans of Geiger et al., with motions derived from the poses and labels of
+    SemanticKITTI by Behley et al. This copy is reduced, to two pairs of each sequence, and each pair
+    counts in three variants. It is tested on sequence 08. So the score is not comparable with a
+    paper's.
+  limits: >-
+    ICP does better. The score is mostly that of the network's built-in rigid fit, and it has not
+    learnt to follow moving objects. It has seen 20 pairs of one 64-beam lidar on a car, 0.1 s apart.
