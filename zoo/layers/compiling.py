@@ -3,6 +3,9 @@
 A branch on a tensor's values breaks the graph. One break inside a loop over layers makes the
 compiler give up the loop, and compile each layer apart until it reaches its limit. So such code is
 either `uncompiled` and outside the loops, or a custom operator, which is one node of the graph.
+
+An exported graph holds neither, since it runs without this package. There a size is a symbol, which
+`len` would fix at the example's value: sizes that may vary are read from `shape`.
 """
 
 from collections.abc import Callable
@@ -10,9 +13,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 uncompiled = torch._disable_dynamo
 """`torch.compiler.disable`, without importing the compiler along with the layers."""
+
+
+_TRACED = WeakIdKeyDictionary()
+
+
+def traced_once(function: Callable[..., Tensor], tensor: Tensor, *arguments: Any) -> Tensor:
+    """For an export: layers that work out the same thing from a tensor share one copy of it."""
+    known, key = _TRACED.setdefault(tensor, {}), (function, *arguments)
+    if key not in known:
+        known[key] = function(tensor, *arguments)
+    return known[key]
 
 
 def compiled(model: nn.Module, **options: Any) -> Callable[..., Tensor]:

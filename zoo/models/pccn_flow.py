@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zoo.errors import NoTwinError, require_positive
 from zoo.layers.compiling import uncompiled
 from zoo.layers.gaussian import Prior
-from zoo.layers.points.blocks import Norm, Step, activate, linear, mean_by
+from zoo.layers.points.blocks import Norm, Step, activate, linear, mean_by, sizes_of
 from zoo.layers.points.conv import RELU_PRIOR, ContinuousConv
 from zoo.layers.points.matching import Match, SoftMatch
 from zoo.layers.points.pyramid import Geometry, Pyramid, Voxels
@@ -114,9 +114,9 @@ class PCCNFlow(nn.Module):
             )
         first, second = self.geometry(data), self.geometry(data, "next_")
         # Centred in their own precision, map coordinates keep their centimetres in the network's.
-        centre = mean_by(first.pos[1], first.batch[1])
+        centre = mean_by(first.pos[1], first.batch[1], first.clouds)
         scans, next_scans = self._describe(first, centre), self._describe(second, centre)
-        motion = self._rigid_motion(scans, next_scans, len(centre))
+        motion = self._rigid_motion(scans, next_scans, centre.shape[0])
         pos = (first.pos[0] - centre[first.batch[0]]).to(first.x.dtype)
         flow = motion.shifts(pos, first.batch[0])
         if self.own_motion is None:
@@ -143,7 +143,7 @@ class PCCNFlow(nn.Module):
         motion = _Motion(torch.diag_embed(zero + 1), zero)
         for level in reversed(scans):
             for turn in range(self.iterations):
-                scan = _thinned(scans[level], self.fit_points, turn)
+                scan = _thinned(scans[level], clouds, self.fit_points, turn)
                 motion = self._refine(motion, scan, next_scans[level], level)
         return motion
 
@@ -152,8 +152,9 @@ class PCCNFlow(nn.Module):
         moved, match = _match(self.match[level - 1], scan, next_scan, motion, size, k)
         with full_precision(moved):
             reach = 10 * self.transform.sizes[-1]  # a unit in which turning and shifting compare
+            shifts, clouds = match.shift * (size / reach), motion.translation.shape[0]
             rotation, translation = fit_rigid(
-                moved / reach, match.shift * (size / reach), match.information, scan.batch
+                moved / reach, shifts, match.information, scan.batch, clouds
             )
             return motion.then(rotation, translation * reach)
 
@@ -192,11 +193,12 @@ def _match(
     return moved, layer(scan.x, next_scan.x, offsets, neighbours)
 
 
-def _thinned(scan: _Scan, count: int, turn: int) -> _Scan:
+def _thinned(scan: _Scan, clouds: int, count: int, turn: int) -> _Scan:
     """Every n-th point of each cloud, whatever else is in the batch; other ones at each turn."""
-    sizes = scan.batch.bincount()
+    sizes = sizes_of(scan.batch, clouds)
     place = (
-        torch.arange(len(scan.batch), device=sizes.device) - (sizes.cumsum(0) - sizes)[scan.batch]
+        torch.arange(scan.batch.shape[0], device=sizes.device)
+        - (sizes.cumsum(0) - sizes)[scan.batch]
     )
     stride = ((sizes + count - 1) // count)[scan.batch]
     rows = ((place + turn) % stride == 0).nonzero()[:, 0]

@@ -57,7 +57,7 @@ class Basis(nn.Module):
     def synthesize(self, coefficients: Tensor, queries: Points) -> Tensor:
         """sum_j c_j phi_j at the queries: [batch, channels, *positions]."""
         sampling = self.box.locate(queries)
-        sampling.require_batch(len(coefficients))
+        sampling.require_batch(coefficients.shape[0])
         coefficients = widened(coefficients)
         with full_precision(coefficients):
             return self._synthesize(coefficients, sampling)
@@ -126,7 +126,9 @@ class Expansion(Basis):
         ]
 
     def _at(self, sampling: Sampling, dtype: torch.dtype) -> Tensor:
-        return _products(self._factors(sampling, dtype)).reshape(-1, *sampling.shape, self.size)
+        return _products(self._factors(sampling, dtype)).reshape(
+            sampling.samples, *sampling.shape, self.size
+        )
 
     def _analyze(self, values: Tensor, sampling: Sampling, weights: Weights | None) -> Tensor:
         if not sampling.is_grid:
@@ -217,8 +219,9 @@ def _transform_axes(values: Tensor, matrices: list[Tensor]) -> Tensor:
         return len([m for m in matrices if m.shape[0] * old < new * m.shape[1]])
 
     # The axes that shrink most go first, which keeps the intermediate results small.
-    for axis in sorted(range(len(matrices)), key=rank):
+    axes = range(len(matrices))
+    for axis in axes if torch.compiler.is_exporting() else sorted(axes, key=rank):
         slabs = values.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-        values = torch.bmm(matrices[axis].expand(len(slabs), -1, -1), slabs)
-        shape[axis] = len(matrices[axis])
+        values = torch.bmm(matrices[axis].expand(slabs.shape[0], -1, -1), slabs)
+        shape[axis] = matrices[axis].shape[0]
     return batch_first(values.view(shape))

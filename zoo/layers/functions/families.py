@@ -37,7 +37,7 @@ def legendre(x: Tensor, count: int) -> Tensor:
     while known.shape[-1] < count:
         higher = 2 * known[..., -1:] * known[..., 1:] - known[..., :-1].flip(-1)
         known = torch.cat([known, higher], -1)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
         change = _chebyshev_to_legendre_op(count).to(x)
     else:
         change = _like(x, _chebyshev_to_legendre(count))

@@ -153,22 +153,25 @@ class MLPIntegral(nn.Module):
         require_channels(values, weight.shape[1])
         terms = mean_terms(values, source, weights, self.box, self.degree)
         target = self.out_box.locate(queries)
-        target.require_batch(len(values))
+        target.require_batch(values.shape[0])
         s, t = source.centred().to(values.dtype), target.centred().to(values.dtype)
-        step = max(1, self.CHUNK // (max(len(s), len(t)) * s.shape[1] * self.width))
         parts = []
-        # Each number of chunks would be compiled anew.
-        for chunk in [t] if torch.compiler.is_compiling() else t.split(step, 1):
+        for chunk in self._chunks(t, s):
             with full_precision(terms):
                 sums = terms @ self._pair_features(chunk, s).flatten(2).squeeze(0)
             parts.append(torch.einsum("bctg,gco->bot", sums.unflatten(2, (-1, self.width)), weight))
         result = torch.cat(parts, -1).unflatten(-1, target.shape)
         if bias is None or self.bias_basis is None:
             return result
-        coefficients = bias.expand(len(t), -1, -1) * self.width**-0.5
+        coefficients = bias.expand(t.shape[0], -1, -1) * self.width**-0.5
         return result + self.bias_basis.synthesize(coefficients, queries)
+
+    def _chunks(self, t: Tensor, s: Tensor) -> tuple[Tensor, ...]:
+        if torch.compiler.is_compiling():  # each number of chunks would be compiled anew
+            return (t,)
+        return t.split(max(1, self.CHUNK // (max(len(s), len(t)) * s.shape[1] * self.width)), 1)
 
     def _pair_features(self, t: Tensor, s: Tensor) -> Tensor:
         """phi(t, s) as [1 or batch, points, queries, width]."""
-        shape = (max(len(s), len(t)), s.shape[1], t.shape[1], -1)
+        shape = (torch.sym_max(s.shape[0], t.shape[0]), s.shape[1], t.shape[1], -1)
         return self.features(torch.cat([t[:, None].expand(shape), s[:, :, None].expand(shape)], -1))

@@ -72,7 +72,7 @@ class InputFunction(nn.Module):
         require_channels(values, self.in_channels)
         centred = sampling.centred().mT.unflatten(-1, sampling.shape).to(values.dtype)
         appended = _COORDINATES[self.coordinates](centred)
-        return torch.cat([values, appended.expand(len(values), *appended.shape[1:])], 1)
+        return torch.cat([values, appended.expand(values.shape[0], *appended.shape[1:])], 1)
 
 
 def _periodic(x: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.layers.compiling import traced_once
+from zoo.layers.functions.exported_moments import exported_moments
 from zoo.layers.functions.families import FAMILIES, Family, cosine, fourier
 from zoo.layers.functions.sampling import Box, Sampling, Weights
 
@@ -34,6 +36,8 @@ def interpolant_moments(
     axis: Tensor, family: Family, count: int, degree: int, like: Tensor
 ) -> Tensor:
     """The matrix [count, points] from samples on a unit axis to their interpolant's moments."""
+    if torch.compiler.is_exporting():
+        return traced_once(exported_moments, axis, family, count, degree).to(like.dtype)
     if torch.compiler.is_compiling():
         return _moments_op(axis.detach(), family.__name__, count, degree, like.dtype, like.device)
     return _moments(tuple(axis.tolist()), family, count, degree, like.dtype, like.device)
@@ -65,7 +69,8 @@ def weigh(values: Tensor, sampling: Sampling, weights: Weights, box: Box) -> Ten
                 f"{sampling.shape}"
             )
         weights = _outer(list(weights))
-    if weights.shape not in (sampling.shape, (len(values), *sampling.shape)):
+    shared = weights.ndim == len(sampling.shape)
+    if weights.shape != (sampling.shape if shared else (values.shape[0], *sampling.shape)):
         raise ValueError(
             f"weights of shape {list(weights.shape)} do not match the points: expected "
             f"{list(sampling.shape)} or {[len(values), *sampling.shape]}"
@@ -75,8 +80,8 @@ def weigh(values: Tensor, sampling: Sampling, weights: Weights, box: Box) -> Ten
             f"weights are {weights.dtype}, but must be each point's length, area or volume. "
             "Multiply a mask by the size of a cell."
         )
-    shares = (weights.to(values.dtype) / math.prod(box.lengths)).reshape(-1, 1, *sampling.shape)
-    return values * shares
+    shares = weights.to(values.dtype) / math.prod(box.lengths)
+    return values * shares.unsqueeze(-1 - len(sampling.shape))
 
 
 def mean_terms(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zoo.layers.compiling import traced_once
+
 Domain = Sequence[Sequence[float]]
 """A box: (low, high) for each axis."""
 Points = Tensor | Sequence[Tensor]
@@ -26,19 +28,25 @@ class Sampling:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one channel of one sample."""
-        return tuple(map(len, self.axes)) if self.is_grid else (self.axes[0].shape[-1],)
+        return tuple(axis.shape[-1] for axis in (self.axes if self.is_grid else self.axes[:1]))
 
     @property
     def is_shared(self) -> bool:
         return self.axes[0].ndim == 1
 
+    @property
+    def samples(self) -> int:
+        """1 for points that the batch shares."""
+        return 1 if self.is_shared else self.axes[0].shape[0]
+
     def centred(self) -> Tensor:
         """Every point's coordinates in [-1, 1], as [1 or batch, points, dim]."""
         axes = torch.meshgrid(*self.axes, indexing="ij") if self.is_grid else self.axes
-        return 2 * torch.stack(axes, -1).reshape(-1, math.prod(self.shape), len(axes)) - 1
+        shape = self.samples, math.prod(self.shape), len(axes)
+        return 2 * torch.stack(axes, -1).reshape(shape) - 1
 
     def require_batch(self, batch: int) -> None:
-        if not self.is_shared and len(self.axes[0]) != batch:
+        if not self.is_shared and self.samples != batch:
             raise ValueError(
                 f"There are points for {len(self.axes[0])} samples, but {batch} samples. "
                 "Points that all samples share are [points, dim]."
@@ -80,7 +88,9 @@ class Box:
         if not isinstance(points, Tensor):
             if not all(isinstance(axis, Tensor) for axis in points):
                 raise ValueError("Points are a tensor, or a tuple of tensors: use torch.as_tensor")
-            if len(points) != self.dim or any(axis.ndim != 1 or not len(axis) for axis in points):
+            if len(points) != self.dim or any(
+                axis.ndim != 1 or not axis.numel() for axis in points
+            ):
                 raise ValueError(
                     f"A grid on this domain is {self.dim} one-dimensional tensors, one an axis, "
                     f"not tensors of shapes {[list(axis.shape) for axis in points]}"
@@ -112,7 +122,7 @@ class Box:
                 f"values of shape {given} do not match the points, which ask for "
                 f"[batch, channels, {', '.join(map(str, sampling.shape))}]"
             )
-        sampling.require_batch(len(values))
+        sampling.require_batch(values.shape[0])
         return values, sampling
 
     def output_points(
@@ -130,15 +140,27 @@ class Box:
 
     def _scale(self, axis: Tensor, index: int, padding: Tensor | None = None) -> Tensor:
         low, high = self.bounds[index]
-        unit = (axis - low) / (high - low)
-        rounding = 1e-5 + 2e-7 * max(abs(low), abs(high)) / (high - low)
-        inside = (unit - 0.5).abs() <= 0.5 + rounding
-        if padding is not None:
-            unit, inside = unit.where(inside, 0), inside | padding
+        if torch.compiler.is_exporting():
+            return traced_once(_unit_or_nan, axis, low, high, padding)
+        unit, inside = _unit(axis, low, high, padding)
         if torch.compiler.is_compiling():  # a check whose result goes unused would be dropped
             return unit.where(_require_inside_op(inside, index, low, high), 0)
         _require_inside(inside, index, low, high)
         return unit
+
+
+def _unit(axis: Tensor, low: float, high: float, padding: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The axis scaled to [0, 1], and which of its points are allowed."""
+    unit = (axis - low) / (high - low)
+    rounding = 1e-5 + 2e-7 * max(abs(low), abs(high)) / (high - low)
+    inside = (unit - 0.5).abs() <= 0.5 + rounding
+    return (unit, inside) if padding is None else (unit.where(inside, 0), inside | padding)
+
+
+def _unit_or_nan(axis: Tensor, low: float, high: float, padding: Tensor | None) -> Tensor:
+    """An exported graph cannot raise."""
+    unit, inside = _unit(axis, low, high, padding)
+    return unit.where(inside, torch.nan)
 
 
 def _require_inside(inside: Tensor, index: int, low: float, high: float) -> Tensor:

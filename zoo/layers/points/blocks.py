@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,11 +15,22 @@ from zoo.layers.precision import widened
 Norm = Literal["batch", "layer", "plain-layer", "none"]
 
 
+def sizes_of(group: Tensor, groups: int | None = None) -> Tensor:
+    """The rows in each group. An export must be told how many groups there are."""
+    if groups is None or not torch.compiler.is_exporting():
+        return group.bincount()
+    return group.new_zeros(groups).scatter_add(0, group, torch.ones_like(group))
+
+
 @uncompiled
-def mean_by(x: Tensor, group: Tensor) -> Tensor:
+def mean_by(x: Tensor, group: Tensor, groups: int | None = None) -> Tensor:
     """The mean of the rows in each group: [groups, channels]."""
-    x, sizes = widened(x), group.bincount()
-    sums = x.new_zeros(len(sizes), x.shape[1]).index_add(0, group, x)
+    x, sizes = widened(x), sizes_of(group, groups)
+    sums = x.new_zeros(sizes.shape[0], x.shape[1])
+    if torch.compiler.is_exporting():  # ONNX Runtime's threads race on index_add's repeated rows
+        sums = sums.scatter_add(0, group[:, None].expand_as(x), x)
+    else:
+        sums = sums.index_add(0, group, x)
     return sums / sizes.clamp(min=1)[:, None]
 
 
@@ -52,7 +64,7 @@ class BatchNorm(nn.BatchNorm1d):
     """BatchNorm that uses its running statistics on a single row, which has none of its own."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) > 1:
+        if x.shape[0] > 1:
             return super().forward(x)
         statistics = self.running_mean, self.running_var
         return F.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)

@@ -159,12 +159,12 @@ class ContinuousConv(nn.Module):
     def _check(self, x: Tensor, pos: Tensor, out_pos: Tensor, neighbours: Tensor) -> None:
         check_points("pos", pos, None, self.dim)
         check_points("out_pos", out_pos, None, self.dim)
-        if x is None or x.shape != (len(pos), self.in_channels):
+        if x is None or x.shape != (pos.shape[0], self.in_channels):
             raise ValueError(
                 f"x must be [{len(pos)} points, {self.in_channels} channels], not "
                 + ("None. For bare points, pass ones." if x is None else f"{list(x.shape)}")
             )
-        if neighbours.ndim != 2 or len(neighbours) != len(out_pos):
+        if neighbours.ndim != 2 or neighbours.shape[0] != out_pos.shape[0]:
             raise ValueError(
                 f"neighbours must be [{len(out_pos)} outputs, window], as find_neighbours gives "
                 f"it, not {list(neighbours.shape)}"

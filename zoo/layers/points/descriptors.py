@@ -7,7 +7,8 @@ The last axis is taken to be up, and none of them changes with a turn about it.
 import torch
 from torch import Tensor
 
-from zoo.layers.points.blocks import mean_by
+from zoo.layers.points.blocks import mean_by, sizes_of
+from zoo.layers.points.small_matrices import inverse, log_determinant
 
 PER_CELL, PER_WINDOW = 7, 8
 _FLOOR = 0.02
@@ -18,8 +19,9 @@ def describe_cells(points: Tensor, cell: Tensor, centroids: Tensor, size: float)
     """The spread and the number of the points in each cell: [cells, PER_CELL]."""
     offsets = ((points - centroids.index_select(0, cell)) / size).float()
     products = (offsets[:, :, None] * offsets[:, None]).flatten(1)
-    covariance = mean_by(products, cell).unflatten(1, (points.shape[1], -1))
-    return torch.cat([_invariants(covariance), cell.bincount()[:, None].log() / 2], 1)
+    cells = centroids.shape[0]
+    covariance = mean_by(products, cell, cells).unflatten(1, (points.shape[1], -1))
+    return torch.cat([_invariants(covariance), sizes_of(cell, cells)[:, None].log() / 2], 1)
 
 
 def describe_windows(
@@ -27,13 +29,13 @@ def describe_windows(
 ) -> Tensor:
     """The spread of each point's window, and its height within it: [points, PER_WINDOW]."""
     inside = windows >= 0
-    own = torch.arange(len(windows))[:, None]
+    own = torch.arange(windows.shape[0])[:, None]
     members = centroids.index_select(0, windows.where(inside, own).flatten())
     offsets = ((members.unflatten(0, windows.shape) - centroids[:, None]) / size).float()
     counts = inside.sum(1)[:, None, None]
     spread = (offsets - offsets.sum(1, keepdim=True) / counts) * inside[..., None]
     shape = _invariants(spread.mT @ spread / counts)
-    extent = torch.stack(offsets[..., -1].aminmax(dim=1), 1)
+    extent = torch.stack([offsets[..., -1].amin(1), offsets[..., -1].amax(1)], 1)
     height = ((points[:, -1] - centroids[window_of, -1]) / size).float()[:, None]
     gaps = height - extent.index_select(0, window_of)
     return torch.cat([shape.index_select(0, window_of), (4 * gaps).asinh() / 2], 1)
@@ -46,9 +48,9 @@ def _invariants(covariance: Tensor) -> Tensor:
     floor = _FLOOR**2 + 1e-5 * covariance.diagonal(dim1=1, dim2=2).sum(1)
     covariance = covariance + floor[:, None, None] * torch.eye(dim)
     variances = covariance.diagonal(dim1=1, dim2=2)
-    precisions = torch.linalg.inv(covariance).diagonal(dim1=1, dim2=2)
+    precisions = inverse(covariance).diagonal(dim1=1, dim2=2)
     longest, thinnest = variances.sum(1), 1 / precisions.sum(1)
-    volume = torch.linalg.slogdet(covariance).logabsdet
+    volume = log_determinant(covariance)
     logs = torch.stack([longest.log(), thinnest.log(), volume / dim, variances[:, -1].log()], 1)
     # How far the longest direction points up, and how far the normal does.
     upright = torch.stack([variances[:, -1] / longest, precisions[:, -1] * thinnest], 1)

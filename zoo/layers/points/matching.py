@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from zoo.layers.gaussian import Prior
 from zoo.layers.points.blocks import linear
+from zoo.layers.points.small_matrices import inverse
 from zoo.layers.precision import full_precision, widened
 
 _THINNEST = 0.05
@@ -71,7 +72,7 @@ class SoftMatch(nn.Module):
             spread = offsets - shift[:, None]
             eye = torch.eye(3, dtype=shift.dtype, device=shift.device)
             covariance = (weights * spread).mT @ spread + _THINNEST**2 * eye
-            information = torch.linalg.inv(covariance)
+            information = inverse(covariance)
             misfit = (shift[:, None] * information * shift[..., None]).sum((1, 2)).clamp(min=0)
             sharpness = information.diagonal(dim1=1, dim2=2).sum(1)
             evidence = torch.stack([misfit, shift.square().sum(1), sharpness / 100], 1).log1p()

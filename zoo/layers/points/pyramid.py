@@ -36,6 +36,8 @@ class Pyramid(NamedTuple):
     """Windows of the level's points, in the level itself."""
     parent: dict[int, Tensor]
     """For each point of the level below, the row of this level that stands for it."""
+    clouds: int | None = None
+    """Their number, in an export, which cannot count them."""
 
 
 @dataclass(frozen=True)
@@ -154,23 +156,23 @@ class Voxels(Builder):
             tables[f"within {level}"] = find_neighbours(here, k=self.k)
             below = here
         if self.describe:
-            tables["descriptors"] = self._describe(tables)
+            tables["descriptors"] = self.descriptors_of(tables)
         return _in_precision_of(pos, tables)
 
     def features(self, x: Tensor, pyramid: Pyramid, tables: Tables) -> Tensor:
-        means = mean_by(x, pyramid.parent[1])
+        means = mean_by(x, pyramid.parent[1], pyramid.pos[1].shape[0])
         return torch.cat([means, tables["descriptors"].to(x.dtype)], 1) if self.describe else means
 
     def channels(self, in_channels: int, dim: int) -> int:
         described = descriptors.PER_CELL + descriptors.PER_WINDOW * len(self.sizes)
         return in_channels + 1 + self.describe * described
 
-    def _describe(self, tables: Tables) -> Tensor:
+    def descriptors_of(self, tables: Tables) -> Tensor:
         finest = tables["pos 1"]
         parts = [
             descriptors.describe_cells(tables["pos 0"], tables["parent 1"], finest, self.sizes[0])
         ]
-        rows = torch.arange(len(finest))
+        rows = torch.arange(finest.shape[0])
         for level, size in enumerate(self.sizes, 1):
             if level > 1:
                 rows = tables[f"parent {level}"][rows]

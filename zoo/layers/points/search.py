@@ -50,6 +50,8 @@ def find_neighbours(
     check_points("pos", pos, batch)
     check_points("out_pos", out_pos, out_batch, dim=pos.shape[1])
     pos, out_pos = pos.detach(), out_pos.detach()
+    if torch.compiler.is_exporting():
+        return _in_graph(pos, batch, out_pos, out_batch, k, radius)
     if batch is None or out_batch is None:
         return _search(pos, out_pos, k, radius)
 
@@ -152,6 +154,28 @@ def _by_distances(pos: Tensor, out_pos: Tensor, k: int | None, bound: float) -> 
     nearest = (chunk.topk(min(k, len(pos)), largest=False) for chunk in squared_distances())
     table = torch.cat([rows.masked_fill(squares > bound**2, -1) for squares, rows in nearest])
     return F.pad(table, (0, k - table.shape[1]), value=-1)
+
+
+def _in_graph(
+    pos: Tensor,
+    batch: Tensor | None,
+    out_pos: Tensor,
+    out_batch: Tensor | None,
+    k: int | None,
+    radius: float | None,
+) -> Tensor:
+    """From all distances at once, since an exported graph has no tree and no loop."""
+    if k is None:
+        raise ValueError("A window of a radius alone has no fixed size. Cap it with k.")
+    # Far points pad a cloud of fewer than k.
+    axes = F.pad(pos.T, (0, k), value=math.inf).unbind()
+    squares = (out_pos[:, :1] - axes[0]).square()
+    for i, axis in enumerate(axes[1:], 1):
+        squares = squares + (out_pos[:, i : i + 1] - axis).square()
+    if batch is not None and out_batch is not None:
+        squares = squares.masked_fill(out_batch[:, None] != F.pad(batch, (0, k)), math.inf)
+    squares, rows = squares.topk(k, largest=False)
+    return rows.where(squares < math.inf if radius is None else squares <= radius**2, -1)
 
 
 def _check_size(outputs: int, width: int) -> None:
