@@ -17,10 +17,9 @@ if TYPE_CHECKING:
         parameterize,
     )
     from zoo.pretrained.catalog import list_models
-    from zoo.pretrained.creating import create_model
+    from zoo.pretrained.creating import create_model, from_recipe
     from zoo.pretrained.loading import load
     from zoo.pretrained.trained import TrainedModel, save
-    from zoo.training import from_recipe
 
 __all__ = [
     "GramStore",
@@ -56,7 +55,7 @@ _HOMES = {
     "compare": "comparison",
     "create_model": "pretrained.creating",
     "empirical_ntk": "kernels",
-    "from_recipe": "training",
+    "from_recipe": "pretrained.creating",
     "infinite_width": "kernels",
     "kernel_rule": "kernels",
     "linearize": "inference",

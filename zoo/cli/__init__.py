@@ -16,10 +16,19 @@ _COMMANDS = {
     "validate": ("stages", "Score a checkpoint on the validation split."),
     "test": ("stages", "Score a checkpoint on the test split."),
     "predict": ("predict", "Predict images, tables, point files or arrays with a trained model."),
+    "export": ("export", "Write a trained model as ONNX, or for torch.export."),
     "list": ("listing", "Show the recipes and the pretrained models, or one model's card."),
     "verify": ("verify", "Check the theory numerically, and draw each result."),
 }
-_TALKING = ("datamodules", "zoo.comparison", "zoo.inference", "zoo.kernels.store", "zoo.training")
+_TALKING = (
+    "datamodules",
+    "zoo.comparison",
+    "zoo.inference",
+    "zoo.kernels.store",
+    "zoo.pretrained.transfer",
+    "zoo.pretrained.tuning",
+    "zoo.training",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

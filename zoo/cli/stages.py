@@ -19,6 +19,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     out = None
     if stage != "fit" and names and (config := Path(names[0], "config.yaml")).is_file():
         recipe = load_recipe(config).overridden({"trainer": {"devices": 1, "num_nodes": 1}})
+        recipe = recipe.overridden({"pretrained": None, "freeze_body": False})  # it needs no source
         flags.append(f"--ckpt_path={config.with_name('final.ckpt')}")
     else:
         recipe = load_recipe(names[0]) if names else Recipe("", {})
@@ -37,10 +38,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         else:
             recipe = recipe.overridden({key: value_of(text)})
 
+    from zoo.pretrained.tuning import with_source
     from zoo.training.lightning_cli import RecipeCLI
     from zoo.training.quiet import without_hints
 
     with without_hints():
-        cli = RecipeCLI(stage, recipe, sorted(flags, key=lambda flag: flag in _SWITCHES))
+        flags.sort(key=lambda flag: flag in _SWITCHES)
+        cli = RecipeCLI(stage, with_source(recipe), flags)
         cli.run(out, [stage, *argv], wandb="--wandb" in argv)
     return 0

@@ -16,6 +16,7 @@ from zoo.comparison.tracked import Group, log_outcome
 from zoo.comparison.twin import prepare_twin, solve_twin
 from zoo.errors import NoTwinError
 from zoo.inference.regressor import Kind
+from zoo.pretrained.tuning import with_source
 from zoo.recipes import Recipe
 from zoo.report.pictures import draw
 from zoo.report.results import Outcome, Section
@@ -35,6 +36,7 @@ class Experiment:
     """`model` and `data` stand in for the recipe's, and are left unchanged."""
 
     def __init__(self, recipe: Recipe, model: nn.Module | None, data: DataModule | None) -> None:
+        recipe = with_source(recipe)
         self.settings, self._model, self._data = Settings(recipe), model, data
         values = self.settings.values
         self.twin_settings = Settings(recipe.for_twin()) if values.twin.network else self.settings
@@ -152,6 +154,11 @@ class Experiment:
             section.notes.append(
                 "A twin's cost grows with the square of the samples, so it is capped at "
                 "{:,} training and {:,} test samples.".format(*like.samples)
+            )
+        if source := self.settings.values.pretrained:
+            section.notes.append(
+                f"The network is fine-tuned from {source}. Its twin knows nothing of that "
+                "pretraining, and neither does the matched network: both start from scratch."
             )
         if options.max_points:
             section.notes.append(

@@ -1,38 +1,68 @@
-"""`zoo.create_model`."""
+"""`zoo.create_model` and `zoo.from_recipe`."""
 
+import os
 from typing import Any
 
 from torch import nn
 
+from datamodules import DataModule
 from zoo import models
 from zoo.errors import suggest
-from zoo.pretrained import catalog
+from zoo.pretrained import catalog, tuning
+from zoo.pretrained.loading import load_trained
+from zoo.recipes import load_recipe
 from zoo.tasks.saving.architecture import arguments_of
+from zoo.tasks.task import Task
+from zoo.training.assembly import assemble, seed
+from zoo.training.schema import Settings
 
 
-def create_model(name: str, pretrained: bool = False, **overrides: Any) -> nn.Module:
+def create_model(
+    name: str, pretrained: bool = False, freeze_body: bool = False, **overrides: Any
+) -> nn.Module:
     """A bare network, which takes batches in its view. `zoo.load` gives one that takes raw input.
 
     Args:
         name: From `list_models()`, such as "mlp", whose sizes are then required; or from
             `list_models(pretrained=True)`, such as "cifar10/convnet", which has its own.
-        pretrained: With the trained weights, in eval mode. Otherwise they are newly drawn.
-        overrides: Arguments of the architecture's class.
+        pretrained: With the trained weights, in eval mode. Otherwise they are newly drawn. `name`
+            may then be any source of `zoo.load`.
+        freeze_body: Train only the head, and a first layer that has changed.
+        overrides: Arguments of the architecture's class. With these or `freeze_body`, a
+            pretrained network comes in training mode, with new layers where the sizes differ.
     """
     if not isinstance(pretrained, bool):
         raise TypeError(f"pretrained must be True or False. zoo.load({pretrained!r}) reads a file.")
+    if pretrained and name in models.list_models():
+        raise ValueError(catalog.unknown(name))
+    if pretrained and (overrides or freeze_body):
+        return tuning.adapted(name, freeze_body, overrides)
+    if pretrained:
+        return load_trained(name).model
+    if freeze_body:
+        raise ValueError("freeze_body would keep random weights: it needs pretrained=True")
     if name not in catalog.names():
-        if pretrained:
-            raise ValueError(catalog.unknown(name))
         if name not in models.list_models():
             hint = suggest(name, models.list_models() + catalog.names())
             raise ValueError(f"There is no model {name!r}. {hint}")
         return models.create_model(name, **overrides)
-    if not pretrained:
-        architecture = catalog.described(name)["architecture"]
-        return models.create_model(architecture["name"], **arguments_of(architecture) | overrides)
-    if overrides:
-        raise ValueError(f"A pretrained model takes no {next(iter(overrides))}")
-    from zoo.pretrained.loading import load_trained
+    architecture = catalog.described(name)["architecture"]
+    return models.create_model(architecture["name"], **arguments_of(architecture) | overrides)
 
-    return load_trained(name).model
+
+def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, DataModule]:
+    """The LightningModule and the LightningDataModule of a recipe, for a Trainer of your own.
+
+    Overrides are sections, as in `model={"width": 64}`, or dotted keys. The recipe's seed is set,
+    and the data is read, since the model's sizes come from it. With `pretrained=SOURCE` the
+    network starts from any source of `zoo.load`, and `freeze_body=True` trains only its ends.
+    """
+    for key in overrides:
+        if key.partition(".")[0] in ("trainer", "twin", "predictors"):
+            raise ValueError(
+                f"{key!r} would have no effect: from_recipe builds only the task and the data. "
+                "Give it to your own Trainer, or to zoo.compare."
+            )
+    settings = Settings(tuning.with_source(load_recipe(recipe).overridden(overrides)))
+    seed(settings.values)
+    return assemble(settings.recipe, settings.instantiated())

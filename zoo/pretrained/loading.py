@@ -35,7 +35,7 @@ def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
     """
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be an instance, as in model=Net(), and not {model!r}")
-    document, weights = _read(locate(source))
+    document, weights = read(locate(source))
     try:
         loaded = _built(document, weights, model)
     except (KeyError, IndexError) as error:
@@ -65,7 +65,7 @@ def load_trained(source: str | os.PathLike, model: nn.Module | None = None) -> T
     return loaded
 
 
-def _read(file: Path) -> tuple[Document, dict[str, Any]]:
+def read(file: Path) -> tuple[Document, dict[str, Any]]:
     """By its content, whatever its name."""
     with file.open("rb") as stream:
         start = stream.read(64)

@@ -98,6 +98,21 @@ class TrainedModel(nn.Module):
         """From files or from data in memory, prepared as the training data was."""
         return predicting.predict(self, raw, **options)
 
+    def export(self, path: str | os.PathLike, layout: str | None = None) -> dict[str, Any]:
+        """As a graph with free sizes, which runs without this package. It is checked first.
+
+        Args:
+            path: Ends in `.onnx`, or in `.pt2` for `torch.export.load`.
+            layout: How an operator's graph takes a function: "grid", "weighted-grid" or
+                "scattered". By default as it was trained.
+
+        Returns:
+            The file's metadata, and the `difference` from PyTorch as a share of its largest output.
+        """
+        from zoo.pretrained.exporting import export
+
+        return export(self, path, layout)
+
     def save(self, path: str | os.PathLike) -> None:
         """As one file, which `zoo.load` reads."""
         document = {

@@ -65,4 +65,4 @@ class Regression(Task):
 
 
 def _rows(y: Tensor) -> Tensor:
-    return y.reshape(len(y), -1)
+    return y.reshape(y.shape[0], -1)

@@ -1,7 +1,8 @@
 """Builds the task and the datamodule that a recipe describes."""
 
-import os
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,27 +11,22 @@ from pytorch_lightning import seed_everything
 from torch import nn
 
 from datamodules import DataModule
-from zoo.recipes import Recipe, load_recipe
+from zoo.recipes import Recipe
 from zoo.tasks.task import Task
-from zoo.training.linking import TASKS, link
-from zoo.training.schema import Settings, class_of
+from zoo.training.linking import TASKS, link, sized
+from zoo.training.schema import class_of
+
+Start = Callable[[Task, dict[str, Any], DataModule, bool], None]
+"""Gives a task's network its weights: (task, the network's arguments, data, freeze_body)."""
 
 
-def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, DataModule]:
-    """The LightningModule and the LightningDataModule of a recipe, for a Trainer of your own.
+@dataclass(frozen=True)
+class FineTuning(Recipe):
+    """A recipe whose key `pretrained` has been read, which takes a layer above this one."""
 
-    Overrides are sections, as in `model={"width": 64}`, or dotted keys. The recipe's seed is set,
-    and the data is read, since the model's sizes come from it.
-    """
-    for key in overrides:
-        if key.partition(".")[0] in ("trainer", "twin", "predictors"):
-            raise ValueError(
-                f"{key!r} would have no effect: from_recipe builds only the task and the data. "
-                "Give it to your own Trainer, or to zoo.compare."
-            )
-    settings = Settings(load_recipe(recipe).overridden(overrides))
-    seed(settings.values)
-    return assemble(settings.recipe, settings.instantiated())
+    start: Start | None = None
+    digest: str = ""
+    """Of the source's weights, so that a run is not continued with other ones."""
 
 
 def seed(values: Namespace) -> None:
@@ -49,6 +45,13 @@ def assemble(
     """`model` and `data` stand in for the recipe's."""
     data = data or build_data(recipe, values)
     network = _required_class(recipe, "model") if model is None else model
+    if values.pretrained and model is not None:
+        raise ValueError(
+            "pretrained is for a recipe's own model. Give yours its weights first, by "
+            "zoo.create_model(source, pretrained=True, ...) or zoo.load(source, model=yours)."
+        )
+    if values.freeze_body and not values.pretrained:
+        raise ValueError("freeze_body would keep random weights: name a source as pretrained")
     model = link(network, _arguments(values, "model"), data)
 
     description, cls = data.description, class_of(recipe, "task")
@@ -61,6 +64,11 @@ def assemble(
         if name not in recipe.config["task"]
     }
     task = cls(model, **{**_arguments(values, "task"), **from_data})
+    if values.pretrained:
+        if not (isinstance(recipe, FineTuning) and recipe.start):
+            raise ValueError(f"This command cannot start from pretrained={values.pretrained!r}")
+        arguments = sized(type(model), _arguments(values, "model"), data)
+        recipe.start(task, arguments, data, values.freeze_body)
     _require_fit(task, data)
     return task, data
 

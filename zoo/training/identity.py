@@ -13,6 +13,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from zoo.recipes import CLASS_SECTIONS, Recipe, dotted
+from zoo.training.assembly import FineTuning
 from zoo.training.schema import class_of
 
 _FREE = re.compile(
@@ -46,6 +47,8 @@ def identity(recipe: Recipe, config: Mapping[str, Any], has_objects: bool = Fals
         if cls and cls.__module__.partition(".")[0] not in ("zoo", "datamodules"):
             source = getattr(inspect.getmodule(cls), "__file__", None)
             settings[f"the code of {cls.__name__}"] = source and _digest(Path(source))
+    if isinstance(recipe, FineTuning):
+        settings["the pretrained weights"] = recipe.digest
     if has_objects or not _is_plain(recipe.overrides):
         settings["an object from Python"] = uuid.uuid4().hex[:8]
     return json.loads(json.dumps(settings, default=str))

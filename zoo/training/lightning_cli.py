@@ -108,7 +108,7 @@ class RecipeCLI(LightningCLI):
             with followed(tracked, data, run.path) as watchers:
                 fit(task, data, values, config, run, watchers=watchers)
             return
-        if values.ckpt_path is None:
+        if values.ckpt_path is None and not values.pretrained:
             warnings.warn("Without --ckpt_path, the weights are untrained", stacklevel=1)
         run.save_config(config)
         trainer = build_trainer(vars(values.trainer), run.path, log="scores.csv")

@@ -42,18 +42,23 @@ def link(
     view = getattr(model, "view", None)
     data.serve(cast(View, view) if isinstance(view, str) else data.view)
     if isinstance(model, type):
-        description = data.description
-        sizes = {"num_classes": description.sizes.get("out_features"), **description.sizes}
-        asked = inspect.signature(model).parameters
-        for name in LINKED.intersection(asked).difference(arguments):
-            if sizes.get(name) is not None:
-                arguments = {**arguments, name: sizes[name]}
-            elif asked[name].default is inspect.Parameter.empty:
-                raise ValueError(
-                    f"{model.__name__} needs {name}, which {type(data).__name__} does not give in "
-                    f"its {data.view!r} view. Choose another model, or set model.{name}."
-                )
-        model = model(**arguments)
+        model = model(**sized(model, arguments, data))
     if data.view == "points" and callable(transform := getattr(model, "transform", None)):
         data.serve(data.view, transform)
     return model
+
+
+def sized(model: type[nn.Module], arguments: dict[str, Any], data: DataModule) -> dict[str, Any]:
+    """The arguments, with those of the data's sizes that the class asks for."""
+    description = data.description
+    sizes = {"num_classes": description.sizes.get("out_features"), **description.sizes}
+    asked = inspect.signature(model).parameters
+    for name in LINKED.intersection(asked).difference(arguments):
+        if sizes.get(name) is not None:
+            arguments = {**arguments, name: sizes[name]}
+        elif asked[name].default is inspect.Parameter.empty:
+            raise ValueError(
+                f"{model.__name__} needs {name}, which {type(data).__name__} does not give in "
+                f"its {data.view!r} view. Choose another model, or set model.{name}."
+            )
+    return arguments

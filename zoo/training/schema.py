@@ -79,6 +79,18 @@ def add_recipe_arguments(parser: LightningArgumentParser, recipe: Recipe) -> Non
         default=["network", "ntk", "nngp"],
         help="What `zoo compare` runs.",
     )
+    parser.add_argument(
+        "--pretrained",
+        type=str | None,
+        default=None,
+        help="Fine-tune from this source of zoo.load, whose architecture the network takes.",
+    )
+    parser.add_argument(
+        "--freeze_body",
+        type=bool,
+        default=False,
+        help="With pretrained: train only the head, and a first layer that has changed.",
+    )
     for section in _BASES:
         parser.add_argument(f"--{section}.class_path", type=str | None, help="The class.")
         if (cls := class_of(recipe, section)) is not None:

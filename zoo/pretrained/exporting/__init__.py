@@ -1,0 +1,112 @@
+"""`zoo export`: a trained model as one file that runs without this package."""
+
+import os
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from zoo.pretrained.exporting import formats
+from zoo.pretrained.exporting.choosing import graph_of
+from zoo.pretrained.exporting.graph import Graph
+from zoo.training import files
+
+if TYPE_CHECKING:
+    from zoo.pretrained.trained import TrainedModel
+
+__all__ = ["export"]
+
+VERSION = 1
+"""Of the metadata, and of the inputs' names and meanings."""
+TOLERANCE = 1e-4
+"""As a share of the largest output."""
+_TRACED, _CHECKED = (3, 11), ((2, 29), (1, 17))  # samples, and the measure of the other sizes
+_LISTED_NUMBERS = 2**16
+
+
+@torch.no_grad()
+def export(
+    trained: "TrainedModel", path: str | os.PathLike, layout: str | None = None
+) -> dict[str, Any]:
+    """What `TrainedModel.export` does."""
+    file = Path(path).expanduser()
+    suffix = _checked_suffix(file)
+    with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as scratch:
+        torch.default_generator.manual_seed(0)
+        graph, draft = _graph(trained, layout), Path(scratch, f"model{suffix}")
+        facts = _facts(trained, graph)
+        try:
+            program = formats.traced(graph, graph.example(*_TRACED).inputs)
+            run = formats.WRITERS[suffix](program, graph, facts, draft)
+            difference = max(_difference(graph, run, *sizes) for sizes in _CHECKED)
+        except Exception as error:  # the exporters and the runtime each have classes of their own
+            raise _refusal(trained, _first_lines(error)) from error
+        file.parent.mkdir(parents=True, exist_ok=True)
+        files.replace(file, draft.read_bytes())
+    return facts | {"difference": difference}
+
+
+def _checked_suffix(file: Path) -> str:
+    if (suffix := file.suffix.lower()) not in formats.WRITERS or file.is_dir():
+        raise ValueError(f"Name a file that ends in .onnx, or in .pt2 for torch.export, not {file}")
+    if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise ImportError("ONNX needs an extra: pip install 'continuum-zoo[onnx]'")
+    return suffix
+
+
+def _graph(trained: "TrainedModel", layout: str | None) -> Graph:
+    try:
+        return graph_of(trained, layout).eval()
+    except ValueError as error:
+        raise _refusal(trained, str(error)) from error
+
+
+def _difference(graph: Graph, run: formats.Runner, batch: int, size: int) -> float:
+    inputs, expected = graph.example(batch, size)
+    if not expected.isfinite().all():
+        raise ValueError("Its outputs in PyTorch are not finite.")
+    if (found := run(inputs)).shape != expected.shape:
+        raise ValueError(f"The file gives {list(found.shape)}, and PyTorch {list(expected.shape)}.")
+    difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    if not difference <= TOLERANCE:
+        raise ValueError(
+            f"At another size than the traced one, the file is off PyTorch's output by "
+            f"{difference:.1e} of its largest value, and {TOLERANCE:.0e} is allowed."
+        )
+    return difference
+
+
+def _facts(trained: "TrainedModel", graph: Graph) -> dict[str, Any]:
+    def listed(tensor: Tensor) -> Any:
+        return tensor.tolist() if tensor.numel() <= _LISTED_NUMBERS else None
+
+    return {
+        "version": VERSION,
+        "model": type(trained.model).__name__,
+        "inputs": graph.inputs,
+        "output": graph.output,
+        "class_names": trained.class_names,
+        "target_name": trained.target_name,
+        **graph.facts,
+        "preparation": trained.preparation
+        and tree_map_only(Tensor, listed, trained.preparation.state()),
+        "transform": trained.lost_transform,
+        "card": trained.card,
+    }
+
+
+def _refusal(trained: "TrainedModel", reason: str) -> ValueError:
+    return ValueError(f"{type(trained.model).__name__} cannot be exported. {reason}")
+
+
+def _first_lines(error: BaseException) -> str:
+    """Of the innermost cause. An exporter's own message runs to pages."""
+    while error.__cause__:
+        error = error.__cause__
+    if "specialized it to be a constant" in str(error):
+        return "Its code fixes a size that must stay free, as len(x) does. Use x.shape[0] there."
+    return " ".join(str(error).splitlines()[:2]) or type(error).__name__

@@ -1,0 +1,45 @@
+"""The graph of a model that takes one tensor: an image, a table's row, or any other."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from zoo.pretrained.exporting.graph import Axes, Example, Graph, Scale
+from zoo.tasks.task import Task
+
+
+class Array(Graph):
+    """
+    Args:
+        name: Of the input.
+        shape: Of a training sample.
+        free: Names for the last axes of `shape`, where they may have any size.
+        prepare: From the input to the batch that the model takes.
+        draw: Random inputs of a shape.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        name: str,
+        shape: tuple[int, ...],
+        free: tuple[str, ...] = (),
+        prepare: Callable[[Tensor], Tensor] | None = None,
+        draw: Callable[..., Tensor] = torch.randn,
+    ) -> None:
+        super().__init__(task)
+        self.name, self.shape, self.prepare, self.draw = name, shape, prepare or Scale(), draw
+        axes: Axes = ("batch", *shape[: len(shape) - len(free)], *free)
+        self.inputs, self.free = {name: axes}, len(free)
+        self.output = ("batch", *self.example(2, 0).expected.shape[1:])
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self.task(self.prepare(inputs[self.name])).float()
+
+    def example(self, batch: int, size: int) -> Example:
+        shape = list(self.shape)
+        for axis in range(1, self.free + 1):
+            shape[-axis] += axis * size
+        inputs = {self.name: self.draw(batch, *shape)}
+        return Example(inputs, self(**inputs))

@@ -1,0 +1,84 @@
+"""Writes a graph as ONNX or as a `torch.export` archive, and runs the file that it has written."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from zoo.pretrained.exporting.graph import Graph
+
+METADATA_KEY = "continuum-zoo"
+OUTPUT = "output"
+_OPSET = 20  # the first with Gelu
+
+Runner = Callable[[dict[str, Tensor]], Tensor]
+
+
+def traced(graph: Graph, inputs: dict[str, Tensor]) -> ExportedProgram:
+    """It fails if the model's code fixes a size that the graph names as free."""
+    shapes = ShapesCollection()
+    for name, axes in graph.inputs.items():
+        shapes[inputs[name]] = [Dim.DYNAMIC if isinstance(n, str) else Dim.STATIC for n in axes]
+    with _quiet():
+        program = torch.export.export(graph, (), inputs, dynamic_shapes=shapes, strict=False)
+    program.example_inputs = None  # an archive would hold them as a pickle
+    return program
+
+
+def write_archive(program: ExportedProgram, graph: Graph, facts: dict, file: Path) -> Runner:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it names the folders of this machine
+    with _quiet():
+        torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(facts)})
+        module = torch.export.load(file).module()
+    return lambda inputs: module(**inputs)
+
+
+def write_onnx(program: ExportedProgram, graph: Graph, facts: dict, file: Path) -> Runner:
+    import onnxruntime
+    from onnxscript import ir
+
+    with _quiet():
+        converted: Any = torch.onnx.export(
+            program,
+            input_names=list(graph.inputs),
+            output_names=[OUTPUT],
+            opset_version=_OPSET,
+            verbose=False,
+        )
+    model = converted.model
+    values = (*model.graph.inputs, *model.graph.outputs)
+    for value, axes in zip(values, (*graph.inputs.values(), graph.output), strict=True):
+        value.shape = ir.Shape(axes)
+    for node in model.graph:
+        node.metadata_props.clear()  # as above
+    model.metadata_props[METADATA_KEY] = json.dumps(facts)
+    converted.save(file, external_data=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return lambda inputs: torch.from_numpy(
+        session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})[0]
+    )
+
+
+WRITERS = {".onnx": write_onnx, ".pt2": write_archive}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters talk of their own internals. Whether a file is right is checked afterwards."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

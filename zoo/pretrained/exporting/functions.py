@@ -1,0 +1,69 @@
+"""Graphs of the models that take a function. Its points, and those of the answer, are inputs."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from zoo.layers.functions.sampling import Box
+from zoo.pretrained.exporting.graph import Example, Graph
+from zoo.tasks import OperatorRegression
+
+Layout = Literal["grid", "weighted-grid", "scattered"]
+
+
+class Operator(Graph):
+    """From values in the data's units to values in the data's units. A stepper takes one step."""
+
+    task: OperatorRegression
+
+    def __init__(self, task: OperatorRegression, sizes: dict[str, Any], layout: Layout) -> None:
+        super().__init__(task)
+        self.layout, self.channels = layout, sizes["in_channels"]
+        self.box = Box(sizes["domain"])
+        self.out_box = Box(sizes.get("out_domain") or sizes["domain"])
+        self.facts = {"domain": self.box.bounds, "out_domain": self.out_box.bounds}
+        self.facts |= {"layout": layout, "history": task.history}
+        points, queries = self._names("points", self.box), self._names("queries", self.out_box)
+        self.inputs = {"values": ("batch", self.channels, *points)}
+        self.inputs |= self._axes(points, self.box)
+        if layout != "grid":
+            self.inputs["weights"] = ("batch", *points)
+        if not task.increments:  # a change is added to the last frame, at its own points
+            self.inputs |= self._axes(queries, self.out_box)
+        self.output = ("batch", sizes["out_channels"], *(points if task.increments else queries))
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        points, queries = self._gathered(inputs, "points"), self._gathered(inputs, "queries")
+        return self.task(inputs["values"], points, queries, inputs.get("weights"))
+
+    def example(self, batch: int, size: int) -> Example:
+        inputs = self._uneven("points", self.box, batch, size)
+        shape = [axis.shape[1 if self.layout == "scattered" else 0] for axis in inputs.values()]
+        noise = torch.randn(batch, *shape, self.channels)
+        values = (self.task.input_mean + self.task.input_std * noise).movedim(-1, 1)
+        cell = torch.tensor(self.box.lengths).prod() / torch.tensor(shape).prod()
+        inputs |= self._uneven("queries", self.out_box, batch, size + 5)
+        inputs |= {"values": values, "weights": 2 * cell * torch.rand(batch, *shape)}
+        inputs["weights"][..., -1] = 0
+        inputs = {name: inputs[name].contiguous() for name in self.inputs}
+        return Example(inputs, self(**inputs))
+
+    def _names(self, side: str, box: Box) -> list[str]:
+        return [side] if self.layout == "scattered" else [f"{side}_{i}" for i in range(box.dim)]
+
+    def _axes(self, names: list[str], box: Box) -> dict[str, Any]:
+        return {n: ("batch", n, box.dim) if self.layout == "scattered" else (n,) for n in names}
+
+    def _gathered(self, inputs: dict[str, Tensor], side: str) -> Any:
+        axes = tuple(inputs[name] for name in self.inputs if name.startswith(side))
+        return inputs.get(side) if self.layout == "scattered" else axes or None
+
+    def _uneven(self, side: str, box: Box, batch: int, size: int) -> dict[str, Tensor]:
+        """No two spacings are alike, so that a graph that has assumed a uniform grid fails."""
+        low, lengths = torch.tensor(box.bounds)[:, 0], torch.tensor(box.lengths)
+        if self.layout == "scattered":
+            return {side: low + lengths * torch.rand(batch, 4 * size, box.dim)}
+        counts = [size + 2 * i for i in range(box.dim)]
+        units = [(torch.arange(count) + torch.rand(count) / 2) / count for count in counts]
+        return {f"{side}_{i}": low[i] + lengths[i] * unit for i, unit in enumerate(units)}

@@ -1,0 +1,56 @@
+"""A trained model as a function of named tensors, which is all that an exported file can be."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zoo.tasks.task import Task
+
+Axes = tuple[str | int, ...]
+"""A tensor's shape: a name for each free size, and a number for each fixed one."""
+
+
+class Example(NamedTuple):
+    inputs: dict[str, Tensor]
+    expected: Tensor
+    """What the model itself gives, by the path that `zoo predict` takes."""
+
+
+class Graph(nn.Module):
+    """Base of the ways to lay out a model's input. `forward` takes the inputs by name."""
+
+    inputs: dict[str, Axes]
+    output: Axes
+    task: Task
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model = task.model
+        # Not a submodule: a file needs neither the task's loss nor its metrics.
+        self.__dict__["task"] = task
+        self.facts: dict[str, Any] = {}
+        """What else a caller must know to build the inputs, for the file's metadata."""
+
+    def example(self, batch: int, size: int) -> Example:
+        """Random inputs, with so many samples. Their other free sizes grow with `size`."""
+        raise NotImplementedError
+
+
+class Scale(nn.Module):
+    """(x - mean) / std, in the precision of the statistics."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Any = 0.0, std: Any = 1.0) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.as_tensor(mean).clone())
+        self.register_buffer("std", torch.as_tensor(std).clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) / self.std).float()
+
+    def raw(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Random values of the size that the training data had."""
+        return (self.mean + self.std * torch.randn(shape)).to(dtype)

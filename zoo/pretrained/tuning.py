@@ -1,0 +1,153 @@
+"""Fine-tuning: a network that starts from the weights of any source of `zoo.load`."""
+
+import hashlib
+import logging
+import os
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from datamodules import DataModule
+from zoo import models
+from zoo.layers.gaussian import Prior
+from zoo.models.registry import origin_of
+from zoo.pretrained import transfer
+from zoo.pretrained.ends import Side, input_end, output_end
+from zoo.pretrained.loading import read
+from zoo.pretrained.sources import locate
+from zoo.recipes import Recipe, merged
+from zoo.tasks.saving import architecture, blueprint
+from zoo.tasks.task import Task
+from zoo.training.assembly import FineTuning
+from zoo.training.linking import LINKED
+
+_log = logging.getLogger(__name__)
+
+_ONE_ANSWER = {"classification", "regression"}
+_SPACING_FACTOR = 3
+"""Points that lie so many times closer or farther apart, in cells, are unlike the source's."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A trained network as its file has it. Nothing is built, so it may be of a user's class."""
+
+    name: str
+    weights: dict[str, Tensor]
+    described: dict[str, Any]
+
+    @classmethod
+    def read(cls, name: str | os.PathLike) -> "Source":
+        described, saved = read(locate(name))
+        if described is not None and "twin" in described:
+            raise ValueError(
+                f"{name} is a twin, which has no weights to fine-tune. Name a network."
+            )
+        saved = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
+        # A task holds its network as `model`, beside statistics that the new data replaces.
+        inner = {k.removeprefix("model."): v for k, v in saved.items() if k.startswith("model.")}
+        weights = {k.removeprefix("module."): v for k, v in (inner or saved).items()}
+        if broken := [key for key, weight in weights.items() if not weight.isfinite().all()]:
+            raise ValueError(f"{name} cannot be fine-tuned: its {broken[0]} is not finite")
+        return cls(os.fspath(name), weights, described or {})
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        return self.described.get("architecture", {})
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Empty, unless the network is one of the zoo's."""
+        return architecture.arguments_of(self.architecture) if self.architecture.get("name") else {}
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name in sorted(self.weights):
+            digest.update(self.weights[name].double().numpy().tobytes())
+        return digest.hexdigest()[:12]
+
+
+def with_source(recipe: Recipe) -> Recipe:
+    """The recipe with the architecture and the weights of its key `pretrained`, if it has one.
+
+    That architecture replaces a shipped recipe's. What the user has written overrides it.
+    """
+    if (name := recipe.config.get("pretrained")) in (None, "null"):
+        return recipe
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"pretrained takes a source of zoo.load, such as a name, not {name!r}")
+    source, settings = Source.read(name), recipe.settings
+    if source.arguments:
+        cls = type(architecture.build(source.architecture))
+        section = {k: v for k, v in source.architecture["arguments"].items() if k not in LINKED}
+        written = {} if recipe.folder is None else {"model": settings.get("model")}
+        settings = merged({**settings, "model": {"class_path": cls.__name__, **section}}, written)
+    # A twin knows no pretraining, so the network that is matched with it has none either.
+    changes = {"twin.network.pretrained": None, "twin.network.freeze_body": False}
+    overrides = {**recipe.overrides, "pretrained": source.name, **changes}
+    start = partial(_start_task, source)
+    return FineTuning(recipe.name, settings, overrides, recipe.folder, start, source.digest())
+
+
+def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any]) -> nn.Module:
+    """The source's network with other arguments, such as `out_features`."""
+    source = Source.read(name)
+    if not (arguments := source.arguments):
+        raise ValueError(
+            f"{name} holds none of the zoo's architectures. Name its class in a recipe: "
+            "zoo.from_recipe(recipe, model='my_file.Net', pretrained=source)."
+        )
+    if "input_shape" in arguments and "in_channels" in overrides:
+        shape = overrides.get("input_shape", arguments["input_shape"])
+        overrides["input_shape"] = (overrides.pop("in_channels"), *shape[1:])
+    arguments |= overrides
+    model = models.create_model(source.architecture["name"], **arguments)
+    _start(source, model, Side(arguments, {}), freeze_body)
+    return model
+
+
+def _start_task(
+    source: Source, task: Task, arguments: dict[str, Any], data: DataModule, freeze_body: bool
+) -> None:
+    before = (source.described.get("task") or {}).get("name", "bare")
+    if len(tasks := {before, task.saved_as} - {"bare"}) > 1 and tasks != _ONE_ANSWER:
+        raise ValueError(f"{source.name} is for {before}, and this data is for {task.saved_as}")
+    _start(source, task.model, Side(arguments, blueprint.describe_data(data)), freeze_body)
+
+
+def _start(source: Source, model: nn.Module, new: Side, freeze_body: bool) -> None:
+    old = Side(source.arguments, source.described.get("data") or {})
+    _log.info("%s starts from %s", type(model).__name__, source.name)
+    if (origin := origin_of(model)) and origin[0] == source.architecture.get("name"):
+        new = new._replace(sizes=origin[1])
+        for path, prior in source.architecture["priors"].items():  # from `zoo.parameterize`
+            model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
+    trained = transfer.take_over(
+        model, source.weights, new.sizes, input_end(old, new), output_end(old, new)
+    )
+    if source.architecture:
+        architecture.build(source.architecture, model)  # it refuses another parameterization
+    if "voxels" in old.sizes:
+        _follow_scale(model, old, new)
+    if freeze_body:
+        transfer.freeze_all_but(model, trained)
+
+
+@torch.no_grad()
+def _follow_scale(model: nn.Module, old: Side, new: Side) -> None:
+    """Kernels see offsets in cells, so other `voxels` suit the same weights to other units."""
+    factor = new.sizes["voxels"][0] / old.sizes["voxels"][0]
+    if isinstance(model, models.PCCNFlow) and model.own_motion is not None:
+        model.get_parameter("own_motion.head.1.weight")[:3] *= factor  # the one output in units
+    before, now = (side.preparation.get("spacing") for side in (old, new))
+    if before and now and not 1 / _SPACING_FACTOR < now / before / factor < _SPACING_FACTOR:
+        voxels = ", ".join(f"{size * now / before:.2g}" for size in old.sizes["voxels"])
+        warnings.warn(
+            f"These points lie {now:.2g} apart, and the pretrained model's lay {before:.2g} apart. "
+            f"If that is another unit or a scene of another size, set model.voxels to [{voxels}].",
+            stacklevel=1,
+        )
