@@ -41,7 +41,7 @@ def point_files(folder: Path) -> list[Path]:
         folders[:] = inner if is_new and not is_pointcept else []
         if is_new:
             paths = (here / name for name in files)
-            found += [here] if is_pointcept else filter(_holds_points, paths)
+            found += [here] if is_pointcept else filter(holds_points, paths)
     return sorted(found, key=lambda path: path.parts)
 
 
@@ -86,6 +86,6 @@ def _may_hold_points(folder: str) -> bool:
     return not (folder.startswith((".", "__")) or ENTRY_NAME.fullmatch(folder))
 
 
-def _holds_points(path: Path) -> bool:
+def holds_points(path: Path) -> bool:
     is_stray = path.name.startswith((".", "~$")) or path.stem.lower() in _NOT_POINTS
     return path.suffix.lower() in SUFFIXES and not is_stray

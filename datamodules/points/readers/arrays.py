@@ -11,7 +11,10 @@ from datamodules.points.readers.raw import read_bin
 
 
 def read_npy(path: Path, columns: Sequence[str] | None) -> Contents:
-    array = load_array(path)
+    return from_array(path, load_array(path), columns)
+
+
+def from_array(path: Path, array: np.ndarray, columns: Sequence[str] | None) -> Contents:
     if array.dtype.names:
         return Contents.from_columns(
             path, {name: array[name].ravel() for name in array.dtype.names}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,8 +35,8 @@ _SELF_DESCRIBED: dict[str, Callable[[Path], Contents]] = {
     ".las": read_las,
     ".laz": read_las,
 }
-_TEXT = (".txt", ".csv", ".tsv", ".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc")
-SUFFIXES = (*_SELF_DESCRIBED, ".bin", ".npy", *_TEXT)
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc")
+SUFFIXES = (*_SELF_DESCRIBED, ".bin", ".npy", *TEXT_SUFFIXES)
 _TAKEN_NAMES = ("pos", "face", "point_id", "points_in_file", "num_nodes", "batch", "ptr")
 # What the libraries raise on a file that is not what its name says.
 _PARSE_ERRORS = (ValueError, LookupError, TypeError, RuntimeError, OverflowError, struct.error)
@@ -102,19 +103,28 @@ def read_contents(path: Path, columns: Sequence[str] | None, floats: int | None)
     suffix = path.suffix.lower()
     if floats is not None and floats < 3:
         raise DataError(f"floats_per_point must be at least 3, not {floats}")
-    try:
+    with explained(path):
         if path.is_dir():
             return read_pointcept(path)
         if path.stat().st_size == 0:
             raise DataError(f"{path} is empty")
         if suffix in _SELF_DESCRIBED:
             return _SELF_DESCRIBED[suffix](path)
-        if suffix in _TEXT:
+        if suffix in TEXT_SUFFIXES:
             return read_table(path, columns)
         if suffix == ".npy":
             return read_npy(path, columns)
         if suffix == ".bin":
             return read_kitti(path, columns, floats)
+    raise DataError(f"{path} is in no known format. These are read: {', '.join(SUFFIXES)}")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """What goes wrong while the file is read becomes a DataError that names it."""
+    suffix = path.suffix.lower()
+    try:
+        yield
     except DataError:
         raise
     except ModuleNotFoundError as error:
@@ -126,7 +136,6 @@ def read_contents(path: Path, columns: Sequence[str] | None, floats: int | None)
     except _PARSE_ERRORS as error:
         reason = " ".join(str(error).split("; use `usecols`")[0].split())[:200]
         raise DataError(f"{path} is cut off, or no valid {suffix} file: {reason}") from error
-    raise DataError(f"{path} is in no known format. These are read: {', '.join(SUFFIXES)}")
 
 
 def _narrowed(pos: np.ndarray) -> np.ndarray:

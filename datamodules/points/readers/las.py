@@ -1,14 +1,46 @@
 """LAS and LAZ, through laspy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from datamodules.base import DataError
 from datamodules.points.readers.contents import Contents, require_all, require_room
 
+CHUNK = 1_000_000
+
 
 def read_las(path: Path) -> Contents:
+    # In chunks, so that a compressed file takes memory only for the points that it has.
+    chunks = [_columns(points) for points in las_records(path)]
+    columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    return Contents.from_columns(path, columns)
+
+
+def las_chunks(path: Path) -> Iterator[Contents]:
+    return (Contents.from_columns(path, _columns(points)) for points in las_records(path))
+
+
+def las_header(path: Path) -> Any:
+    with _opened(path) as reader:
+        return reader.header
+
+
+def las_records(path: Path) -> Iterator[Any]:
+    """laspy's records of all the points, a chunk at a time."""
+    found = 0
+    with _opened(path) as reader:
+        for points in reader.chunk_iterator(CHUNK):
+            found += len(points)
+            yield points
+    require_all(path, found, reader.header.point_count)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     import laspy
 
     try:
@@ -18,15 +50,15 @@ def read_las(path: Path) -> Contents:
                 import lazrs  # noqa: F401  (for the message that names the extra)
             least = 0 if header.are_points_compressed else header.point_format.size
             require_room(path, header.point_count, least)
-            # In chunks, so that a compressed file takes memory only for the points that it has.
-            chunks = list(reader.chunk_iterator(1_000_000))
+            if not header.point_count:
+                raise DataError(f"{path} has no points")
+            yield reader
     except laspy.LaspyException as error:
         raise DataError(f"{path} is cut off, or no LAS file: {error}") from error
-    require_all(path, sum(map(len, chunks)), header.point_count)
-    if not chunks:
-        raise DataError(f"{path} has no points")
+
+
+def _columns(points: Any) -> dict[str, np.ndarray]:
     # X, Y and Z are the stored integers; x, y and z have the header's scale and offset.
-    stored = header.point_format.dimension_names
+    stored = points.point_format.dimension_names
     names = [name.lower() if name in ("X", "Y", "Z") else name for name in stored]
-    columns = {name: np.concatenate([np.asarray(part[name]) for part in chunks]) for name in names}
-    return Contents.from_columns(path, columns)
+    return {name: np.asarray(points[name]) for name in names}

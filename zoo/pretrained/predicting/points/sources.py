@@ -1,0 +1,144 @@
+"""A user's cloud, from a file or from memory, with every point in its own place."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.base import DataError
+from datamodules.points.labels import LABEL_FOLDER
+from datamodules.points.listing import SPLIT_NAMES, holds_points
+from datamodules.points.readers import las
+from datamodules.points.readers.arrays import from_array
+from datamodules.points.readers.contents import Contents
+from datamodules.points.readers.files import explained, read_contents
+from zoo.pretrained.predicting.finding import is_path
+
+LAS_SUFFIXES = (".las", ".laz")
+_POINTCEPT = "coord.npy"
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    """For data in memory, what messages call it."""
+    count: int
+    contents: Contents | None = None
+    """None for a LAS file, which is streamed."""
+    header: Any = None
+    """laspy's, for a LAS file."""
+    is_file: bool = True
+
+    def whole(self) -> Contents:
+        return self.contents or read_contents(self.path, None, None)
+
+    def chunks(self) -> Iterator[tuple[slice, Contents]]:
+        """The points a part at a time, with the rows that each part is."""
+        start = 0
+        for chunk in self._sliced(self.contents) if self.contents else self._streamed():
+            yield slice(start, start := start + len(chunk.pos)), chunk
+
+    def _streamed(self) -> Iterator[Contents]:
+        with explained(self.path):
+            yield from las.las_chunks(self.path)
+
+    def _sliced(self, contents: Contents) -> Iterator[Contents]:
+        for start in range(0, self.count, las.CHUNK):
+            rows = slice(start, start + las.CHUNK)
+            yield Contents(contents.pos[rows], {k: v[rows] for k, v in contents.attributes.items()})
+
+
+class Opener:
+    """Reads a cloud as the training files were read, unless the user names its `columns`."""
+
+    def __init__(self, preparation: Any, columns: str | Sequence[str] | None) -> None:
+        self.is_told = columns is not None
+        if isinstance(columns, str):
+            columns = [name.strip() for name in columns.split(",")]
+        self.columns = columns if self.is_told else preparation.columns
+        self.floats = None if self.is_told else preparation.floats_per_point
+
+    def __call__(self, raw: Any, called: str = "The cloud") -> Source:
+        if is_path(raw):
+            return self._file(Path(raw).expanduser())
+        name = Path(called)
+        contents = self._data(name, raw) if is_data(raw) else self._array(name, raw)
+        return _counted(name, contents, is_file=False)
+
+    def _file(self, path: Path) -> Source:
+        if path.name == _POINTCEPT:
+            path = path.parent
+        if path.suffix.lower() in LAS_SUFFIXES:
+            with explained(path):
+                header = las.las_header(path)
+            return Source(path, header.point_count, header=header)
+        try:
+            return _counted(path, read_contents(path, self.columns, self.floats), is_file=True)
+        except DataError as error:
+            if "floats_per_point" in str(error) or "its own name" in str(error):
+                raise DataError(f"{error} To predict, name them all: --columns x,y,z,...") from None
+            raise
+
+    def _array(self, name: Path, raw: Any) -> Contents:
+        if hasattr(raw, "columns"):  # a DataFrame
+            return Contents.from_columns(name, {str(key): np.asarray(raw[key]) for key in raw})
+        array = as_array(raw)
+        fits = self.is_told or array.shape[-1:] == (len(self.columns or ()),)
+        return from_array(name, array, self.columns if fits else None)
+
+    def _data(self, name: Path, data: Any) -> Contents:
+        """`x` counts as further columns after `pos`."""
+        if data.pos is None or data.pos.shape[1:] != (3,):
+            raise DataError(f"{name} needs a `pos` of the shape [points, 3]")
+        count, fields = len(data.pos), data.to_dict()
+        pos, x, face = fields.pop("pos"), fields.pop("x", None), fields.pop("face", None)
+        if x is not None and len(x) != count:
+            raise DataError(f"{name} has {count} points, and {len(x)} rows in `x`")
+        parts = [as_array(part).reshape(count, -1) for part in (pos, x) if part is not None]
+        contents = self._array(name, np.hstack(parts))
+        named = {
+            key: as_array(values)
+            for key, values in fields.items()
+            if key != "y" and getattr(values, "shape", ())[:1] == (count,)
+        }
+        faces = None if face is None else as_array(face).T
+        return Contents(contents.pos, contents.attributes | named, faces)
+
+
+def is_data(raw: Any) -> bool:
+    """Whether it is PyG's, which takes seconds to import."""
+    return hasattr(raw, "edge_attrs")
+
+
+def as_array(raw: Any) -> np.ndarray:
+    return raw.detach().cpu().numpy() if isinstance(raw, torch.Tensor) else np.asarray(raw)
+
+
+def clouds_among(files: list[Path]) -> list[Path]:
+    """Without what data sets keep beside their clouds, unless there is nothing else."""
+    return [file for file in files if not _is_companion(file)] or files
+
+
+def _is_companion(file: Path) -> bool:
+    folder = file.absolute().parent
+    if file.suffix.lower() == ".npy" and (folder / _POINTCEPT).is_file():
+        return file.name != _POINTCEPT
+    if file.suffix.lower() == ".txt" and file.stem.lower() in (
+        *SPLIT_NAMES,
+        "calib",
+        "poses",
+        "times",
+    ):
+        return True
+    is_note = file.suffix.lower() == ".txt" and not holds_points(file)
+    is_voxels = folder.name == "voxels" and (folder.parent / "velodyne").is_dir()
+    return is_note or is_voxels or (folder.name == LABEL_FOLDER and file.suffix in (".txt", ".npy"))
+
+
+def _counted(path: Path, contents: Contents, is_file: bool) -> Source:
+    if not len(contents.pos):
+        raise DataError(f"{path} has no points")
+    return Source(path, len(contents.pos), contents, is_file=is_file)
