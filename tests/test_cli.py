@@ -51,7 +51,7 @@ def test_compare_writes_the_table_the_results_and_the_report(tmp_path, capsys):
         assert f"{row['test']:.1%}" in printed
         assert f"{row['test']:.1%}" in page
     assert rows[1]["backend"] == "fused"
-    assert page.count("data:image/png") == 3
+    assert page.count("<img") == 3
     assert "://" not in page
 
 

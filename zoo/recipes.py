@@ -45,6 +45,13 @@ class Recipe:
     def overridden(self, overrides: Mapping[str, Any]) -> Self:
         return replace(self, overrides={**self.overrides, **dict(dotted(overrides))})
 
+    def configured(self, file: Path) -> Self:
+        """With a file's keys as the user's changes."""
+        if not (file := file.expanduser()).is_file():
+            raise ValueError(f"There is no file {str(file)!r}")
+        folder = self.folder or file.parent.resolve()
+        return replace(self.overridden(read_settings(file)), folder=folder)
+
     def for_twin(self) -> Self:
         """The recipe of the network that is set beside the twin. The user's changes apply to it."""
         changes = dict(dotted(self.config.get("twin", {}).get("network") or {}))

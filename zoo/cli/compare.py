@@ -1,39 +1,90 @@
 """`zoo compare`."""
 
 import argparse
+import difflib
 import os
+import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from zoo.cli.words import split, value_of
 from zoo.recipes import DEFAULT_RECIPES, load_recipe
+
+_SWITCHES = "--wandb", "--explain"
+_OPTIONS = *_SWITCHES, "--widths", "--seeds", "--iterations", "--config", "--out"
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if {"-h", "--help"}.intersection(argv):
         _describe(parser)
         parser.parse_args(["--help"])
-    names, options = split([word for word in argv if word != "--wandb"])
-    overrides = {key: value_of(text) for key, text in options}
-    out = dict(options).get("out")
-    overrides.pop("out", None)
+    words, widths = _without_widths(argv)
+    names, options = split([word for word in words if word not in _SWITCHES])
+    given = dict(options)
+    out = given.pop("out", None)
+    counts = {key: _whole(given.pop(key)) for key in ("seeds", "iterations") if key in given}
+    configs = [Path(text) for key, text in options if key in ("config", "c")]
+    overrides = {key: value_of(text) for key, text in given.items() if key not in ("config", "c")}
+    if "explain" in overrides:
+        raise ValueError("--explain takes no value")
     if key := next((key for key in overrides if key.endswith("+")), None):
         raise ValueError(
             f"`zoo compare` cannot append to a list. Give one value as --{key[:-1]} NAME, "
             "or all as a YAML list."
         )
-    recipes = [load_recipe(name).overridden(overrides) for name in names or DEFAULT_RECIPES]
+    if configs and not names:
+        names = [str(configs.pop(0))]
+    recipes = [load_recipe(name) for name in names or DEFAULT_RECIPES]
+    for file in configs:
+        recipes = [recipe.configured(file) for recipe in recipes]
 
     from zoo.comparison.run import run_comparison
+    from zoo.comparison.study import Study
 
     results = run_comparison(
-        recipes, Path(out) if out else None, argv=["compare", *argv], wandb="--wandb" in argv
+        [recipe.overridden(overrides) for recipe in recipes],
+        Path(out) if out else None,
+        Study("--explain" in argv, widths, **counts),
+        argv=["compare", *argv],
+        wandb="--wandb" in argv,
     )
     for failure in results.failures:
         if os.environ.get("ZOO_DEBUG"):
             raise failure.error
         print(f"zoo: error: {failure.recipe}: {failure.message}", file=sys.stderr)
     return 1 if results.failures else 0
+
+
+def _without_widths(argv: list[str]) -> tuple[list[str], list[Any]]:
+    """`--widths` takes all the numbers that follow it, with or without commas and brackets."""
+    words, widths, rest = [], [], list(argv)
+    while rest:
+        flag, _, text = (word := rest.pop(0)).partition("=")
+        if meant := _meant(flag):
+            raise ValueError(f"There is no option {flag}. Did you mean {meant}?")
+        if flag != "--widths":
+            words.append(word)
+            continue
+        while rest and re.fullmatch(r"[-\d\s.,\[\]]+", rest[0]):
+            text += f" {rest.pop(0)}"
+        if not (found := re.findall(r"[^\s,\[\]]+", text)):
+            raise ValueError("--widths needs numbers, as in --widths 64 128 256")
+        widths += map(_whole, found)
+    return words, widths
+
+
+def _meant(flag: str) -> str:
+    """For a near miss of this command's own options. A recipe's keys get their own suggestions."""
+    if not flag.startswith("--") or "." in flag or flag in _OPTIONS:
+        return ""
+    others = {"--seed": "--seeds N or --seed_everything", "--width": "--widths or --model.width"}
+    return others.get(flag) or "".join(difflib.get_close_matches(flag.lower(), _OPTIONS, 1, 0.8))
+
+
+def _whole(text: str) -> Any:
+    """Anything else stays text, for the option's own message."""
+    return int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
 
 
 def _describe(parser: argparse.ArgumentParser) -> None:
@@ -48,5 +99,14 @@ def _describe(parser: argparse.ArgumentParser) -> None:
         help=f"a name from `zoo list`, or a YAML file (default: {' '.join(DEFAULT_RECIPES)})",
     )
     parser.add_argument("--out", metavar="DIR", help="default: a folder under runs/")
+    parser.add_argument(
+        "--explain", action="store_true", help="split the gap to the NTK into five measured steps"
+    )
+    parser.add_argument(
+        "--iterations", metavar="N", help="the most for each fit of --explain (default: 1000)"
+    )
+    parser.add_argument("--widths", nargs="+", metavar="W", help="train at these widths too")
+    parser.add_argument("--seeds", metavar="N", help="train each network from N seeds")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of keys for every recipe")
     parser.add_argument("--wandb", action="store_true", help="log to wandb too")
     parser.add_argument("--data.root", metavar="DIR", help="default: $ZOO_DATA, then your cache")

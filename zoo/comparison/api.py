@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +14,50 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from datamodules import DataError, DataModule, Tensors
 from zoo.comparison.run import run_comparison
+from zoo.comparison.setups import Model
+from zoo.comparison.study import Study
 from zoo.recipes import DEFAULT_RECIPES, Recipe, load_recipe
 
 Source = str | os.PathLike
 
 
 def compare(
-    subject: Source | Sequence[Source] | nn.Module = DEFAULT_RECIPES,
+    subject: Source | Sequence[Source] | Model = DEFAULT_RECIPES,
     data: Any = None,
     *,
     out: Source | None = None,
     wandb: bool = False,
+    explain: bool = False,
+    widths: Iterable[int] = (),
+    seeds: int = 1,
+    iterations: int = Study.iterations,
     **overrides: Any,
 ) -> pd.DataFrame:
     """Train a network, solve its twin, and give the rows of `results.json`.
 
+    The frame's `attrs` hold that file's `steps`, `drift` and `widths`, where there are any.
+
     Args:
-        subject: A recipe, several, or your own untrained module, of which copies are trained.
+        subject: A recipe; several; your own untrained module, of which copies are trained; or a
+            function that builds one. With `widths`, that function is given a width.
         data: `(x, y)`, a Dataset of such pairs, `(train, test)` of either, or a datamodule.
             It replaces a recipe's own. A dict holds keys of the recipe's data.
         out: A folder for `results.json`, `report.html` and the checkpoints.
         wandb: Log to wandb too, as one group of runs.
+        explain: Split the gap between the network and its NTK into five measured steps.
+        widths: Also train the twin's network at each of these widths.
+        seeds: Train each network from so many seeds, on the same split.
+        iterations: The most that each fit of `explain` may take.
         overrides: A recipe's keys, as in `trainer={"max_epochs": 5}`.
     """
-    model = subject if isinstance(subject, nn.Module) else None
-    if isinstance(subject, nn.Module):
+    study, model = Study(explain, widths, seeds, iterations), None
+    if callable(subject):
         if data is None:
             raise ValueError("A module needs data to be compared on: zoo.compare(model, (x, y))")
-        recipes = [Recipe(type(subject).__name__, {})]
+        model, named = subject, type(subject) if isinstance(subject, nn.Module) else subject
+        recipes = [Recipe(getattr(named, "__name__", "model").replace("<lambda>", "model"), {})]
     else:
-        sources = [subject] if isinstance(subject, str | os.PathLike) else subject
+        sources: Any = [subject] if isinstance(subject, str | os.PathLike) else subject
         recipes = [load_recipe(source) for source in sources]
     if isinstance(data, Mapping):
         overrides, data = {"data": data, **overrides}, None
@@ -56,12 +70,15 @@ def compare(
             )
         data = _as_datamodule(data)
 
-    results = run_comparison(recipes, None if out is None else Path(out), model, data, wandb=wandb)
+    folder = None if out is None else Path(out)
+    results = run_comparison(recipes, folder, study, model, data, wandb=wandb)
     if results.failures and (len(recipes) == 1 or not results.rows):
         raise results.failures[0].error
     for failure in results.failures:
         warnings.warn(f"{failure.recipe} failed: {failure.message}", stacklevel=2)
-    return pd.DataFrame(results.rows)
+    table = pd.DataFrame(results.rows)
+    table.attrs.update(results.studies)
+    return table
 
 
 def _as_datamodule(data: Any) -> DataModule:

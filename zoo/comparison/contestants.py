@@ -48,9 +48,10 @@ class Setup:
         return build_trainer(options | {"max_epochs": 1}, folder, callbacks, quiet=True)
 
 
-def train_network(setup: Setup, run: RunFolder, tracked: Run) -> Trained:
+def train_network(setup: Setup, run: RunFolder, tracked: Run, *callbacks: Callback) -> Trained:
     values, config = setup.settings.instantiated(), setup.settings.resolved(setup.data_changes)
     with followed(tracked, setup.data, run.path) as watchers:
+        watchers = [*watchers, *callbacks]
         return fit(setup.task, setup.data, values, config, run, quiet=True, watchers=watchers)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from zoo.report.results import Outcome, Picture, Section
 from zoo.tasks.scored import restored
 from zoo.training import files, ranks
 
-VERSION = 1
+VERSION = 2
 
 
 class Progress:
@@ -25,9 +26,9 @@ class Progress:
     def __init__(self, folder: Path, section: Section) -> None:
         self.folder, self.section, self.is_finished = folder, section, False
         if saved := ranks.from_first(self._read_section):
-            section.rows, section.notes = saved["rows"], saved["notes"]
-            section.pictures = [Picture(c, base64.b64decode(png)) for c, png in saved["pictures"]]
-            self.is_finished = saved["finished"]
+            self.is_finished = saved.pop("finished")
+            pictures = [Picture(**_images(p, base64.b64decode)) for p in saved["pictures"]]
+            vars(section).update(saved, pictures=pictures)
 
     def outcomes(self, part: str, setup: Setup) -> list[Outcome]:
         """Those that an earlier process has added, if any."""
@@ -42,18 +43,19 @@ class Progress:
                 )
         return outcomes
 
-    def add(self, part: str, outcomes: list[Outcome]) -> list[Outcome]:
-        rows = {row["label"]: row for row in self.section.rows}
-        self.section.rows = list((rows | {o.label: o.row for o in outcomes}).values())
+    def show(self, rows: list[dict[str, Any]]) -> None:
+        """Each replaces the row of its label."""
+        self.section.rows = list({row["label"]: row for row in self.section.rows + rows}.values())
         self.save()
+
+    def keep(self, part: str, outcomes: list[Outcome]) -> None:
         parts = [(_json(o.row), o.predictions, o.tally.metric_state, o.curves) for o in outcomes]
         saved = {"version": VERSION, "outcomes": tree_map_only(Tensor, Tensor.cpu, parts)}
         ranks.from_first(files.save, saved, self._file(part))
-        return outcomes
 
     def save(self, finished: bool = False) -> None:
         self.section.notes[:] = dict.fromkeys(self.section.notes)  # a restart makes some again
-        pictures = [(p.caption, base64.b64encode(p.png).decode()) for p in self.section.pictures]
+        pictures = [_images(vars(picture), _text) for picture in self.section.pictures]
         saved = {**vars(self.section), "pictures": pictures, "finished": finished}
         ranks.from_first(
             files.replace, self.folder / "section.json", _json({"version": VERSION, **saved})
@@ -68,7 +70,7 @@ class Progress:
     def _read_section(self) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, ValueError):
             saved = json.loads((self.folder / "section.json").read_bytes())
-            if saved["version"] == VERSION:
+            if saved.pop("version") == VERSION:
                 return saved
         return None
 
@@ -78,6 +80,14 @@ class Progress:
             if saved["version"] == VERSION:
                 return saved["outcomes"]
         return []
+
+
+def _images(picture: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    return picture | {key: convert(picture[key]) for key in ("png", "narrow")}
+
+
+def _text(png: bytes) -> str:
+    return base64.b64encode(png).decode()
 
 
 def _json(value: Any) -> str:

@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from datamodules import DataModule
 from zoo.comparison.experiment import Experiment
 from zoo.comparison.progress import Progress
+from zoo.comparison.setups import Model
+from zoo.comparison.study import OptionError, Study
 from zoo.comparison.tracked import Group
 from zoo.recipes import Recipe
 from zoo.report.folder import subfolders, write_results
@@ -33,7 +33,8 @@ _log = logging.getLogger(__name__)
 def run_comparison(
     recipes: Sequence[Recipe],
     out: Path | None,
-    model: nn.Module | None = None,
+    study: Study,
+    model: Model = None,
     data: DataModule | None = None,
     argv: Sequence[str] | None = None,
     wandb: bool = False,
@@ -46,7 +47,7 @@ def run_comparison(
     experiments, tracker = [], Tracker() if wandb else None
     for recipe in recipes:
         try:
-            experiments.append(Experiment(recipe, model, data))
+            experiments.append(Experiment(recipe, study, model, data))
         except ValueError as error:
             raise ValueError(f"{recipe.name}: {error}") from error
     names = subfolders(recipe.name for recipe in recipes)
@@ -61,7 +62,7 @@ def run_comparison(
     with launched(trainers, argv), ExitStack() as stack:
         if not is_kept:
             out = Path(ranks.from_first(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
-        run = stack.enter_context(claimed(out, {"recipes": names, **settings}))
+        run = stack.enter_context(claimed(out, {"recipes": names, **study.chosen(), **settings}))
         _log.info("Run folder: %s", run.path)
         group = Group(tracker, run)
         results = _run_all(dict(zip(names, experiments, strict=True)), run, group, is_kept or wandb)
@@ -85,12 +86,20 @@ def _run_all(
         for name, experiment in experiments.items()
     ]
     results = Results([progress.section for progress in progresses])
+    ready = []
     for (name, experiment), progress in zip(experiments.items(), progresses, strict=True):
         if progress.is_finished:
             _log.info("%s: finished already", experiment.name)
             continue
         with (
-            _failure_kept(results, experiment.name, run.path),
+            _failure_kept(results, experiment.name, run.path, is_alone=len(experiments) == 1),
+            _warnings_as_notes(progress.section),
+        ):
+            experiment.check(progress.section, run.part(name), keep=not ready)
+            ready.append((name, experiment, progress))
+    for name, experiment, progress in ready:
+        with (
+            _failure_kept(results, experiment.name, run.path, is_alone=len(experiments) == 1),
             _warnings_as_notes(progress.section),
         ):
             for _ in experiment.run(progress, run.part(name), group, with_pictures):
@@ -100,14 +109,18 @@ def _run_all(
 
 
 @contextmanager
-def _failure_kept(results: Results, recipe: str, folder: Path) -> Iterator[None]:
+def _failure_kept(results: Results, recipe: str, folder: Path, is_alone: bool) -> Iterator[None]:
     """An error that all ranks share ends the recipe. Anything else ends the command too."""
     try:
         try:
             yield
+        except OptionError as error:
+            raise OptionError(f"{recipe}: {error}") from error
         except Exception as error:
             ranks.require_shared(error)
-            results.failures.append(Failure(recipe, error))
+            results.failures.append(failure := Failure(recipe, error))
+            if not is_alone:  # the others may take hours
+                _log.warning("%s has failed, and the rest go on: %s", recipe, failure.message)
     except BaseException as error:
         stop = InterruptedError("It was interrupted. The same command continues.")
         results.failures.append(Failure(recipe, error if isinstance(error, Exception) else stop))

@@ -6,7 +6,7 @@ from typing import Any
 
 from zoo.comparison.contestants import Setup
 from zoo.report.results import Outcome, Results, Section
-from zoo.report.table import shown_rows
+from zoo.report.table import columns_of, shown_rows
 from zoo.training.run_folder import RunFolder
 from zoo.training.tracking.previews import Previews
 from zoo.training.tracking.runs import Run, Tracker
@@ -90,15 +90,22 @@ def _tables(results: Results) -> dict[str, Any]:
         for section in results.sections
         for row in shown_rows(section)
     ]
-    columns = list(dict.fromkeys([*_LEADING, *(key for row in rows for key in row)]))
+    columns = columns_of([dict.fromkeys(_LEADING), *rows])
     columns = [name for name in columns if name != "baselines"]  # they have rows of their own
     notes = [[section.recipe, note] for section in results.sections for note in section.notes]
     notes += [[failure.recipe, f"Failed: {failure.message}"] for failure in results.failures]
-    cells = [[row.get(name) for name in columns] for row in rows]
     return {
-        "comparison": wandb.Table([*columns], cells, allow_mixed_types=True),
+        "comparison": _table(rows, columns),
         "notes": wandb.Table(["recipe", "note"], notes),
+        **{name: _table(study, columns_of(study)) for name, study in results.studies.items()},
     }
+
+
+def _table(rows: list[dict[str, Any]], columns: list[str]) -> Any:
+    import wandb
+
+    cells = [[row.get(name) for name in columns] for row in rows]
+    return wandb.Table([*columns], cells, allow_mixed_types=True)
 
 
 def _pictures(sections: Sequence[Section]) -> dict[str, Any]:

@@ -3,19 +3,21 @@
 import base64
 import itertools
 import json
-import math
 import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from zoo.report import table
+from zoo.report.paper import write_tables
 from zoo.report.results import Results
 from zoo.training import files
 
 VERSION = 1
+PAPER = "paper"
 
 
 def subfolders(recipes: Iterable[str]) -> list[str]:
@@ -24,7 +26,7 @@ def subfolders(recipes: Iterable[str]) -> list[str]:
     for recipe in recipes:
         stem = "-".join(re.findall(r"\w+", recipe))[-80:] or "recipe"
         choices = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        taken = {name.casefold() for name in names}
+        taken = {name.casefold() for name in (*names, PAPER)}
         names.append(next(name for name in choices if name.casefold() not in taken))
     return names
 
@@ -35,11 +37,8 @@ def write_results(results: Results, folder: Path) -> None:
         return
     document = {
         "version": VERSION,
-        "rows": [
-            # JSON has no NaN, which a score over no samples is.
-            {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in row.items()}
-            for row in results.rows
-        ],
+        "rows": _without_nan(results.rows),
+        **_without_nan(results.studies),
         "notes": [{"recipe": s.recipe, "note": n} for s in results.sections for n in s.notes],
         "failures": [{"recipe": f.recipe, "error": f.message} for f in results.failures],
         "packages": {name: version(name) for name in ("continuum-zoo", "torch")},
@@ -49,3 +48,10 @@ def write_results(results: Results, folder: Path) -> None:
     pages.filters["base64"] = lambda png: base64.b64encode(png).decode()
     page = pages.get_template("report.html.jinja")
     files.replace(folder / "report.html", page.render(results=results, table=table, **document))
+    names = subfolders(section.recipe for section in results.sections)
+    write_tables(results, names, folder / PAPER)
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN, which a score over no samples is."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)

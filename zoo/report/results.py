@@ -18,7 +18,7 @@ class Outcome:
     task: Task
     data: DataModule
     predictions: list[Tensor]
-    """For the first batches of the test set."""
+    """For the batches of the test set: all, unless they are gigabytes."""
     tally: Metric
     """The metric's counts over the whole test set."""
     curves: dict[str, dict[int, float]] = field(default_factory=dict)
@@ -32,6 +32,10 @@ class Outcome:
 class Picture:
     caption: str
     png: bytes
+    narrow: bytes = b""
+    """The same for a phone's screen, where that needs another layout."""
+    topic: str = "results"
+    """The table that it follows."""
 
 
 @dataclass
@@ -43,6 +47,9 @@ class Section:
     rows: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    drift: list[dict[str, Any]] = field(default_factory=list)
+    widths: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass
@@ -63,3 +70,12 @@ class Results:
     @property
     def rows(self) -> list[dict[str, Any]]:
         return [row for section in self.sections for row in section.rows]
+
+    @property
+    def studies(self) -> dict[str, list[dict[str, Any]]]:
+        """The rows of `--explain` and `--widths`, of those that there are."""
+        tables = {
+            name: [{"recipe": s.recipe, **row} for s in self.sections for row in getattr(s, name)]
+            for name in ("steps", "drift", "widths")
+        }
+        return {name: rows for name, rows in tables.items() if rows}

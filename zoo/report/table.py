@@ -1,7 +1,7 @@
 """The rows as text, for the terminal and the page."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -32,6 +32,42 @@ _DETAILS = {
 }
 
 
+class Sheet(NamedTuple):
+    """A table as text. Its first line is the header."""
+
+    name: str
+    caption: str
+    lines: list[list[str]]
+    shaded: Sequence[bool] = ()
+
+
+def sheets(section: Section) -> Iterator[Sheet]:
+    shaded = [bool(row.get("matched")) for row in shown_rows(section)]
+    yield Sheet("results", f"Scores are the {caption(section)}.", cells(section), shaded)
+    if further := details(section):
+        yield Sheet("details", definitions(section), further)
+    if section.steps:
+        yield _steps(section.steps)
+    if section.widths:
+        yield _widths(section.widths)
+
+
+def columns_of(rows: Sequence[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def number(value: float, metric: str) -> str:
+    return f"{100 * value:.1f}%" if metric in SHARES else f"{value:#.4g}"
+
+
+def distance_name(row: dict[str, Any]) -> str:
+    """What a width's `prediction_distance` measures."""
+    twin = "NTK" if "ntk" in row else "NNGP"
+    if row["metric"] in SHARES:
+        return f"share of classes unlike the {twin}'s"
+    return f"{METRIC_NAMES[row['metric']]} from the {twin}"
+
+
 def shown_rows(section: Section) -> list[dict[str, Any]]:
     """The rows, each followed by the baselines that were scored on its samples."""
     rows = []
@@ -51,15 +87,19 @@ def cells(section: Section) -> list[list[str]]:
         for key in row
         if key != "test" and (key.removeprefix("test_").isdigit() or f"{key}_zero_targets" in row)
     )
-    lines = [["predictor", "train samples", "test samples", "train", "test", *others, "seconds"]]
+    seeds = [("test_spread", "spread")] * any("seeds" in row for row in section.rows)
+    header = ["test", *(name for _, name in seeds), "train", *others]
+    lines = [["predictor", *header, "train samples", "test samples", "seconds"]]
     for row in shown_rows(section):
         several = "model" in row and len({row["model"] for row in section.rows}) > 1
         lines.append(
             [
                 f"{row['label']} ({row['model']})" if several else row["label"],
+                _score(row, "test"),
+                *(_margin(row, key) for key, _ in seeds),
+                *(_score(row, split) for split in ("train", *others)),
                 f"{row['train_samples']:,}",
                 f"{row['test_samples']:,}",
-                *(_score(row, split) for split in ("train", "test", *others)),
                 f"{row['seconds']:.1f}",
             ]
         )
@@ -98,7 +138,9 @@ def caption(section: Section) -> str:
         for name, count in _zero_targets(section).items()
         if count
     )
-    return METRIC_NAMES[section.rows[0]["metric"]] + errors + zeros
+    first = section.rows[0]
+    seeds = f". A network's is the mean of {_seeds(first)}" if "seeds" in first else ""
+    return METRIC_NAMES[first["metric"]] + errors + zeros + seeds
 
 
 def print_table(results: Results) -> None:
@@ -106,11 +148,53 @@ def print_table(results: Results) -> None:
     for section in results.sections:
         if section.rows:
             console.print(Text.assemble("\n", (section.recipe, "bold"), f": {caption(section)}"))
-            console.print(*_tables(cells(section), console.width))
-            if further := details(section):
-                console.print(*_tables(further, console.width), Text(definitions(section), "dim"))
+            for sheet in sheets(section):
+                console.print(*_tables(sheet.lines, console.width))
+                if sheet.name != "results":
+                    console.print(Text(sheet.caption, "dim"))
             for note in section.notes:
                 console.print(Text(note, "dim"))
+
+
+def _steps(rows: Sequence[dict[str, Any]]) -> Sheet:
+    seeds = len(rows[0]["seeds"]) > 1
+    lines = [["step", "test", "change", *["spread"] * seeds, "train", "gap to step 1"]]
+    for row in rows:
+        label = f"{row['step']}. {row['label']}" + " (not converged)" * (not row["converged"])
+        scores = [_score(row, "test"), _change(row, "change")]
+        scores += [_margin(row, "test_spread")] * seeds
+        lines.append([label, *scores, _score(row, "train"), _change(row, "gap")])
+    text = f"The {METRIC_NAMES[rows[0]['metric']]} of each step, and its change from the one before"
+    text += f", as the mean of {_seeds(rows[0])}. " if seeds else ". "
+    text += f"Standard errors are over the test samples{' and the seeds' * seeds}, "
+    return Sheet("steps", text + "and those of differences are paired.", lines)
+
+
+def _widths(rows: Sequence[dict[str, Any]]) -> Sheet:
+    first, shown = rows[0], columns_of(rows)
+    kinds = [kind for kind in ("ntk", "nngp") if kind in shown]
+    distances = [name for name in ("prediction", "kernel") if f"{name}_distance" in shown]
+    seeds = "seeds" in first
+    header = ["test", *["spread"] * seeds, "train", *map(str.upper, kinds)]
+    lines = [["width", *header, *(f"{name} distance" for name in distances), "parameters"]]
+    for row in rows:
+        scores = [_score(row, "test"), *[_margin(row, "test_spread")] * seeds]
+        scores += [_score(row, key) for key in ("train", *kinds)]
+        for name in distances:
+            value, metric = row.get(f"{name}_distance"), row["metric"] * (name == "prediction")
+            scores.append("" if value is None else number(value, metric))
+        lines.append([f"{row['width']:,}", *scores, f"{row['parameters']:,}"])
+    text = f"The {METRIC_NAMES[first['metric']]} at each width, from {first['train_samples']:,} "
+    text += f"training samples, as the mean of {_seeds(first)}." if seeds else "training samples."
+    if "prediction" in distances:
+        text += f" The prediction distance is the {distance_name(first)}, on the test set."
+    if "kernel" in distances:
+        text += " The kernel distance is the relative error of the NTK at initialisation."
+    return Sheet("widths", text, lines)
+
+
+def _seeds(row: dict[str, Any]) -> str:
+    return f"{len(row['seeds'])} seeds; the spread is their standard deviation"
 
 
 def _zero_targets(section: Section) -> dict[str, int]:
@@ -153,7 +237,18 @@ def _detail(row: dict[str, Any], key: str) -> str:
 def _score(row: dict[str, Any], split: str) -> str:
     if split not in row:
         return ""
-    value, error = row[split], row.get(f"{split}_stderr")
-    if row["metric"] in SHARES:
-        return f"{100 * value:.1f}%" + ("" if error is None else f" ± {100 * error:.1f}")
-    return f"{value:#.4g}" + ("" if error is None else f" ± {error:.2g}")
+    error = _margin(row, f"{split}_stderr")
+    return number(row[split], row["metric"]) + (error and f" ± {error}")
+
+
+def _change(row: dict[str, Any], key: str) -> str:
+    if key not in row:
+        return ""
+    value = f"{100 * row[key]:+.1f}" if row["metric"] in SHARES else f"{row[key]:+.3g}"
+    return f"{value} ± {_margin(row, f'{key}_stderr')}"
+
+
+def _margin(row: dict[str, Any], key: str) -> str:
+    if (value := row.get(key)) is None:
+        return ""
+    return f"{100 * value:.1f}" if row["metric"] in SHARES else f"{value:.2g}"

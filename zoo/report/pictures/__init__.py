@@ -2,8 +2,11 @@
 
 import io
 import warnings
+from pathlib import Path
+from typing import Any
 
 import matplotlib
+from matplotlib.figure import Figure
 
 from zoo.report.pictures import (
     classes,
@@ -14,11 +17,15 @@ from zoo.report.pictures import (
     motion,
     numbers,
     scans,
+    studies,
     weight_function,
 )
 from zoo.report.pictures.canvas import STYLE, Painter
-from zoo.report.results import Outcome, Picture
+from zoo.report.pictures.narrow import fit_to_phone
+from zoo.report.results import Outcome, Picture, Section
+from zoo.training import files
 
+_MOST_MARKS = 2000
 _PAINTERS: dict[str, list[Painter]] = {
     "classification": [classes.examples, classes.confusion, kernels.learned_kernels],
     "segmentation": [
@@ -38,12 +45,37 @@ _PAINTERS: dict[str, list[Painter]] = {
 }
 
 
-def draw(outcomes: list[Outcome]) -> list[Picture]:
+def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]:
+    """Each picture is also saved as `<stem>-<name>.pdf`."""
+    painters = curves.learning_curves, *_PAINTERS[outcomes[0].data.description.task]
+    paintings = [("results", painter.__name__, painter(outcomes)) for painter in painters]
+    paintings += [
+        ("steps", "steps", studies.steps(section.steps)),
+        ("steps", "drift", studies.drift(section.drift)),
+        ("widths", "widths", studies.widths(section.widths)),
+    ]
     pictures = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for painter in (curves.learning_curves, *_PAINTERS[outcomes[0].data.description.task]):
-            for caption, figure in painter(outcomes):
-                figure.savefig(png := io.BytesIO(), format="png")
-                pictures.append(Picture(caption, png.getvalue()))
+        for topic, name, figures in paintings:
+            for number, (caption, figure) in enumerate(figures, 1):
+                png = _saved(figure, "png")
+                file = f"{stem.name}-{name.replace('_', '-')}" + f"-{number}" * (number > 1)
+                files.replace(stem.with_name(f"{file}.pdf"), _pdf(figure))
+                narrow = _saved(figure, "png", dpi=192) if fit_to_phone(figure) else b""
+                pictures.append(Picture(caption, png, narrow, topic))
     return pictures
+
+
+def _pdf(figure: Figure) -> bytes:
+    for ax in figure.axes:
+        for marks in ax.collections:  # a scan's points or a field's cells would be megabytes
+            values = marks.get_array()
+            count = max(len(marks.get_offsets()), 0 if values is None else values.size)  # type: ignore[arg-type]
+            marks.set_rasterized(marks.get_rasterized() or count > _MOST_MARKS)
+    return _saved(figure, "pdf", dpi=300, metadata={"CreationDate": None})
+
+
+def _saved(figure: Figure, kind: str, **options: Any) -> bytes:
+    figure.savefig(file := io.BytesIO(), format=kind, **options)
+    return file.getvalue()

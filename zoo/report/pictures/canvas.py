@@ -19,6 +19,7 @@ STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # journals refuse Type 3
     # Names come from users' files, and stay text.
     "text.parse_math": False,
     "text.usetex": False,

@@ -1,0 +1,1 @@
+"""Splits the gap between a network and its twin into measured steps."""

@@ -1,0 +1,156 @@
+"""The five steps from the twin to the recipe's network, for one seed."""
+
+import json
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from zoo.comparison.contestants import Setup
+from zoo.comparison.explaining.descent import descend
+from zoo.comparison.explaining.network import Examples, Network, Predictor
+from zoo.comparison.explaining.scores import score
+from zoo.comparison.explaining.tangent import TangentRidge
+from zoo.comparison.predictions import save_predictions
+from zoo.comparison.probe import Probe
+from zoo.comparison.study import OptionError
+from zoo.kernels.ieee import ieee_float32
+from zoo.kernels.memory import require_memory
+from zoo.report.results import Outcome
+from zoo.training import files
+
+VERSION = 1
+
+_log = logging.getLogger(__name__)
+
+
+class Snapshots(Callback):
+    """Keeps the weights after 1, 2, 4, ... steps, so that measuring them is not training's time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._step = folder / "snapshots", 0
+
+    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
+        step = trainer.global_step
+        if step.bit_count() == 1 and step > self._step and trainer.is_global_zero:
+            files.save(task.model.state_dict(), self.folder / f"{step}.pt")
+        self._step = step
+
+
+class Explainer:
+    """Everything that can refuse does so when it is made, before any training."""
+
+    def __init__(self, setup: Setup, iterations: int, folder: Path) -> None:
+        self.iterations, self.folder = iterations, folder
+        self.device = setup.trainer(folder).strategy.root_device
+        self.ridge = setup.settings.values.twin.ridge
+        if not setup.data.splits.val:
+            raise OptionError(
+                "--explain chooses its ridges and tells convergence on validation samples, and "
+                "there are none. Pass --data.val_fraction 0.1."
+            )
+        try:
+            self.probe, network = Probe(setup), Network(setup.task.model, self.device)
+            self.probe.ntk(network.model, 2)
+            train = self._examples(setup, setup.task.twin_samples(setup.data.splits), network)
+            network.pushed(network.start, network.start)(train.inputs[0])
+            held = min(iterations, len(train.y)) * train.y.nbytes
+            require_memory(held, self.device, f"The NTK of {len(train.y):,} targets")
+        except (ValueError, RuntimeError, MemoryError) as error:
+            name = type(setup.task.model).__name__
+            raise OptionError(f"--explain cannot take the NTK of this {name}. {error}") from error
+        if not train.y.any():
+            raise OptionError("--explain has nothing to fit: all training targets are the same")
+
+    def explain(self, untrained: Setup, twin: Outcome, trained: Outcome, folder: Path) -> dict:
+        """As an earlier process has left it, or else measured. `folder` is the network's."""
+        seed = int(trained.row["seed"])
+        file, snapshots = self.folder / f"steps-seed-{seed}.json", Snapshots(folder).folder
+        with suppress(FileNotFoundError, ValueError):
+            if (found := json.loads(file.read_bytes()))["version"] == VERSION:
+                return found
+        with ieee_float32():
+            found = self._measure(untrained, twin, trained, snapshots, seed)
+        files.replace(file, json.dumps(found := {"version": VERSION, "seed": seed, **found}))
+        shutil.rmtree(snapshots, ignore_errors=True)
+        return found
+
+    def _measure(
+        self, setup: Setup, twin: Outcome, trained: Outcome, snapshots: Path, seed: int
+    ) -> dict[str, Any]:
+        task, data, probe = setup.task, setup.data, self.probe
+        network, test = Network(task.model, self.device), data.splits.tests["test"]
+        train = self._examples(setup, task.twin_samples(data.splits), network)
+        validation = self._examples(setup, data.splits.val, network)
+        kernels = {0: probe.ntk(network.model)}
+
+        def given(outcome: Outcome) -> dict[str, Any]:
+            scores = score(task, data, test, outcome.predictions)
+            return {"train": outcome.row["train"], "test": scores}
+
+        def scored(name: str, predictor: Predictor) -> dict[str, Any]:
+            fitted, tested = (self._predict(setup, s, predictor) for s in (data.splits.train, test))
+            save_predictions(tested, data, self.folder / f"predictions/{name}-seed-{seed}.npz")
+            train = score(task, data, data.splits.train, fitted)["value"]
+            return {"train": train, "test": score(task, data, test, tested)}
+
+        def by_kernel(name: str, weights: Tensor, ntk: Tensor) -> tuple[TangentRidge, dict]:
+            _log.info("Seed %d: solving the %s", seed, name.replace("-ntk", " NTK"))
+            scale = ntk.diagonal().mean().item()
+            fit = TangentRidge(
+                network, weights, train, validation, scale, self.ridge, self.iterations
+            )
+            facts = {"ridge": fit.ridge, "iterations": fit.iterations, "converged": fit.converged}
+            facts["top_eigenvalue"] = fit.top_eigenvalue
+            return fit, scored(name, fit.predictor(fit.solution)) | facts
+
+        def watch(step: int, weights: Tensor) -> None:
+            kernels[step] = probe.ntk(network.module(weights))
+
+        fit, initial = by_kernel("initial-ntk", network.start, kernels[0])
+        _log.info("Seed %d: training plainly", seed)
+        end = descend(network, fit, train, validation, self.iterations, watch)
+        linear = self._predict(setup, test, fit.predictor(end.linear))
+        plain = scored("plain-training", network.centred(end.weights)) | {
+            **{"ridge": fit.ridge, "iterations": end.steps, "converged": end.converged},
+            **{"learning_rate": end.learning_rate, "final_learning_rate": end.final_learning_rate},
+            "linear_test": score(task, data, test, linear)["value"],
+        }
+        del fit  # its basis, before the next is made
+        after = by_kernel("trained-ntk", end.weights, kernels[end.steps])[1]
+
+        model, recipes = network.module(network.start), {0: kernels[0]}
+        for file in snapshots.glob("*.pt"):
+            model.load_state_dict(files.load(file))
+            recipes[int(file.stem)] = probe.ntk(model)
+        model.load_state_dict(trained.task.model.state_dict())
+        recipes[trained.row["steps"]] = probe.ntk(model)
+        infinite = given(twin) | {"ridge": twin.row["ridge"]}
+        return {
+            "steps": [infinite, initial, plain, after, given(trained)],
+            "drift": [
+                {"training": name, "step": step, **probe.movement(ntks[step], kernels[0])}
+                for name, ntks in (("plain", kernels), ("recipe", recipes))
+                for step in sorted(ntks)
+            ],
+        }
+
+    def _examples(self, setup: Setup, samples: Dataset, network: Network) -> Examples:
+        examples = map(setup.task.twin_example, setup.data.loader(samples))
+        return Examples(move_data_to_device(list(examples), self.device), network.start.dtype)
+
+    @torch.no_grad()
+    def _predict(self, setup: Setup, samples: Dataset, predictor: Predictor) -> list[Tensor]:
+        """In the data's own units. The task stays on the CPU."""
+
+        def model(x: Any) -> Tensor:
+            return predictor(move_data_to_device(x, self.device)).cpu()
+
+        return [setup.task.predict(batch, model) for batch in setup.data.share(samples, 0, 1)]

@@ -1,0 +1,54 @@
+"""A predictor's outputs for the test set, as a file that NumPy loads without pickle."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules import DataModule
+from zoo import batches
+from zoo.tasks.truth import inputs_of, targets_of
+from zoo.training import files
+
+VERSION = 1
+
+
+def tested(data: DataModule) -> Iterator[Any]:
+    """The test set's batches, as they are scored."""
+    return iter(data.share(data.splits.tests["test"], 0, 1))
+
+
+def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path) -> None:
+    """Every array but `class_names` and `version` has a row for each sample, or for each point."""
+    parts: dict[str, list[Tensor]] = {}
+    count, samples = 0, data.splits.tests["test"]
+    for prediction, batch in zip(predictions, tested(data), strict=False):
+        x = inputs_of(batch)
+        sample = torch.arange(count, count := count + batches.count(x))
+        arrays = {"predictions": prediction, "targets": targets_of(batch)}
+        if len(prediction) != len(sample):
+            sample = sample.repeat_interleave(torch.tensor(batches.cloud_sizes(x)))
+            arrays |= {name: batch[name] for name in ("pos", "known", "moving") if name in batch}
+        elif data.description.task == "operator":
+            arrays["weights"] = batch[2].expand(len(sample), *batch[2].shape[1:])
+        for name, array in (arrays | {"sample": sample}).items():
+            parts.setdefault(name, []).append(array)
+    whole = {name: batches.join_padded(arrays).numpy() for name, arrays in parts.items()}
+    for name in ("rows", "samples"):  # what a split has picked from its tensors or its file
+        if isinstance(picked := getattr(samples, name, None), Tensor) and picked.ndim == 1:
+            whole["source_row"] = picked.numpy()[whole["sample"]]
+    if names := data.description.class_names:
+        whole["class_names"] = np.array(names, str)
+    if count < len(samples):  # type: ignore[arg-type]
+        warnings.warn(
+            f"The predictions are too many to keep, so their files hold the first {count:,} test "
+            "samples. `zoo predict` writes any number.",
+            stacklevel=1,
+        )
+    np.savez(buffer := io.BytesIO(), version=VERSION, **whole)  # type: ignore[arg-type]
+    files.replace(file, buffer.getbuffer())

@@ -1,0 +1,100 @@
+"""A network's NTK on a few training samples, to follow it through training and across widths."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo import batches
+from zoo.comparison.contestants import Setup
+from zoo.kernels import Kernel, empirical_ntk
+
+_SAMPLES, _CLOUDS = 100, 32  # a cloud takes a backward pass of its own for each output
+_OUTPUTS = 16
+_TWIN_SAMPLES, _TWIN_ROWS = 32, 4096
+
+
+class Probe:
+    """The first training samples. Its kernels are means over at most 16 fixed outputs.
+
+    Raises:
+        ValueError: The samples have no such kernel.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        task, data = setup.task, setup.data
+        inputs: list[Any] = []
+        targets = []
+        for batch in data.loader(task.twin_samples(data.splits)):
+            x, y = task.twin_example(batch)
+            inputs, targets = [*inputs, x], [*targets, y]
+            most = _CLOUDS if batches.is_clouds(x) else _SAMPLES
+            if sum(map(batches.count, inputs)) >= most:
+                break
+        x, y = batches.join(inputs), batches.join_padded(targets, math.nan)
+        self._is_by_point = len(y) != batches.count(x)
+        if self._is_by_point and len(set(batches.cloud_sizes(x))) > 1:
+            raise ValueError("The clouds differ in size, and so in their number of outputs")
+        self._channels, y = y.shape[1], y.reshape(batches.count(x), -1)
+        self._outputs = y.shape[1]
+        order = torch.randperm(self._outputs, generator=torch.Generator().manual_seed(0))
+        self._picked = order[:_OUTPUTS].sort().values
+        self.x = batches.take(x, slice(most))
+        labels = y[:most].nan_to_num().double()
+        self._ideal = _centred(labels @ labels.T)
+
+    def ntk(self, model: nn.Module, samples: int | None = None) -> Tensor:
+        """In float64, on the CPU."""
+        device = next(model.parameters()).device
+        x = batches.map_tensors(lambda part: part.to(device), batches.take(self.x, slice(samples)))
+        if len(self._picked) < self._outputs:
+            model = _SomeOutputs(model, self._outputs, self._picked.to(device))
+        return empirical_ntk(model, x).double().cpu()
+
+    def movement(self, ntk: Tensor, initial: Tensor) -> dict[str, float]:
+        """The alignment is the cosine of the kernel and y y^T, both centred over the samples."""
+        return {
+            "drift": _distance(ntk, initial),
+            "rotation": max(1 - _cosine(_centred(ntk), _centred(initial)), 0.0),
+            "alignment": _cosine(_centred(ntk), self._ideal),
+        }
+
+    def twins_ntk(self, kernel: Kernel) -> Tensor | None:
+        """What `ntk` tends to, on as many samples as are affordable. None if that is under two."""
+        positions = self._outputs // self._channels
+        count = min(batches.count(self.x), _TWIN_SAMPLES, _TWIN_ROWS // positions)
+        if count < 2:
+            return None
+        ntk = kernel(batches.take(self.x, slice(count)), dtype=torch.float64).ntk
+        if isinstance(ntk, Tensor):
+            return ntk
+        places = self._picked // self._channels if self._is_by_point else self._picked % positions
+        by_place = ntk.dense().reshape(count, positions, count, positions).diagonal(dim1=1, dim2=3)
+        return by_place[..., places].mean(2)
+
+    def distance(self, model: nn.Module, twins_ntk: Tensor) -> float:
+        return _distance(self.ntk(model, len(twins_ntk)), twins_ntk)
+
+
+class _SomeOutputs(nn.Module):
+    def __init__(self, model: nn.Module, outputs: int, picked: Tensor) -> None:
+        super().__init__()
+        self.model, self.outputs, self.picked = model, outputs, picked
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        y = batches.call(self.model, args[0] if args else kwargs)
+        return y.reshape(-1, self.outputs)[:, self.picked]
+
+
+def _centred(kernel: Tensor) -> Tensor:
+    kernel = kernel - kernel.mean(0)
+    return kernel - kernel.mean(1, keepdim=True)
+
+
+def _cosine(left: Tensor, right: Tensor) -> float:
+    return (left * right).sum().item() / ((left.norm() * right.norm()).item() or 1.0)
+
+
+def _distance(kernel: Tensor, reference: Tensor) -> float:
+    return ((kernel - reference).norm() / reference.norm()).item()

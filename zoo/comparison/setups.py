@@ -1,0 +1,110 @@
+"""Builds a recipe's networks, each with its data."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sized
+from dataclasses import replace
+from typing import Any, cast
+
+from torch import nn
+
+from datamodules import DataModule
+from zoo.comparison.contestants import Setup
+from zoo.comparison.study import OptionError, Study
+from zoo.recipes import Recipe
+from zoo.training import ranks
+from zoo.training.assembly import assemble, build_data, seed
+from zoo.training.schema import Settings, class_of
+
+Model = nn.Module | Callable[..., nn.Module] | None
+"""In place of the recipe's: a module, or a function that builds one."""
+
+_CAPS = "max_train_samples", "max_test_samples", "max_points"
+
+
+class Setups:
+    """`model` and `data` stand in for the recipe's, and are left unchanged."""
+
+    def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
+        self.settings, self._model, self._data = Settings(recipe), model, data
+        has_own = self.settings.values.twin.network
+        self.twin_settings = Settings(recipe.for_twin()) if has_own else self.settings
+        self._widest = max(study.widths, default=None)
+        if isinstance(model, nn.Module):
+            if study.widths or study.seeds > 1:
+                raise OptionError(
+                    "A module has one width and one draw of weights. For widths or seeds, give a "
+                    "function that builds it: zoo.compare(lambda width: Net(width), ...)."
+                )
+        elif model is not None:
+            try:
+                inspect.signature(model).bind(*study.widths[:1])
+            except TypeError as error:
+                given = "one argument, a width" if study.widths else "no argument, without widths"
+                raise OptionError(f"The function is called with {given}: {error}") from None
+        elif study.widths and "width" not in self.twin_settings.values.model:
+            name = getattr(class_of(self.twin_settings.recipe, "model"), "__name__", "the model")
+            raise OptionError(f"--widths sets model.width, and {name} has no argument `width`")
+
+    def full(self) -> Setup:
+        return self._setup(self.settings, self._data)
+
+    def matched(self, full: Setup) -> Setup:
+        """The twin's own network and data: `full` itself, unless something differs."""
+        ours, theirs = self.settings.values, self.twin_settings.values
+        caps = {name: ours.twin[name] for name in _CAPS if ours.twin[name] is not None}
+        if not caps and ours == theirs:
+            return full
+        data = full.data if ours.data == theirs.data else self._data
+        like = self._setup(self.twin_settings, data, caps)
+        points = {getattr(setup.data, "max_points", None) for setup in (like, full)}
+        windows = len(cast(Sized, like.task.twin_samples(like.data.splits)))
+        if windows > (cap := caps.get("max_train_samples", windows)):  # a trajectory has several
+            caps["max_train_samples"] = max(cap * like.samples[0] // windows, 1)
+            like = self._setup(self.twin_settings, data, caps)
+        is_whole = like.samples == full.samples and len(points) == 1
+        return full if is_whole and ours == theirs else like
+
+    def width(self, setup: Setup) -> int | None:
+        return setup.settings.values.model.get("width") if self._model is None else self._widest
+
+    def varied(self, base: Setup, seed: int, width: int | None = None) -> Setup:
+        """Another network on the very same samples."""
+        changes: dict[str, Any] = {"seed_everything": seed}
+        if width and self._model is None:
+            changes["model.width"] = width
+        settings = Settings(base.settings.recipe.overridden(changes))
+        other = self._setup(settings, base.data, width=width)
+        return replace(other, data=base.data, data_changes=base.data_changes)
+
+    def _setup(
+        self,
+        settings: Settings,
+        data: DataModule | None,
+        caps: dict[str, int] | None = None,
+        width: int | None = None,
+    ) -> Setup:
+        return ranks.in_turn(lambda: self._build(settings, data, caps or {}, width or self._widest))
+
+    def _build(
+        self, settings: Settings, data: DataModule | None, caps: dict, width: int | None
+    ) -> Setup:
+        seed(settings.values)
+        values = settings.instantiated()
+        whole = data or build_data(settings.recipe, values)
+        data = whole.capped(**caps)
+        changes = {
+            name: value
+            for name, value in vars(data).items()
+            if name in values.data and value is not getattr(whole, name)
+        }
+        task, data = assemble(settings.recipe, values, self._new_model(width), data)
+        return Setup(settings, task, data, changes if self._data is None else None)
+
+    def _new_model(self, width: int | None) -> nn.Module | None:
+        if self._model is None or isinstance(self._model, nn.Module):
+            return copy.deepcopy(self._model)
+        model = self._model(width) if width else self._model()
+        if not isinstance(model, nn.Module):
+            raise OptionError(f"The function must give a torch.nn.Module, not {type(model)}")
+        return copy.deepcopy(model)  # it may share layers between its calls

@@ -1,0 +1,44 @@
+"""What a comparison measures beyond its table."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any
+
+MOST_SEEDS, MOST_WIDTHS = 1000, 100
+
+
+class OptionError(ValueError):
+    """An option does not apply to a recipe. It ends the command before anything is trained."""
+
+
+@dataclass
+class Study:
+    """The options of `zoo.compare` that have these names."""
+
+    explain: bool = False
+    widths: Any = ()
+    seeds: int = 1
+    iterations: int = 1000
+
+    def __post_init__(self) -> None:
+        self.seeds = _count("seeds is the number of seeds,", self.seeds, MOST_SEEDS)
+        self.iterations = _count("iterations is", self.iterations, 10**6)
+        if isinstance(self.widths, str) or not isinstance(self.widths, Iterable):
+            raise OptionError(f"widths must be a list, such as [64, 128], not {self.widths!r}")
+        self.widths = sorted({_count("A width is", width, 10**6) for width in self.widths})
+        if len(self.widths) > MOST_WIDTHS:
+            raise OptionError(f"Give at most {MOST_WIDTHS} widths, not {len(self.widths):,}")
+        if self.iterations != Study.iterations and not self.explain:
+            raise OptionError("--iterations limits the fits of --explain, so it needs that too")
+
+    def chosen(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
+        return {name: value for name, (value, usual) in values.items() if value and value != usual}
+
+
+def _count(what: str, value: Any, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise OptionError(f"{what} a whole number from 1 to {most:,}, not {value!r}")
+    return int(value)

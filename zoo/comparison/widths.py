@@ -1,0 +1,52 @@
+"""How far a network is from its twin, and whether two widths have the same twin."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from zoo import batches
+from zoo.comparison.contestants import Setup
+from zoo.comparison.predictions import tested
+from zoo.kernels import Kernel
+from zoo.report.results import Outcome
+from zoo.report.table import SHARES
+from zoo.tasks import OperatorRegression
+
+
+def prediction_distance(network: Outcome, twin: Outcome) -> float:
+    """On the test set: the share of classes that differ, or else the error if the twin were true.
+
+    Logits and a regression on one-hot targets have no common scale, so only classes are compared.
+    """
+    metric, gaps = network.row["metric"], []
+    for ours, theirs, batch in zip(
+        network.predictions, twin.predictions, tested(network.data), strict=False
+    ):
+        if metric in SHARES:
+            gaps.append(ours.argmax(1) != theirs.argmax(1))
+        elif metric == "relative_l2":
+            task = cast(OperatorRegression, network.task).cpu()
+            gaps.append(task.errors(ours, (batch[0], theirs, batch[2]))[0])
+        else:
+            squares = (ours - theirs).square()
+            gaps.append(squares.mean(1) if metric == "rmse" else squares.sum(1).sqrt())
+    mean = torch.cat(gaps).double().mean().item()
+    return mean**0.5 if metric == "rmse" else mean
+
+
+@torch.no_grad()
+def signature(kernel: Kernel, setup: Setup) -> Tensor:
+    """Both kernels on a few samples, without their scale, which a relative ridge ignores."""
+    batch = next(iter(setup.data.loader(setup.task.twin_samples(setup.data.splits))))
+    x = batches.take(setup.task.twin_example(batch)[0], slice(4))
+    images = []
+    for gram in kernel(x, dtype=torch.float64):
+        generator = torch.Generator().manual_seed(0)
+        image = gram @ torch.randn(gram.shape[1], 4, generator=generator, dtype=torch.float64)
+        images.append(image / image.norm())
+    return torch.stack(images)
+
+
+def is_same_twin(first: Tensor, second: Tensor) -> bool:
+    return bool((first - second).norm() < 1e-6)

@@ -1,0 +1,69 @@
+"""The tables as CSV and LaTeX."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from zoo.report.results import Results
+from zoo.report.table import Sheet, columns_of, sheets, shown_rows
+from zoo.training import files
+
+_LATEX = str.maketrans(
+    {
+        **{sign: rf"\{sign}" for sign in "&%$#_{}"},
+        **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ they would be its arguments
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
+
+
+def write_tables(results: Results, names: Sequence[str], folder: Path) -> None:
+    """`names` are those of the recipes' folders."""
+    rows = [{"recipe": s.recipe, **row} for s in results.sections for row in shown_rows(s)]
+    for name, table in {"results": rows, **results.studies}.items():
+        files.replace(folder / f"{name}.csv", as_csv(table))
+    for name, section in zip(names, results.sections, strict=True):
+        for sheet in sheets(section) if section.rows else ():
+            files.replace(folder / f"{name}-{sheet.name}.tex", as_latex(sheet))
+
+
+def as_csv(rows: Sequence[dict[str, Any]]) -> str:
+    columns = [name for name in columns_of(rows) if name != "baselines"]  # they have rows
+    lines = [columns, *([row.get(name) for name in columns] for row in rows)]
+    csv.writer(text := io.StringIO()).writerows(map(_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def as_latex(sheet: Sheet) -> str:
+    """A `tabular` for booktabs, to be `\\input` in a table of the user's own."""
+    header, *body = (" & ".join(map(_escaped, line)) + r" \\" for line in sheet.lines)
+    lines = [
+        f"% {' '.join(sheet.caption.split())}",
+        rf"\begin{{tabular}}{{l{'r' * (len(sheet.lines[0]) - 1)}}}",
+        *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return "[" + ", ".join(map(str, value)) + "]"
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"  # a spreadsheet would run it as a formula
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _escaped(text: str) -> str:
+    text = " ".join(text.split()).translate(_LATEX)
+    return re.sub(r"^-(?=\d)", "$-$", text)

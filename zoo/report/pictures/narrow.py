@@ -1,0 +1,54 @@
+"""Lays a figure out again for a phone, where a wide one's text would be too small to read."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+_INCHES = 4.2  # 9-point text is then 10.6 pixels high, on a screen of 390
+
+
+def fit_to_phone(figure: Figure) -> bool:
+    """Wraps each row of panels, unless the figure is narrow already. Says whether it has."""
+    width, height = figure.get_size_inches()
+    if width <= _INCHES:
+        return False
+    grid: list[Any] = [ax for ax in figure.axes if ax.get_subplotspec()]
+    rows, columns = grid[0].get_gridspec().get_geometry()
+    across = min(max(round(_INCHES / (width / columns)), 1), columns)
+    lines = -(-columns // across)
+    layout = figure.add_gridspec(rows * lines, across)
+    for ax in grid:
+        spec = ax.get_subplotspec()
+        line, place = divmod(spec.colspan.start, across)
+        ax.set_subplotspec(layout[spec.rowspan.start * lines + line, place])
+        _label(ax, grid, is_first=place == 0)
+    shrink = min(_INCHES / across / (width / columns), 1) if grid[0].get_aspect() != "auto" else 1
+    extra = _wrap_legends(figure)
+    figure.set_size_inches(_INCHES, height * lines * shrink + extra)
+    return True
+
+
+def _label(ax: Any, grid: list[Any], is_first: bool) -> None:
+    """A panel that has shared its neighbour's labels may have lost that neighbour."""
+    if not ax.axison:
+        return
+    for name in "xy" if is_first else "x":
+        axis, shared = getattr(ax, f"{name}axis"), getattr(ax, f"get_shared_{name}_axes")()
+        siblings = [getattr(other, f"{name}axis") for other in grid if shared.joined(ax, other)]
+        axis.set_label_text(max((a.get_label_text() for a in (axis, *siblings)), key=len))
+        axis.set_tick_params(**{"labelbottom" if name == "x" else "labelleft": True})
+        for ours, theirs in zip(
+            axis.get_ticklabels(), (siblings or [axis])[0].get_ticklabels(), strict=False
+        ):
+            ours.set_fontsize(theirs.get_fontsize())
+
+
+def _wrap_legends(figure: Figure) -> float:
+    """Gives the inches that they need beyond what they had."""
+    extra = 0.0
+    for legend in list(figure.legends):
+        handles, labels = legend.legend_handles, [text.get_text() for text in legend.get_texts()]
+        legend.remove()
+        figure.legend(handles, labels, loc="outside lower center", ncols=3, fontsize=8)
+        extra += 0.17 * len(labels) / 3
+    return extra
