@@ -66,7 +66,9 @@ class CIFAR10(Images):
             uncapped, train = copy.copy(self), self._source[0].train
             uncapped.max_train_samples = None
             rows = train[uncapped.hold_out(len(train))[0]]
-        return [Whitening(x, rows, self.zca)] if self.zca else super().standardisation(x, rows)
+        if self.zca:
+            return [Whitening.fitted(x, rows, self.zca)]
+        return super().standardisation(x, rows)
 
     def prepare_data(self) -> None:
         if self._source or self._find():

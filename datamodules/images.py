@@ -1,6 +1,9 @@
 """What image data sets share: pixels held as bytes, statistics by channel, and augmentation."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -8,9 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from datamodules.base import DataError, Description, Splits, require_counts
-from datamodules.in_memory import InMemory, Source, Standardise, Step
+from datamodules.in_memory import InMemory, Source, Standardise, Step, through, viewing
 from datamodules.points.clouds import as_batch
-from datamodules.points.pixels import pixels_as_points
+from datamodules.points.pixels import pixel_batch, pixels_as_points
+from datamodules.preparation import Preparation
+from datamodules.whitening import Whitening
 
 
 class Images(InMemory):
@@ -42,7 +47,20 @@ class Images(InMemory):
         grids = copy.copy(self)
         grids.max_points = None
         grids.serve("grid")
-        return pixels_as_points(grids.load(), self, self.max_points)
+        self._fitted = grids.fitted
+        return pixels_as_points(grids.splits, self, self.max_points)
+
+    def preparation(self) -> Preparation | None:
+        statistics: dict[str, Any]
+        match self.decoding() + self.fitted:
+            case [Brightness(white), Standardise(mean, std)]:
+                statistics = {"mean": mean, "std": std}
+            case [Brightness(white), Whitening(matrix, step)]:
+                statistics = {"matrix": matrix.int(), "step": step}
+            case _:  # a subclass has steps of its own, which are code
+                return None
+        shape = list(self._source[0].x.shape[1:])
+        return ImagePreparation(self.view, shape, white, statistics, self.max_points, self.seed)
 
     def collate(self, samples: Any) -> Any:
         return as_batch(samples) if self.view == "points" else super().collate(samples)
@@ -70,11 +88,38 @@ class Images(InMemory):
         return [Standardise(mean.float()[:, None, None], std.float()[:, None, None])]
 
 
+@dataclass(frozen=True, eq=False)
+class ImagePreparation(Preparation):
+    kind = "images"
+
+    view: str
+    shape: list[int]
+    """[channels, rows, columns]"""
+    white: int
+    statistics: dict[str, Any]
+    """The fields of a `Standardise`, or of a `Whitening`."""
+    max_points: int | None
+    seed: int
+
+    def batch(self, x: Tensor, model_transform: Callable | None) -> Any:
+        """From uint8 images of that shape, with levels from 0 to `white`."""
+        grids = through([Brightness(self.white), self._fitted, *viewing(self.view)], x)
+        if self.view != "points":
+            return (grids,)
+        return pixel_batch(grids, self.max_points, self.seed, model_transform)
+
+    @cached_property
+    def _fitted(self) -> Step:
+        if "matrix" in self.statistics:
+            return Whitening(self.statistics["matrix"].double(), self.statistics["step"])
+        return Standardise(**self.statistics)
+
+
+@dataclass(frozen=True)
 class Brightness:
     """Pixels as float32, from 0 for black to 1 for white."""
 
-    def __init__(self, white: int) -> None:
-        self.white = white
+    white: int
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.float().div_(self.white)

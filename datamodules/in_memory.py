@@ -52,10 +52,7 @@ class Samples(Dataset):
 
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
         rows = self.rows[indices]
-        x = self.x.index_select(0, rows)
-        for step in self.steps:
-            x = step(x)
-        return x, self.y[rows]
+        return through(self.steps, self.x.index_select(0, rows)), self.y[rows]
 
 
 @dataclass(frozen=True)
@@ -96,6 +93,7 @@ class InMemory(DataModule):
         super().__init__(**kwargs)
         # A list, so that capped copies share one reading, whichever of them comes first.
         self._source: list[Source] = []
+        self._fitted: list[Step] = []
 
     def read(self) -> Source:
         raise NotImplementedError
@@ -111,9 +109,11 @@ class InMemory(DataModule):
         """Steps fitted to the training `rows` of the inputs as they are held."""
         return []
 
-    def viewing(self) -> list[Step]:
-        """From the data's own shape to `self.view`."""
-        return [flatten] if self.view == "vector" else []
+    @property
+    def fitted(self) -> list[Step]:
+        """The `standardisation` that the splits use."""
+        _ = self.splits
+        return self._fitted
 
     def collate(self, samples: Any) -> Any:
         return samples
@@ -137,7 +137,8 @@ class InMemory(DataModule):
 
         first = self.decoding()
         random = self.augmentation() + each_sample(self.train_transform)
-        last = self.standardisation(source.x, train) + each_sample(self.transform) + self.viewing()
+        self._fitted = self.standardisation(source.x, train)
+        last = self._fitted + each_sample(self.transform) + viewing(self.view)
         y = source.y if source.class_names else source.y.to(self.target_dtype(source))
 
         def samples(rows: Tensor, steps: list[Step]) -> Samples:
@@ -188,6 +189,17 @@ def _warn_of_unseen_classes(source: Source, train: Tensor, test: Tensor) -> None
 
 def flatten(x: Tensor) -> Tensor:
     return x.reshape(len(x), -1)
+
+
+def viewing(view: str) -> list[Step]:
+    """From the data's own shape to the view."""
+    return [flatten] if view == "vector" else []
+
+
+def through(steps: Sequence[Step], x: Tensor) -> Tensor:
+    for step in steps:
+        x = step(x)
+    return x
 
 
 def each_sample(function: Callable | None) -> list[Step]:

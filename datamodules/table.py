@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,10 +18,18 @@ from datamodules.in_memory import (
     column_statistics,
     split_off_test,
 )
+from datamodules.preparation import Preparation
 from datamodules.tabular.columns import find_columns
-from datamodules.tabular.encoding import Labels, encode_feature, encode_target, find_decimal
-from datamodules.tabular.numbers import Decimal
-from datamodules.tabular.rows import find_name, read_text, read_workbook
+from datamodules.tabular.encoding import (
+    Labels,
+    encode_features,
+    encode_target,
+    find_decimal,
+    read_feature,
+)
+from datamodules.tabular.numbers import Decimal, check_decimal
+from datamodules.tabular.preparation import TablePreparation
+from datamodules.tabular.rows import check_separator, find_name, read_rows
 
 
 class Table(InMemory):
@@ -61,19 +68,15 @@ class Table(InMemory):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        separator = "\t" if separator == r"\t" else separator
-        if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-            raise DataError(f"separator must be one character, such as ';', not {separator!r}")
-        if decimal not in (None, ".", ","):
-            raise DataError(f"decimal must be '.' or ',', not {decimal!r}")
         self.path, self.task = path, check_task(task)
         self.test_fraction = check_test_fraction(test_fraction)
         # A name such as 2024 arrives from YAML as a number.
         self.target = None if target is None else str(target)
         self.sheet = None if sheet is None else str(sheet)
         self.ignore, self.categorical = _names(ignore), _names(categorical)
-        self.header, self.separator = header, separator
-        self.decimal, self.encoding = decimal, encoding
+        self.header, self.separator = header, check_separator(separator)
+        self.decimal, self.encoding = check_decimal(decimal), encoding
+        self._layout: dict[str, Any] = {}  # filled in place, as capped copies share one reading
 
     def read(self) -> Source:
         if self.path is None:
@@ -94,14 +97,15 @@ class Table(InMemory):
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
         return [Standardise(*column_statistics(x[rows]))]
 
+    def preparation(self) -> Preparation | None:
+        match self.decoding() + self.fitted:
+            case [Standardise(mean, std)]:
+                given: dict[str, Any] = {"separator": self.separator, "decimal": self.decimal}
+                return TablePreparation(**self._layout, mean=mean, std=std, **given)
+        return None  # a subclass has steps of its own, which are code
+
     def _read(self, path: Path) -> Source:
-        path.stat()
-        if path.suffix.lower() in (".xlsx", ".xlsm"):
-            rows, separator = read_workbook(path, self.sheet), None
-        elif path.suffix.lower() in (".xls", ".ods", ".numbers", ".parquet", ".json"):
-            raise DataError(f"{path.suffix} files are not read. Save the table as CSV or xlsx.")
-        else:
-            rows, separator = read_text(path, self.separator, self.encoding)
+        rows, separator = read_rows(path, self.separator, self.encoding, self.sheet)
         columns = find_columns(rows, self.header)
 
         def position(name: str) -> int:
@@ -118,11 +122,22 @@ class Table(InMemory):
         decimal = self.decimal or find_decimal(
             [columns[at] for at in used if at not in categorical], separator
         )
-        features = [
-            encode_feature(columns[at], decimal, at in categorical) for at in used if at != target
-        ]
+        features = {
+            columns[at].name: read_feature(columns[at], decimal, at in categorical)
+            for at in used
+            if at != target
+        }
         y = encode_target(columns[target], decimal, target in categorical, self.task)
-        x = torch.from_numpy(np.hstack(features))
+        x = torch.from_numpy(encode_features(list(features.values())))
+        self._layout.update(
+            columns=[column.name for column in columns],
+            named=columns[target].heading is not None,
+            target=columns[target].name,
+            features=[
+                {"name": name, "labels": list(values.names) if isinstance(values, Labels) else None}
+                for name, values in features.items()
+            ],
+        )
         return Source(
             x,
             torch.tensor(y.codes, dtype=torch.int64) if isinstance(y, Labels) else torch.tensor(y),

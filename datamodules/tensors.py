@@ -1,5 +1,6 @@
 """A user's own tensors, arrays or Datasets."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,42 @@ from datamodules.in_memory import (
     check_test_fraction,
     shuffled,
     split_off_test,
+    through,
+    viewing,
 )
+from datamodules.preparation import Preparation
 
 Data = tuple[Any, Any] | Dataset
 MAX_INFERRED_CLASSES = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class TensorPreparation(Preparation):
+    kind = "tensors"
+
+    view: str
+    shape: list[int]
+    """Of one sample."""
+    double: bool
+    """Whether the model was trained in float64."""
+
+    def samples(self, values: Any) -> Tensor:
+        """One sample or many, as [samples, *shape]."""
+        x = _as_tensor("the input", values).to(torch.float64 if self.double else torch.float32)
+        if list(x.shape) == self.shape:
+            x = x[None]
+        elif self.shape == [1] and x.ndim < 2:
+            x = x.reshape(-1, 1)
+        if list(x.shape[1:]) != self.shape:
+            raise DataError(
+                f"the input has the shape {list(x.shape)}, and the model takes one sample of the "
+                f"shape {self.shape}, or many along a first axis."
+            )
+        _require_finite("the input", x)
+        return x
+
+    def batch(self, x: Tensor) -> tuple[Tensor]:
+        return (through(viewing(self.view), x),)
 
 
 class Tensors(InMemory):
@@ -76,6 +109,11 @@ class Tensors(InMemory):
             train, test = split_off_test(len(rows["train"]), self.test_fraction, self.seed)
         return Source(x, y, train, test, mixed("val") if "val" in rows else None, class_names)
 
+    def preparation(self) -> Preparation:
+        _ = self.splits
+        x = self._source[0].x
+        return TensorPreparation(self.view, list(x.shape[1:]), x.dtype == torch.float64)
+
     def target_dtype(self, source: Source) -> torch.dtype:
         return source.x.dtype
 
@@ -126,19 +164,23 @@ def _read_pair(name: str, data: Any) -> tuple[Tensor, Tensor]:
     if not (isinstance(data[0], Tensor) and x.dtype == torch.float64):
         x = x.float()
     for axis, values in {"x": x, "y": y}.items():
-        if values.ndim == 0 or values.numel() == 0:
-            raise DataError(f"{name}'s {axis} has no samples: its shape is {list(values.shape)}")
-        if not (finite := values.isfinite().reshape(len(values), -1).all(dim=1)).all():
-            raise DataError(
-                f"{name}'s {axis} holds NaN or infinity, first in sample "
-                f"{int(finite.byte().argmin())}. Remove such samples or fill in their values."
-            )
+        _require_finite(f"{name}'s {axis}", values)
     if len(x) != len(y):
         raise DataError(
             f"{name} has {len(x)} inputs and {len(y)} targets. "
             "Put the samples along the first axis of both x and y."
         )
     return x[:, None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+
+
+def _require_finite(name: str, values: Tensor) -> None:
+    if values.ndim == 0 or values.numel() == 0:
+        raise DataError(f"{name} has no samples: its shape is {list(values.shape)}")
+    if not (finite := values.isfinite().reshape(len(values), -1).all(dim=1)).all():
+        raise DataError(
+            f"{name} holds NaN or infinity, first in sample "
+            f"{int(finite.byte().argmin())}. Remove such samples or fill in their values."
+        )
 
 
 def _as_tensor(name: str, values: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -69,6 +69,8 @@ class GeneratedMeshes(FunctionData):
             test sets `test_<nodes>`.
         max_points: Lower the mean number of nodes until no training sample has more than this.
     """
+
+    roles: ClassVar = {"inputs": ["f:np"], "parameters": ["c"]}
 
     def __init__(
         self,

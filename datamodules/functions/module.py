@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, cast
 
 from datamodules.base import DataModule, Description, Splits
+from datamodules.functions.preparation import FunctionPreparation, place_of, same_points
 from datamodules.functions.samples import Batch, Pairs
 from datamodules.functions.statistics import pair_statistics
 from datamodules.functions.views import in_view
@@ -14,6 +15,19 @@ class FunctionData(DataModule):
     """Serves batches `(x, y, y_weights)` in their own units, for a task to call `model(**x)`."""
 
     views = ("grid", "vector", "points")
+    roles: ClassVar[dict[str, list[str]]] = {"inputs": ["f:nx"]}
+    """What generated data calls its arrays, for a user's file to be predicted."""
+
+    def preparation(self) -> FunctionPreparation:
+        train = cast(Pairs, self.splits.train)
+        return FunctionPreparation(
+            self.view,
+            self.roles,
+            {role: [1] * len(specs) for role, specs in self.roles.items()},
+            place_of(train.points),
+            None if same_points(train.points, train.queries) else place_of(train.queries),
+            len(self.description.task_arguments["target_mean"]),
+        )
 
     def collate(self, samples: Any) -> Batch:
         return samples  # The data sets cut whole batches.

@@ -15,6 +15,7 @@ from datamodules.functions.files.checks import require_finite, require_same_plac
 from datamodules.functions.files.keys import Keys
 from datamodules.functions.files.reading import Options, PairFile
 from datamodules.functions.module import FunctionData
+from datamodules.functions.preparation import FunctionPreparation
 from datamodules.functions.quadrature import Domain, Spacing
 from datamodules.functions.samples import Pairs, Sampling
 from datamodules.functions.statistics import trajectory_statistics
@@ -138,6 +139,23 @@ class FunctionPairs(FunctionData):
         _ = self.splits
         return self._target_frames
 
+    def preparation(self) -> FunctionPreparation:
+        general, train = super().preparation(), self.splits.train
+        points, queries = self._grids
+        return replace(
+            general,
+            points=general.points | points,
+            queries=general.queries and general.queries | queries,
+            out_channels=general.out_channels // self.target_frames,
+            steps=train.steps if isinstance(train, Trajectories) else self.target_frames,
+            history=train.history if isinstance(train, Trajectories) else None,
+            time_step=self.time_step,
+            frames=list(self.options.frames),
+            equal_weights=self.options.equal_weights,
+            given_domain=self.options.domain is not None,
+            **self._layout,
+        )
+
     def locate(self, path: str | Path) -> Path:
         return Path(path).expanduser()
 
@@ -157,6 +175,8 @@ class FunctionPairs(FunctionData):
         stride = self.stride_for(source)
         whole = source.pairs(stride)
         self._target_frames = source.target_frames()
+        self._layout = source.layout() | {"stride": stride}
+        self._grids = source.grids(whole)
         pairs = replace(whole, samples=self.shuffled(source.count))  # Files are often sorted.
         tested = [(test, test.pairs(stride, like=whole)) for test in test_sources]
         if not tested:

@@ -53,15 +53,15 @@ def find_columns(rows: list[Row], header: bool | None) -> list[Column]:
     if len(body) < 2:
         raise DataError("it has fewer than two rows of data")
     if header:
-        _refuse_long_rows(body, top)
+        refuse_long_rows(body, top)
     _refuse_summary(body)
 
     lines = [row.line for row in body]
     columns = []
-    for at, cells in enumerate(_transpose(body, len(top.cells))):
+    for at, cells in enumerate(transpose(body, len(top.cells))):
         heading = None
         if header:
-            heading = " ".join(as_text(top.cells[at]).split()) if at < len(top.cells) else ""
+            heading = heading_of(top.cells[at]) if at < len(top.cells) else ""
         if heading or any(cell != "" for cell in cells):
             columns.append(Column(heading or f"column {at + 1}", cells, lines, heading))
     name, count = Counter(column.name for column in columns).most_common(1)[0]
@@ -70,7 +70,11 @@ def find_columns(rows: list[Row], header: bool | None) -> list[Column]:
     return columns
 
 
-def _transpose(rows: list[Row], width: int) -> list[Sequence[Cell]]:
+def heading_of(cell: Cell) -> str:
+    return " ".join(as_text(cell).split())
+
+
+def transpose(rows: list[Row], width: int) -> list[Sequence[Cell]]:
     columns: list = list(itertools.zip_longest(*(row.cells for row in rows), fillvalue=""))
     return columns + [("",) * len(rows)] * (width - len(columns))
 
@@ -96,7 +100,7 @@ def _skip_titles(rows: list[Row], width: int) -> int:
 def _votes(row: Row, below: list[Row]) -> tuple[int, int]:
     """How many cells of a row look like names, and how many like the values below them."""
     names = values = 0
-    for cell, cells in zip(row.cells, _transpose(below, len(row.cells)), strict=False):
+    for cell, cells in zip(row.cells, transpose(below, len(row.cells)), strict=False):
         known = [other for other in cells if not is_missing(other)]
         if is_missing(cell) or not known:
             continue
@@ -131,7 +135,7 @@ def _counts_up(row: Row) -> bool:
     return len(steps) == 1 and min(steps) > 0
 
 
-def _refuse_long_rows(body: list[Row], header: Row) -> None:
+def refuse_long_rows(body: list[Row], header: Row) -> None:
     for row in body:
         if any(cell != "" for cell in row.cells[len(header.cells) :]):
             raise DataError(

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,8 +32,13 @@ class Labels:
     codes: np.ndarray
 
 
-def find_decimal(columns: list[Column], separator: str | None) -> Decimal:
-    """The mark of the first number that can be read in one way only, such as 1,5 but not 1,500."""
+def find_decimal(
+    columns: list[Column], separator: str | None, usual: Decimal | None = None
+) -> Decimal:
+    """The mark of the first number that can be read in one way only, such as 1,5 but not 1,500.
+
+    `usual` settles a doubt.
+    """
     doubtful = None
     for column in columns:
         for cell in column.cells:
@@ -45,6 +51,8 @@ def find_decimal(columns: list[Column], separator: str | None) -> Decimal:
                 return "," if with_point is None else "."
             if doubtful is None and ("," in cell or separator == ";"):
                 doubtful = column.first(cell.__eq__)
+    if doubtful and usual:
+        return usual
     if doubtful:
         raise DataError(
             f"{doubtful}, whose mark may be for decimals or for thousands. "
@@ -53,8 +61,7 @@ def find_decimal(columns: list[Column], separator: str | None) -> Decimal:
     return "."
 
 
-def encode_feature(column: Column, decimal: Decimal, categorical: bool) -> np.ndarray:
-    """[n, 1] for numbers, and one-hot [n, categories] for text."""
+def read_feature(column: Column, decimal: Decimal, categorical: bool) -> np.ndarray | Labels:
     values = _labels(column) if categorical else _read(column, decimal)
     if not isinstance(values, Labels):
         if np.array_equal(np.sort(values) - values.min(), np.arange(max(len(values), 10))):
@@ -62,13 +69,23 @@ def encode_feature(column: Column, decimal: Decimal, categorical: bool) -> np.nd
                 f"Column {column.name!r} counts the rows. If it is no feature, {column.leave_out}.",
                 stacklevel=2,
             )
-        return values[:, None]
-    if len(values.names) * len(values.codes) > MAX_ONE_HOT_CELLS:
+    elif len(values.names) * len(values.codes) > MAX_ONE_HOT_CELLS:
         raise DataError(
             f"column {column.name!r} has {len(values.names):,} labels in {len(values.codes):,} "
             f"rows, too many for one-hot. Merge the rare ones, or {column.leave_out}."
         )
-    return (values.codes[:, None] == np.arange(len(values.names))).astype(np.float64)
+    return values
+
+
+def encode_features(features: Sequence[np.ndarray | Labels]) -> np.ndarray:
+    """Side by side: a column for numbers, and one-hot columns for labels."""
+    parts = [
+        values.codes[:, None] == np.arange(len(values.names))
+        if isinstance(values, Labels)
+        else values[:, None]
+        for values in features
+    ]
+    return np.hstack(parts, dtype=np.float64)
 
 
 def encode_target(
@@ -113,7 +130,7 @@ def _read(column: Column, decimal: Decimal) -> np.ndarray | Labels:
             f"{column.name} has no name in the header, as a saved index has none. "
             f"Name it, or {column.leave_out}."
         )
-    numbers = _numbers(column, decimal)
+    numbers = read_numbers(column, decimal)
     if numbers is not None:
         if (np.abs(numbers) > MAX_MAGNITUDE).any():
             where = column.first(lambda cell: abs(parse(cell, decimal) or 0) > MAX_MAGNITUDE)
@@ -162,7 +179,7 @@ def _read(column: Column, decimal: Decimal) -> np.ndarray | Labels:
     return labels
 
 
-def _numbers(column: Column, decimal: Decimal) -> np.ndarray | None:
+def read_numbers(column: Column, decimal: Decimal) -> np.ndarray | None:
     try:
         # Cells in Python's own spelling, as nearly all are, are converted in one call.
         if decimal == "." and _PLAIN.fullmatch("".join(column.cells)):  # type: ignore[arg-type]
@@ -173,17 +190,17 @@ def _numbers(column: Column, decimal: Decimal) -> np.ndarray | None:
     return None if None in numbers.values() else np.array([numbers[cell] for cell in column.cells])
 
 
-def _label(cell: Cell) -> str:
+def as_label(cell: Cell) -> str:
     """Texts that look alike are one label, however their accents and spaces are encoded."""
     return " ".join(unicodedata.normalize("NFKC", as_text(cell)).split())
 
 
 def _first_label(column: Column, name: str) -> str:
-    return column.first(lambda cell: _label(cell) == name)
+    return column.first(lambda cell: as_label(cell) == name)
 
 
 def _labels(column: Column) -> Labels:
-    texts = list(map(_label, column.cells))
+    texts = list(map(as_label, column.cells))
     names = sorted(set(texts), key=lambda name: (name.casefold(), name))
     codes = {name: code for code, name in enumerate(names)}
     return Labels(tuple(names), np.array([codes[text] for text in texts]))

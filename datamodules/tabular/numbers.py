@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from datamodules.base import DataError
 from datamodules.tabular.rows import Cell
 
 Decimal = Literal[".", ","]
@@ -21,6 +22,12 @@ _TO_PYTHON = {
     ".": str.maketrans("\u2212", "-", "," + _SPACES),
     ",": str.maketrans("\u2212,", "-.", "." + _SPACES),
 }
+
+
+def check_decimal(decimal: Decimal | None) -> Decimal | None:
+    if decimal not in (None, ".", ","):
+        raise DataError(f"decimal must be '.' or ',', not {decimal!r}")
+    return decimal
 
 
 def parse(cell: Cell, decimal: Decimal) -> float | None:

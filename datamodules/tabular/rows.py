@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 import statistics
+import unicodedata
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from datamodules.base import DataError
 Cell = str | float
 """Stripped text, or a number that a workbook stores as one."""
 
+SEPARATORS = "\t;|,"
 MAX_TEXT_BYTES = 200 * 10**6
 MAX_UNPACKED_BYTES = 1000 * 10**6
 SAMPLE_ROWS = 200
@@ -30,6 +32,25 @@ class Row(NamedTuple):
     @property
     def filled(self) -> int:
         return len(self.cells) - self.cells.count("")
+
+
+def read_rows(
+    path: Path, separator: str | None, encoding: str, sheet: str | None
+) -> tuple[list[Row], str | None]:
+    """The rows that are not empty, and a text file's separator."""
+    path.stat()
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        return read_workbook(path, sheet), None
+    if path.suffix.lower() in (".xls", ".ods", ".numbers", ".parquet", ".json"):
+        raise DataError(f"{path.suffix} files are not read. Save the table as CSV or xlsx.")
+    return read_text(path, separator, encoding)
+
+
+def check_separator(separator: str | None) -> str | None:
+    separator = "\t" if separator == r"\t" else separator
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise DataError(f"separator must be one character, such as ';', not {separator!r}")
+    return separator
 
 
 def read_text(path: Path, separator: str | None, encoding: str) -> tuple[list[Row], str]:
@@ -78,7 +99,7 @@ def _find_separator(text: str) -> str:
         below_title = widths[widths.index(usual) :]
         return True, below_title.count(usual) - len(below_title), len(below_title)
 
-    return max("\t;|,", key=evenness)
+    return max(SEPARATORS, key=evenness)
 
 
 def read_workbook(path: Path, sheet: str | None) -> list[Row]:
@@ -137,12 +158,12 @@ def _limit(size: int, limit: int) -> None:
         )
 
 
+def plain(name: str) -> str:
+    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
 def find_name(name: str, known: Sequence[str], kind: str) -> int:
     """The position of a name, forgiving case and spaces where that leaves no doubt."""
-
-    def plain(text: str) -> str:
-        return re.sub(r"[\s_]", "", text).casefold()
-
     if name in known:
         return known.index(name)
     plains = list(map(plain, known))

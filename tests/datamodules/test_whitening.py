@@ -17,7 +17,7 @@ def test_it_is_the_formula_and_the_same_in_any_batch():
     units /= units.norm(dim=1, keepdim=True)
     _, sizes, axes = torch.linalg.svd(units[rows] / 200**0.5, full_matrices=False)
     expected = units @ axes.T / (sizes**2 + 1e-4).sqrt() @ axes
-    whiten = Whitening(x, rows, 1e-4)
+    whiten = Whitening.fitted(x, rows, 1e-4)
     whole = whiten(x / 255)
     torch.testing.assert_close(whole.flatten(1), expected.float(), atol=3e-3, rtol=0)
     assert torch.equal(whole, torch.cat([whiten(part / 255) for part in x.split(7)]))

@@ -37,3 +37,22 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     add("--device", help="such as cpu or cuda:1 (default: a CUDA GPU if there is one)")
     add("--batch-size", type=int, metavar="N", help="samples that are predicted at once")
     add("--format", help="the outputs' format, as a suffix")
+
+    add = parser.add_argument_group("functions").add_argument
+    add("--resolution", metavar="N", help="the output's grid, such as 64 or 64x32")
+    add("--steps", type=int, metavar="N", help="the number of time steps")
+    add("--inputs", metavar="KEY[:AXES],...", help="the arrays to use, such as u or u:nxt")
+    add("--spacing", choices=("open", "closed", "centred"), help="of a grid without coordinates")
+
+    add = parser.add_argument_group("tables").add_argument
+    add("--header", type=_truth, metavar="true|false", help="whether the first row holds names")
+    add("--separator", metavar="CHARACTER", help="default: a tab, semicolon, bar or comma")
+    add("--decimal", metavar="MARK", help="default: the numbers decide")
+    add("--sheet", metavar="NAME", help="default: the only one that holds a table")
+    add("--encoding", metavar="NAME", help="default: utf-8")
+
+
+def _truth(word: str) -> bool:
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be true or false, not {word!r}")
+    return word.lower() == "true"

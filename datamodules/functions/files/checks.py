@@ -8,8 +8,9 @@ from torch import Tensor
 
 from datamodules.base import DataError
 from datamodules.functions.files.archive import Entry
+from datamodules.functions.files.coordinates import Side
 from datamodules.functions.files.reading import PairFile
-from datamodules.functions.samples import Pairs, batches, rows
+from datamodules.functions.samples import Pairs, Sampling, batches, rows
 
 
 def require_finite(file: PairFile, pairs: Pairs, samples: Tensor) -> None:
@@ -17,21 +18,31 @@ def require_finite(file: PairFile, pairs: Pairs, samples: Tensor) -> None:
     sides = [(file.points, pairs.points), (file.queries, pairs.queries)]
     for batch in batches(samples.sort().values, *pairs.inputs, pairs.targets):
         for side, sampling in sides[: 1 if file.queries is file.points else 2]:
-            if side.mask and sampling.mask is not None:
-                mask = rows(sampling.mask, batch)
-                require((mask == 0) | (mask == 1), batch, [side.mask], "is not all 0 or 1")
-            weights = sampling.nodes(batch).weights
-            named = [entry for entry in (side.weights, side.mask) if entry] or file.targets
-            fine = weights.isfinite() & (weights >= 0)
-            require(fine, batch, named, "has a negative, NaN or infinite weight")
-            require(weights.flatten(1).any(1, keepdim=True), batch, named, "leaves no point")
-        fault = "has NaN, or a value too large for float32,"
-        mend = " Fill it in, or leave the point out with mask."
+            require_weights(side, sampling, batch, file.targets)
         nodes, queries = pairs.points.nodes(batch), pairs.queries.nodes(batch)
         for entry, field in zip(file.inputs, pairs.inputs, strict=False):
-            require(nodes.restrict(rows(field, batch)).isfinite(), batch, [entry], fault, mend)
+            require_values(nodes.restrict(rows(field, batch)), batch, [entry])
         targets = pairs.targets[batch].flatten(1, 2 if file.timed else 1)
-        require(queries.restrict(targets).isfinite(), batch, file.targets, fault, mend)
+        require_values(queries.restrict(targets), batch, file.targets)
+
+
+def require_weights(
+    side: Side, sampling: Sampling, samples: Tensor, functions: Sequence[Entry]
+) -> None:
+    if side.mask and sampling.mask is not None:
+        mask = rows(sampling.mask, samples)
+        require((mask == 0) | (mask == 1), samples, [side.mask], "is not all 0 or 1")
+    weights = sampling.nodes(samples).weights
+    named = [entry for entry in (side.weights, side.mask) if entry] or functions
+    fine = weights.isfinite() & (weights >= 0)
+    require(fine, samples, named, "has a negative, NaN or infinite weight")
+    require(weights.flatten(1).any(1, keepdim=True), samples, named, "leaves no point")
+
+
+def require_values(values: Tensor, samples: Tensor, entries: Sequence[Entry]) -> None:
+    fault = "has NaN, or a value too large for float32,"
+    mend = " Fill it in, or leave the point out with mask."
+    require(values.isfinite(), samples, entries, fault, mend)
 
 
 def require(

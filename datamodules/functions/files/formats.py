@@ -1,4 +1,4 @@
-"""The numeric arrays of a .pt, .npz, .mat or .h5 file, left on disk where the format allows."""
+"""The numeric arrays of a .pt, .npz, .npy, .mat or .h5 file, left on disk where they can be."""
 
 import pickle
 import struct
@@ -58,6 +58,17 @@ def npz_arrays(path: Path) -> dict[str, Array]:
             elif dtype.kind in "biufc":
                 arrays[key] = content.array(key, shape)
     return arrays
+
+
+def npy_arrays(path: Path) -> dict[str, Array]:
+    return Deferred(partial(load_npy, path)).arrays()
+
+
+def load_npy(path: Path) -> Any:
+    with path.open("rb") as stream:
+        if npy_header(stream)[2].hasobject:
+            return unpickle(stream)
+    return np.load(path, mmap_mode="r")
 
 
 def npz_key(entry: zipfile.ZipInfo) -> str:
@@ -138,4 +149,5 @@ READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
     ".mat": matlab_arrays,
     ".h5": hdf5_arrays,
     ".hdf5": hdf5_arrays,
+    ".npy": npy_arrays,
 }

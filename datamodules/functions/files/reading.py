@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from datamodules.functions.files.archive import Archive, Entry
 from datamodules.functions.files.coordinates import Side, read_coordinates, shared_vector
 from datamodules.functions.files.fields import Stored, held
 from datamodules.functions.files.keys import Keys, Specs, infer_keys
+from datamodules.functions.preparation import Place, place_of
 from datamodules.functions.quadrature import Domain, Spacing, uniform_step
 from datamodules.functions.samples import Field, Pairs, Sampling
 from datamodules.functions.trajectories import Trajectories
@@ -131,7 +133,7 @@ class PairFile:
         ]
         targets = Stored(self.targets, stride, options.frames, scattered[1], self.timed)
         self.require_frames(targets)
-        inputs += map(self.parameter, self.entries(self.keys.parameters))
+        inputs += self.parameters()
         pairs = Pairs(inputs, targets, points, queries, torch.arange(self.count))
         if self.timed:
             pairs = Trajectories(
@@ -140,8 +142,8 @@ class PairFile:
         log.info("%s: %s; domain %s", self.archive.path, self.reading(), points.domain)
         return held(pairs, options.memory_gb * 1e9)
 
-    def reading(self) -> str:
-        """Every role, in the words of the options that would give it."""
+    def roles(self) -> dict[str, list[str]]:
+        """Each role that has arrays, with the functions' axes."""
         roles = vars(self.keys) | {
             role: [f"{entry.key}:{entry.axes}" for entry in entries]
             for role, entries in [
@@ -149,9 +151,39 @@ class PairFile:
                 ("trajectories" if self.timed else "targets", self.targets),
             ]
         }
+        return {role: list(specs) for role, specs in roles.items() if specs}
+
+    def layout(self) -> dict[str, Any]:
+        """What a `FunctionPreparation` keeps of the arrays."""
+        moving, frames = self.targets if self.timed else [], self.options.frames
+        channels = {
+            "trajectories": [axes.length(entry, "c") for entry in moving],
+            "inputs": [Stored([entry], frames=frames).shape[1] for entry in self.inputs],
+            "parameters": [rows.shape[1] for rows in self.parameters()],
+        }
+        return {
+            "keys": self.roles(),
+            "channels": {role: counts for role, counts in channels.items() if counts},
+            "unused": self.keys.unused(self.archive),
+        }
+
+    def grids(self, pairs: Pairs) -> list[Place]:
+        """For the points and for the queries, what a grid was before the stride."""
+        grids: list[Place] = []
+        for side, sampling in (self.points, pairs.points), (self.queries, pairs.queries):
+            if side.coordinates.scattered:
+                grids.append({})
+            else:
+                whole = place_of(side.grid(sampling.domain, self.spacing, stride=1))
+                grids.append({"shape": whole["shape"], "spacing": whole["spacing"]})
+        return grids
+
+    def reading(self) -> str:
+        """Every role, in the words of the options that would give it."""
+        roles = self.roles()
         if not self.keys.points:
             roles["spacing"] = [self.spacing or "open"]
-        return "; ".join(f"{role} {', '.join(specs)}" for role, specs in roles.items() if specs)
+        return "; ".join(f"{role} {', '.join(specs)}" for role, specs in roles.items())
 
     def require_frames(self, targets: Stored) -> None:
         entries = self.targets if self.timed else [*self.targets, *self.inputs]
@@ -165,15 +197,8 @@ class PairFile:
                 "Lower history or time_stride, or widen frames."
             )
 
-    def parameter(self, entry: Entry) -> Tensor:
-        values = torch.from_numpy(np.array(entry.read(), np.float32))
-        if values.numel() == 1 or (entry.array.is_vector and values.numel() == self.count):
-            values = values.reshape(-1, 1)
-        elif len(values) != self.count or len({m.shape for m in entry.array.members}) > 1:
-            raise entry.error(f"is not one row of parameters for each of {self.count} samples.")
-        if not values.isfinite().all():
-            raise entry.error("has NaN or infinite parameters.")
-        return values.flatten(1)
+    def parameters(self) -> list[Tensor]:
+        return [parameter_rows(entry, self.count) for entry in self.entries(self.keys.parameters)]
 
     def target_frames(self) -> int:
         """Several arrays lie side by side, so their channels are not in the order of time."""
@@ -194,6 +219,17 @@ class PairFile:
         if not step:
             raise entry.error("does not rise in even steps, which stepping in time needs.")
         return step
+
+
+def parameter_rows(entry: Entry, count: int) -> Tensor:
+    values = torch.from_numpy(np.array(entry.read(), np.float32))
+    if values.numel() == 1 or (entry.array.is_vector and values.numel() == count):
+        values = values.reshape(-1, 1)
+    elif len(values) != count or len({m.shape for m in entry.array.members}) > 1:
+        raise entry.error(f"is not one row of parameters for each of {count} samples.")
+    if not values.isfinite().all():
+        raise entry.error("has NaN or infinite parameters.")
+    return values.flatten(1)
 
 
 def may_locate(array: axes.Shape, shape: axes.Shape, count: int) -> bool:

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from zoo.pretrained.predicting import functions, images, points, tables, tensors  # noqa: F401
 from zoo.pretrained.predicting.handler import handler_for
 from zoo.pretrained.predicting.job import Job
 

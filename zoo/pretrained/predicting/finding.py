@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from datamodules.base import DataError
@@ -36,6 +37,34 @@ def files_in(
     if not (files := list(_walk(path, tuple(suffixes), passed_over))):
         raise DataError(f"the folder holds no file that ends in {', '.join(suffixes)}")
     return files
+
+
+def named_files(raw: object, suffixes: Sequence[str]) -> list[Path] | None:
+    """The files that a path or a list of paths stands for. None for data in memory."""
+    paths = raw if isinstance(raw, list | tuple) else [raw]
+    if not paths or not all(map(is_path, paths)):
+        return None
+    files = []
+    for path in paths:
+        with naming(path):
+            files += files_in(path, suffixes)
+    return files
+
+
+@contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Bad input within is put down to the file."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(about(file, error)) from error.__cause__
+
+
+def about(file: Path, error: Exception) -> str:
+    """The error's message, with the file's name in it once."""
+    message = (isinstance(error, OSError) and error.strerror) or str(error) or type(error).__name__
+    is_named = re.search(rf"(^|\s){re.escape(str(file))}[:\s]", message)
+    return message if is_named else f"{file}: {message}"
 
 
 def _walk(folder: Path, suffixes: tuple[str, ...], seen: set[Path]) -> Iterable[Path]:

@@ -46,6 +46,12 @@ def handler_for(
     model: "TrainedModel", options: dict[str, Any], spelt: Callable[[str], str] = str
 ) -> Handler:
     """`spelt` writes an option's name as the user does."""
+    if model.lost_transform:
+        raise ValueError(
+            f"The model was trained on inputs that went through the transform "
+            f"{model.lost_transform}, which it does not hold, so it cannot take raw input. "
+            "Give it batches from a datamodule with that transform: model.outputs(batch)."
+        )
     if model.preparation is None:
         raise ValueError(
             "The model does not know how its training data was prepared, so it cannot take raw "

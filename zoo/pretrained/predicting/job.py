@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from zoo.pretrained.predicting.finding import BESIDE_INPUT, absolute, files_in
+from zoo.pretrained.predicting.finding import BESIDE_INPUT, about, absolute, files_in
 
 
 class Job:
@@ -39,6 +40,7 @@ class Job:
         self._root = Path(os.path.commonpath([file.parent for file in found] or ["."]))
         self._stems = Counter(_key(file.with_suffix("")) for file in found)
         self._taken = {_key(file.resolve()) for file in found}
+        self._noted: set[str] = set()
         self._bar = tqdm(total=len(self.files), unit="file", disable=None, leave=False)
 
     @contextmanager
@@ -67,6 +69,16 @@ class Job:
     def progress(self, total: int, unit: str) -> tqdm:
         """A second bar for the work within one file: a context manager with `update(count)`."""
         return tqdm(total=total, unit=unit, unit_scale=True, disable=None, leave=False, delay=1)
+
+    def through(self, batches: Sequence[Any]) -> Iterator[Any]:
+        """One file's batches, with such a bar."""
+        return iter(tqdm(batches, unit="batch", disable=None, leave=False, delay=1))
+
+    def note(self, message: str) -> None:
+        """Tell the user once, however many files it holds for."""
+        if message not in self._noted:
+            self._noted.add(message)
+            tqdm.write(message, file=sys.stderr)
 
     def target(self, file: Path, suffix: str) -> Path:
         """Where the file's output goes. The folders that tell the inputs apart are kept."""
@@ -100,12 +112,6 @@ class Job:
 
     def close(self) -> None:
         self._bar.close()
-
-
-def about(file: Path, error: Exception) -> str:
-    """The error's message, with the file's name in it once."""
-    message = (isinstance(error, OSError) and error.strerror) or str(error) or type(error).__name__
-    return message if str(file) in message else f"{file}: {message}"
 
 
 def _key(path: Path) -> str:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
+from datamodules.base import DataError
 from datamodules.tabular.numbers import is_number
 
 if TYPE_CHECKING:
@@ -24,15 +26,14 @@ def as_frame(model: "TrainedModel", output: "Output") -> pd.DataFrame:
     Numbers: `predicted_<target>`, and a twin's `std_<target>`.
     """
     mean = output.mean.reshape(len(output.mean), -1)
-    if not mean.isfinite().all():
-        raise ValueError("the model gives NaN or infinity for it. Check the input's units.")
+    require_finite(mean)
     spread = {} if output.std is None else {"std": output.std.reshape(mean.shape).numpy()}
     columns: dict[str, Any] = {}
     if model.task.metric == "accuracy":
         names = model.class_names or tuple(map(str, range(mean.shape[1])))
         best = mean.argmax(1).numpy()
-        parts = {"score": mean.numpy()} if spread else {"probability": mean.softmax(1).numpy()}
-        parts |= spread
+        scores = mean if model.is_twin else mean.softmax(1)
+        parts = {"score" if model.is_twin else "probability": scores.numpy()} | spread
         columns["label"] = np.array(names, dtype=object)[best]
         columns |= {part: values[np.arange(len(best)), best] for part, values in parts.items()}
     else:
@@ -43,6 +44,11 @@ def as_frame(model: "TrainedModel", output: "Output") -> pd.DataFrame:
     for part, values in parts.items():
         columns |= {f"{part}_{name}": values[:, at] for at, name in enumerate(names)}
     return pd.DataFrame(columns)
+
+
+def require_finite(mean: Tensor) -> None:
+    if not mean.isfinite().all():
+        raise DataError("the model gives NaN or infinity for it. Check the input's units.")
 
 
 def write_csv(table: pd.DataFrame, path: Path, separator: str = ",", decimal: str = ".") -> None:

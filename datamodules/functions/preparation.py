@@ -1,0 +1,81 @@
+"""What a model of functions knows of its training data: its arrays' roles, and its points."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from datamodules.functions.quadrature import TOLERANCE, Domain, Interval, Spacing, even_axis
+from datamodules.functions.samples import Sampling
+from datamodules.preparation import Preparation
+
+Place = dict[str, Any]
+"""Where the training functions were known.
+
+domain: (low, high) for each axis.
+axes: A grid's axes, after the stride. None for scattered points.
+shape: A grid's shape, before the stride.
+spacing: How each axis lies in the domain. None if one is uneven.
+nodes: Scattered points that all samples share, as [points, dim]. Otherwise None.
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionPreparation(Preparation):
+    kind = "functions"
+
+    view: str
+    keys: dict[str, list[str]]
+    """The training file's arrays as "key:axes", by the roles that `FunctionPairs` names."""
+    channels: dict[str, list[int]]
+    """Of each array in the roles "trajectories", "inputs" and "parameters"."""
+    points: Place
+    queries: Place | None
+    """None if the targets were known at the inputs' points."""
+    out_channels: int
+    """Of one frame."""
+    steps: int = 1
+    """The frames of a target."""
+    history: int | None = None
+    """The frames that a stepper sees at once. None for any other model."""
+    time_step: float | None = None
+    frames: list[int | None] = field(default_factory=lambda: [None, None, 1])
+    stride: int = 1
+    equal_weights: bool = False
+    given_domain: bool = True
+    """False if the domain is only the box around the training points."""
+    unused: list[str] = field(default_factory=list)
+    """The training file's other arrays."""
+
+
+def place_of(sampling: Sampling) -> Place:
+    place: Place = dict.fromkeys(("axes", "shape", "spacing", "nodes"))
+    place["domain"] = [list(interval) for interval in sampling.domain]
+    if isinstance(points := sampling.points, tuple):
+        place["axes"], place["shape"] = [axis.clone() for axis in points], list(map(len, points))
+        place["spacing"] = spacing_of(points, sampling.domain)
+    elif points.shape[0] == 1:
+        place["nodes"] = points[torch.tensor([0])][0].T.contiguous()
+    return place
+
+
+def spacing_of(axes: Sequence[Tensor], domain: Domain) -> list[Spacing] | None:
+    def fits(axis: Tensor, interval: Interval, spacing: Spacing) -> bool:
+        slack = TOLERANCE * (interval[1] - interval[0]) / len(axis)
+        return bool((even_axis(len(axis), interval, spacing) - axis).abs().max() <= slack)
+
+    found = [
+        [spacing for spacing in get_args(Spacing) if fits(axis, interval, spacing)]
+        for axis, interval in zip(axes, domain, strict=True)
+    ]
+    return [spacings[0] for spacings in found] if all(found) else None
+
+
+def same_points(ours: Sampling, theirs: Sampling) -> bool:
+    if ours.points is theirs.points:
+        return True
+    if not (isinstance(ours.points, tuple) and isinstance(theirs.points, tuple)):
+        return False
+    return ours.domain == theirs.domain and all(map(torch.equal, ours.points, theirs.points))

@@ -1,0 +1,121 @@
+"""A new table's columns, and which of them are a trained model's features."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datamodules.base import DataError
+from datamodules.tabular.columns import Column, heading_of, refuse_long_rows, transpose
+from datamodules.tabular.numbers import is_number
+from datamodules.tabular.preparation import TablePreparation
+from datamodules.tabular.rows import SAMPLE_ROWS, Cell, Row, plain
+
+
+@dataclass(frozen=True)
+class Matched:
+    columns: list[Column]
+    """All that are not empty, in the table's order."""
+    features: list[Column]
+    """In the model's order."""
+
+
+def match_rows(rows: list[Row], trained: TablePreparation, header: bool | None) -> Matched:
+    """By name if training had names, and otherwise by position."""
+    if not rows:
+        raise DataError("it is empty")
+    names = [feature["name"] for feature in trained.features]
+    if trained.named and header is not False:
+        wanted = set(map(plain, names))
+        known = [len(wanted & {plain(heading_of(c)) for c in r.cells}) for r in rows[:SAMPLE_ROWS]]
+        if not any(known):
+            raise DataError(
+                f"no line names any of the model's columns: {_listed(names)}. If the table has no "
+                "header and the training table's order, pass --header false."
+            )
+        start = known.index(max(known))
+        return by_name(_columns(rows[start], rows[start + 1 :]), trained)
+
+    def is_title(row: Row) -> bool:
+        return row.filled < max(len(names), 2) and not any(map(is_number, row.cells))
+
+    start = next((at for at, row in enumerate(rows) if not is_title(row)), 0)
+    if header is None:  # no sample is without a number, if some features are numbers
+        has_numbers = any(feature["labels"] is None for feature in trained.features)
+        header = has_numbers and not any(map(is_number, rows[start].cells))
+    top = rows[start] if header else None
+    return by_position(_columns(top, rows[start + header :]), trained)
+
+
+def by_name(columns: list[Column], trained: TablePreparation) -> Matched:
+    features, missing = [], []
+    names = [feature["name"] for feature in trained.features]
+    for name in names:
+        others = set(trained.columns) - {name}
+        alike = [c for c in columns if plain(c.name) == plain(name) and c.name not in others]
+        found = [column for column in alike if column.name == name] or alike
+        if len(found) > 1:
+            raise DataError(f"{len(found)} columns are called {name!r}. Rename all but one.")
+        features += found
+        missing += [] if found else [name]
+    if missing:
+        spare = [c.name for c in columns if c not in features and c.name not in trained.columns]
+        nearest = difflib.get_close_matches(missing[0], spare, n=1)
+        mend = f" Is {nearest[0]!r} meant for {missing[0]!r}? If so, rename it." if nearest else ""
+        raise DataError(f"it lacks the column{'s' * (len(missing) > 1)} {_listed(missing)}.{mend}")
+    return Matched(columns, features)
+
+
+def by_position(columns: list[Column], trained: TablePreparation) -> Matched:
+    """As in the training table, or without its target, or with nothing but the features."""
+    names = [feature["name"] for feature in trained.features]
+    layouts = [trained.columns, [name for name in trained.columns if name != trained.target], names]
+    layout = next((layout for layout in layouts if len(layout) == len(columns)), None)
+    if layout is None:
+        raise DataError(
+            f"it has {len(columns)} columns. Without names, the model takes its {len(names)} "
+            f"features, or the {len(trained.columns)} columns of its training table, in that order."
+        )
+    columns = [
+        Column(column.heading or name, column.cells, column.lines, column.heading or name)
+        for column, name in zip(columns, layout, strict=True)
+    ]
+    return Matched(columns, [columns[layout.index(name)] for name in names])
+
+
+def columns_of(frame: Any) -> list[Column]:
+    """A DataFrame's, with its rows' positions for lines."""
+
+    def cells(column: Any) -> list[Cell]:
+        return [
+            ""
+            if is_missing
+            else float(value)
+            if type(value) in (int, float)
+            else str(value).strip()
+            for value, is_missing in zip(column.tolist(), column.isna().tolist(), strict=True)
+        ]
+
+    names = [heading_of(str(name)) for name in frame.columns]
+    return [
+        Column(name, cells(column), range(len(frame)), name)
+        for name, (_, column) in zip(names, frame.items(), strict=True)
+    ]
+
+
+def _columns(top: Row | None, body: list[Row]) -> list[Column]:
+    if not body:
+        raise DataError("it has no rows of data")
+    if top:
+        refuse_long_rows(body, top)
+    headings = list(map(heading_of, top.cells)) if top else []
+    lines, columns = [row.line for row in body], []
+    for at, cells in enumerate(transpose(body, len(headings))):
+        heading = headings[at] if at < len(headings) else ""
+        if heading or any(cell != "" for cell in cells):
+            columns.append(Column(heading or f"column {at + 1}", cells, lines, heading))
+    return columns
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)

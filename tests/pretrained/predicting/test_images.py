@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.special import softmax
+
+from datamodules import CIFAR10, DataError, Digits
+from datamodules.image_files import as_levels, open_image
+from datamodules.in_memory import Source
+from tests.pretrained.predicting.models import read_csv, run, saved, served
+from zoo.cli import main
+from zoo.models import MLP, PCCN, ConvNet
+
+RGB = [3, 8, 8]
+
+
+def picture(seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+
+
+class Small(CIFAR10):
+    def prepare_data(self):
+        pass
+
+    def read(self):
+        x = torch.from_numpy(np.stack([picture(seed) for seed in range(30)])).permute(0, 3, 1, 2)
+        rows = torch.arange(30)
+        return Source(x, rows % 3, rows[5:], rows[:5], class_names=("=cat", "dog", "-1"))
+
+
+def probabilities(table):
+    return table.filter(like="probability_").to_numpy()
+
+
+@pytest.mark.parametrize(
+    ("network", "options", "arguments"),
+    [
+        (ConvNet, {}, {"width": 4}),
+        (MLP, {"zca": 1e-3}, {"width": 8}),
+        (PCCN, {}, {"width": 4, "points": [16, 4], "k": 4, "pooled_levels": 1}),
+    ],
+)
+def test_files_give_what_the_datamodule_gives(tmp_path, network, options, arguments):
+    data = Small(**options)
+    model = saved(network, data, tmp_path, **arguments)
+    for seed in range(5):
+        Image.fromarray(picture(seed)).save(tmp_path / f"{seed * 5}.png")
+    assert not run(model, tmp_path, out=tmp_path / "out", batch_size=2)
+    table, expected = read_csv(tmp_path / "out/predictions.csv"), softmax(served(model, data)[0], 1)
+    np.testing.assert_allclose(probabilities(table), expected, atol=1e-6)
+    assert np.ptp(expected, axis=0).max() > 1e-4
+    assert list(table.file) == [str(tmp_path / f"{seed * 5}.png") for seed in range(5)]
+    assert list(table.label.astype(str)) == [["'=cat", "dog", "-1"][i] for i in expected.argmax(1)]
+
+
+def test_a_twin_of_digits_gives_scores_and_deviations_from_any_input(tmp_path):
+    data = Digits(max_train_samples=30, max_test_samples=4)
+    model = saved(MLP, data, tmp_path, twin=True, width=64)
+    test = data.splits.tests["test"]
+    levels = test.x[test.rows][:, 0].numpy()
+    images = [Image.fromarray((image * (255 / 16)).round().astype(np.uint8)) for image in levels]
+    mean, std = served(model, data)
+    for raw in levels, levels.astype(float), torch.tensor(levels[:, None] / 16), images:
+        table = model.predict(raw)
+        np.testing.assert_allclose(table.filter(like="score_"), mean, atol=1e-5)
+        np.testing.assert_allclose(table.filter(like="std_"), std, atol=1e-5)
+    assert list(table.columns[:3]) == ["label", "score", "std"]
+    with pytest.raises(DataError, match=r"Reshape them to \[4, 1, 8, 8\]"):
+        model.predict(levels.reshape(4, 64))
+
+
+def test_every_mode_and_orientation_gives_the_same_pixels(tmp_path):
+    def levels(image, name, **options):
+        image.save(tmp_path / name, **options)
+        return as_levels(open_image(tmp_path / name), RGB, 255)[0].permute(1, 2, 0).numpy()
+
+    colour, grey = Image.fromarray(picture()), picture()[..., 0]
+    turned, exif = colour.transpose(Image.Transpose.ROTATE_90), Image.Exif()
+    exif[0x0112] = 6
+    palette = colour.quantize(64)
+    for image, name, options in [
+        (colour.convert("RGBA"), "a.png", {}),
+        (colour.convert("CMYK"), "a.tif", {}),
+        (turned, "b.png", {"exif": exif}),
+        (turned, "b.tif", {"exif": exif}),
+        (turned, "b.webp", {"exif": exif, "lossless": True}),
+    ]:
+        np.testing.assert_array_equal(levels(image, name, **options), picture(), name)
+    np.testing.assert_array_equal(levels(palette, "c.gif"), palette.convert("RGB"))
+    for image, name in [
+        (Image.fromarray(grey), "d.png"),
+        (Image.fromarray(grey).convert("LA"), "e.png"),
+        (Image.fromarray(grey.astype(np.uint16) * 257), "f.png"),
+        (Image.fromarray(grey.astype(np.uint16) * 257), "f.pgm"),
+        (Image.fromarray(grey.astype(np.float32) / 255), "g.tif"),
+    ]:
+        np.testing.assert_array_equal(levels(image, name), np.dstack([grey] * 3), name)
+    assert (levels(Image.new("RGBA", (5, 9), (0, 0, 0, 0)), "clear.png") == 255).all()
+
+    ramp = np.broadcast_to(np.linspace(0, 255, 240), (100, 240)).astype(np.uint8)
+    small = levels(Image.fromarray(ramp), "wide.jpg", quality=95)
+    np.testing.assert_allclose(small[3, :, 0], ramp[0].reshape(8, 30).mean(1), atol=3)
+
+
+def test_arrays_have_their_channels_first_or_last():
+    expected = torch.from_numpy(picture()).permute(2, 0, 1)[None]
+    for array in picture(), picture()[None] / 255, expected, expected[0] / 255:
+        assert torch.equal(as_levels(array, RGB, 255), expected)
+    with pytest.raises(DataError, match="not standardised"):
+        as_levels(picture() / 128 - 1, RGB, 255)
+
+
+@pytest.mark.usefixtures("in_scratch")
+def test_the_command_reports_bad_files_and_predicts_the_rest(tmp_path, capsys):
+    saved(MLP, Small(), tmp_path, width=8)
+    image = Image.fromarray(picture())
+    image.save("=1+1.png")
+    image.save("pages.tif", save_all=True, append_images=[image])
+    image.save("drawing.png", format="EPS")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "=1+1.png").read_bytes()[:120])
+    (tmp_path / "empty").mkdir()
+    assert main(["predict", "model.safetensors", ".", "gone.png", "empty", "--out", "out"]) == 1
+    out, errors = capsys.readouterr()
+    for message in [
+        "cut.png: it is cut off",
+        "pages.tif: it holds several frames",
+        "drawing.png: it is not an image",
+        "gone.png: there is no such file",
+        "empty: the folder holds no file",
+    ]:
+        assert message in errors
+    assert "Predicted 1 file into out/predictions.csv; 5 failed." in out
+    assert list(read_csv("out/predictions.csv").file) == ["'=1+1.png"]
+
+    assert main(["predict", "model.safetensors", "=1+1.png"]) == 0
+    assert main(["predict", "model.safetensors", "=1+1.png", "--steps", "3"]) == 1
+    assert "--steps does not apply to a model of images" in capsys.readouterr().err
+
+
+def test_a_model_whose_inputs_were_transformed_refuses_raw_ones(tmp_path):
+    with pytest.warns(UserWarning, match="transform"):
+        model = saved(MLP, Small(transform=torch.tanh), tmp_path, width=8)
+    with pytest.raises(ValueError, match=r"went through the transform .*tanh"):
+        model.predict(picture())

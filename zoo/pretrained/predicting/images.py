@@ -1,0 +1,37 @@
+"""Images of any size and mode."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from datamodules.base import DataError
+from datamodules.image_files import SUFFIXES, as_levels, open_image
+from datamodules.images import ImagePreparation
+from zoo.pretrained.predicting.finding import is_path, naming
+from zoo.pretrained.predicting.samples import OneTable
+
+
+class Images(OneTable):
+    takes = ImagePreparation
+    inputs = "images"
+    suffixes = SUFFIXES
+
+    def read(self, file: Path) -> Tensor:
+        return self.samples(open_image(file))
+
+    def samples(self, raw: Any) -> Tensor:
+        if is_path(raw):
+            with naming(Path(raw)):
+                return self.read(Path(raw).expanduser())
+        if isinstance(raw, list | tuple):
+            if not raw:
+                raise DataError("The list holds no images")
+            if not isinstance(raw[0], list | tuple | int | float):  # else it is one array
+                return torch.cat([self.samples(item) for item in raw])
+        return as_levels(raw, self.preparation.shape, self.preparation.white)
+
+    def batch(self, x: Tensor) -> Any:
+        transform = getattr(self.model.model, "transform", None)
+        return self.preparation.batch(x, transform if callable(transform) else None)
