@@ -25,6 +25,7 @@ from zoo.comparison.twin import prepare_twin, solve_twin
 from zoo.comparison.widths import is_same_twin, prediction_distance, signature
 from zoo.errors import NoTwinError
 from zoo.inference.regressor import Kind
+from zoo.pretrained.tuning import with_source
 from zoo.recipes import Recipe
 from zoo.report.folder import PAPER
 from zoo.report.pictures import draw
@@ -69,7 +70,7 @@ class Experiment:
     """`model` and `data` stand in for the recipe's, and are left unchanged."""
 
     def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
-        self._setups, self._study = Setups(recipe, study, model, data), study
+        self._setups, self._study = Setups(with_source(recipe), study, model, data), study
         self.settings, self.twin_settings = self._setups.settings, self._setups.twin_settings
         self._has_objects = model is not None or data is not None
         self._plan: _Plan | None = None
@@ -306,6 +307,11 @@ class Experiment:
             yield (
                 "A twin's cost grows with the square of the samples, so it is capped at "
                 "{:,} training and {:,} test samples.".format(*like.samples)
+            )
+        if source := self.settings.values.pretrained:
+            yield (
+                f"The network is fine-tuned from {source}. Its twin knows nothing of that "
+                "pretraining, and neither does the matched network: both start from scratch."
             )
         if points := self.settings.values.twin.max_points:
             yield f"The twin sees at most {points:,} points of a sample."

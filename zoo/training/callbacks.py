@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from datamodules.dealing import is_filler
 from zoo.training import ranks
 
-_KEPT_NUMBERS = 2**25
+_KEPT_NUMBERS = 2**28
 
 
 class Curves(Callback):
@@ -40,7 +40,7 @@ class Curves(Callback):
 
 
 class Predictions(Callback):
-    """The predictions for one of the test loaders: its first batches, as many as are small."""
+    """The predictions for one of the test loaders: all its batches, up to a gigabyte."""
 
     def __init__(self, loader: int) -> None:
         self.loader, self.numbers = loader, 0

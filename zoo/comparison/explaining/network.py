@@ -1,6 +1,7 @@
 """A network as a function of one vector of weights, with products by its Jacobian J."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -63,7 +64,13 @@ class Network:
 
     def pushed(self, weights: Tensor, direction: Tensor) -> Predictor:
         """J direction."""
-        return lambda x: torch.func.jvp(lambda w: self(w, x), (weights,), (direction,))[1]
+
+        def push(x: Any) -> Tensor:
+            # torch's forward mode calls the deprecated torch.jit.script itself.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                return torch.func.jvp(lambda w: self(w, x), (weights,), (direction,))[1]
+
+        return push
 
     def pulled(self, weights: Tensor, examples: Examples, vector: Tensor) -> Tensor:
         """J^T vector."""
