@@ -78,11 +78,12 @@ class OperatorRegression(Task):
                 raise ValueError(f"{side}_std must be above 0, not {std}")
             self.register_buffer(f"{side}_mean", mean_)
             self.register_buffer(f"{side}_std", std_)
-        self._view = view_for(model, view)
+        self._view, self._layout = view_for(model, view), view
         self._loss_takes_weights = _takes_weights(self.loss)
 
     def arguments(self) -> dict[str, Any]:
-        return {"history": self.history, "increments": self.increments} | super().arguments()
+        own = {"history": self.history, "increments": self.increments, "view": self._layout}
+        return own | super().arguments()
 
     def forward(
         self,
