@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -13,8 +14,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     from zoo.pretrained.loading import load_trained
     from zoo.pretrained.predicting import write_predictions
+    from zoo.pretrained.twin import Twin
 
     model = load_trained(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if options.pop("mean_only") and isinstance(model.model, Twin):
+        model.model.has_std = False
     given = {name: value for name, value in options.items() if value is not None}
     job = write_predictions(model, paths, out.expanduser(), **given)
     summary = f"Predicted {len(job.predicted):,} file{'s' * (len(job.predicted) != 1)}"
@@ -35,6 +39,7 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="FILE", help="files, or folders to search")
     add("--out", type=Path, default="predictions", metavar="DIR", help="default: predictions")
     add("--device", help="such as cpu or cuda:1 (default: a CUDA GPU if there is one)")
+    add("--mean-only", action="store_true", help="leave out a twin's deviation, which takes longer")
     add("--batch-size", type=int, metavar="N", help="samples that are predicted at once")
     add("--format", help="the outputs' format, as a suffix")
 
@@ -43,6 +48,18 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="the number of time steps")
     add("--inputs", metavar="KEY[:AXES],...", help="the arrays to use, such as u or u:nxt")
     add("--spacing", choices=("open", "closed", "centred"), help="of a grid without coordinates")
+
+    add = parser.add_argument_group("points").add_argument
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add("--up", choices=("x", "y", "z"), help="the axis that points up in the files")
+    add("--scale", type=float, metavar="FACTOR", help="from the files' unit to the model's")
+    add("--sensor", metavar="X,Y,Z", help="where the sensor stood, if not at the origin")
+    add("--columns", metavar="NAME,...", help="of text, .npy and .bin files, such as x,y,z,ring")
+    add("--features", metavar="NAME=FIELD[/N],...", help="such as remission=intensity/255")
+    add("--classify", **switch, help="also write the classification field of LAS files")
+    add("--per-class", **switch, help="also write each class's probability at each point")
+    add("--tile-points", type=int, metavar="N", help="a larger scan is cut into tiles")
+    add("--overlap", type=float, metavar="SHARE", help="points around a tile (default: 0.5)")
 
     add = parser.add_argument_group("tables").add_argument
     add("--header", type=_truth, metavar="true|false", help="whether the first row holds names")

@@ -34,13 +34,13 @@ class Attributes:
         self.names, self.doubts = list(names), doubts
         if isinstance(features, str):
             features = dict(part.partition("=")[::2] for part in features.split(","))
-        own = {name.lower(): name for name in names}
+        own = {name.lower(): name for name in names if name.lower() not in ("x", "y", "z")}
         self.chosen: dict[str, Choice] = {}
         for name, value in (features or {}).items():
             if name.strip().lower() not in own:
                 raise ValueError(
                     f"The model reads no feature {name!r} from a file. "
-                    f"It reads: {', '.join(names) or 'none'}."
+                    f"It reads: {', '.join(own.values()) or 'none'}."
                 )
             self.chosen[own[name.strip().lower()]] = _choice(name, str(value))
 

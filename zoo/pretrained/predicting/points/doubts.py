@@ -54,7 +54,7 @@ class Doubts:
         """`usual` is the training mean and deviation, and `limit` a shift in those deviations."""
         mean, std = values.mean(dtype=float), values.std(dtype=float)
         shift, width = abs(mean - usual[0]) / usual[1], std / usual[1]
-        if shift > limit or width > 10 or (width < 1 / 30 and shift > 0.5):
+        if shift > limit or width > 10 or (width < 0.1 and shift > 0.5):
             mend = f"If it has another scale, give a divisor: --features {name}=FIELD/255."
             if name in ("height", "range"):
                 mend = "Check --up, --scale and --sensor."

@@ -76,6 +76,8 @@ class Segmentation(Handler):
     def predict(self, raw: Any) -> pd.DataFrame:
         if hasattr(raw, "to_data_list"):
             return pd.concat(map(self.predict, raw.to_data_list()), ignore_index=True)
+        if isinstance(raw, list | tuple) and not (raw and isinstance(raw[0], list | tuple)):
+            raise DataError("predict takes one scan. Call it for each, or run `zoo predict`.")
         return self._table(self.open(raw, "The scan"), None)
 
     def write(self, job: Job) -> None:
