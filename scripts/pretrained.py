@@ -32,8 +32,8 @@ INTRODUCTION = """\
 <!-- Written by `python scripts/pretrained.py cards`, from the files in zoo/pretrained/weights. -->
 
 `zoo list` prints this table, and `zoo list NAME` a card. Each score is from one run of
-`zoo compare NAME`, on the test set, and ± is its standard error over the test samples. A twin is to be
-compared with its *matched* network, which has the twin's architecture and samples.
+`zoo compare NAME`, on the test set, and ± is its standard error over the test samples.
+Compare a twin with its *matched* network, which has the twin's architecture and samples.
 [Pretrained models](pretrained.md) tells how to load them."""
 
 

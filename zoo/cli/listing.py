@@ -6,8 +6,8 @@ from zoo.pretrained import cards, catalog
 from zoo.recipes import load_recipe, shipped_recipes
 
 _KEY = """\
-A twin is to be compared with its matched network, which has the same samples. Scores on reduced data
-are not comparable with papers. `zoo list NAME` shows a model's card, with its data and its terms."""
+Compare a twin with its matched network, which has the same samples. Scores on reduced data are
+not comparable with papers. `zoo list NAME` shows a model's card, with its data and its terms."""
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo import batches
-from zoo.inference.regressor import KernelRegressor, Kind
+from zoo.inference.regressor import KernelRegressor, Kind, if_small
 from zoo.inference.ridge import Solution, solve
 from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solver import Solver
@@ -64,6 +64,7 @@ class TwinPredictor:
         pairs = [(other, self.support) for other in inputs[1:]]
         grams = self.solver.matrices(self.kernel, x, self.support, pairs, store, leave_one_out)
         self._has_target = ~y.isnan().any(1).cpu()
+        self._grams = None if self.solver.is_approximate else if_small(grams[0])
         self.reused = 0.0 if store is None else store._reused
 
         def solved() -> tuple[dict[str, Solution], list[dict[str, Tensor]]]:
@@ -103,7 +104,10 @@ class TwinPredictor:
         fitted.ridge_, fitted.dual_coef_, fitted.solver_, _, fitted.residual_ = solution
         fitted.intercept_ = torch.zeros_like(solution.coefficients[0])
         fitted.approximate_, fitted.has_target_ = solver.is_approximate, self._has_target
-        fitted.has_channels_ = True
+        fitted.has_channels_, fitted.grams_ = (
+            True,
+            costly_grams(self.kernel, self.support, self._grams),
+        )
         fitted.constant_ = fitted.inverse_ = fitted.nngp_ = None
         return fitted
 
@@ -112,6 +116,16 @@ class TwinPredictor:
         for x, y in examples:
             part = (slice(start, start := start + len(y)), *map(slice, y.shape[1:]))
             self._outputs[_fingerprint(x)] = {kind: mean[part] for kind, mean in means.items()}
+
+
+def costly_grams(kernel: Any, x: Any, grams: Kernels | None) -> Kernels | None:
+    """Dense and on the CPU, if computing them again would take more than some seconds."""
+    if grams is None or not isinstance(kernel, Kernel):
+        return None
+    job = kernel._job(x, None)
+    if job.bases or job.tiling.work(job.rows, job.rows) < _LONG_WORK / 10:
+        return None
+    return Kernels(*((k if isinstance(k, Tensor) else k.dense()).cpu() for k in grams))
 
 
 def _means(

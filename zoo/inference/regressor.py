@@ -1,5 +1,6 @@
 """Regression with a twin, as a scikit-learn estimator."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,9 @@ from zoo.kernels.store.store import gram_matrices
 Kind = Literal["ntk", "nngp"]
 
 _CROSS_ENTRIES = 2**24  # of the kernel between new and training samples, held at once
+_KEPT_ROWS = 2048  # a matrix of 34 MB
+
+_log = logging.getLogger(__name__)
 
 
 class KernelRegressor(RegressorMixin, BaseEstimator):
@@ -118,6 +122,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
                 centre + rest,
             )
         self.nngp_ = grams.nngp if self.kind == "ntk" and not self.approximate_ else None
+        self.grams_ = None if self.approximate_ else if_small(grams)
         self.n_features_in_ = (
             len(targets) if self.x_ is None else batches.values_of(self.x_)[0].numel()
         )
@@ -183,10 +188,12 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         return self.store if isinstance(self.store, GramStore | None) else GramStore(self.store)
 
     def _factor(self) -> None:
-        """A regressor from a file has no Gram matrix, until a deviation needs it."""
+        """A regressor from a file has no factor, until a deviation needs it."""
         if self.inverse_ is None:
             solver = Solver(self.solver, self.tolerance, self.landmarks)
-            (grams,) = solver.matrices(self.kernel, self.x_, self.x_, [], self._store, False)
+            if (grams := self.grams_) is None:
+                _log.info("The deviation needs the twin's Gram matrix, which is computed once more")
+                (grams,) = solver.matrices(self.kernel, self.x_, self.x_, [], self._store, False)
             self.nngp_ = grams.nngp if self.kind == "ntk" else None
             gram = getattr(grams, self.kind)
             self.inverse_ = inverse_of(gram, self.has_target_, self.ridge_, solver)
@@ -258,6 +265,11 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         if self.nngp_ is None:
             return product(a, k)
         return product(a, k) + product(k, a) - product(a, self.nngp_ @ a)
+
+
+def if_small(grams: Kernels) -> Kernels | None:
+    """Small matrices are kept, since a file may hold them."""
+    return grams if grams.ntk.shape[0] <= _KEPT_ROWS else None
 
 
 def _dense(k: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A fitted regressor as plain values and back: its samples and coefficients, but no matrix."""
+"""A fitted regressor as plain values and back: its samples and coefficients, but no factor."""
 
 from typing import Any
 
@@ -7,9 +7,11 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from zoo import batches
+from zoo.inference.predictor import costly_grams
 from zoo.inference.regressor import KernelRegressor
-from zoo.kernels.kernel import Kernel
+from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.priors import Priors
+from zoo.kernels.sign import SignKernel
 from zoo.kernels.tracing import Trace
 
 _FITTED = (
@@ -18,13 +20,15 @@ _FITTED = (
 )
 
 
-def network_of(regressor: KernelRegressor) -> nn.Module:
-    """The model whose twin it is, without the weights' values."""
+def network_of(regressor: KernelRegressor) -> nn.Module | None:
+    """The model whose twin it is, without the weights' values. A `SignKernel` has none."""
     check_is_fitted(regressor)
+    if type(regressor.kernel) is SignKernel:
+        return None
     if not isinstance(regressor.kernel, Kernel):
         kind = "precomputed" if regressor.x_ is None else f"a {type(regressor.kernel).__name__}"
         raise ValueError(
-            "Only a regressor with an exact twin from infinite_width can be saved, and this one's "
+            "Only a regressor with an exact twin or a SignKernel can be saved, and this one's "
             f"kernel is {kind}"
         )
     return regressor.kernel._trace.recording.model
@@ -32,26 +36,18 @@ def network_of(regressor: KernelRegressor) -> nn.Module:
 
 def describe(regressor: KernelRegressor) -> dict[str, Any]:
     model, kernel, x = network_of(regressor), regressor.kernel, regressor.x_
-    priors = kernel._trace.priors
-    stds = (None if std is None else float(std) for std in (priors.w_std, priors.b_std))
     options = regressor.get_params(deep=False)
     return {
-        "kernel": {
-            "priors": [priors.parameterization, *stds],
-            "rank": kernel._trace.rank,
-            "backend": "plain" if priors.is_differentiable else kernel._backend,
-            "training": model.training,
-            "frozen": [name for name, w in model.named_parameters() if not w.requires_grad],
-            "probe": _probe(kernel, x),
-        },
+        "kernel": {"delta": kernel.delta} if model is None else _describe_twin(kernel, model, x),
         "options": {k: value for k, value in options.items() if k not in ("kernel", "store")},
         "fitted": {name: getattr(regressor, name) for name in _FITTED},
         "samples": x.to_dict() if batches.is_clouds(x) else x,
         "are_clouds": batches.is_clouds(x),
+        "grams": costly_grams(kernel, x, regressor.grams_),
     }
 
 
-def build(saved: dict[str, Any], model: nn.Module) -> KernelRegressor:
+def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
     """`model` is changed to the mode and the frozen weights that the twin was made with."""
     options, x = saved["kernel"], saved["samples"]
     if saved["are_clouds"]:
@@ -60,6 +56,28 @@ def build(saved: dict[str, Any], model: nn.Module) -> KernelRegressor:
         x = Data(**x)
     elif isinstance(x, dict):  # a grid's axes are a tuple
         x = {key: tuple(value) if isinstance(value, list) else value for key, value in x.items()}
+    kernel = SignKernel(options["delta"]) if model is None else _twin(options, model, x)
+    regressor = KernelRegressor(kernel, **saved["options"])
+    vars(regressor).update({name: saved["fitted"][name] for name in _FITTED})
+    regressor.x_, regressor.inverse_, regressor.nngp_ = x, None, None
+    regressor.grams_ = saved["grams"] and Kernels(*saved["grams"])
+    return regressor
+
+
+def _describe_twin(kernel: Kernel, model: nn.Module, x: Any) -> dict[str, Any]:
+    priors = kernel._trace.priors
+    stds = (None if std is None else float(std) for std in (priors.w_std, priors.b_std))
+    return {
+        "priors": [priors.parameterization, *stds],
+        "rank": kernel._trace.rank,
+        "backend": "plain" if priors.is_differentiable else kernel._backend,
+        "training": model.training,
+        "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
+        "probe": _probe(kernel, x),
+    }
+
+
+def _twin(options: dict[str, Any], model: nn.Module, x: Any) -> Kernel:
     model.train(options["training"])
     for name, weight in model.named_parameters():
         weight.requires_grad_(name not in options["frozen"])
@@ -71,10 +89,7 @@ def build(saved: dict[str, Any], model: nn.Module) -> KernelRegressor:
             f"The twin was fitted with another kernel than this {type(model).__name__}'s. "
             "Pass the model that it was made of."
         )
-    regressor = KernelRegressor(kernel, **saved["options"])
-    vars(regressor).update({name: saved["fitted"][name] for name in _FITTED})
-    regressor.x_, regressor.inverse_, regressor.nngp_ = x, None, None
-    return regressor
+    return kernel
 
 
 @torch.no_grad()

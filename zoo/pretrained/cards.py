@@ -77,7 +77,7 @@ def _score(row: Row | None, key: str, metric: str = "", with_error: bool = False
         return f"{row[key]:.1%}" + (f" ± {100 * error:.1f}" if error else "")
     if metric == "epe":
         return f"{100 * row[key]:.1f} cm"
-    return f"{row[key]:#.3g}" + (f" ± {error:.1g}" if error else "")
+    return f"{row[key]:#.3g}" + (f" ± {error:#.2g}" if error else "")
 
 
 def _how(own: Row, twin: Row | None) -> str:

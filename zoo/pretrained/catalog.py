@@ -7,6 +7,7 @@ import yaml
 
 from zoo.errors import suggest
 from zoo.pretrained import format
+from zoo.recipes import shipped_recipes
 
 WEIGHTS = Path(__file__).with_name("weights")
 
@@ -40,7 +41,9 @@ def card(name: str) -> dict[str, Any]:
 
 
 def unknown(name: str, what: str = "pretrained model") -> str:
-    """An architecture's name is answered with the models that have it."""
+    """The message for a name that is not among `names`."""
     if trained := [n for n in names() if described(n)["architecture"]["name"] == name]:
         return f"{name!r} is an architecture. Its pretrained models are: {', '.join(trained)}."
+    if name in shipped_recipes():
+        return f"{name!r} is a recipe without shipped weights. `zoo fit {name}` trains it."
     return f"There is no {what} {name!r}. {suggest(name, names())}"

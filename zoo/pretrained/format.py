@@ -40,10 +40,10 @@ def read(file: Path) -> tuple[dict[str, Any] | None, dict[str, Any]]:
 
     encoded = read_document(file)
     try:
-        tensors = safetensors.torch.load(file.read_bytes())
+        tensors = safetensors.torch.load_file(file)
     except safetensors.SafetensorError as error:
         raise _damaged(file, str(error)) from None
-    # Copies lie aligned in memory, on which the rounding of a matmul can depend.
+    # Copies outlast the file, and lie aligned in memory, on which a matmul's rounding can depend.
     tensors = {name: tensors[name].clone() for name in sorted(tensors)}
     if encoded is None:
         return None, tensors

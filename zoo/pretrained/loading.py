@@ -38,8 +38,11 @@ def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
     document, weights = read(locate(source))
     try:
         loaded = _built(document, weights, model)
-    except (KeyError, IndexError) as error:
-        raise ValueError(f"Cannot load {source}: its description lacks {error}") from error
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"Cannot load {source}: its description is not as this continuum-zoo writes it "
+            f"({error!r}). Upgrade continuum-zoo, or save the model again."
+        ) from error
     except ValueError as error:
         raise ValueError(f"Cannot load {source}. {error}") from error
     if isinstance(loaded, TrainedModel):
@@ -82,7 +85,10 @@ def read(file: Path) -> tuple[Document, dict[str, Any]]:
     is_state = isinstance(weights, Mapping) and all(isinstance(name, str) for name in weights)
     if not (weights and is_state and any(isinstance(v, Tensor) for v in weights.values())):
         raise ValueError(f"{file} holds no weights: neither a state_dict nor a checkpoint with one")
-    require_version(saved)
+    try:
+        require_version(saved)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {file}. {error}") from None
     return saved.get("blueprint"), dict(weights)
 
 
@@ -90,7 +96,8 @@ def _built(document: Document, weights: dict[str, Any], model: nn.Module | None)
     if document is None:
         return TrainedModel.of(_undescribed(weights, model))
     if document["task"] is None:
-        return _regressor(document, architecture.build(document["architecture"], model))
+        described = document["architecture"]
+        return _regressor(document, described and architecture.build(described, model))
     if isinstance(model, Task):
         blueprint.require_task(type(model), document["task"])
         architecture.build(document["architecture"], model.model)
@@ -100,12 +107,16 @@ def _built(document: Document, weights: dict[str, Any], model: nn.Module | None)
     if "twin" in document:
         task = with_twin(task, _regressor(document, task.model))
     load_weights(task, blueprint.for_loss_of(task, weights))
+    if model is not None and (
+        changes := architecture.differences(document["architecture"], task.model)
+    ):
+        warnings.warn(f"The given model is not the saved one: {'; '.join(changes)}", stacklevel=3)
     trained = TrainedModel._knowing(task, document["data"])
     trained.card = document.get("card", {})
     return trained
 
 
-def _regressor(document: dict[str, Any], network: nn.Module) -> KernelRegressor:
+def _regressor(document: dict[str, Any], network: nn.Module | None) -> KernelRegressor:
     return restoring.build(document["twin"], copy.deepcopy(network))
 
 

@@ -41,24 +41,23 @@ def _in_folder(folder: Path) -> Path:
     """A finished run's network; or else the folder's only model."""
     searches = (
         [FINAL],  # of `zoo fit`
-        [f"network/{FINAL}", f"*/network/{FINAL}"],  # of `zoo compare`
+        ["network/", "*/network/"],  # of `zoo compare`
         [f"*{format.SUFFIX}", "*.ckpt"],
-        ["checkpoints/*.ckpt", "network/checkpoints/*.ckpt", "*/network/checkpoints/*.ckpt"],
+        ["checkpoints/*.ckpt"],
         [f"*/*{format.SUFFIX}"],  # of a comparison of twins alone
     )
     for patterns in searches:
-        found = sorted(file for pattern in patterns for file in folder.glob(pattern))
-        if found and found[0].match("checkpoints/step-*.ckpt"):
-            newest = max(found, key=lambda file: file.stat().st_mtime)
+        found = sorted(path for pattern in patterns for path in folder.glob(pattern))
+        if steps := [file for file in found if re.fullmatch(r"step-\d+\.ckpt", file.name)]:
+            newest = max(steps, key=lambda file: int(file.stem.removeprefix("step-")))
             raise ValueError(
                 f"The run in {folder} has not finished. To load it as it is, name {newest}"
             )
         if len(found) > 1:
-            raise ValueError(
-                f"{folder} holds several models. Name one: {', '.join(map(str, found))}"
-            )
+            named = "".join(f"\n  {path}" for path in found)
+            raise ValueError(f"{folder} holds several models. Name one:{named}")
         if found:
-            return found[0]
+            return _in_folder(found[0]) if found[0].is_dir() else found[0]
     raise FileNotFoundError(f"{folder} holds no model file and no checkpoint")
 
 

@@ -14,6 +14,7 @@ from datamodules import DataModule
 from datamodules.preparation import Preparation
 from zoo import batches
 from zoo.inference import KernelRegressor, restoring
+from zoo.kernels.inspecting import is_wrapper
 from zoo.pretrained import format, predicting
 from zoo.pretrained.twin import Twin
 from zoo.tasks import KernelBaseline
@@ -164,6 +165,8 @@ def save(
     """
     if not isinstance(model, nn.Module | KernelRegressor):
         raise TypeError(f"zoo.save takes a model and then a path, not a {type(model).__name__}")
+    while isinstance(model, nn.Module) and is_wrapper(model):
+        model = next(model.children())
     if data is not None and not isinstance(model, Task | KernelBaseline):
         raise ValueError(f"data goes with a task, and not with a {type(model).__name__}")
     if isinstance(model, KernelRegressor):
@@ -197,4 +200,5 @@ def save_twin(twin: KernelBaseline, data: DataModule, folder: Path) -> list[str]
 
 def _describe_twin(regressor: KernelRegressor) -> dict[str, Any]:
     network = restoring.network_of(regressor)
-    return {"architecture": architecture.describe(network), "twin": restoring.describe(regressor)}
+    described = None if network is None else architecture.describe(network)
+    return {"architecture": described, "twin": restoring.describe(regressor)}

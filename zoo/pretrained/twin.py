@@ -16,8 +16,8 @@ class Twin(nn.Module):
 
     def __init__(self, regressor: KernelRegressor, network: nn.Module) -> None:
         super().__init__()
-        self.regressor, self._stds = regressor, None
-        self._has_std = not regressor.approximate_
+        self.regressor, self.has_std = regressor, not regressor.approximate_
+        self._stds: list[Tensor] | None = None
         # Not as children: the network's random weights must be nowhere to be used.
         shared = (name for name in ("view", "transform") if hasattr(network, name))
         vars(self).update({name: getattr(network, name) for name in shared})
@@ -26,12 +26,12 @@ class Twin(nn.Module):
         x = args[0] if args else kwargs
         device = batches.values_of(x).device
         x = batches.map_tensors(lambda tensor: tensor.to(self.regressor.dual_coef_.device), x)
-        if self._stds is not None and self._has_std:
+        if self._stds is not None and self.has_std:
             try:
                 mean, std = self.regressor.predict(x, return_std=True)
             except MemoryError as reason:
                 warnings.warn(f"The twin's deviation is left out. {reason}", stacklevel=1)
-                self._has_std = False
+                self.has_std = False
             else:
                 self._stds.append(std.to(device))
                 return mean.to(device)
@@ -40,7 +40,7 @@ class Twin(nn.Module):
     @contextmanager
     def deviations(self) -> Iterator[list[Tensor]]:
         """Those of each call meanwhile. An approximate twin, or one too large, adds none."""
-        self._stds: list[Tensor] | None = []
+        self._stds = []
         try:
             yield self._stds
         finally:

@@ -102,6 +102,9 @@ class KernelBaseline(Scored):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         self.trainer.should_stop = True  # after one validation
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["is_twin"] = True  # its network's weights are random, and must not be loaded
+
     def _examples(self, loader: Iterable[Any] | None) -> list[Example]:
         on_device = self.trainer.strategy.batch_to_device
         return [self.task.twin_example(on_device(batch)) for batch in loader or ()]

@@ -283,6 +283,11 @@ class Task(Scored):
 
 
 def require_version(checkpoint: Mapping[str, Any]) -> None:
+    if checkpoint.get("is_twin"):
+        raise ValueError(
+            "It is a KernelBaseline's checkpoint, which holds no solution. "
+            "Save a solved twin with zoo.save(twin, path)."
+        )
     if (version := checkpoint.get("zoo_version", 1)) > CHECKPOINT_VERSION:
         raise ValueError(f"The checkpoint has format {version}. Upgrade continuum-zoo to load it.")
 

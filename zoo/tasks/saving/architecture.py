@@ -21,9 +21,10 @@ def describe(model: nn.Module) -> dict[str, Any]:
     own = {"name": None, "class": name_of(model), "priors": priors}
     if (origin := origin_of(model)) is None:
         return own
-    name, arguments = origin
-    arguments = {k: asdict(v) if isinstance(v, Prior) else v for k, v in arguments.items()}
-    described = {"name": name, "arguments": plain(arguments), "priors": {}}
+    try:
+        described = {"name": origin[0], "arguments": _plain(origin[1]), "priors": {}}
+    except TypeError:
+        return own | {"changed": "arguments"}
     fresh = build(described)
     ours, theirs = _outline(model), _outline(fresh)
     if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
@@ -42,7 +43,7 @@ def build(architecture: dict[str, Any], model: nn.Module | None = None) -> nn.Mo
         return model
     if architecture["name"] is None:
         name, changed = architecture["class"], architecture.get("changed")
-        why = f"whose {changed!r} was changed" if changed else "which is not one of the zoo's"
+        why = f"with its own {changed!r}" if changed else "which is not one of the zoo's"
         raise ValueError(
             f"Its network is a {name}, {why}, and a file holds no code. Build one, and pass it "
             f"from Python: zoo.load(source, model={name}(...))."
@@ -59,6 +60,19 @@ def build(architecture: dict[str, Any], model: nn.Module | None = None) -> nn.Mo
 
 def arguments_of(architecture: dict[str, Any]) -> dict[str, Any]:
     return {key: _argument(value) for key, value in architecture["arguments"].items()}
+
+
+def differences(architecture: dict[str, Any], model: nn.Module) -> list[str]:
+    """Between the arguments of the described network and of another of the same architecture."""
+    given = describe(model)
+    if given["name"] is None or given["name"] != architecture["name"]:
+        return []
+    was, now = architecture["arguments"], given["arguments"]
+    return [f"{k} was {was[k]!r} and is {now[k]!r}" for k in was if repr(was[k]) != repr(now[k])]
+
+
+def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
+    return plain({k: asdict(v) if isinstance(v, Prior) else v for k, v in arguments.items()})
 
 
 def _argument(value: Any) -> Any:

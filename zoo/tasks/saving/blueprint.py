@@ -68,9 +68,11 @@ def build(
     cls = cls or TASKS[saved["name"]]
     require_task(cls, saved)
     asked = inspect.signature(cls).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in asked.values())
+    kinds = {parameter.kind for parameter in asked.values()}
+    takes_any = inspect.Parameter.VAR_KEYWORD in kinds
     arguments = {k: value for k, value in saved["arguments"].items() if takes_any or k in asked}
-    if model is not None or "model" in asked:  # a subclass may build its own
+    takes_model = "model" in asked or inspect.Parameter.VAR_POSITIONAL in kinds
+    if model is not None or takes_model:  # a subclass may build its own
         arguments["model"] = architecture.build(blueprint["architecture"], model)
     if "loss" in saved["objects"] and "loss" not in overrides:
         arguments.pop("class_weights", None)

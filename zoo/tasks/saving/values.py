@@ -1,5 +1,6 @@
 """The values that a file may hold: what JSON can, and tensors."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, int | float | str):  # a subclass, such as an enum
+        return json.loads(json.dumps(value))
     raise TypeError(f"A {type(value).__name__} cannot be stored: only plain values and tensors can")
 
 
