@@ -60,8 +60,12 @@ def read_pointcept(folder: Path) -> Contents:
 
 def load_array(path: Path) -> np.ndarray:
     """Mapped first, so that a false shape is refused before anything is allocated."""
+    return np.array(mapped_array(path))
+
+
+def mapped_array(path: Path) -> np.ndarray:
     try:
-        return np.array(np.lib.format.open_memmap(path, mode="r"))
+        return np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, OverflowError) as error:
         raise DataError(f"{path} is cut off, or no .npy array of plain numbers: {error}") from error
 

@@ -12,22 +12,29 @@ from datamodules.points.readers.contents import Contents, require_all, require_r
 _BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "double": 8}
 
 
+def ply_header(path: Path) -> tuple[str, int]:
+    """Its lines, tidied, and the place in the file where it ends."""
+    with path.open("rb") as file:
+        found = re.search(rb"(?s)ply\s.*?end_header[ \t]*\r?\n", file.read(2**16))
+    if found is None:
+        raise DataError(f"{path} is cut off, or no PLY file: it has no whole header")
+    # Comments go: trimesh takes the second line for the format, and wants them in UTF-8.
+    lines = [" ".join(line.split()) for line in found[0].decode("latin-1").splitlines()]
+    header = "".join(f"{line}\n" for line in lines if line and not line.startswith("comment"))
+    return header, found.end()
+
+
 def read_ply(path: Path) -> Contents:
     from trimesh.exchange.ply import load_ply
 
+    header, end = ply_header(path)
+    counts = {name: int(count) for name, count in re.findall(r"element (\w+) (\S+)", header)}
+    for name, count in counts.items():
+        require_room(path, count, 2, "points" if name == "vertex" else f"{name}s")
+    if not counts.get("vertex"):
+        raise DataError(f"{path} has no points")
     with path.open("rb") as file:
-        found = re.search(rb"(?s)ply\s.*?end_header[ \t]*\r?\n", file.read(2**16))
-        if found is None:
-            raise DataError(f"{path} is cut off, or no PLY file: it has no whole header")
-        # Comments go: trimesh takes the second line for the format, and wants them in UTF-8.
-        lines = [" ".join(line.split()) for line in found[0].decode("latin-1").splitlines()]
-        header = "".join(f"{line}\n" for line in lines if line and not line.startswith("comment"))
-        counts = {name: int(count) for name, count in re.findall(r"element (\w+) (\S+)", header)}
-        for name, count in counts.items():
-            require_room(path, count, 2, "points" if name == "vertex" else f"{name}s")
-        if not counts.get("vertex"):
-            raise DataError(f"{path} has no points")
-        file.seek(found.end())
+        file.seek(end)
         body = file.read()
 
     if "format ascii" in header:

@@ -8,7 +8,7 @@ import torch
 import trimesh
 
 from datamodules import CloudFolder, DataError, Digits, GeneratedShapes, ModelNet, download
-from datamodules.points import shape_files
+from datamodules.points import shape_preparation
 
 NAMES = [
     "bathtub",
@@ -129,7 +129,7 @@ def test_meshes_are_downloaded_once(tmp_path, monkeypatch):
 def test_meshes_are_sampled_by_area():
     box = trimesh.creation.box((1, 2, 4))
     faces = np.vstack([box.faces, [0, 0, 1]])
-    pos = shape_files.sample_surface(box.vertices, faces, 20000, np.random.default_rng(0))
+    pos = shape_preparation.sample_surface(box.vertices, faces, 20000, np.random.default_rng(0))
     on_side = np.isclose(np.abs(pos), [0.5, 1, 2])
     assert on_side.mean(0) == pytest.approx(np.array([8, 4, 2]) / 14, abs=0.01)
     assert pos[on_side[:, 0], 2].var() == pytest.approx(4**2 / 12, rel=0.03)
@@ -155,7 +155,7 @@ def test_the_cache_is_whole_and_never_stale(tmp_path, monkeypatch):
     assert not list((tmp_path / "cache").iterdir())
     assert extent() == 2
     with monkeypatch.context() as patch:
-        patch.setattr(shape_files, "read_finite", None)
+        patch.setattr(shape_preparation, "read_finite", None)
         assert extent() == 2
     assert extent(up="y") == 0
     trimesh.creation.box((1, 10, 1)).export(root / "a/train/a_train.off")

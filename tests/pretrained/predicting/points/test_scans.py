@@ -145,6 +145,25 @@ def test_csv_and_ply_keep_the_order_the_coordinates_and_the_attributes(local):
     assert list(np.load("out/scan.npy")) == list(expected.label_id)
 
 
+@pytest.mark.parametrize("name", ["rows.npy", "named.npy", "little.ply", "big.ply"])
+def test_a_large_file_is_never_read_whole(local, name, monkeypatch):
+    rows = field(1000)
+    expected, order = local.predict(rows), ">" if name == "big.ply" else "<"
+    records = np.rec.fromarrays(rows.T, [(key, f"{order}f8") for key in (*"xyz", "intensity")])
+    if name.endswith("npy"):
+        np.save(name, np.asfortranarray(rows) if name == "rows.npy" else records)
+    else:
+        lines = ["ply", f"format binary_{name[:-4]}_endian 1.0", "element vertex 1000"]
+        lines += [f"property double {key}" for key in "xyz"] + ["property float64 intensity"]
+        Path(name).write_bytes("\n".join([*lines, "end_header\n"]).encode() + records.tobytes())
+    monkeypatch.setattr("datamodules.points.readers.las.CHUNK", 300)
+    monkeypatch.setattr("zoo.pretrained.predicting.points.sources.read_contents", pytest.fail)
+    (path,) = write_predictions(local, [name], Path("out"), columns="x,y,z,intensity").written
+    found = read_points(path)
+    np.testing.assert_array_equal(np.c_[found.pos, found.intensity], rows)
+    assert_same(found, expected)
+
+
 def test_a_mesh_keeps_its_faces(local):
     mesh = trimesh.creation.icosphere(2)
     mesh.export("ball.off")

@@ -35,7 +35,7 @@ def require_writable(source: Source, codes: np.ndarray | None) -> None:
     if not (find_spec("laspy") and find_spec("lazrs")):
         raise DataError("Writing LAS needs laspy: pip install 'continuum-zoo[formats]'")
     header = source.header
-    if source.contents and not np.isfinite(source.contents.pos).all():
+    if not header and not all(np.isfinite(part.pos).all() for _, part in source.chunks()):
         raise DataError(
             f"{source.path} has points with NaN, which LAS cannot hold. Use --format ply."
         )

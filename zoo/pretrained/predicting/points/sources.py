@@ -1,7 +1,8 @@
 """A user's cloud, from a file or from memory, with every point in its own place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from datamodules.points.readers import las
 from datamodules.points.readers.arrays import from_array
 from datamodules.points.readers.contents import Contents
 from datamodules.points.readers.files import explained, read_contents
+from datamodules.points.readers.streams import stream
 from zoo.pretrained.predicting.finding import is_path
 
 LAS_SUFFIXES = (".las", ".laz")
@@ -26,26 +28,22 @@ class Source:
     path: Path
     """For data in memory, what messages call it."""
     count: int
-    contents: Contents | None = None
-    """None for a LAS file, which is streamed."""
+    whole: Callable[[], Contents]
+    streamed: Callable[[], Iterator[Contents]] | None = None
+    """For a file that is read a part at a time. It has no faces."""
     header: Any = None
     """laspy's, for a LAS file."""
     is_file: bool = True
 
-    def whole(self) -> Contents:
-        return self.contents or read_contents(self.path, None, None)
-
     def chunks(self) -> Iterator[tuple[slice, Contents]]:
         """The points a part at a time, with the rows that each part is."""
         start = 0
-        for chunk in self._sliced(self.contents) if self.contents else self._streamed():
-            yield slice(start, start := start + len(chunk.pos)), chunk
-
-    def _streamed(self) -> Iterator[Contents]:
         with explained(self.path):
-            yield from las.las_chunks(self.path)
+            for chunk in (self.streamed or self._sliced)():
+                yield slice(start, start := start + len(chunk.pos)), chunk
 
-    def _sliced(self, contents: Contents) -> Iterator[Contents]:
+    def _sliced(self) -> Iterator[Contents]:
+        contents = self.whole()
         for start in range(0, self.count, las.CHUNK):
             rows = slice(start, start + las.CHUNK)
             yield Contents(contents.pos[rows], {k: v[rows] for k, v in contents.attributes.items()})
@@ -71,12 +69,14 @@ class Opener:
     def _file(self, path: Path) -> Source:
         if path.name == _POINTCEPT:
             path = path.parent
-        if path.suffix.lower() in LAS_SUFFIXES:
-            with explained(path):
-                header = las.las_header(path)
-            return Source(path, header.point_count, header=header)
+        whole = partial(read_contents, path, self.columns, self.floats)
+        with explained(path):
+            found = stream(path, self.columns) if path.is_file() and path.stat().st_size else None
+            if found:
+                header = las.las_header(path) if path.suffix.lower() in LAS_SUFFIXES else None
+                return Source(path, found.points, whole, found.chunks, header)
         try:
-            return _counted(path, read_contents(path, self.columns, self.floats), is_file=True)
+            return _counted(path, whole(), is_file=True)
         except DataError as error:
             if "floats_per_point" in str(error) or "its own name" in str(error):
                 raise DataError(f"{error} To predict, name them all: --columns x,y,z,...") from None
@@ -141,4 +141,4 @@ def _is_companion(file: Path) -> bool:
 def _counted(path: Path, contents: Contents, is_file: bool) -> Source:
     if not len(contents.pos):
         raise DataError(f"{path} has no points")
-    return Source(path, len(contents.pos), contents, is_file=is_file)
+    return Source(path, len(contents.pos), lambda: contents, is_file=is_file)

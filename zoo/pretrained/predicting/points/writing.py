@@ -9,16 +9,14 @@ import numpy as np
 import pandas as pd
 
 from datamodules.points.readers.files import TEXT_SUFFIXES
+from datamodules.points.readers.streams import PLY_TYPES
 from zoo.pretrained.predicting.points.columns import beside, flat, numbers_only, plain_names
 from zoo.pretrained.predicting.points.las_output import write_las
 from zoo.pretrained.predicting.points.sources import LAS_SUFFIXES, Source
 from zoo.pretrained.predicting.sheets import inert
 
 SUFFIXES = (".ply", ".csv", ".npy", *LAS_SUFFIXES)
-_PLY_TYPES = {
-    "i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort",
-    "i4": "int", "u4": "uint", "f4": "float", "f8": "double",
-}  # fmt: skip
+_PLY_TYPES = {code: name for name, code in PLY_TYPES.items()}
 _COLOURS = ("red", "green", "blue")
 
 
@@ -63,7 +61,7 @@ def _write_csv(path: Path, source: Source, table: pd.DataFrame) -> None:
 
 
 def _write_ply(path: Path, source: Source, table: pd.DataFrame, legend: Mapping[str, int]) -> None:
-    faces = source.contents and source.contents.faces
+    faces = None if source.streamed else source.whole().faces
     faces = np.empty((0, 3)) if faces is None else faces
     with path.open("wb") as file:
         for rows, contents in source.chunks():
