@@ -158,12 +158,11 @@ def print_table(results: Results) -> None:
 
 def _steps(rows: Sequence[dict[str, Any]]) -> Sheet:
     seeds = len(rows[0]["seeds"]) > 1
-    lines = [["step", "test", "change", *["spread"] * seeds, "train", "gap to step 1"]]
+    lines = [["step", "test", "change", "train", "gap to step 1", *["spread of test"] * seeds]]
     for row in rows:
         label = f"{row['step']}. {row['label']}" + " (not converged)" * (not row["converged"])
-        scores = [_score(row, "test"), _change(row, "change")]
-        scores += [_margin(row, "test_spread")] * seeds
-        lines.append([label, *scores, _score(row, "train"), _change(row, "gap")])
+        scores = _score(row, "test"), _change(row, "change"), _score(row, "train")
+        lines.append([label, *scores, _change(row, "gap"), *[_margin(row, "test_spread")] * seeds])
     text = f"The {METRIC_NAMES[rows[0]['metric']]} of each step, and its change from the one before"
     text += f", as the mean of {_seeds(rows[0])}. " if seeds else ". "
     text += f"Standard errors are over the test samples{' and the seeds' * seeds}, "

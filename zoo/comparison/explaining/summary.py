@@ -50,8 +50,8 @@ def step_notes(rows: Sequence[dict[str, Any]], iterations: int) -> list[str]:
         if linear := row.get("linear_test_by_seed"):
             note += (
                 f" The NTK of step 2 scores {number(fmean(linear), metric)} after the same steps, "
-                f"and {number(rows[1]['test'], metric)} when solved: a difference of that size is "
-                "unfinished training, and no gap."
+                f"and {number(rows[1]['test'], metric)} when solved. Unfinished training alone "
+                "makes that difference."
             )
         notes.append(f"{note} Raise --iterations.")
     if seeds == 1:

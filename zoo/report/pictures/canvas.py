@@ -34,6 +34,11 @@ def panels(
     return figure, figure.subplots(rows, columns, squeeze=False, **shared)
 
 
+def colour_bar(ax: Any, image: Any, label: str, **options: Any) -> None:
+    """Beside one panel, so that it stays there in any layout."""
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.05, 1)), label=label, **options)
+
+
 def on_same_samples(outcomes: list[Outcome]) -> list[Outcome]:
     """The twins and their own network, or else the network alone."""
     return [outcome for outcome in outcomes if outcome.data is outcomes[-1].data]

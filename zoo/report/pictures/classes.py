@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from zoo.report.pictures.canvas import (
     Figures,
     by_samples,
+    colour_bar,
     on_same_samples,
     panels,
     shortened,
@@ -55,7 +56,8 @@ def draw_confusion(matrices: dict[str, np.ndarray], class_names: tuple[str, ...]
     names, count = [shortened(name) for name in class_names], len(class_names)
     side = 3.2 if count <= 20 else 6
     width = side + 1.6 / len(matrices)  # with a share of the labels and the colour bar
-    figure, (axes,) = panels(1, len(matrices), width, side + 1.2, sharey=True)
+    below = 0.07 * max(map(len, names)) * (count <= _NAMED_CLASSES)
+    figure, (axes,) = panels(1, len(matrices), width, side + 0.4 + below, sharey=True)
     for ax, (label, matrix) in zip(axes, matrices.items(), strict=True):
         shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
         image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -70,7 +72,7 @@ def draw_confusion(matrices: dict[str, np.ndarray], class_names: tuple[str, ...]
                 column, row, matrix[row, column], ha="center", va="center", size=6, color=colour
             )
     axes[0].set_ylabel("true class")
-    figure.colorbar(image, ax=axes, shrink=0.6, label="share of the true class")
+    colour_bar(axes[-1], image, "share of the true class")
     return figure
 
 

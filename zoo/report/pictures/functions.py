@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from datamodules import DataModule, GeneratedOperator
-from zoo.report.pictures.canvas import Figures, colour_of, panels, tested_batches
+from zoo.report.pictures.canvas import Figures, colour_bar, colour_of, panels, tested_batches
 from zoo.report.pictures.fields import Cut, colours
 from zoo.report.results import Outcome
 from zoo.tasks import OperatorRegression
@@ -41,7 +41,10 @@ def examples(outcomes: list[Outcome]) -> Figures:
         chosen = {"median": int(order[(len(order) - 1) // 2]), "worst": int(order[-1])}
         samples = [_sample(name, index, group, errors) for name, index in chosen.items()]
         whose = f"by the {group[0].label}'s error on {len(order):,} test samples"
-        key = "An error is the prediction minus the truth; each number is a relative L2 error."
+        key = (
+            "Values and coordinates are in the data's own units. An error is the prediction minus "
+            "the truth; each number is a relative L2 error."
+        )
         if samples[0].target.is_curve:
             yield f"The median and the worst sample, {whose}. {key}", _curves(samples)
         else:
@@ -141,7 +144,7 @@ def _draw_input(ax: Any, sample: Sample) -> None:
         ax.set_ylabel("value")
     else:
         image = sample.source.draw(ax, sample.values, **colours(sample.values))
-        ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.05, 1)))
+        colour_bar(ax, image, "value")
 
 
 def _curves(samples: list[Sample]) -> Figure:
@@ -164,7 +167,7 @@ def _curves(samples: list[Sample]) -> Figure:
 
 def _planes(sample: Sample) -> Figure:
     figure, (top, bottom) = panels(2, 1 + len(sample.predictions), 2.5, 2.4)
-    figure.set_figwidth(figure.get_figwidth() + 1.2)  # for the colour bars
+    figure.set_figwidth(figure.get_figwidth() + 1.5)  # for the colour bars
     errors = {label: output - sample.truth for label, output in sample.predictions.items()}
     scale = colours(sample.truth, *sample.predictions.values())
     error_scale = colours(*errors.values(), signed=True)
@@ -176,6 +179,6 @@ def _planes(sample: Sample) -> Figure:
         error_image = sample.target.draw(below, errors[label], **error_scale)
         above.set_title(label)
         below.set_title(f"error: {sample.errors[label]:.2g}")
-    figure.colorbar(image, cax=top[-1].inset_axes((1.04, 0, 0.05, 1)))
-    figure.colorbar(error_image, cax=bottom[-1].inset_axes((1.04, 0, 0.05, 1)))
+    colour_bar(top[-1], image, "value")
+    colour_bar(bottom[-1], error_image, "prediction - truth")
     return figure

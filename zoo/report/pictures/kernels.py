@@ -1,11 +1,10 @@
 """The kernels that continuous convolutions have learned."""
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from zoo.layers import ContinuousConv
-from zoo.report.pictures.canvas import Figures
+from zoo.report.pictures.canvas import Figures, colour_bar, panels, shortened
 from zoo.report.results import Outcome
 
 _LAYERS, _KERNELS, _STEPS = 3, 6, 41
@@ -21,31 +20,32 @@ def learned_kernels(outcomes: list[Outcome]) -> Figures:
     unit = getattr(network.data, "unit", "data units")
     if getattr(network.data.model_transform, "normalize", False):
         unit = "cloud radii"
-    figure = Figure(figsize=(10, 1.9 * len(layers)), layout="constrained")
-    rows = figure.subfigures(len(layers), squeeze=False)[:, 0]
+    figure, rows = panels(len(layers), _KERNELS, 1.75, 1.75)
     for row, (name, layer) in zip(rows, layers, strict=True):
         planes = [1] if layer.dim == 2 else [1, 2]
         kernels = torch.stack([_slice(layer, axis) for axis in planes])
         strongest = kernels.var((0, 1, 2)).argsort(descending=True)[: _KERNELS // len(planes)]
         limit = kernels[..., strongest].abs().max().item()
         ticks = [float(f"{0.7 * sign * layer.scale:.1g}") for sign in (-1, 1)]
-        axes = row.subplots(1, len(strongest) * len(planes), squeeze=False)[0]
+        axes = row[: len(strongest) * len(planes)]
+        for ax in row[len(axes) :]:
+            ax.axis("off")
         shown = ((pair, plane) for pair in strongest.tolist() for plane in range(len(planes)))
         for ax, (pair, plane) in zip(axes, shown, strict=True):
             image = ax.imshow(
                 kernels[plane, ..., pair].numpy(), "RdBu_r", vmin=-limit, vmax=limit,
                 origin="lower", extent=(-layer.scale, layer.scale) * 2,
             )  # fmt: skip
-            ax.set_title("channel {} to {}".format(*divmod(pair, layer.out_channels)), size=8)
-            ax.set_xlabel("x", labelpad=0)
-            ax.set_ylabel("xyz"[planes[plane]], labelpad=0)
+            source, target = divmod(pair, layer.out_channels)
+            ax.set_title(f"{shortened(name, 20)}\nchannel {source} to {target}", size=8)
+            ax.set_xlabel(f"x ({unit})", labelpad=0, size=8)
+            ax.set_ylabel(f"{'xyz'[planes[plane]]} ({unit})", labelpad=0, size=8)
             ax.set(xticks=ticks, yticks=ticks)
             ax.tick_params(labelsize=7)
-        row.suptitle(f"{name}, by offset ({unit})", size=9)
-        row.colorbar(image, ax=axes, shrink=0.7, pad=0.01, label="weight")
+        colour_bar(axes[-1], image, "weight")
     yield (
         f"Kernels of the {network.label}: in each layer the ones that vary most, cut through the "
-        "window's centre. The offset is the output point minus its neighbour.",
+        "window's centre. The axes are the offset: the output point minus its neighbour.",
         figure,
     )
 

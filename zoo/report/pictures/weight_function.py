@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from datamodules import GeneratedOperator
-from zoo.report.pictures.canvas import Figures, panels
+from zoo.report.pictures.canvas import Figures, colour_bar, panels
 from zoo.report.pictures.fields import colours
 from zoo.report.pictures.functions import query_names
 from zoo.report.results import Outcome
@@ -67,7 +67,7 @@ def learned_weights(outcomes: list[Outcome]) -> Figures:
                 image = ax.pcolormesh(s.numpy(), t.numpy(), field, shading="nearest", **scale)
                 ax.set(title=title + f", channel {channel}" * (len(learned) > 1))
                 ax.set(xlabel="s", ylabel=name)
-            figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.05, 1)), extend="both")
+            colour_bar(ax, image, f"w({name}, s)", extend="both")
     caption = (
         f"The network is affine, and this is its weight function w({name}, s). The training inputs "
         f"span {len(modes)} functions of s (to {_WEAKEST_MODE:.0%} of the strongest), and "
