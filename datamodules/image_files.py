@@ -116,7 +116,8 @@ def _fitted(
     if len(planes) == 4 != channels:  # on white, as a viewer shows it
         planes = [1 - (1 - plane) * planes[3] for plane in planes[:3]]
     size, lanczos = (columns, rows), Image.Resampling.LANCZOS
-    small = np.stack([Image.fromarray(p).resize(size, lanczos, reducing_gap=3) for p in planes])
+    resized = (Image.fromarray(plane).resize(size, lanczos, reducing_gap=3) for plane in planes)
+    small = np.stack([np.asarray(plane) for plane in resized])
     if (len(small), channels) == (3, 1):
         return np.tensordot(LUMA, small, 1)[None]
     if len(small) not in (1, channels):

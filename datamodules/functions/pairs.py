@@ -175,7 +175,7 @@ class FunctionPairs(FunctionData):
         stride = self.stride_for(source)
         whole = source.pairs(stride)
         self._target_frames = source.target_frames()
-        self._layout = source.layout() | {"stride": stride}
+        self._layout: dict[str, Any] = source.layout() | {"stride": stride}
         self._grids = source.grids(whole)
         pairs = replace(whole, samples=self.shuffled(source.count))  # Files are often sorted.
         tested = [(test, test.pairs(stride, like=whole)) for test in test_sources]

@@ -59,6 +59,15 @@ class TablePreparation(Preparation):
                 problems.setdefault(row, f"column {column.name!r} {fault}")
         return torch.from_numpy(encode_features(features)), dict(sorted(problems.items()))
 
+    def distances(self, x: Tensor) -> dict[str, float]:
+        """For each column of numbers, the median of |x - mean| / std."""
+        medians, at, distances = self.batch(x)[0].abs().median(0).values, 0, {}
+        for feature in self.features:
+            if feature["labels"] is None:
+                distances[feature["name"]] = float(medians[at])
+            at += len(feature["labels"] or [None])
+        return distances
+
     def batch(self, x: Tensor) -> tuple[Tensor]:
         return (Standardise(self.mean, self.std)(x),)
 

@@ -51,6 +51,7 @@ class InputFile:
                     "Save such an array beside the inputs."
                 )
         coordinates = self._coordinates()
+        self._require_dimension(coordinates)
         shapes = [coordinates.shape] if coordinates.shape else []
         self.moving, self.still = (
             [
@@ -105,6 +106,14 @@ class InputFile:
                     self.points.nodes(batch).restrict(rows(field, batch)), batch, entries
                 )
 
+    def reading(self) -> str:
+        """For the user to check."""
+        specs = [f"{entry.key}:{entry.axes}" for entry in self.functions]
+        size = "x".join(map(str, self.points.weights.shape[2:]))
+        size = "scattered" if self.scattered else size
+        samples = "one sample" if self.is_single else "samples"
+        return f"{', '.join([*specs, *self.keys.parameters])} as {samples} on {size} points"
+
     def _entry(self, role: str) -> Entry | None:
         specs = getattr(self.keys, role)
         return self.archive[specs[0]] if specs else None
@@ -127,6 +136,12 @@ class InputFile:
             )
         array = Array(tuple(nodes.shape), nodes.numpy().__getitem__)
         return Coordinates([Entry(self.archive.path, "the training mesh", array, "pc")])
+
+    def _require_dimension(self, coordinates: Coordinates) -> None:
+        entries, wanted = coordinates.entries, len(self.trained.points["domain"])
+        dim = len(coordinates.axes) or sum(axes.length(entry, "c") for entry in entries)
+        if entries and dim != wanted:
+            raise entries[0].error(f"gives {dim}-D points, and the model takes {wanted}-D ones.")
 
     def _sampling(self, coordinates: Coordinates) -> tuple[Sampling, int]:
         trained, place = self.trained, self.trained.points

@@ -40,7 +40,7 @@ def match_keys(
         key, letters = split_spec(spec)
         if not key:
             is_alone = sum(other == role for other, _ in wanted) == 1
-            guesses = getattr(inferred, role) if is_alone else ()
+            guesses: Sequence[str] = getattr(inferred, role) if is_alone else ()
             key = _named(archive, name, role) or (guesses[0] if len(guesses) == 1 else "")
             if not key and len(wanted) == 1:
                 key = _only_one_left(archive, trained)
@@ -96,11 +96,11 @@ def _only_one_left(archive: Archive, trained: FunctionPreparation) -> str:
     left = [
         key
         for key, array in archive.arrays.items()
-        if key.lower() not in taken and key not in (*taken, *trained.unused)
+        if key.lower() not in taken and key not in taken
         if max(array.shape, default=1) > 1
     ]
     if len(left) > 1:
-        left = [key for key in left if not _rises(archive[key])]
+        left = [key for key in left if key not in trained.unused and not _rises(archive[key])]
     return left[0] if len(left) == 1 else ""
 
 

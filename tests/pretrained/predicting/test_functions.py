@@ -148,6 +148,7 @@ def test_the_input_is_found_whatever_it_is_called(square):
         ({"a": x, "b": x}, {}, "Say which to use with --inputs"),
         ({"x": x, "east": axis}, {}, "east .* may hold coordinates"),
         ({"a": x, "x": axis * 9, "y": axis}, {}, "not within the domain"),
+        ({"a": x[:, 0], "x": axis}, {}, "gives 1-D points, and the model takes 2-D"),
         (x[0, 0], {}, "takes 1 channel on a 2-D grid"),
         (np.where(x > 0.9, np.nan, x), {}, "has NaN"),
         (x, {"resolution": 10**6}, "would take .* GB"),
@@ -156,6 +157,12 @@ def test_the_input_is_found_whatever_it_is_called(square):
     ]:
         with pytest.raises(ValueError, match=message):
             model.predict(raw, **options)
+
+
+def test_an_input_in_other_units_draws_a_warning(square):
+    model, x = square
+    with pytest.warns(UserWarning, match="Check its units"):
+        model.predict(3 + 9 * x)
 
 
 @pytest.mark.parametrize("format", ["npz", "npy", "pt", "mat", "h5"])
@@ -178,6 +185,7 @@ def test_a_stepper_takes_any_number_of_steps(tmp_path):
     fields = model.predict(u[:, 0], steps=7)
     close(fields, model.task.rollout(torch.from_numpy(u[:, 0]), 7)[:, :, 0].detach())
     close(fields.coordinates["t"], np.arange(1, 8) / 2)
+    assert fields.axes == "ntx"
     close(model.predict(u[0, 0]), fields[0, :3])
     close(model.predict(u[0], inputs=":tx"), fields[0, :3])
     close(model.predict(u, steps=7, resolution=16)[..., ::2], fields)

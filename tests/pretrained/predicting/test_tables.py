@@ -118,6 +118,21 @@ def test_no_output_overwrites_another_or_an_input(trained, frame, tmp_path):
     assert [path.read_text() for path in paths] == before
 
 
+def test_a_later_run_loses_no_file(trained, frame, tmp_path):
+    frame.to_csv(tmp_path / "x.csv", index=False)
+    (out := tmp_path / "out").mkdir()
+    (out / "x.csv").write_text("mine")
+    for _ in range(2):
+        assert not run(trained[0], tmp_path / "x.csv", out=out)
+    assert sorted(path.name for path in out.iterdir()) == ["x.csv", "x.csv.~1~"]
+    assert (out / "x.csv.~1~").read_text() == "mine"
+
+
+def test_a_column_in_other_units_draws_a_warning(trained, frame):
+    with pytest.warns(UserWarning, match="'Floor area' is typically .* deviations"):
+        trained[0].predict(frame.assign(**{"Floor area": frame["Floor area"] * 100}))
+
+
 def test_classes_of_a_table_without_a_header(frame, tmp_path):
     frame[["Floor area", "price", "heating"]].to_csv(tmp_path / "a.csv", index=False, header=False)
     data = Table(tmp_path / "a.csv")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from datamodules.base import DataError
 
@@ -39,7 +40,7 @@ def files_in(
     return files
 
 
-def named_files(raw: object, suffixes: Sequence[str]) -> list[Path] | None:
+def named_files(raw: Any, suffixes: Sequence[str]) -> list[Path] | None:
     """The files that a path or a list of paths stands for. None for data in memory."""
     paths = raw if isinstance(raw, list | tuple) else [raw]
     if not paths or not all(map(is_path, paths)):
@@ -74,6 +75,8 @@ def _walk(folder: Path, suffixes: tuple[str, ...], seen: set[Path]) -> Iterable[
         if not entry.is_dir():
             if entry.name.lower().endswith(suffixes) and not entry.stem.endswith(BESIDE_INPUT):
                 yield entry
+        elif not os.access(entry, os.R_OK | os.X_OK):
+            yield entry  # to fail by itself, and not with all the others
         elif entry.resolve() not in seen:
             yield from _walk(entry, suffixes, seen | {entry.resolve()})
 

@@ -1,6 +1,7 @@
 """Sampled functions, answered at any resolution and for any number of steps."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -21,7 +22,7 @@ from datamodules.functions.samples import Sampling
 from zoo.layers.functions.bases import Expansion
 from zoo.pretrained.predicting.fields import WRITERS, Fields, interpolated
 from zoo.pretrained.predicting.finding import is_path, named_files, naming
-from zoo.pretrained.predicting.handler import Handler
+from zoo.pretrained.predicting.handler import FAR, Handler
 from zoo.pretrained.predicting.job import Job
 
 if TYPE_CHECKING:
@@ -96,8 +97,7 @@ class Functions(Handler):
             self._require_fitting(file, answered, queries)
         file.require_finite()
         if job:
-            read = ", ".join(f"{entry.key}:{entry.axes}" for entry in file.functions)
-            job.note(f"Reading {read or 'the parameters'}")
+            job.note(f"Reading {file.reading()}")
         mean, std = self._outputs(file, answered, job)
         if answered is not queries:
             mean = self._moved(mean, answered, queries)
@@ -165,6 +165,8 @@ class Functions(Handler):
         for samples in job.through(parts) if job else parts:
             x, y, weights = pairs.__getitems__(samples.tolist())
             y = y.unflatten(1, (frames, -1))
+            if not whole:
+                self._warn_of_other_units(file, x["values"], samples)
             output = self.model.outputs((x, y if trained.history else y.flatten(1, 2), weights))
             _require_finite(output, y.shape, weights, samples)
             known = [part.reshape(y.shape) for part in output if part is not None]
@@ -172,10 +174,27 @@ class Functions(Handler):
                 part.new_full((file.count, self.steps, y.shape[2], *shape), math.nan)
                 for part in known
             ]
+            del whole[len(known) :]  # a twin that runs out of memory gives up its deviation
             for kept, part in zip(whole, known, strict=True):
                 part = part[:, : self.steps].where(weights[:, None] > 0, math.nan)
                 kept[samples, ..., : part.shape[-1]] = part
         return whole[0], whole[1] if whole[1:] else None
+
+    def _warn_of_other_units(self, file: InputFile, values: Tensor, samples: Tensor) -> None:
+        task: Any = self.model.task
+        used = (file.points.nodes(samples).weights[:, 0] > 0).expand_as(values[:, 0])
+        mean, std = (
+            part.cpu().expand(values.shape[1]) for part in (task.input_mean, task.input_std)
+        )
+        distances = ((values.movedim(1, -1)[used] - mean) / std).square().mean(0).sqrt()
+        if distances.max() > FAR:
+            at = int(distances.argmax())
+            warnings.warn(
+                f"{file.archive.path}: input channel {at} is {distances[at]:.3g} deviations from "
+                f"the training data's {mean[at]:.3g} +- {std[at]:.3g}, so the prediction is "
+                "unreliable. Check its units.",
+                stacklevel=1,
+            )
 
     def _moved(self, values: Tensor, source: Sampling, target: Sampling) -> Tensor:
         bases = [part for part in self.model.model.modules() if isinstance(part, Expansion)]

@@ -10,6 +10,9 @@ from zoo.pretrained.predicting.job import Job
 if TYPE_CHECKING:
     from zoo.pretrained.trained import TrainedModel
 
+FAR = 6
+"""Input that is typically so many of the training data's deviations off draws a warning."""
+
 _HANDLERS: dict[type[Preparation], type["Handler"]] = {}
 
 

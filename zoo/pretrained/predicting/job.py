@@ -1,5 +1,6 @@
 """One run of `zoo predict`: its inputs, its outputs' names, its failures and its progress."""
 
+import filecmp
 import itertools
 import os
 import sys
@@ -37,7 +38,7 @@ class Job:
                     found.setdefault(absolute(file), file)
         self.files = list(found.values())
         """In the order that they were named, and each once."""
-        self._root = Path(os.path.commonpath([file.parent for file in found] or ["."]))
+        self._root = Path(os.path.commonpath([file.parent for file in found] or [Path()]))
         self._stems = Counter(_key(file.with_suffix("")) for file in found)
         self._taken = {_key(file.resolve()) for file in found}
         self._noted: set[str] = set()
@@ -105,6 +106,7 @@ class Job:
         scratch = path.with_stem(f".partial-{uuid.uuid4().hex}")
         try:
             yield scratch
+            self._set_aside(path, scratch)
             scratch.replace(path)
             self.written.append(path)
         finally:
@@ -112,6 +114,13 @@ class Job:
 
     def close(self) -> None:
         self._bar.close()
+
+    def _set_aside(self, path: Path, new: Path) -> None:
+        """It may be the user's own file, or the output for another input of the same name."""
+        if path.is_file() and not filecmp.cmp(path, new, shallow=False):
+            backups = (path.with_name(f"{path.name}.~{count}~") for count in itertools.count(1))
+            path.rename(next(backup for backup in backups if not backup.exists()))
+            self.note(f"Files that were in the way in {self.out} are kept as NAME.~1~ and so on.")
 
 
 def _key(path: Path) -> str:

@@ -81,7 +81,8 @@ class OneTable(Batched):
             output, start = self.outputs(torch.cat([x for _, x in group]), job), 0
             for file, x in group:
                 rows, start = slice(start, start + len(x)), start + len(x)
-                yield file, output._make(None if part is None else part[rows] for part in output)
+                std = None if output.std is None else output.std[rows]
+                yield file, output._replace(mean=output.mean[rows], std=std)
 
     def _table(self, done: list[tuple[Path, "Output"]]) -> pd.DataFrame:
         table = as_frame(self.model, joined([output for _, output in done]))
@@ -93,8 +94,10 @@ class OneTable(Batched):
 
 
 def joined(outputs: list["Output"]) -> "Output":
-    parts = zip(*outputs, strict=True)
-    return outputs[0]._make(None if part[0] is None else torch.cat(part) for part in parts)
+    """A twin that runs out of memory on the way gives no deviation for any."""
+    stds = [output.std for output in outputs if output.std is not None]
+    std = torch.cat(stds) if len(stds) == len(outputs) else None
+    return outputs[0]._replace(mean=torch.cat([output.mean for output in outputs]), std=std)
 
 
 def _groups(files: Iterator[tuple[Path, Tensor]], size: int) -> Iterator[list[tuple[Path, Tensor]]]:

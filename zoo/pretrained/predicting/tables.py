@@ -1,5 +1,6 @@
 """Tables, whose own columns come back with the predictions beside them."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from datamodules.tabular.numbers import Decimal, as_text, check_decimal
 from datamodules.tabular.preparation import Problems, TablePreparation
 from datamodules.tabular.rows import SEPARATORS, check_separator, read_rows
 from zoo.pretrained.predicting.finding import named_files, naming
+from zoo.pretrained.predicting.handler import FAR
 from zoo.pretrained.predicting.job import Job
 from zoo.pretrained.predicting.samples import Batched
 from zoo.pretrained.predicting.sheets import as_frame, write_csv
@@ -114,6 +116,13 @@ class Tables(Batched):
         return self._frame(x)
 
     def _frame(self, x: Tensor, job: Job | None = None) -> pd.DataFrame:
+        for name, distance in self.preparation.distances(x).items():
+            if distance > FAR:
+                warnings.warn(
+                    f"Column {name!r} is typically {distance:.3g} deviations from its mean in "
+                    "training, so the predictions are unreliable. Check its unit and decimal mark.",
+                    stacklevel=1,
+                )
         frame = as_frame(self.model, self.outputs(x, job))
         return frame.rename(columns={"label": f"predicted_{self.model.target_name}"})
 
@@ -126,7 +135,7 @@ def _as_dataframe(raw: Any) -> pd.DataFrame:
         is_row = all(np.ndim(value) == 0 for _, value in raw.items())
         raw = [raw] if is_row else raw
     elif isinstance(raw, list | tuple | np.ndarray):
-        is_row = len(raw) and all(np.isscalar(value) or value is None for value in raw)
+        is_row = len(raw) > 0 and all(np.isscalar(value) or value is None for value in raw)
         raw = [list(raw)] if is_row else raw
     elif not isinstance(raw, pd.DataFrame):
         raise DataError(
