@@ -47,6 +47,7 @@ nav:
       - Your own model: own-model.md
       - Your own data: own-data.md
       - Comparing: comparing.md
+      - Explaining the gap: explaining.md
   - Families:
       - Every family on every kind of data: families.md
       - Continuous hidden layers: continuous-hidden.md
@@ -60,6 +61,14 @@ nav:
       - Kernels and regression: twins.md
       - At scale: scale.md
       - Back ends: backends.md
+      - Verifying the theory: verifying.md
+  - Pretrained models:
+      - Loading and saving: pretrained.md
+      - Model cards: cards.md
+      - Predicting: predicting.md
+      - Predicting on point files: predicting-points.md
+      - Fine-tuning: fine-tuning.md
+      - Exporting: exporting.md
   - Training:
       - Runs and clusters: training.md
       - Speed: performance.md
@@ -67,6 +76,8 @@ nav:
   - Results:
       - Scores and kernel speed: results.md
       - Benchmarks: benchmarks.md
+      - Does the twin rank architectures?: study-ranking.md
+      - Affine or constant pieces?: study-pieces.md
       - Limits: limits.md
   - Reference:
       - Adding a layer, a rule or a data set: extending.md
