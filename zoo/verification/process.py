@@ -37,7 +37,10 @@ def gaussian() -> Evidence:
     for name, family in FAMILIES.items():
         width = family.widths[1]
         model, x = family.model(64, width), family.inputs(4)
-        outputs, exact = _draws(model, x, 1000), infinite_width(model)(x).nngp.numpy()
+        outputs, exact = (
+            _draws(model, x, 1000),
+            infinite_width(model, progress=False)(x).nngp.numpy(),
+        )
         covariances = outputs @ outputs.transpose(0, 2, 1) / outputs.shape[2]
         findings.append(kernel_of(f"{name}: covariance's error", covariances, exact, width))
         entries = covariances.reshape(-1, exact.size)
@@ -61,7 +64,9 @@ def coverage() -> Evidence:
     model = MLP(1, outputs, 1024, depth=1, activation="tanh", w_std=2, b_std=2).double()
     functions = _draws(model, x, networks).transpose(1, 0, 2).reshape(len(x), -1)
     seen = functions[:known] + noise**0.5 * torch.randn(known, networks * outputs).numpy()
-    gp = KernelRegressor(infinite_width(model), "nngp", noise=noise).fit(x[:known], seen)
+    gp = KernelRegressor(infinite_width(model, progress=False), "nngp", noise=noise).fit(
+        x[:known], seen
+    )
     mean, std = (part.numpy() for part in gp.predict(x[known:], return_std=True))
     scores = ((functions[known:] - mean) / std).reshape(len(grid), networks, outputs)
 

@@ -20,7 +20,7 @@ def ntk() -> Evidence:
     findings, networks = [], 64
     for name, family in FAMILIES.items():
         build, x = partial(family.model, 1, parameterization="ntk"), family.inputs(4)
-        exact = infinite_width(build(family.widths[0]))(x).ntk.numpy()
+        exact = infinite_width(build(family.widths[0]), progress=False)(x).ntk.numpy()
         draws = np.array(
             [[empirical_ntk(build(n), x).numpy() for n in family.widths] for _ in range(networks)]
         )
@@ -45,10 +45,12 @@ def drift() -> Evidence:
     With a smooth activation those changes have random signs, which leaves 1 / width in all. The
     outputs then move as the twin's do, but for the initial NTK's error of width^-1/2.
     """
-    widths, networks, steps = [64, 256, 1024, 4096], 16, 50
+    widths, networks, steps = [256, 2048, 16384], 16, 50
     x, y = torch.randn(12, 8), torch.randn(12, 1)
     build = partial(MLP, 8, 1, depth=1, activation="tanh", parameterization="ntk")
-    dynamics = TrainingDynamics(infinite_width(build()), loss="mean").fit(x[:8], y[:8])
+    dynamics = TrainingDynamics(infinite_width(build(), progress=False), loss="mean").fit(
+        x[:8], y[:8]
+    )
     rate = dynamics.max_learning_rate / 4
 
     def drift_and_gap(model: nn.Module) -> tuple[float, float]:

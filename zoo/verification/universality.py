@@ -16,7 +16,7 @@ from zoo.models import (
 from zoo.verification.drawing import THEORY, legend, logarithmic, side_by_side
 from zoo.verification.findings import Evidence, Finding
 
-_SIZES, _STEPS = [1, 4, 16], 300
+_SIZES, _STEPS = [1, 3, 12], 300
 _MACHINES: dict[str, tuple[Callable[..., nn.Module], str, str]] = {
     "functional after basis": (partial(FunctionalAfterBasis, 3), "coefficients", "total"),
     "functional after operator": (partial(FunctionalAfterOperator, 1), "function", "total"),
