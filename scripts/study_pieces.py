@@ -191,7 +191,7 @@ def print_results(results: dict[tuple[str, str], dict], size: Size) -> None:
                 for case, cells in results.items()
             ),
         )
-    rows, rates = [], []
+    rows = []
     for case, cells in results.items():
         errors = [cells["tuned"][who]["test"] for who in ("affine", *RIVALS)]
         times = [cells[knots]["seconds"] for knots in size.knots]
@@ -203,10 +203,12 @@ def print_results(results: dict[tuple[str, str], dict], size: Size) -> None:
                 f"{min(ratios):.1f} to {max(ratios):.1f}",
             ]
         )
-        rates += [cells[knots][who]["rate"] for knots in size.knots for who in ("affine", *RIVALS)]
     print_table(["test error, size tuned", "affine", *RIVALS, "affine's time a step"], rows)
-    low, high = (np.isclose(rates, rate).mean() for rate in (min(size.rates), max(size.rates)))
-    print(f"\nValidation chose the lowest rate in {low:.0%} of cases, the highest in {high:.0%}.")
+    print("\nHow often validation chose the lowest rate, and the highest:")
+    for who in ("affine", *RIVALS):
+        rates = [cells[knots][who]["rate"] for cells in results.values() for knots in size.knots]
+        shares = (np.isclose(rates, rate).mean() for rate in (min(size.rates), max(size.rates)))
+        print("{}: {:.0%}, {:.0%}".format(who, *shares))
 
 
 @mpl.rc_context(STYLE)

@@ -169,7 +169,7 @@ def test_a_failure_and_a_crash_are_reported_and_the_rest_runs(
 
     a_piece_is_a_trapezoid(monkeypatch)
     monkeypatch.setattr(pieces.ContinuousHidden, "to_finite", crash)
-    assert main(["verify", "finite", "--out", "a/b", "Rates", "bound", "bound"]) == 1
+    assert main(["verify", "--out", "a/b", "finite", "Rates", "bound", "bound"]) == 1
     out, page = capsys.readouterr().out, (tmp_path / "a/b/verify.html").read_text()
     assert out.endswith("FAILED: finite\nFAILED: rates\n")
     assert re.search(r"affine: error / predicted +[\d.]+ +1 +0.02 +FAILED", out)

@@ -18,7 +18,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "--out", default="runs", metavar="DIR", help="for verify.html (default: runs)"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
-    options = parser.parse_intermixed_args(argv)
+    options = parser.parse_args(argv)
     names = list(dict.fromkeys(name.lower() for name in options.checks or CHECKS))
     for name in names:
         if name not in CHECKS:
