@@ -7,7 +7,7 @@ from typing import Any
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     _describe(parser)
-    options = vars(parser.parse_intermixed_args(argv))
+    options = vars(parser.parse_args(argv))
     source, paths, out, device = (options.pop(key) for key in ("source", "paths", "out", "device"))
 
     import torch
