@@ -208,7 +208,7 @@ class Experiment:
         section, seeds, twin = work.progress.section, [], work.twins[0]
         for untrained, trained, folder in work.matched.values():
             seeds.append(ranks.from_first(explainer.explain, untrained, twin, trained, folder))
-            section.steps, section.drift = step_rows(seeds, twin.row["metric"]), drift_rows(seeds)
+            section.steps, section.drift = step_rows(seeds, twin.row), drift_rows(seeds)
             work.progress.save()
             yield
         section.notes += step_notes(section.steps, self._study.iterations)

@@ -26,7 +26,8 @@ def tested(data: DataModule) -> Iterator[Any]:
 def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path) -> None:
     """Every array but `class_names` and `version` has a row for each sample, or for each point."""
     parts: dict[str, list[Tensor]] = {}
-    count, samples = 0, data.splits.tests["test"]
+    samples: Any = data.splits.tests["test"]
+    count, total = 0, len(samples)
     for prediction, batch in zip(predictions, tested(data), strict=False):
         x = inputs_of(batch)
         sample = torch.arange(count, count := count + batches.count(x))
@@ -40,11 +41,11 @@ def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path
             parts.setdefault(name, []).append(array)
     whole = {name: batches.join_padded(arrays).numpy() for name, arrays in parts.items()}
     for name in ("rows", "samples"):  # what a split has picked from its tensors or its file
-        if isinstance(picked := getattr(samples, name, None), Tensor) and picked.ndim == 1:
+        if isinstance(picked := getattr(samples, name, None), Tensor) and picked.shape == (total,):
             whole["source_row"] = picked.numpy()[whole["sample"]]
     if names := data.description.class_names:
         whole["class_names"] = np.array(names, str)
-    if count < len(samples):  # type: ignore[arg-type]
+    if count < total:
         warnings.warn(
             f"The predictions are too many to keep, so their files hold the first {count:,} test "
             "samples. `zoo predict` writes any number.",

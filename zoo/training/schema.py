@@ -1,6 +1,9 @@
 """The keys that a recipe takes, as a parser that checks and converts their values."""
 
+import difflib
 import importlib
+import inspect
+import pydoc
 import re
 import sys
 import textwrap
@@ -14,7 +17,7 @@ from jsonargparse import ArgumentError, Namespace
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
-from torch import nn
+from torch import nn, optim
 
 import datamodules
 from zoo import models, tasks
@@ -135,7 +138,7 @@ class Settings:
         try:
             self.values = self.parser.parse_object(config)
         except ArgumentError as error:
-            raise ValueError(brief(error)) from None
+            raise ValueError(_mistyped_argument(config) or brief(error)) from None
 
     def instantiated(self) -> Namespace:
         """The values, with a new object for each class that is an argument."""
@@ -167,6 +170,20 @@ def brief(error: Exception) -> str:
     reasons = dict.fromkeys(line for line in lines if not _PARSER_NOISE.match(line))
     text = re.sub(r"(Given|Got) value: Namespace.*", "", " ".join(reasons))
     return textwrap.shorten(re.sub(r"<class '([\w.]+)'>", r"\1", text), 300)
+
+
+def _mistyped_argument(config: dict[str, Any]) -> str:
+    """Of a class within a section, such as the optimiser, whose keys the parser does not list."""
+    settings = dict(dotted(config))
+    for key in settings:
+        owner, _, name = key.rpartition(".init_args.")
+        path = str(settings.get(f"{owner}.class_path"))
+        cls: Any = pydoc.locate(path) if "." in path else getattr(optim, path, None)
+        arguments = inspect.signature(cls).parameters if isinstance(cls, type) else {}
+        if name not in arguments and difflib.get_close_matches(name, arguments):
+            hint = suggest(f"{owner}.{name}", [f"{owner}.{known}" for known in arguments])
+            return f"{cls.__name__} has no argument {name!r}. {hint}"
+    return ""
 
 
 def _imported(name: str, recipe: Recipe) -> Any:

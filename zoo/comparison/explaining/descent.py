@@ -16,7 +16,8 @@ from tqdm.auto import tqdm
 from zoo.comparison.explaining.network import Examples, Network
 from zoo.comparison.explaining.tangent import TangentRidge
 
-_SETTLED = 0.02  # of the validation error, or of the predictions if they are smaller
+# Of the validation error, or of the predictions if they are smaller.
+_STILL, _ARRIVED = 0.02, 0.005
 _SHRINK = 0.7
 _ROUNDING = 1e-5
 
@@ -74,7 +75,7 @@ def descend(
         return (output - targets[number]).double().square().sum() / 2
 
     goal = validation.outputs(ridge.predictor(ridge.solution))
-    near = _SETTLED * min(ridge.error, goal.norm().item())
+    size = min(ridge.error, goal.norm().item())
     first_rate = rate = 1 / (ridge.top_eigenvalue + penalty)
     # The change from the start, whose small steps the weights' own rounding would lose.
     ours, linear = _Nesterov(0 * start), _Nesterov(0 * ridge.solution)
@@ -99,10 +100,11 @@ def descend(
             run = 1
         if step in (check, most_steps):
             predicted = validation.outputs(network.centred(start + ours.point))
-            is_still = step == check and (predicted - checked).norm() <= near
+            is_still = step == check and (predicted - checked).norm() <= _STILL * size
             converged = bool(is_still) and (
                 least <= ridge.least_objective
-                or (validation.outputs(ridge.predictor(linear.point)) - goal).norm().item() <= near
+                or (validation.outputs(ridge.predictor(linear.point)) - goal).norm()
+                <= _ARRIVED * size
             )
             check, checked = max(step + 4, round(1.25 * step)), predicted
         if converged or step == most_steps or step.bit_count() == 1:

@@ -16,13 +16,14 @@ LABELS = (
 )
 
 
-def step_rows(seeds: Sequence[dict], metric: str) -> list[dict[str, Any]]:
+def step_rows(seeds: Sequence[dict], twin: dict[str, Any]) -> list[dict[str, Any]]:
     """`change` is from the step before, and `gap` from the first. Both are paired."""
     steps = list(zip(*(seed["steps"] for seed in seeds), strict=True))
     tests, rows = [[run["test"] for run in runs] for runs in steps], []
     for index, (label, runs) in enumerate(zip(LABELS, steps, strict=True)):
         trains = [run["train"] for run in runs]
-        row = {"step": index + 1, "label": label, "metric": metric, "train": fmean(trains)}
+        label += " (approximate)" * (index == 0 and twin["approximate"])
+        row = {"step": index + 1, "label": label, "metric": twin["metric"], "train": fmean(trains)}
         row["train_spread"] = stdev(trains) if len(runs) > 1 else None
         against = {"test": None} | ({"change": tests[index - 1], "gap": tests[0]} if index else {})
         for name, others in against.items():

@@ -17,6 +17,8 @@ from zoo.comparison.explaining.network import Examples, Network, Predictor
 
 _RIDGES = [10.0**power for power in range(1, -10, -1)]  # the twin's
 _RESIDUAL = 3e-3  # of the validation error, each relative to its targets
+_LEAST_RESIDUAL = 1e-6  # near float32's rounding
+_SLIGHT_RISE = 1.03
 _FEWEST = 12  # iterations, for the top eigenvalue
 
 
@@ -56,13 +58,18 @@ class TangentRidge:
                 while True:  # a smaller error asks for a smaller residual
                     solution, self.converged = self._solve(candidate * scale, tolerance)
                     error = validation.error(self.predictor(solution))
-                    if not _RESIDUAL * error / size < tolerance / 2:
+                    needed = max(_RESIDUAL * error / size, _LEAST_RESIDUAL)
+                    if not needed < tolerance / 2:
                         break
-                    tolerance = _RESIDUAL * error / size
-                if not error < self.error:
-                    break
-                self.error, self.solution = error, solution
-                self.ridge, self.penalty = candidate, candidate * scale
+                    tolerance = needed
+                if error < self.error:
+                    self.error, self.solution = error, solution
+                    self.ridge, self.penalty = candidate, candidate * scale
+                else:
+                    # While little is fitted, a slight rise may be noise in the top modes alone.
+                    unfitted = candidate * scale * np.linalg.norm(solution) / self._size
+                    if unfitted < 0.5 or not error < _SLIGHT_RISE * self.error:
+                        break
                 if not self.converged:
                     break
         if self.error == math.inf:
