@@ -52,7 +52,7 @@ def output_end(old: Side, new: Side) -> End | None:
     if before is None or now is None:
         return None
     if before != now:
-        return End(torch.zeros(now, before), f"{now} outputs in place of {before}")
+        return End(torch.zeros(now, before), f"it has {now} outputs in place of {before}")
     if old.preparation and new.preparation and old.target != new.target:
         return End(torch.zeros(now, now), f"it gives {new.target} in place of {old.target}")
     return None
@@ -73,7 +73,7 @@ def input_end(old: Side, new: Side) -> End | None:
         change = "grey takes the sum of the colours" if now == 1 else "the colours share grey"
         end = End(torch.full((now, before), 1 / now), change)
     else:
-        change = f"{now} channels in place of {before}, matched by their order"
+        change = f"it has {now} channels in place of {before}, matched by their order"
         end = End(torch.eye(now, before), change)
     is_raw = any(side.preparation.get("is_kitti") for side in (old, new))
     return _rescaled(end, old, new) if is_raw else end
@@ -99,11 +99,11 @@ def _named(old: Sequence[str], new: Sequence[str]) -> End:
     if len(set(known)) < len(known) or len(set(asked)) < len(asked):
         known, asked = list(old), list(new)
     groups = {
-        "kept": [name for name, key in zip(new, asked, strict=True) if key in known],
-        "new": [name for name, key in zip(new, asked, strict=True) if key not in known],
-        "dropped": [name for name, key in zip(old, known, strict=True) if key not in asked],
+        "keeps": [name for name, key in zip(new, asked, strict=True) if key in known],
+        "adds": [name for name, key in zip(new, asked, strict=True) if key not in known],
+        "drops": [name for name, key in zip(old, known, strict=True) if key not in asked],
     }
-    change = "; ".join(f"{what} {_few(names)}" for what, names in groups.items() if names)
+    change = "; ".join(f"it {what} {_few(names)}" for what, names in groups.items() if names)
     shares = torch.tensor([[float(a == k) for k in known] for a in asked])
     return End(shares.view(len(new), len(old)), change if known != asked else "")
 

@@ -17,6 +17,8 @@ from zoo.pretrained.ends import INPUT_SIZES, OUTPUT_SIZES, End
 
 _log = logging.getLogger(__name__)
 
+_LISTED = 16
+
 
 class _Axis(NamedTuple):
     """Where a weight meets the channels: `each` entries for each, and then any others."""
@@ -30,6 +32,7 @@ def take_over(
     model: nn.Module,
     source: Mapping[str, Tensor],
     arguments: Mapping[str, Any],
+    old_arguments: Mapping[str, Any],
     inputs: End | None,
     outputs: End | None,
 ) -> set[str]:
@@ -37,6 +40,7 @@ def take_over(
 
     Args:
         arguments: Those that `model` was built with.
+        old_arguments: The source's, if they are known and are for the same class.
         inputs: With None, the first layer is taken over whole if it fits, and else is new.
         outputs: Likewise for the head.
 
@@ -45,7 +49,10 @@ def take_over(
     """
     state = model.state_dict()
     first, last = (_ends(model, arguments, names) for names in (INPUT_SIZES, OUTPUT_SIZES))
-    _require_same_body(state, source, {*first, *last})
+    if sizes := {k: v for k, v in old_arguments.items() if k in (*INPUT_SIZES, *OUTPUT_SIZES)}:
+        _require_same(_shaped(model, {**arguments, **sizes}), source, ())
+    else:
+        _require_same(state, source, (first, last))
     head = last or [name for name, _ in model.named_parameters()][-1:]
     changes: dict[str, str] = {}
     for name, weight in state.items():
@@ -84,8 +91,7 @@ def _evaluate(module: nn.Module, _: Any) -> None:
 def _ends(model: nn.Module, arguments: Mapping[str, Any], sizes: Sequence[str]) -> dict[str, _Axis]:
     more = {name: _one_more(arguments[name]) for name in sizes if name in arguments}
     try:
-        with torch.random.fork_rng(devices=[]):
-            wider = type(model)(**{**arguments, **more}).state_dict()
+        wider = _shaped(model, {**arguments, **more})
     except ValueError:  # the size is fixed, as a motion's three components are
         return {}
     return {
@@ -96,25 +102,39 @@ def _ends(model: nn.Module, arguments: Mapping[str, Any], sizes: Sequence[str]) 
     }
 
 
+def _shaped(model: nn.Module, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The weights of another network of that class, which uses up no random numbers."""
+    with torch.random.fork_rng(devices=[]):
+        return type(model)(**arguments).state_dict()
+
+
 def _one_more(size: int | Sequence[int]) -> int | tuple[int, ...]:
     return size + 1 if isinstance(size, int) else (size[0] + 1, *size[1:])
 
 
-def _require_same_body(
-    state: Mapping[str, Tensor], source: Mapping[str, Tensor], ends: set[str]
+def _require_same(
+    state: Mapping[str, Tensor], source: Mapping[str, Tensor], free: Sequence[dict[str, _Axis]]
 ) -> None:
+    def fits(name: str) -> bool:
+        if name not in state or name not in source or state[name].ndim != source[name].ndim:
+            return False
+        axes = {ends[name].index for ends in free if name in ends}
+        sizes = enumerate(zip(state[name].shape, source[name].shape, strict=True))
+        return all(ours == theirs or axis in axes for axis, (ours, theirs) in sizes)
+
     def shape(weights: Mapping[str, Tensor], name: str) -> list[int] | str:
         return list(weights[name].shape) if name in weights else "none"
 
     wrong = [
-        f"  {name}: {shape(source, name)} in the source, {shape(state, name)} here"
+        f"\n  {name}: {shape(source, name)} in the source, {shape(state, name)} here"
         for name in {**state, **source}
-        if shape(source, name) != shape(state, name) and not (name in ends and name in source)
+        if not fits(name)
     ]
     if wrong:
+        more = f"\n  and {len(wrong) - _LISTED} more" * (len(wrong) > _LISTED)
         raise ValueError(
-            "The pretrained weights do not fit this network. Only the input channels and the "
-            "outputs may differ: leave out the changes to its architecture.\n" + "\n".join(wrong)
+            "The pretrained weights do not fit this network. Only the number of its inputs and "
+            f"outputs may differ, and not its architecture:{''.join(wrong[:_LISTED])}{more}"
         )
 
 

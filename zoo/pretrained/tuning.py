@@ -122,16 +122,20 @@ def _start_task(
 def _start(source: Source, model: nn.Module, new: Side, freeze_body: bool) -> None:
     old = Side(source.arguments, source.described.get("data") or {})
     _log.info("%s starts from %s", type(model).__name__, source.name)
-    if (origin := origin_of(model)) and origin[0] == source.architecture.get("name"):
-        new = new._replace(sizes=origin[1])
+    name, arguments = origin_of(model) or ("", new.sizes)
+    new, is_same_class = new._replace(sizes=arguments), name == source.architecture.get("name")
+    if is_same_class:
         for path, prior in source.architecture["priors"].items():  # from `zoo.parameterize`
             model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
-    trained = transfer.take_over(
-        model, source.weights, new.sizes, input_end(old, new), output_end(old, new)
-    )
+        for key in sorted(arguments.keys() - LINKED):
+            if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key)):
+                _log.info("Its %s is %s, and was %s", key, now, before)
+    ends = input_end(old, new), output_end(old, new)
+    known = old.sizes if is_same_class else {}
+    trained = transfer.take_over(model, source.weights, arguments, known, *ends)
     if source.architecture:
         architecture.build(source.architecture, model)  # it refuses another parameterization
-    if "voxels" in old.sizes:
+    if is_same_class and "voxels" in arguments:
         _follow_scale(model, old, new)
     if freeze_body:
         transfer.freeze_all_but(model, trained)
@@ -151,3 +155,7 @@ def _follow_scale(model: nn.Module, old: Side, new: Side) -> None:
             f"If that is another unit or a scene of another size, set model.voxels to [{voxels}].",
             stacklevel=1,
         )
+
+
+def _comparable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

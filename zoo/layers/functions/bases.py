@@ -18,6 +18,7 @@ from zoo.layers.functions.sampling import (
     Weights,
     batch_first,
     positions_first,
+    shared_if_one,
 )
 from zoo.layers.gaussian import GaussianLinear, Prior
 from zoo.layers.precision import full_precision, widened
@@ -68,10 +69,10 @@ class Basis(nn.Module):
 
     def _analyze(self, values: Tensor, sampling: Sampling, weights: Weights | None) -> Tensor:
         terms = mean_terms(values, sampling, weights, self.box, self.degree)
-        return terms @ self._at(sampling, values.dtype).squeeze(0)
+        return terms @ shared_if_one(self._at(sampling, values.dtype))
 
     def _synthesize(self, coefficients: Tensor, sampling: Sampling) -> Tensor:
-        values = coefficients @ self._at(sampling, coefficients.dtype).squeeze(0).mT
+        values = coefficients @ shared_if_one(self._at(sampling, coefficients.dtype)).mT
         return values.unflatten(-1, sampling.shape)
 
 

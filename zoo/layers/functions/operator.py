@@ -14,7 +14,15 @@ from zoo.layers.functions.bases import (
 )
 from zoo.layers.functions.mixing import MixingName, mixing_class
 from zoo.layers.functions.quadrature import mean_terms, require_degree
-from zoo.layers.functions.sampling import Box, Domain, Points, Weights, as_real, require_channels
+from zoo.layers.functions.sampling import (
+    Box,
+    Domain,
+    Points,
+    Weights,
+    as_real,
+    require_channels,
+    shared_if_one,
+)
 from zoo.layers.gaussian import GaussianWeights, Prior
 from zoo.layers.precision import full_precision
 
@@ -158,7 +166,7 @@ class MLPIntegral(nn.Module):
         parts = []
         for chunk in self._chunks(t, s):
             with full_precision(terms):
-                sums = terms @ self._pair_features(chunk, s).flatten(2).squeeze(0)
+                sums = terms @ shared_if_one(self._pair_features(chunk, s).flatten(2))
             parts.append(torch.einsum("bctg,gco->bot", sums.unflatten(2, (-1, self.width)), weight))
         result = torch.cat(parts, -1).unflatten(-1, target.shape)
         if bias is None or self.bias_basis is None:

@@ -192,6 +192,11 @@ def require_channels(values: Tensor, channels: int) -> None:
         )
 
 
+def shared_if_one(matrices: Tensor) -> Tensor:
+    """[1 or batch, ...] for a matmul, which is faster without an axis of 1. ONNX cannot tell."""
+    return matrices if torch.compiler.is_exporting() else matrices.squeeze(0)
+
+
 def positions_first(values: Tensor) -> Tensor:
     """[batch, channels, *positions] as [*positions, batch, channels].
 

@@ -42,8 +42,9 @@ def write_archive(program: ExportedProgram, graph: Graph, facts: dict, file: Pat
 
 
 def write_onnx(program: ExportedProgram, graph: Graph, facts: dict, file: Path) -> Runner:
+    import onnx_ir
     import onnxruntime
-    from onnxscript import ir
+    from onnx_ir.passes.common import CommonSubexpressionEliminationPass, RemoveUnusedNodesPass
 
     with _quiet():
         converted: Any = torch.onnx.export(
@@ -52,11 +53,14 @@ def write_onnx(program: ExportedProgram, graph: Graph, facts: dict, file: Path) 
             output_names=[OUTPUT],
             opset_version=_OPSET,
             verbose=False,
+            optimize=False,  # it takes minutes on the larger graphs, and a runtime has its own
         )
     model = converted.model
+    RemoveUnusedNodesPass()(model)
+    CommonSubexpressionEliminationPass()(model)
     values = (*model.graph.inputs, *model.graph.outputs)
     for value, axes in zip(values, (*graph.inputs.values(), graph.output), strict=True):
-        value.shape = ir.Shape(axes)
+        value.shape = onnx_ir.Shape(axes)
     for node in model.graph:
         node.metadata_props.clear()  # as above
     model.metadata_props[METADATA_KEY] = json.dumps(facts)
