@@ -44,6 +44,7 @@ def pack(folder: Path) -> None:
     for name in dict.fromkeys(row["recipe"] for row in results["rows"]):
         rows = [row for row in results["rows"] if row["recipe"] == name]
         run = folder / name.replace("/", "-") / "network"
+        recipe = load_recipe(run / "config.yaml")
         task, data = zoo.from_recipe(run / "config.yaml")
         trained = TrainedModel.of(zoo.load(run, model=task).task, data)
         trained.card = {
@@ -52,7 +53,8 @@ def pack(folder: Path) -> None:
             "packages": results["packages"],
             "rows": rows,
             "notes": [note["note"] for note in results["notes"] if note["recipe"] == name],
-            "twin_changes": load_recipe(run / "config.yaml").twin_changes(),
+            "twin_changes": recipe.twin_changes(),
+            "twin_points": recipe.config["twin"]["max_points"],
         }
         trained.save(file := catalog.file_of(name))
         print(f"{name}: {file.stat().st_size / 1e6:.2f} MB", flush=True)

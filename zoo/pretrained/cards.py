@@ -19,14 +19,16 @@ _WIDTH = 100
 
 def overview(cards: Mapping[str, Mapping[str, Any]]) -> str:
     """A line for each model, beside its twin and the network that the twin is to be held to."""
-    header = ["pretrained model", "metric", "score", "matched", "NTK", "NNGP", "the twin has"]
+    header = ["pretrained model", "metric", "score", "matched", "NTK", "NNGP", "twin limited to"]
     lines = []
     for name, card in cards.items():
         rows = card["rows"]
         own, matched = rows[0], {row["predictor"]: row for row in rows if row["matched"]}
         scores = [_score(matched.get(kind), "test") for kind in ("network", "ntk", "nngp")]
         twin = matched.get("ntk") or matched.get("nngp")
-        lines.append([name, _METRICS[own["metric"]], _score(own, "test"), *scores, _how(own, twin)])
+        lines.append(
+            [name, _METRICS[own["metric"]], _score(own, "test"), *scores, _how(card, twin)]
+        )
     return _table([header, *lines])
 
 
@@ -80,14 +82,16 @@ def _score(row: Row | None, key: str, metric: str = "", with_error: bool = False
     return f"{row[key]:#.3g}" + (f" ± {error:#.2g}" if error else "")
 
 
-def _how(own: Row, twin: Row | None) -> str:
+def _how(card: Mapping[str, Any], twin: Row | None) -> str:
+    own = card["rows"][0]
     if twin is None:
         return "no twin"
-    if own["matched"]:
-        return "the same network"
-    if twin["train_samples"] == own["train_samples"]:
-        return "a simpler network"
-    return f"{twin['train_samples']:,} of {own['train_samples']:,} samples"
+    counts = twin["train_samples"], own["train_samples"]
+    caps = ["a simpler net"] * any(key.startswith("model.") for key in card["twin_changes"])
+    caps += ["{:,} of {:,} samples".format(*counts)] * (counts[0] != counts[1])
+    caps += [f"{points:,} points"] if (points := card["twin_points"]) else []
+    caps += [f"rank {twin['rank']}"] if "rank" in twin else []
+    return ", ".join(caps) or "nothing"
 
 
 def _changes(changes: Mapping[str, Any]) -> list[str]:

@@ -89,11 +89,12 @@ class TrainedModel(nn.Module):
     @torch.no_grad()
     def outputs(self, batch: Any) -> Output:
         """For a batch as `Task.predict` takes it, on any device. They come back on the CPU."""
-        if isinstance(twin := self.model, Twin):
-            with twin.deviations() as stds:
-                mean = self.task.predict(tree_map(self._placed, batch))
-            return Output(mean.cpu(), self.task.deviation(stds).cpu() if stds else None)
-        return Output(self.task.predict(tree_map(self._placed, batch)).cpu(), None)
+        batch = tree_map(self._placed, batch)
+        if not isinstance(twin := self.model, Twin):
+            return Output(self.task.predict(batch).cpu(), None)
+        with twin.deviations() as stds:
+            mean = self.task.predict(batch)
+        return Output(mean.cpu(), self.task.deviation(stds, batch).cpu() if stds else None)
 
     def predict(self, raw: Any, **options: Any) -> Any:
         """From files or from data in memory, prepared as the training data was."""

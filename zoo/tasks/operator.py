@@ -155,9 +155,11 @@ class OperatorRegression(Task):
         target = (y - self._origin(x["values"], y)) / _by_channel(self.target_std, y)
         return self._view.example(self._standardised(x), target.where(weights > 0, torch.nan))
 
-    def deviation(self, stds: Sequence[Tensor]) -> Tensor:
+    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
         """In a rollout it is each step's own, which takes the frames before it as true."""
-        steps = [std * _by_channel(self.target_std, std) for std in stds]
+        x, answers = self._standardised(batch[0]), iter(stds)
+        shaped = [self._view.call(lambda _: next(answers), x) for _ in stds]
+        steps = [std * _by_channel(self.target_std, std) for std in shaped]
         return torch.stack(steps, 1) if self.history else steps[0]
 
     def twin_samples(self, splits: Splits) -> Dataset:

@@ -51,7 +51,7 @@ class Regression(Task):
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         return batch[0], self._standardised(batch[1])
 
-    def deviation(self, stds: Sequence[Tensor]) -> Tensor:
+    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
         return _rows(stds[0]) * self.target_std
 
     def new_metric(self) -> Metric:

@@ -113,7 +113,7 @@ class Task(Scored):
         """What the twin is fitted on: the training samples, not augmented."""
         return splits.train
 
-    def deviation(self, stds: Sequence[Tensor]) -> Tensor:
+    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
         """In the units of `predict`, from a twin's for each call that `predict` made of it."""
         return stds[0]
 
@@ -234,7 +234,7 @@ class Task(Scored):
         checkpoint["blueprint"] = {
             "architecture": architecture.describe(self.model),
             "task": blueprint.describe(self),
-            # A process that spawned the ranks has not been through `on_fit_start`.
+            # Not the data of a later test, whose statistics may differ.
             "data": self.trained_on or self._described_data(),
         }
         checkpoint.update(self.origin)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import zoo
-from datamodules import GeneratedMeshes, Tensors
+from datamodules import GeneratedMeshes, GeneratedOperator, Tensors
 from tests.models.shipped import example, tiny
 from tests.pretrained.loading.examples import Net, batch_of, fitted, header_of
 from zoo.cli import main
@@ -130,6 +130,17 @@ def test_padded_meshes_keep_their_rows_out_of_the_deviation(file):
     gp = zoo.KernelRegressor(twin.predictor.kernel, ridge=0.01).fit(x, y)
     expected = gp.predict(task.twin_example(batch)[0], return_std=True)[1] * task.target_std
     torch.testing.assert_close(std, expected)
+
+
+def test_a_twin_of_vectors_gives_a_functions_deviation_by_channel(file):
+    data = GeneratedOperator("fourier", 8, train_samples=6, test_samples=3, refinements=())
+    task = OperatorRegression(link(zoo.models.MLP, {}, data), **data.description.task_arguments)
+    fitted(twin := KernelBaseline(task, ridge=0.01), data)
+    zoo.save(twin, file)
+    mean, std = zoo.load(file).outputs(batch := batch_of(data))
+    assert mean.shape == std.shape == (3, 2, 8)
+    own = twin.predictor.regressor("ntk").predict(task.twin_example(batch)[0], return_std=True)[1]
+    torch.testing.assert_close(std, own.view(3, 2, 8) * task.target_std[:, None])
 
 
 def test_a_rollout_has_each_steps_deviation(file):
