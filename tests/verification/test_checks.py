@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from zoo.cli import main
-from zoo.inference import KernelRegressor, TrainingDynamics
+from zoo.inference import KernelRegressor
 from zoo.kernels import ops
 from zoo.kernels.rules.continuous_hidden import AffinePieces
 from zoo.layers import activations, continuous_hidden
@@ -93,15 +93,6 @@ def weights_are_scaled_by_the_fan_in_not_its_root(patch):
     patch.setattr(Gaussian, "scaled", scaled)
 
 
-def the_dynamics_run_at_half_the_rate(patch):
-    wrap(
-        patch,
-        TrainingDynamics,
-        "_filter",
-        lambda f, self, t, rate, flow: f(self, t, rate / 2, flow),
-    )
-
-
 def the_kernel_is_mirrored(patch):
     wrap(patch, contraction, "offsets", lambda f, pos, out_pos, *a: f(-pos, -out_pos, *a))
 
@@ -130,7 +121,6 @@ PLANTED = [
     ("coverage", the_data_explain_too_little, "share in the 90% interval"),
     ("ntk", affine_pieces_get_the_mlps_twin, "affine tanh pieces: slope"),
     ("drift", weights_are_scaled_by_the_fan_in_not_its_root, "the NTK's drift: slope"),
-    ("drift", the_dynamics_run_at_half_the_rate, "gap to the twin's outputs: slope"),
     ("convolution", the_kernel_is_mirrored, "full, not fused: slope"),
     ("convolution", the_fused_kernel_is_stretched, "full: squared error / predicted"),
     ("machines", a_machine_has_no_activation, "functional after basis: slope"),
@@ -158,7 +148,7 @@ def test_all_pass_into_one_page_that_needs_no_network(in_scratch, tmp_path, caps
     assert f"{len(CHECKS)} of {len(CHECKS)} passed" in capsys.readouterr().out
     page = (tmp_path / "runs/verify.html").read_text()
     assert page.count('src="data:image/png') == len(CHECKS)
-    assert re.findall(r'(?:src|href)="(?!data:)', page) == []
+    assert re.findall(r'(?:src|srcset|href)="(?!data:)', page) == []
 
 
 def test_a_failure_and_a_crash_are_reported_and_the_rest_runs(

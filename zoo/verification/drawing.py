@@ -42,11 +42,11 @@ def draw_power(ax: Any, sizes: Sequence[int], errors: np.ndarray, power: float, 
     ax.plot(sizes, line * np.exp(np.log(means / line).mean()), label=f"slope {power:g}", **THEORY)
 
 
-def legend(ax: Any) -> None:
+def legend(ax: Any, place: str = "best") -> None:
     """With each label once, and the theory's last."""
     entries = sorted(
         zip(*ax.get_legend_handles_labels(), strict=True),
         key=lambda entry: isinstance(entry[0], Line2D) and entry[0].is_dashed(),
     )
     once = {label: handle for handle, label in entries}
-    ax.legend(once.values(), once)
+    ax.legend(once.values(), once, loc=place)

@@ -88,8 +88,8 @@ def bound() -> Evidence:
     plain_powers(ax.yaxis)
     legend(ax)
     caption = (
-        "Pairs of layers with affine pieces, from nearly equal to unrelated. No point may lie "
-        f"above the line. The bound is a sum over {len(z):,} cells, and the tolerance is one."
+        "Pairs of layers of affine pieces, from nearly equal to unrelated. No point may lie above "
+        f"the line. The bound is a sum over {len(z):,} cells, and may be off by one of them."
     )
     return Evidence(findings, figure, caption)
 
@@ -144,7 +144,8 @@ def rates() -> Evidence:
         ax.plot(sizes, errors, "o", markersize=4, label=f"{name}: slope {power}")
         ax.plot(sizes, predicted, label="predicted, with nothing fitted", **THEORY)
     logarithmic(ax, sizes, "pieces", "RMS error of the output")
-    legend(ax)
+    ax.set_ylim(bottom=1e-9)  # room for the legend
+    legend(ax, "lower left")
     caption = (
         "Against adaptive quadrature of a smooth weight function. Midpoints are of the same order "
         "as affine pieces. The figures are those of the finest layers, and the tolerance allows "

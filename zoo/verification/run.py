@@ -12,8 +12,10 @@ from typing import NamedTuple
 import jinja2
 import matplotlib
 import torch
+from matplotlib.figure import Figure
 
 from zoo.report.pictures.canvas import STYLE
+from zoo.report.pictures.narrow import fit_to_phone
 from zoo.training import files
 from zoo.verification import CHECKS
 from zoo.verification.findings import COLUMNS, Evidence, Finding
@@ -25,7 +27,8 @@ class Verdict(NamedTuple):
     findings: Sequence[Finding] = ()
     caption: str = ""
     png: str = ""
-    """In base64."""
+    narrow: str = ""
+    """The picture in base64, and the same for a phone where that needs another layout."""
     error: Exception | None = None
 
     @property
@@ -64,10 +67,16 @@ def _judge(name: str, seed: int) -> Verdict:
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
             findings, figure, caption = gather(name, seed)
             verdict = verdict._replace(findings=findings, caption=caption)
-            figure.savefig(png := io.BytesIO(), format="png")
+            png = _png(figure)
+            narrow = _png(figure, dpi=192) if fit_to_phone(figure) else ""
     except Exception as error:
         return verdict._replace(error=error)
-    return verdict._replace(png=base64.b64encode(png.getvalue()).decode())
+    return verdict._replace(png=png, narrow=narrow)
+
+
+def _png(figure: Figure, dpi: float | str = "figure") -> str:
+    figure.savefig(file := io.BytesIO(), format="png", dpi=dpi)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _print(verdict: Verdict, seconds: float) -> None:

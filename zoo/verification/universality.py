@@ -48,7 +48,8 @@ def machines() -> Evidence:
         ax.plot(_SIZES, errors, "o-", markersize=4, label=name)
     ax.plot(_SIZES, np.array(_SIZES) ** -0.5, label="slope -0.5", **THEORY)
     logarithmic(ax, _SIZES, "size: the width, and the modes", "test error over that of the mean")
-    legend(ax)
+    ax.set_ylim(bottom=0.015)  # room for the legend
+    legend(ax, "lower left")
     caption = (
         f"After {_STEPS} steps of Adam on the integral of f², up to 1 for a number and up to t for "
         "a function. The test has new functions, on a grid twice as fine. No affine map is below 1."
