@@ -35,7 +35,8 @@ def network_of(regressor: KernelRegressor) -> nn.Module | None:
 
 
 def describe(regressor: KernelRegressor) -> dict[str, Any]:
-    model, kernel, x = network_of(regressor), regressor.kernel, regressor.x_
+    model, kernel = network_of(regressor), regressor.kernel
+    x: Any = regressor.x_
     options = regressor.get_params(deep=False)
     return {
         "kernel": {"delta": kernel.delta} if model is None else _describe_twin(kernel, model, x),
@@ -58,7 +59,8 @@ def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
         x = {key: tuple(value) if isinstance(value, list) else value for key, value in x.items()}
     kernel = SignKernel(options["delta"]) if model is None else _twin(options, model, x)
     regressor = KernelRegressor(kernel, **saved["options"])
-    vars(regressor).update({name: saved["fitted"][name] for name in _FITTED})
+    for name in _FITTED:
+        setattr(regressor, name, saved["fitted"][name])
     regressor.x_, regressor.inverse_, regressor.nngp_ = x, None, None
     regressor.grams_ = saved["grams"] and Kernels(*saved["grams"])
     return regressor

@@ -49,7 +49,7 @@ burgers/operator:
     data: >-
       The small Burgers set of the neuraloperator package, made by its authors: 17 frames at 16 points
       of a periodic line.
-    terms: &neuraloperator Those of the neuraloperator package, with which the data comes.
+    terms: &neuraloperator The data comes with the neuraloperator package, under its MIT licence.
   summary: From an initial state of Burgers' equation to the next 16 frames at once.
   limits: >-
     It knows one viscosity and one time step, and has seen nothing finer than 16 points. No other
