@@ -81,10 +81,12 @@ class Scan:
                 samples.append(rows[:: source.count // _SAMPLE + 1].copy())
                 ends += [rows[:, FEATURES].min(0), rows[:, FEATURES].max(0)]
                 yield rows
+        fields = ", ".join([*"xyz", *(c.field for c in self._choices.values() if c.field)])
         if not kept:
-            raise DataError(f"{source.path} has no point without a NaN")
+            raise DataError(f"{source.path} has no point without a NaN among {fields}")
         if kept < source.count:
-            lost = f"{source.count - kept:,} of its points have a NaN, and get no prediction."
+            lost = f"{source.count - kept:,} of its points have a NaN among {fields}."
+            lost += " They get no prediction."
             reader.doubts.tell("NaN", source, lost)
         self.sample = np.concatenate(samples)
         """Rows from all over the scan."""
