@@ -158,13 +158,14 @@ def measure(name: str, data: Data, size: Size, ledger: Ledger) -> dict[str, Any]
             "NNGP": twin["nngp"],
             "one epoch": brief["test"],
             "parameter count": twin["parameters"],
+            "one untuned run": tuning[0]["test"],
         },
         "seconds": {
             "NTK": twin["seconds"],
             "NNGP": twin["seconds"],
             "one epoch": brief["seconds"],
             "parameter count": 0.0,
-            "one run": runs[0]["seconds"],
+            "one untuned run": tuning[0]["seconds"],
             "tuning": sum(one["seconds"] for one in tuning.values()),
         },
     }
@@ -204,9 +205,10 @@ def print_rankings(results: list[dict[str, Any]], title: str) -> None:
         way: [(np.array([result["scores"][way] for result in results]), seed) for seed in seeds]
         for way in results[0]["scores"]
     }
-    ways["another seed"] = list(itertools.permutations(seeds, 2))
+    del ways["one untuned run"][0]  # it has seed 0, and may be that very run
+    ways["another tuned run"] = list(itertools.permutations(seeds, 2))
     cost = {way: sum(r["seconds"][way] for r in results) for way in results[0]["seconds"]}
-    cost["another seed"] = cost["tuning"]
+    cost["another tuned run"] = cost["tuning"]
     print_table(
         [title, "Spearman", "Kendall", "its first choice, trained", "CPU seconds"],
         (
@@ -220,7 +222,7 @@ def print_rankings(results: list[dict[str, Any]], title: str) -> None:
             for way, pairs in ways.items()
         ),
     )
-    print(f"\nWithout the search for a rate, training takes {cost['one run']:.0f} CPU seconds.")
+    print(f"\nA choice at random trains to {seeds.mean():.1%}.")
 
 
 def print_architectures(results: dict[str, dict[str, Any]]) -> None:
