@@ -48,7 +48,7 @@ def step_notes(rows: Sequence[dict[str, Any]], iterations: int) -> list[str]:
         failed = seeds - sum(row["converged_by_seed"])
         note = f"Step {row['step']}, {row['label']}, has not converged in {iterations:,} iterations"
         note += f" for {failed} of {seeds} seeds." if seeds > 1 else "."
-        if linear := row.get("linear_test_by_seed"):
+        if rows[1]["converged"] and (linear := row.get("linear_test_by_seed")):
             note += (
                 f" The NTK of step 2 scores {number(fmean(linear), metric)} after the same steps, "
                 f"and {number(rows[1]['test'], metric)} when solved. Unfinished training alone "

@@ -16,15 +16,17 @@ def fit_to_phone(figure: Figure) -> bool:
     rows, columns = grid[0].get_gridspec().get_geometry()
     across = min(max(round(_INCHES / (width / columns)), 1), columns)
     lines = -(-columns // across)
-    layout = figure.add_gridspec(rows * lines, across)
+    is_turned = 1 < rows == across < columns  # what stood above each other stays together
+    layout = figure.add_gridspec(columns if is_turned else rows * lines, across)
     for ax in grid:
-        spec = ax.get_subplotspec()
-        line, place = divmod(spec.colspan.start, across)
-        ax.set_subplotspec(layout[spec.rowspan.start * lines + line, place])
+        row, column = ax.get_subplotspec().rowspan.start, ax.get_subplotspec().colspan.start
+        line, place = (column, row) if is_turned else divmod(row * lines * across + column, across)
+        ax.set_subplotspec(layout[line, place])
         _label(ax, grid, is_first=place == 0)
     shrink = min(_INCHES / across / (width / columns), 1) if grid[0].get_aspect() != "auto" else 1
     extra = _wrap_legends(figure)
-    figure.set_size_inches(_INCHES, height * lines * shrink + extra)
+    figure.set_size_inches(_INCHES, height / rows * layout.nrows * shrink + extra)
+    figure.set_layout_engine("constrained", h_pad=0.07)
     return True
 
 
@@ -37,10 +39,9 @@ def _label(ax: Any, grid: list[Any], is_first: bool) -> None:
         siblings = [getattr(other, f"{name}axis") for other in grid if shared.joined(ax, other)]
         axis.set_label_text(max((a.get_label_text() for a in (axis, *siblings)), key=len))
         axis.set_tick_params(**{"labelbottom" if name == "x" else "labelleft": True})
-        for ours, theirs in zip(
-            axis.get_ticklabels(), (siblings or [axis])[0].get_ticklabels(), strict=False
-        ):
-            ours.set_fontsize(theirs.get_fontsize())
+    for label in ax.get_xticklabels():
+        if label.get_rotation():  # slanted names would run into each other
+            label.set(rotation=90, ha="center", rotation_mode="default")
 
 
 def _wrap_legends(figure: Figure) -> float:
