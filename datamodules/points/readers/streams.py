@@ -55,10 +55,9 @@ def _ply(path: Path) -> Stream | None:
     header, offset = ply_header(path)
     if not (found := _PLY_POINTS.match(header)):
         return None
-    order, count = "<" if found[1] == "little" else ">", int(found[2])
-    fields = re.findall(r"property (\w+) (\S+)", found[3])
+    fields, count = re.findall(r"property (\w+) (\S+)", found[3]), int(found[2])
     layout = np.dtype([(name, PLY_TYPES.get(kind, kind)) for kind, name in fields])
-    layout = layout.newbyteorder(order)
+    layout = layout.newbyteorder("<" if found[1] == "little" else ">")
     require_room(path, count, layout.itemsize)
     if offset + count * layout.itemsize != path.stat().st_size:
         return None

@@ -95,7 +95,7 @@ class Motion(Handler):
                 f"{first.path} and {second.path} do not overlap, so nothing can be matched"
             )
         pair = as_data(pos=pos - origin, x=x, next_pos=next_pos - origin, next_x=next_x)
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for part, vectors in zip(("flow", "std"), run(self.model, [pair]), strict=True):
             if vectors is not None:
                 filled = np.full((first.count, 3), np.nan, np.float32)

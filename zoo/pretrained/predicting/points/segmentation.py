@@ -145,9 +145,10 @@ class Segmentation(Handler):
             for group in (samples[at : at + step] for at in range(0, len(samples), step)):
                 clouds = [as_data(pos=pos[s] - scan.origin(pos[s]), x=x[s]) for s in group]
                 output, members = run(self.model, clouds), np.concatenate(group)
-                is_own = members < own
-                parts = (None if part is None else part[is_own] for part in output)
-                yield rows[members[is_own], PLACE].astype(np.int64), output._make(parts)
+                kept = np.flatnonzero(members < own)
+                mean, std = output.mean[kept], None if output.std is None else output.std[kept]
+                places = rows[members[kept], PLACE].astype(np.int64)
+                yield places, output._replace(mean=mean, std=std)
 
     def _samples(self, own: int, total: int) -> list[np.ndarray]:
         """A model that was trained on thin samples gets each point in a sample as thin."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -83,8 +84,9 @@ def tiled(
     scan: Scan, size: int, folder: Path | None, advance: Callable[[int], object]
 ) -> Iterator[Tiles]:
     """The scratch files are in `folder`, and have no name: they go when the process does."""
-    with SpooledTemporaryFile(2**26, dir=folder and str(folder)) as file:
-        with SpooledTemporaryFile(2**26, dir=folder and str(folder)) as unsorted_file:
+    scratch = partial(SpooledTemporaryFile, 2**26, dir=str(folder) if folder else None)
+    with scratch() as file:
+        with scratch() as unsorted_file:
             unsorted = _Rows(unsorted_file)
             for rows in scan.rows():
                 unsorted.append(rows)
