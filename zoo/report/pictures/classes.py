@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from datamodules.points.shapes import ShapeDataModule
 from zoo.report.pictures.canvas import (
     Figures,
     by_samples,
@@ -32,6 +33,10 @@ def examples(outcomes: list[Outcome]) -> Figures:
         return
     outcomes = on_same_samples(outcomes)
     data = outcomes[0].data.capped()
+    if isinstance(data, ShapeDataModule):  # a cloud shows more than its occupancy
+        data.serve("points")
+        yield _examples(outcomes, data.splits.tests["test"], _draw_cloud, "shapes")
+        return
     if "grid" not in data.views:
         return
     data.serve("grid")
