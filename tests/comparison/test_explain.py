@@ -92,14 +92,13 @@ def test_on_a_very_wide_mlp_the_first_three_steps_agree(parameterization, tmp_pa
         rmse = np.sqrt(np.square(plain - y[100:].numpy()).mean())
         assert steps[2]["test"] == pytest.approx(rmse, rel=1e-5)
         assert steps[2]["converged"]
-        found = [
-            np.linalg.norm(a - b) / np.linalg.norm(twin)
-            for a, b in ((initial, twin), (plain, initial))
-        ]
-        print(width, parameterization, found, [(s["test"], s.get("change_stderr")) for s in steps])
+        found = np.linalg.norm([initial - twin, plain - initial], axis=(1, 2)) / np.linalg.norm(
+            twin
+        )
+        print(f"Width {width}: RMSE {[step['test'] for step in steps[:3]]}, distances {found}")
         return found
 
-    assert max(gaps(16384)) < 0.03
+    assert (gaps(16384) < [0.03, 0.01]).all()
     if parameterization == "ntk":
         assert min(gaps(16)) > 0.06
 

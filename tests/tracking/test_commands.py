@@ -185,3 +185,15 @@ def test_only_the_first_of_two_ranks_logs(tmp_path):
 def test_the_flag_takes_no_value(capsys):
     assert main(["fit", *DIGITS, "--wandb=mine"]) == 1
     assert "WANDB_PROJECT" in capsys.readouterr().err
+
+
+def test_a_study_has_a_run_for_each_network_and_its_tables(tmp_path, caplog):
+    study = ["--explain", "--iterations=2", "--seeds=2", "--predictors=[network,ntk]"]
+    assert main(["compare", "--wandb", *DIGITS, *study, "--trainer.max_epochs=1", "--out=out"]) == 0
+    *runs, report = logged(tmp_path)
+    assert "wandb could not" not in caplog.text
+    assert [run.config["seed_everything"] for run in runs] == [0, 1, 0]
+    steps = json.loads(Path("out/results.json").read_text())["steps"]
+    assert [row["test_by_seed"] for row in table(report, "steps")] == [
+        row["test_by_seed"] for row in steps
+    ]
