@@ -47,6 +47,10 @@ class Shapes:
     feature_std: Sequence[float] = ()
     """What the features were standardised by, if they were."""
 
+    def kept(self, index: int, count: int | None, rng: np.random.Generator) -> np.ndarray | slice:
+        """A file's points are in random order already, and `zoo predict` takes the first too."""
+        return slice(count) if self.sampling else rng.permutation(len(self.clouds[index]))[:count]
+
 
 class ShapeDataModule(PointDataModule):
     """Base of the datamodules with one class a cloud. A subclass implements `read`.
@@ -171,8 +175,10 @@ class ShapeDataModule(PointDataModule):
 
     def _shape(self, shapes: Shapes, resample: bool, index: int) -> Data:
         cloud = shapes.clouds[index]
-        rng = training_rng() if resample else self._rng(index)
-        kept = rng.permutation(len(cloud))[: self.max_points]
+        if resample:
+            kept: Any = training_rng().permutation(len(cloud))[: self.max_points]
+        else:
+            kept = shapes.kept(index, self.max_points, self._rng(index))
         label = shapes.labels[index : index + 1].astype(np.int64)
         return served_shape(cloud, kept, label)
 
@@ -207,8 +213,7 @@ class _Held:
 
     @cached_property
     def _seeded_points(self) -> Stack:
-        stored = len(self.shapes.clouds[0])
-        return self._stack(lambda item: self.rng_of(item).permutation(stored)[: self.max_points])
+        return self._stack(lambda item: self.shapes.kept(item, self.max_points, self.rng_of(item)))
 
     @cached_property
     def _all_points(self) -> Stack:

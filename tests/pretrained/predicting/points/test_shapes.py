@@ -49,7 +49,7 @@ def test_a_raw_file_is_predicted_as_the_datamodule_serves_it(suffix, view, featu
             np.savetxt(path, rows, header="x y z nx ny nz heat")
         else:
             trimesh.creation.box(rng.uniform(1, 5, 3)).export(path)
-    options = {"max_points": 64, "stored_points": 64, "val_fraction": 0}
+    options = {"max_points": 64, "stored_points": 80, "val_fraction": 0}
     data = CloudFolder(root="clouds", up="y", view=view, features=features, **options)
     network = MLP(512, 2) if view == "vector" else PCCN(len(features), 2, **SMALL)
     model = classifier(network, data)
