@@ -131,6 +131,9 @@ def test_kittis_features_are_converted_for_another_sensor(caplog):
     pos, standard = torch.rand(100, 3), torch.randn(100, 1)
     raw = torch.cat([torch.full((100, 1), -1.2), 0.3 + 0.1 * standard], 1)
     torch.testing.assert_close(task(Data(pos=pos, x=standard)), source(Data(pos=pos, x=raw)))
+    raw = torch.cat([standard, torch.full((100, 1), 0.3)], 1)  # without data, no unit changes
+    found = tuned(in_channels=1)(Data(pos=pos, x=standard))
+    torch.testing.assert_close(found, source(Data(pos=pos, x=raw)))
 
 
 def test_classes_keep_their_rows_by_name(classifier, caplog):
@@ -141,6 +144,13 @@ def test_classes_keep_their_rows_by_name(classifier, caplog):
     rows, old = task.model.head[2].weight, classifier.head[2].weight
     taken = [[i for i, row in enumerate(old) if torch.equal(row, new)] for new in rows]
     assert taken == [[4], [], [], [1], [0]]
+
+
+def test_a_users_file_overrides_only_what_it_names(classifier):
+    recipe = {"pretrained": FILE, "model": {"class_path": "pccn", "normalize": False}}
+    Path("mine.yaml").write_text(yaml.safe_dump(recipe | {"data": "GeneratedShapes"}))
+    windows = zoo.from_recipe("mine.yaml", data={"train_samples": 9})[0].model.transform
+    assert (windows.counts, windows.k, windows.normalize) == ((24, 8), 6, False)
 
 
 def test_a_tables_columns_are_matched_by_name_and_a_new_target_gets_a_new_head():

@@ -76,7 +76,7 @@ def input_end(old: Side, new: Side) -> End | None:
         change = f"it has {now} channels in place of {before}, matched by their order"
         end = End(torch.eye(now, before), change)
     is_raw = any(side.preparation.get("is_kitti") for side in (old, new))
-    return _rescaled(end, old, new) if is_raw else end
+    return _rescaled(end, old, new) if is_raw and "voxels" in new.sizes else end
 
 
 def _input_names(side: Side) -> list[str] | None:
@@ -114,13 +114,17 @@ def _rescaled(end: End, old: Side, new: Side) -> End:
     So a kept feature is converted, and a dropped one stands at its mean. Both go through the
     weights of the constant channel, which follows the features.
     """
-    if not end.change and old.preparation.get("is_kitti") == new.preparation.get("is_kitti"):
+    is_alike = not new.preparation or old.preparation.get("is_kitti") == new.preparation.get(
+        "is_kitti"
+    )
+    if is_alike and not end.change:
         return end
-    if "voxels" not in new.sizes:
-        return end
-    new_mean, new_std = _served(new, end.shares.shape[0])
     old_mean, old_std = _served(old, end.shares.shape[1])
-    shares = end.shares * old_std / new_std[:, None]
+    new_mean, new_std = _served(new, end.shares.shape[0])
+    if is_alike:  # a kept feature comes as the source saw it
+        new_mean, shares = end.shares @ old_mean, end.shares
+    else:
+        shares = end.shares * old_std / new_std[:, None]
     whole = torch.block_diag(shares, torch.ones(1, 1))
     whole[-1, :-1] = old_mean - new_mean @ shares
     return End(whole, end.change or "its features are converted to the new data's units")

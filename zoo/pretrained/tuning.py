@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from zoo.tasks.saving import architecture, blueprint
 from zoo.tasks.task import Task
 from zoo.training.assembly import FineTuning
 from zoo.training.linking import LINKED
+from zoo.training.schema import class_of
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +86,10 @@ def with_source(recipe: Recipe) -> Recipe:
         cls = type(architecture.build(source.architecture))
         section = {k: v for k, v in source.architecture["arguments"].items() if k not in LINKED}
         written = {} if recipe.folder is None else {"model": settings.get("model")}
-        settings = merged({**settings, "model": {"class_path": cls.__name__, **section}}, written)
+        asked, section["class_path"] = replace(recipe, settings=written), cls.__name__
+        if class_of(asked, "model") is cls:  # another spelling would count as another class
+            section["class_path"] = asked.config["model"]["class_path"]
+        settings = merged({**settings, "model": section}, written)
     # A twin knows no pretraining, so the network that is matched with it has none either.
     changes = {"twin.network.pretrained": None, "twin.network.freeze_body": False}
     overrides = {**recipe.overrides, "pretrained": source.name, **changes}

@@ -56,6 +56,7 @@ def write_onnx(program: ExportedProgram, graph: Graph, facts: dict, file: Path) 
             optimize=False,  # it takes minutes on the larger graphs, and a runtime has its own
         )
     model = converted.model
+    _name_casts(model)
     RemoveUnusedNodesPass()(model)
     CommonSubexpressionEliminationPass()(model)
     values = (*model.graph.inputs, *model.graph.outputs)
@@ -71,6 +72,20 @@ def write_onnx(program: ExportedProgram, graph: Graph, facts: dict, file: Path) 
     return lambda inputs: torch.from_numpy(
         session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})[0]
     )
+
+
+def _name_casts(model: Any) -> None:
+    """ONNX Runtime warns of each CastLike that it cannot fold, whenever it loads the file."""
+    import onnx_ir
+
+    for node in model.graph:
+        if node.op_type != "CastLike":
+            continue
+        constant = onnx_ir.convenience.get_const_tensor(like := node.inputs[1])
+        if (dtype := like.dtype if constant is None else constant.dtype) is not None:
+            node.op_type = "Cast"
+            node.attributes["to"] = onnx_ir.AttrInt64("to", dtype)
+            node.resize_inputs(1)
 
 
 WRITERS = {".onnx": write_onnx, ".pt2": write_archive}
