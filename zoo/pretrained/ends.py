@@ -38,7 +38,7 @@ class Side(NamedTuple):
     def target(self) -> str:
         return "classes" if self.data["class_names"] else self.data["target_name"]
 
-    def count(self, names: Sequence[str]) -> int | None:
+    def size(self, names: Sequence[str]) -> int | None:
         size = next((self.sizes[name] for name in names if name in self.sizes), None)
         return size[0] if isinstance(size, Sequence) else size
 
@@ -48,7 +48,7 @@ def output_end(old: Side, new: Side) -> End | None:
     names = [list(side.data.get("class_names", ())) for side in (old, new)]
     if all(names):
         return _named(*names)
-    before, now = old.count(OUTPUT_SIZES), new.count(OUTPUT_SIZES)
+    before, now = old.size(OUTPUT_SIZES), new.size(OUTPUT_SIZES)
     if before is None or now is None:
         return None
     if before != now:
@@ -60,7 +60,7 @@ def output_end(old: Side, new: Side) -> End | None:
 
 def input_end(old: Side, new: Side) -> End | None:
     """None if only the weights' shapes can tell."""
-    before, now = old.count(INPUT_SIZES), new.count(INPUT_SIZES)
+    before, now = old.size(INPUT_SIZES), new.size(INPUT_SIZES)
     if before is None or now is None:
         return None
     old_names, new_names = _input_names(old), _input_names(new)

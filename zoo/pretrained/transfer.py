@@ -23,7 +23,7 @@ _LISTED = 16
 class _Axis(NamedTuple):
     """Where a weight meets the channels: `each` entries for each, and then any others."""
 
-    index: int
+    dim: int
     each: int
 
 
@@ -118,7 +118,7 @@ def _require_same(
     def fits(name: str) -> bool:
         if name not in state or name not in source or state[name].ndim != source[name].ndim:
             return False
-        axes = {ends[name].index for ends in free if name in ends}
+        axes = {ends[name].dim for ends in free if name in ends}
         sizes = enumerate(zip(state[name].shape, source[name].shape, strict=True))
         return all(ours == theirs or axis in axes for axis, (ours, theirs) in sizes)
 
@@ -155,7 +155,7 @@ def _start_inputs(
     weight.copy_(mapped[0])
     layer = model.get_submodule(_layer(name))
     if isinstance(layer, Gaussian) and layer.prior.parameterization == "ntk":
-        weight *= math.sqrt(weight.shape[axis.index] / old.shape[axis.index])  # acts / sqrt(fan-in)
+        weight *= math.sqrt(weight.shape[axis.dim] / old.shape[axis.dim])  # acts / sqrt(fan-in)
     return f"is adapted to the inputs: {end.change}" if end and end.change else ""
 
 
@@ -165,8 +165,8 @@ def _mapped(
     """`old` in the layout of `weight`, and which entries it gave. None if it gives none."""
     if end is None or not end.change:
         return (old.to(weight), torch.tensor(True)) if old.shape == weight.shape else None
-    rows, (new_count, old_count) = old.movedim(axis.index, 0).to(weight), end.shares.shape
-    shape = weight.movedim(axis.index, 0).shape
+    rows, (new_count, old_count) = old.movedim(axis.dim, 0).to(weight), end.shares.shape
+    shape = weight.movedim(axis.dim, 0).shape
     others = shape[0] - new_count * axis.each
     if rows.shape != (old_count * axis.each + others, *shape[1:]):
         return None
@@ -175,7 +175,7 @@ def _mapped(
         return None
     is_taken = shares.any(1).view(-1, *[1] * (weight.ndim - 1)).to(weight.device)
     values = torch.tensordot(shares.to(weight), rows, 1)
-    return values.movedim(0, axis.index), is_taken.movedim(0, axis.index)
+    return values.movedim(0, axis.dim), is_taken.movedim(0, axis.dim)
 
 
 def _why_new(weight: Tensor, old: Tensor, end: End | None) -> str:

@@ -152,7 +152,8 @@ class Scans(_Points):
     def example(self, batch: int, size: int) -> Example:
         samples = [self._scenes(40 * size + 7 * i) for i in range(batch)]
         raw = Batch.from_data_list(samples, follow_batch=["next_pos"])
-        data, inputs, model = raw.clone(), {}, self.task.model
+        data, model = raw.clone(), self.task.model
+        inputs: dict[str, Tensor] = {}
         for scan in self.builder.scans:
             data[f"{scan}x"] = self.scale(raw[f"{scan}x"])
             pyramid = model.get_submodule("geometry")(data, scan)
