@@ -14,6 +14,7 @@ from datamodules import Tensors
 from zoo.comparison.explaining.descent import descend
 from zoo.comparison.explaining.network import Examples, Network
 from zoo.comparison.explaining.scores import score, summary
+from zoo.comparison.explaining.summary import step_notes
 from zoo.comparison.explaining.tangent import TangentRidge
 from zoo.comparison.probe import Probe
 from zoo.models import MLP, ConvNet
@@ -126,6 +127,22 @@ def test_the_error_of_a_difference_is_paired_and_counts_the_seeds():
     assert found["_spread"] == pytest.approx(spread := changes.mean(1).std(ddof=1))
     assert found["_stderr"] ** 2 == pytest.approx(changes.mean(0).var() / 40 + spread**2 / 2)
     assert summary([base], [base])["_stderr"] == 0 < summary([base])["_stderr"]
+
+
+def test_ridges_that_differ_are_named():
+    rows = [
+        {
+            "step": step,
+            "metric": "rmse",
+            "seeds": [0, 1],
+            "converged": True,
+            "ridge_by_seed": [1, 1],
+        }
+        for step in range(1, 6)
+    ]
+    assert step_notes(rows, 9) == []
+    rows[1]["ridge_by_seed"] = [10, 1]
+    assert "1 in step 1; 10, 1 in step 2; 1 in step 4" in step_notes(rows, 9)[0]
 
 
 def test_a_score_over_points_has_the_error_of_its_clouds():

@@ -39,12 +39,12 @@ def test_the_worst_mesh_is_found_across_padded_batches():
     gains = iter(torch.tensor([1.1, 1.3, 1.2, 1.9, 1.4]).view(5, 1, 1).split(2))
     outcomes = [outcome(data, spoil=lambda y: y * next(gains)), outcome(data, label="NTK")]
     (_, median), (caption, worst) = functions.examples(outcomes)
-    assert "error: 0.3" in titled(median)
+    assert "network: error 0.3" in titled(median)
     assert "worst" in caption
     x, y, _ = data.splits.tests["test"][3]
     order, axes = x["points"][0, :, 0].argsort(), titled(worst)
     np.testing.assert_allclose(axes["truth"].collections[0].get_offsets(), x["points"][0, order])
-    np.testing.assert_allclose(drawn(axes["error: 0.9"]), 0.9 * y[0, 0, order], rtol=1e-5)
+    np.testing.assert_allclose(drawn(axes["network: error 0.9"]), 0.9 * y[0, 0, order], rtol=1e-5)
     np.testing.assert_allclose(drawn(axes["NTK"]), y[0, 0, order])
 
 

@@ -58,7 +58,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 def _without_widths(argv: list[str]) -> tuple[list[str], list[Any]]:
     """`--widths` takes all the numbers that follow it, with or without commas and brackets."""
-    words, widths, rest = [], [], list(argv)
+    words, widths, rest = [], list[Any](), list(argv)
     while rest:
         flag, _, text = (word := rest.pop(0)).partition("=")
         if meant := _meant(flag):

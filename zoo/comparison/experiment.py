@@ -76,6 +76,8 @@ class Experiment:
         self._plan: _Plan | None = None
         values = self.settings.values
         self.name, self.description = recipe.name, values.description
+        if changes := [f"{k} {v}" for k, v in recipe.overrides.items() if k.startswith("model")]:
+            self.description += f" (changed: {', '.join(changes)})"  # it may be untrue by now
         self.predictors = values.predictors
         self.kinds = [kind for kind in get_args(Kind) if kind in self.predictors]
         if not self.predictors:
@@ -233,7 +235,8 @@ class Experiment:
                     known = [outcomes for other, outcomes in solved if is_same_twin(own, other)]
                     twins = known[0] if known else self._twin(work, twin, apart, width)
                     solved.append((own, twins))
-                    twins_ntk = plan.probe and plan.probe.twins_ntk(twin.predictor.kernel)
+                    if plan.probe:
+                        twins_ntk = plan.probe.twins_ntk(twin.predictor.kernel)
                 distances = {}
                 if plan.probe and twins_ntk is not None:
                     distances["kernel_distance"] = plan.probe.distance(setup.task.model, twins_ntk)

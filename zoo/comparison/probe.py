@@ -25,7 +25,7 @@ class Probe:
     def __init__(self, setup: Setup) -> None:
         task, data = setup.task, setup.data
         inputs: list[Any] = []
-        targets = []
+        targets: list[Tensor] = []
         for batch in data.loader(task.twin_samples(data.splits)):
             x, y = task.twin_example(batch)
             inputs, targets = [*inputs, x], [*targets, y]

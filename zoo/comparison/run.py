@@ -86,7 +86,7 @@ def _run_all(
         for name, experiment in experiments.items()
     ]
     results = Results([progress.section for progress in progresses])
-    ready = []
+    ready: list[tuple[str, Experiment, Progress]] = []
     for (name, experiment), progress in zip(experiments.items(), progresses, strict=True):
         if progress.is_finished:
             _log.info("%s: finished already", experiment.name)

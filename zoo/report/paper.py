@@ -39,7 +39,7 @@ def write_tables(results: Results, names: Sequence[str], folder: Path) -> None:
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> str:
     columns = [name for name in columns_of(rows) if name != "baselines"]  # they have rows
-    lines = [columns, *([row.get(name) for name in columns] for row in rows)]
+    lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     csv.writer(text := io.StringIO()).writerows(map(_cell, line) for line in lines)
     return text.getvalue()
 

@@ -55,6 +55,16 @@ def step_notes(rows: Sequence[dict[str, Any]], iterations: int) -> list[str]:
                 "makes that difference."
             )
         notes.append(f"{note} Raise --iterations.")
+    ridges = {row["step"]: row["ridge_by_seed"] for row in (rows[0], rows[1], rows[3])}
+    if len({ridge for each in ridges.values() for ridge in each}) > 1:
+        chosen = (
+            f"{', '.join(f'{ridge:g}' for ridge in dict.fromkeys(each))} in step {step}"
+            for step, each in ridges.items()
+        )
+        notes.append(
+            f"Validation chose different ridges: {'; '.join(chosen)}. On few samples that choice "
+            "is noisy, and its noise is part of the changes. --twin.ridge sets one for all."
+        )
     if seeds == 1:
         notes.append(
             "The steps' errors are for one seed. Pass --seeds 3 for the spread over seeds."

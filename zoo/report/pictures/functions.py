@@ -178,7 +178,7 @@ def _planes(sample: Sample) -> Figure:
         image = sample.target.draw(above, sample.predictions[label], **scale)
         error_image = sample.target.draw(below, errors[label], **error_scale)
         above.set_title(label)
-        below.set_title(f"error: {sample.errors[label]:.2g}")
+        below.set_title(f"{label}: error {sample.errors[label]:.2g}")
     colour_bar(top[-1], image, "value")
     colour_bar(bottom[-1], error_image, "prediction - truth")
     return figure

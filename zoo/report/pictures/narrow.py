@@ -48,7 +48,8 @@ def _wrap_legends(figure: Figure) -> float:
     """Gives the inches that they need beyond what they had."""
     extra = 0.0
     for legend in list(figure.legends):
-        handles, labels = legend.legend_handles, [text.get_text() for text in legend.get_texts()]
+        handles: Any = legend.legend_handles
+        labels = [text.get_text() for text in legend.get_texts()]
         legend.remove()
         figure.legend(handles, labels, loc="outside lower center", ncols=3, fontsize=8)
         extra += 0.17 * len(labels) / 3
