@@ -170,5 +170,4 @@ def test_the_api_page_has_exactly_the_public_names():
         for name in import_module(package).__all__
         if not isinstance(getattr(import_module(package), name), ModuleType)
     }
-    public -= {"zoo.models.create_model", "zoo.models.list_models"}  # shown as zoo's own
     assert set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.M)) == public

@@ -3,8 +3,7 @@
 import torch
 from torch_geometric.data import Batch, Data
 
-from zoo import batches
-from zoo.models import create_model
+from zoo import batches, create_model
 
 SQUARE = ((0, 1), (0, 1))
 VECTORS = {"in_features": 5, "out_features": 3, "width": 8}

@@ -15,13 +15,13 @@ from tests.models.shipped import (
     output_and_gradient,
     tiny,
 )
+from zoo import list_models
 from zoo.layers import ContinuousConv, ContinuousHidden, FunctionalLayer, OperatorLayer
 from zoo.layers.functions.bases import make_basis
 from zoo.layers.functions.sampling import Box
 from zoo.layers.gaussian import Prior
 from zoo.layers.points import search
 from zoo.layers.points.blocks import Gather, MeanPool
-from zoo.models import list_models
 
 HALVES = pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 POINTS = ["pccn", "pccn-segmentation", "pccn-flow"]

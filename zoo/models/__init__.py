@@ -11,7 +11,6 @@ from zoo.models.operator_network import OperatorNetwork
 from zoo.models.pccn import PCCN
 from zoo.models.pccn_flow import PCCNFlow
 from zoo.models.pccn_segmentation import PCCNSegmentation
-from zoo.models.registry import create_model, list_models
 from zoo.models.rnn import RNN
 
 __all__ = [
@@ -27,6 +26,4 @@ __all__ = [
     "OperatorNetwork",
     "PCCNFlow",
     "PCCNSegmentation",
-    "create_model",
-    "list_models",
 ]

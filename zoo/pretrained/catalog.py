@@ -16,9 +16,9 @@ def list_models(pretrained: bool = False) -> list[str]:
     """The names that `create_model` takes: of the architectures, or of the pretrained models."""
     if pretrained:
         return names()
-    from zoo import models
+    from zoo.models import registry
 
-    return models.list_models()
+    return registry.list_models()
 
 
 def names() -> list[str]:

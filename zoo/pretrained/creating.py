@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from datamodules import DataModule
-from zoo import models
 from zoo.errors import suggest
+from zoo.models import registry
 from zoo.pretrained import catalog, tuning
 from zoo.pretrained.loading import load_trained
 from zoo.recipes import load_recipe
@@ -33,7 +33,7 @@ def create_model(
     """
     if not isinstance(pretrained, bool):
         raise TypeError(f"pretrained must be True or False. zoo.load({pretrained!r}) reads a file.")
-    if pretrained and name in models.list_models():
+    if pretrained and name in registry.list_models():
         raise ValueError(catalog.unknown(name))
     if pretrained and (overrides or freeze_body):
         return tuning.adapted(name, freeze_body, overrides)
@@ -42,12 +42,12 @@ def create_model(
     if freeze_body:
         raise ValueError("freeze_body would keep random weights: it needs pretrained=True")
     if name not in catalog.names():
-        if name not in models.list_models():
-            hint = suggest(name, models.list_models() + catalog.names())
+        if name not in registry.list_models():
+            hint = suggest(name, registry.list_models() + catalog.names())
             raise ValueError(f"There is no model {name!r}. {hint}")
-        return models.create_model(name, **overrides)
+        return registry.create_model(name, **overrides)
     architecture = catalog.described(name)["architecture"]
-    return models.create_model(architecture["name"], **arguments_of(architecture) | overrides)
+    return registry.create_model(architecture["name"], **arguments_of(architecture) | overrides)
 
 
 def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, DataModule]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from datamodules import DataModule
 from zoo import models
 from zoo.layers.gaussian import Prior
-from zoo.models.registry import origin_of
+from zoo.models.registry import create_model, origin_of
 from zoo.pretrained import transfer
 from zoo.pretrained.ends import Side, input_end, output_end
 from zoo.pretrained.loading import read
@@ -109,7 +109,7 @@ def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any
         shape = overrides.get("input_shape", arguments["input_shape"])
         overrides["input_shape"] = (overrides.pop("in_channels"), *shape[1:])
     arguments |= overrides
-    model = models.create_model(source.architecture["name"], **arguments)
+    model = create_model(source.architecture["name"], **arguments)
     _start(source, model, Side(arguments, {}), freeze_body)
     return model
 
