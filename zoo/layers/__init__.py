@@ -1,6 +1,7 @@
 """Layers that replace a finite index by a continuum."""
 
 from zoo.layers.attention import SelfAttention
+from zoo.layers.compiling import compiled
 from zoo.layers.continuous_hidden import ContinuousHidden
 from zoo.layers.functions import BasisLayer, FunctionalLayer, OperatorLayer
 from zoo.layers.gaussian import Prior
@@ -14,5 +15,6 @@ __all__ = [
     "OperatorLayer",
     "Prior",
     "SelfAttention",
+    "compiled",
     "find_neighbours",
 ]
