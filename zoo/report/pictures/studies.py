@@ -93,7 +93,9 @@ def widths(rows: Rows) -> Figures:
     sizes = np.array([row["width"] for row in rows])
     for ax, (key, (scale, label)) in zip(axes, shown.items(), strict=True):
         means = scale * np.array([row[key] for row in rows])
-        errors = [scale * row.get("test_stderr", 0) for row in rows] if key == "test" else None
+        errors = (
+            [scale * row[f"{key}_stderr"] for row in rows] if f"{key}_stderr" in first else None
+        )
         ax.errorbar(sizes, means, errors, fmt="o-", color=_BLUE, capsize=3, ms=4, label="network")
         if "seeds" in first:
             each = scale * np.array([row[f"{key}_by_seed"] for row in rows])
@@ -126,11 +128,12 @@ def _unit(metric: str) -> tuple[int, str]:
 
 
 def _logarithmic(ax: Any) -> None:
-    """Unless all is zero, as for a network that is linear in its weights."""
-    if ax.dataLim.ymax > 0:
-        span = ax.dataLim.ymax / ax.dataLim.minposy
+    """Unless the values are all alike, or zero as for a network that is linear in its weights."""
+    if (span := ax.dataLim.ymax / ax.dataLim.minposy) < 5:
+        ax.set_ylim(0, 1.1 * ax.dataLim.ymax or 1)
+    else:
         ax.set_yscale("log", nonpositive="mask")
-        subs = (1,) if span > 300 else (1, 2, 5) if span > 5 else range(1, 10)
+        subs = (1,) if span > 300 else (1, 2, 5)
         ax.yaxis.set_major_locator(LogLocator(subs=subs))
         ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         ax.yaxis.set_minor_formatter(NullFormatter())
