@@ -20,6 +20,10 @@ FAMILIES = {
     f"{SAMPLES} {COMMON}",
 }
 TWIN = f"compare digits/convnet --predictors [ntk] {SAMPLES} --data.batch_size 4"
+STUDY = (
+    f"compare {FAMILIES['hidden']} --predictors [network,ntk] "
+    "--explain --iterations 3 --seeds 2 --widths 4"
+)
 RANDOM = (
     f"fit {FAMILIES['points']} --model.norm batch --model.dropout 0.3 --data.jitter 0.05 "
     f"--data.batch_size 3 {PLANNED}"
@@ -40,6 +44,7 @@ def run():
     halves = "--data.batch_size 2 --trainer.accumulate_grad_batches 2"
     statuses["accumulated"] = zoo(f"fit {FAMILIES['points']} {halves} --out accumulated")
     statuses["compare"] = zoo(f"compare {FAMILIES['hidden']} --data.batch_size 4 --out compared")
+    statuses["study"] = zoo(f"{STUDY} --data.batch_size 4 --out study")
     statuses["twin"] = zoo(f"{TWIN} --out twin")
 
     statuses["whole"] = zoo(f"{RANDOM} --out whole")

@@ -12,7 +12,7 @@ import pytest
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
 from tests.training.mishaps import assert_same_weights, final, zoo
-from tests.training.on_each_rank import FAMILIES, TWIN
+from tests.training.on_each_rank import FAMILIES, STUDY, TWIN
 from zoo.training import files, launch
 
 ROOT = Path(__file__).parents[2]
@@ -111,6 +111,15 @@ def test_two_ranks_compare_as_one_does(two):
         Path(f, "report.html").read_text().split("<img")[-1] for f in ("twin", two / "twin")
     )
     assert next(confusions) == next(confusions)
+
+
+def test_two_ranks_explain_and_widen_as_one_does(two, monkeypatch):
+    monkeypatch.setattr("zoo.comparison.experiment.draw", lambda *_: [])
+    assert zoo(f"{STUDY} --data.batch_size 8 --out study") == 0
+    ours, theirs = (json.loads(Path(f, "study/results.json").read_text()) for f in (".", two))
+    for name, key in (("steps", "test"), ("drift", "drift"), ("widths", "prediction_distance")):
+        expected = pytest.approx([row[key] for row in theirs[name]], rel=1e-3)
+        assert [row[key] for row in ours[name]] == expected
 
 
 def test_a_signal_to_one_rank_stops_both_and_changes_nothing(two):
