@@ -47,7 +47,9 @@ def run():
     statuses["study"] = zoo(f"{STUDY} --data.batch_size 4 --out study")
     statuses["twin"] = zoo(f"{TWIN} --out twin")
 
+    frozen = "--pretrained whole --freeze_body true --data.batch_size 3"
     statuses["whole"] = zoo(f"{RANDOM} --out whole")
+    statuses["tuned"] = zoo(f"fit {FAMILIES['points']} {frozen} --out tuned")
     for step, number, receiver in (2, signal.SIGTERM, 1), (4, signal.SIGUSR1, 0):
         if rank == receiver:
             PLAN[step] = sends(number)

@@ -128,6 +128,12 @@ def test_a_signal_to_one_rank_stops_both_and_changes_nothing(two):
     assert table(two / "whole/metrics.csv") == table(stopped / "metrics.csv")
 
 
+def test_two_ranks_fine_tune_the_head_alone(two):
+    source, tuned = (final(two / name)["state_dict"] for name in ("whole", "tuned"))
+    assert final(two / "tuned")["trained"]["devices"] == 2
+    assert [key for key in source if not source[key].equal(tuned[key])] == ["model.head.3.weight"]
+
+
 def test_nan_on_one_rank_is_never_saved(two):
     assert "became nan" in (two / "0.log").read_text()
     assert sorted(file.name for file in (two / "nan").rglob("*.ckpt")) == [
