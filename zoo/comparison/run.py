@@ -10,6 +10,7 @@ from typing import Any
 
 from datamodules import DataModule
 from zoo.comparison.experiment import Experiment
+from zoo.comparison.planning import Planner
 from zoo.comparison.progress import Progress
 from zoo.comparison.setups import Model
 from zoo.comparison.study import OptionError, Study
@@ -44,19 +45,19 @@ def run_comparison(
     `argv` is the command line, if there is one. Then further ranks can be started, the table is
     printed, and the results are kept even without `out`.
     """
-    experiments, tracker = [], Tracker() if wandb else None
+    planners, tracker = [], Tracker() if wandb else None
     for recipe in recipes:
         try:
-            experiments.append(Experiment(recipe, study, model, data))
+            planners.append(Planner(recipe, study, model, data))
         except ValueError as error:
             raise ValueError(f"{recipe.name}: {error}") from error
     names = subfolders(recipe.name for recipe in recipes)
     settings = {
         f"{name}: {key}": value
-        for name, experiment in zip(names, experiments, strict=True)
-        for key, value in experiment.identity().items()
+        for name, planner in zip(names, planners, strict=True)
+        for key, value in planner.identity().items()
     }
-    trainers = [vars(s.values.trainer) for e in experiments for s in (e.settings, e.twin_settings)]
+    trainers = [vars(s.values.trainer) for p in planners for s in (p.settings, p.twin_settings)]
     is_kept = out is not None or argv is not None
 
     with launched(trainers, argv), ExitStack() as stack:
@@ -65,7 +66,7 @@ def run_comparison(
         run = stack.enter_context(claimed(out, {"recipes": names, **study.chosen(), **settings}))
         _log.info("Run folder: %s", run.path)
         group = Group(tracker, run)
-        results = _run_all(dict(zip(names, experiments, strict=True)), run, group, is_kept or wandb)
+        results = _run_all(dict(zip(names, planners, strict=True)), run, group, is_kept or wandb)
         group.log_results(results)
         if not results.failures:
             run.finish()
@@ -79,30 +80,30 @@ def run_comparison(
 
 
 def _run_all(
-    experiments: dict[str, Experiment], run: RunFolder, group: Group, with_pictures: bool
+    planners: dict[str, Planner], run: RunFolder, group: Group, with_pictures: bool
 ) -> Results:
     progresses = [
-        Progress(run.path / name, Section(experiment.name, experiment.description))
-        for name, experiment in experiments.items()
+        Progress(run.path / name, Section(planner.name, planner.description))
+        for name, planner in planners.items()
     ]
     results = Results([progress.section for progress in progresses])
-    ready: list[tuple[str, Experiment, Progress]] = []
-    for (name, experiment), progress in zip(experiments.items(), progresses, strict=True):
+    ready: list[tuple[str, Planner, Progress]] = []
+    for (name, planner), progress in zip(planners.items(), progresses, strict=True):
         if progress.is_finished:
-            _log.info("%s: finished already", experiment.name)
+            _log.info("%s: finished already", planner.name)
             continue
         with (
-            _failure_kept(results, experiment.name, run.path, is_alone=len(experiments) == 1),
+            _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
             _warnings_as_notes(progress.section),
         ):
-            experiment.check(progress.section, run.part(name), keep=not ready)
-            ready.append((name, experiment, progress))
-    for name, experiment, progress in ready:
+            planner.check(progress.section, run.part(name), keep=not ready)
+            ready.append((name, planner, progress))
+    for name, planner, progress in ready:
         with (
-            _failure_kept(results, experiment.name, run.path, is_alone=len(experiments) == 1),
+            _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
             _warnings_as_notes(progress.section),
         ):
-            for _ in experiment.run(progress, run.part(name), group, with_pictures):
+            for _ in Experiment(planner, progress, run.part(name), group).run(with_pictures):
                 ranks.from_first(write_results, results, run.path)
     ranks.from_first(write_results, results, run.path)
     return results

@@ -14,6 +14,16 @@ from zoo.report.table import SHARES
 from zoo.tasks import OperatorRegression
 
 
+def twins_scores(twins: list[Outcome]) -> dict[str, float]:
+    """As columns of a width's row."""
+    return {
+        twin.row["predictor"] + key: twin.row[f"test{key}"]
+        for twin in twins
+        for key in ("", "_stderr")
+        if f"test{key}" in twin.row
+    }
+
+
 def prediction_distance(network: Outcome, twin: Outcome) -> float:
     """On the test set: the share of classes that differ, or else the error if the twin were true.
 

@@ -1,0 +1,159 @@
+"""One recipe's predictors and samples, built and checked before anything is trained."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from datamodules import DataModule
+from zoo.comparison.contestants import Setup
+from zoo.comparison.explaining.steps import Explainer
+from zoo.comparison.probe import Probe
+from zoo.comparison.setups import Model, Setups
+from zoo.comparison.study import OptionError, Study
+from zoo.comparison.twin import prepare_twin
+from zoo.errors import NoTwinError
+from zoo.inference.regressor import Kind
+from zoo.pretrained.tuning import with_source
+from zoo.recipes import Recipe
+from zoo.report.results import Section
+from zoo.tasks import KernelBaseline
+from zoo.training.identity import identity
+from zoo.training.run_folder import RunFolder
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Plan:
+    full: Setup
+    like: Setup
+    """The twin's own network: `full` itself, unless something differs."""
+    twin: KernelBaseline | None
+    explainer: Explainer | None = None
+    probe: Probe | None = None
+    """For the kernels' distance at each width."""
+
+
+class Planner:
+    """`model` and `data` stand in for the recipe's, and are left unchanged."""
+
+    def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
+        self.setups, self.study = Setups(with_source(recipe), study, model, data), study
+        self.settings, self.twin_settings = self.setups.settings, self.setups.twin_settings
+        self._has_objects = model is not None or data is not None
+        self._plan: Plan | None = None
+        values = self.settings.values
+        self.name, self.description = recipe.name, values.description
+        if changes := [f"{k} {v}" for k, v in recipe.overrides.items() if k.startswith("model")]:
+            self.description += f" (changed: {', '.join(changes)})"  # it may be untrue by now
+        self.predictors = values.predictors
+        self.kinds = [kind for kind in get_args(Kind) if kind in self.predictors]
+        if not self.predictors:
+            raise ValueError("predictors is empty: choose from network, ntk and nngp")
+        if values.twin.ridge is not None and not values.twin.ridge >= 0:
+            raise ValueError(f"twin.ridge must not be negative: {values.twin.ridge}")
+        if values.trainer.limit_test_batches is not None or values.trainer.overfit_batches:
+            raise ValueError("To compare on fewer samples, set data.max_test_samples and its like")
+        for option in study.chosen():
+            for needed in ["network"] + ["ntk"] * study.explain:
+                if needed not in self.predictors:
+                    raise OptionError(
+                        f"--{option} needs the predictor {needed!r}, which this recipe leaves out. "
+                        'Pass --predictors "[network, ntk, nngp]".'
+                    )
+        if values.seed_everything is False and (study.explain or study.widths or study.seeds > 1):
+            raise OptionError("--explain, --widths and --seeds need a number for seed_everything")
+
+    def identity(self) -> dict[str, Any]:
+        return identity(self.settings.recipe, self.settings.resolved({}), self._has_objects)
+
+    def check(self, section: Section, run: RunFolder, keep: bool) -> None:
+        """Says now what could be known now. Without `keep` the data is let go, until `plan`."""
+        for settings in (self.settings, self.twin_settings):
+            if settings.values.seed_everything is True:
+                settings.values.seed_everything = run.seed
+        plan = self._prepare(section, run.path)
+        if self.kinds and plan.twin is None:
+            _log.warning("%s has no twin, so only its network runs. %s", self.name, self._refusal)
+        self._check_widths(plan, run.path)
+        self._plan = plan if keep else None
+
+    def plan(self, section: Section, folder: Path) -> Plan:
+        """The one that `check` has kept, or a new one. It is the caller's to train."""
+        plan, self._plan = self._plan or self._prepare(section, folder), None
+        return plan
+
+    def seeds(self, base: Setup) -> list[int]:
+        first = base.settings.values.seed_everything
+        return [first, *range(first + 1, first + self.study.seeds)]
+
+    def twin_at(self, width: int, setup: Setup, folder: Path) -> KernelBaseline:
+        options = self.settings.values.twin.clone()
+        options.assume_wide = True  # the recipe's own width has shown that nothing stays narrow
+        return prepare_twin(setup, options, self.kinds, folder / f"twin-width-{width}")
+
+    def _check_widths(self, plan: Plan, folder: Path) -> None:
+        sizes = set()
+        for width in self.study.widths:
+            try:
+                setup = self.setups.varied(plan.like, self.seeds(plan.like)[0], width)
+                if plan.twin:
+                    self.twin_at(width, setup, folder)
+            except (ValueError, RuntimeError, MemoryError) as error:
+                raise OptionError(f"At width {width}: {error}") from error
+            sizes.add(sum(weight.numel() for weight in setup.task.model.parameters()))
+        if len(sizes) == 1 < len(self.study.widths):
+            raise OptionError(f"The model has {sizes.pop():,} parameters at each of the widths")
+
+    def _prepare(self, section: Section, folder: Path) -> Plan:
+        full = self.setups.full()
+        if not self.kinds:
+            return Plan(full, full, None)
+        like = self.setups.matched(full)
+        try:
+            twin = prepare_twin(like, self.settings.values.twin, self.kinds, folder)
+        except NoTwinError as reason:
+            if self.study.explain:
+                raise OptionError(f"--explain starts from a twin. {reason}") from reason
+            if "network" not in self.predictors:
+                raise
+            self._refusal = str(reason)
+            section.notes.append(self._refusal)
+            return Plan(full, full, None)
+        plan = Plan(full, like, twin)
+        section.notes += self._notes(plan)
+        if self.study.explain:
+            plan.explainer = Explainer(like, self.study.iterations, folder)
+        if self.study.widths and "ntk" in self.kinds:
+            try:
+                plan.probe = Probe(like)
+                plan.probe.ntk(like.task.model, 2)
+            except (ValueError, RuntimeError) as reason:
+                plan.probe = None
+                section.notes.append(f"The kernels' distance is left out. {reason}")
+        return plan
+
+    def _notes(self, plan: Plan) -> Iterator[str]:
+        like, splits = plan.like, plan.like.data.splits
+        if like.samples != plan.full.samples:
+            yield (
+                "A twin's cost grows with the square of the samples, so it is capped at "
+                "{:,} training and {:,} test samples.".format(*like.samples)
+            )
+        if source := self.settings.values.pretrained:
+            yield (
+                f"The network is fine-tuned from {source}. Its twin knows nothing of that "
+                "pretraining, and neither does the matched network: both start from scratch."
+            )
+        if points := self.settings.values.twin.max_points:
+            yield f"The twin sees at most {points:,} points of a sample."
+        if "network" in self.predictors:
+            if like is not plan.full:
+                yield "The matched network is the twin's own, on the same samples."
+            if splits.augmented and like.task.twin_samples(splits) is splits.train:
+                yield (
+                    "The network beside the twin is trained on augmented samples, and the twin is "
+                    "not."
+                )
