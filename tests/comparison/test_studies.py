@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import signal
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ from zoo.models import MLP
 from zoo.report import pictures
 from zoo.report.paper import as_csv, as_latex
 from zoo.report.pictures.narrow import fit_to_phone
-from zoo.report.table import Sheet
+from zoo.report.table import Sheet, number
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 
@@ -106,6 +107,9 @@ def test_a_study_continues_and_writes_its_files(monkeypatch, capsys):
     assert network["test_by_seed"] == pytest.approx(scores[:2])
     assert network["test"] == pytest.approx(np.mean(scores[:2]))
     assert network["test_spread"] == pytest.approx(np.std(scores[:2], ddof=1))
+    for row, each in ((network, np.array(scores[:2])), (found["widths"][0], np.array(scores[2:]))):
+        squared = (each * (1 - each)).mean() / 20 + each.var(ddof=1) / 2
+        assert row["test_stderr"] == pytest.approx(squared**0.5)
     assert found["widths"][0]["test_by_seed"] == pytest.approx(scores[2:])
     assert "mean of 2 seeds" in " ".join(capsys.readouterr().out.split())
 
@@ -114,12 +118,51 @@ def test_a_study_continues_and_writes_its_files(monkeypatch, capsys):
         assert pd.read_csv(f"a/paper/{name}.csv")["test"].tolist() == pytest.approx(tests)
         latex = Path(f"a/paper/digits-continuous-mlp-{name}.tex").read_text()
         assert all(rf"{100 * test:.1f}\% $\pm$" in latex for test in tests)
+        assert name == "results" or "for ContinuousMLP on 30 training samples" in latex
     page, figures = Path("a/report.html").read_text(), list(Path("a/paper").glob("*.pdf"))
     assert len(figures) == page.count("<img") == page.count("<source") == 6
     assert all(file.read_bytes().startswith(b"%PDF") for file in figures)
     assert set(re.findall(r'(?:src|srcset|href)="(\w*)', page)) == {"data"}
     assert command(words.replace("--seeds 2", "--seeds 3")) == 1
     assert "seeds was 2 and is 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own_seed", [False, True])
+def test_seeds_read_the_data_once_and_are_doubted_if_they_share_weights(own_seed, monkeypatch):
+    loads, load = [], Tensors.load
+    monkeypatch.setattr(Tensors, "load", lambda data: loads.append(data) or load(data))
+    data = torch.randn(20, 5), torch.randn(20)
+
+    def build(width):
+        if own_seed:
+            torch.manual_seed(0)
+        return MLP(5, 1, width)
+
+    def stop(*_):
+        raise InterruptedError
+
+    monkeypatch.setattr(experiment, "train_network", stop)
+    with warnings.catch_warnings(record=True, action="always") as told:  # noqa: SIM117
+        with pytest.raises(InterruptedError):
+            zoo.compare(build, data, seeds=3, widths=[8, 16])
+    assert any("same initial weights" in str(one.message) for one in told) == own_seed
+    assert len(loads) == 1
+
+
+def test_an_approximate_twin_is_named_at_each_width(monkeypatch):
+    monkeypatch.setattr(experiment, "draw", lambda *_: [])
+    words = f"compare digits/continuous-mlp {FEW} --model.width 16 --widths 8 --out a"
+    assert command(f"{words} --twin.solver nystrom --twin.landmarks 10") == 0
+    assert "At width 8: The twin is approximate" in json.dumps(results("a")["notes"])
+    assert "twin is approximate" in Path("a/paper/digits-continuous-mlp-widths.tex").read_text()
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(0.08, "0.08000"), (0.99996, "1.000"), (1234.5678, "1235"), (45327, "45330"), (0, "0")],
+)
+def test_a_score_has_four_digits(value, text):
+    assert number(value, "rmse") == text
 
 
 @pytest.mark.parametrize("words", ["8 16 r", "8,16 r", "[8, 16] r", "8, 16 r", "8 r --widths=16"])
@@ -164,6 +207,8 @@ def test_what_does_not_apply_is_refused_before_any_training(words, message, monk
         (lambda width: MLP(5, 1, width), {}, "no argument"),
         (lambda width: MLP(5, 1), {"widths": [8, 16]}, "at each of the widths"),
         (lambda width: MLP(5, 1, width - 8), {"widths": [8, 32]}, "At width 8"),
+        (lambda: MLP(5, 1), {"seeds": 2, "seed_everything": 2**32 - 1}, "At seed 4294967296"),
+        (lambda: MLP(5, 1), {"explain": "no"}, "True or False"),
     ],
 )
 def test_a_function_that_does_not_fit_its_options_is_refused(subject, options, message):
@@ -187,6 +232,13 @@ def test_users_text_stays_text():
     assert latex.splitlines()[0] == r"% a \bye"
     assert r"a\_b & \% \\" in latex
     assert r"{[}x{]} \& \textbackslash{}input\{y\} & $-$1 $\pm$ 2 \\" in latex
+
+
+def test_a_wide_table_stays_on_the_page():
+    latex = as_latex(Sheet("", "", [["width", "prediction distance"], ["8", "0.5"]]))
+    assert r"width & \shortstack[r]{prediction\\distance} \\" in latex
+    assert r"\resizebox{\ifdim\width>\linewidth" in latex
+    assert latex.count("{") == latex.count("}")
 
 
 def test_on_a_phone_panels_are_stacked_and_each_has_its_labels():

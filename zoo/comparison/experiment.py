@@ -98,7 +98,7 @@ class Experiment:
 
     def _twin(self, twin: KernelBaseline, setup: Setup, width: int | None = None) -> list[Outcome]:
         """The table's, or the one at another width."""
-        suffix, notes = f", width {width}" if width else "", self._section.notes
+        suffix, notes = f", width {width}" if width else "", list[str]()
         if done := self._progress.outcomes(part := _part(f"twin{suffix}"), setup):
             return done
         _log.info("%s: solving the twin%s", self._name, suffix)
@@ -110,7 +110,8 @@ class Experiment:
             if not self._outcomes or self._study.explain:
                 raise
             ranks.require_shared(reason)
-            notes.append(f"The twin{suffix} is left out. {reason}")
+            notes.append(f"The twin is left out. {reason}")
+        self._section.notes += [f"At width {width}: {note}" if width else note for note in notes]
         for outcome in done:
             file = _part(outcome.row["predictor"] + suffix)
             self._record(outcome, outcome.label + suffix, file, matched=True)

@@ -1,10 +1,13 @@
 """One recipe's predictors and samples, built and checked before anything is trained."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
+
+import torch
 
 from datamodules import DataModule
 from zoo.comparison.contestants import Setup
@@ -77,6 +80,8 @@ class Planner:
         plan = self._prepare(section, run.path)
         if self.kinds and plan.twin is None:
             _log.warning("%s has no twin, so only its network runs. %s", self.name, self._refusal)
+        if self.study.seeds > 1:
+            self._check_seeds(plan.full)
         self._check_widths(plan, run.path)
         self._plan = plan if keep else None
 
@@ -93,6 +98,19 @@ class Planner:
         options = self.settings.values.twin.clone()
         options.assume_wide = True  # the recipe's own width has shown that nothing stays narrow
         return prepare_twin(setup, options, self.kinds, folder / f"twin-width-{width}")
+
+    def _check_seeds(self, base: Setup) -> None:
+        try:
+            other = self.setups.varied(base, self.seeds(base)[-1])
+        except ValueError as error:
+            raise OptionError(f"At seed {self.seeds(base)[-1]}: {error}") from error
+        if all(map(torch.equal, base.task.model.parameters(), other.task.model.parameters())):
+            warnings.warn(
+                "Every seed gives the same initial weights, so the spread and the standard errors "
+                "leave the initialisation out. Does the code that builds the model set a seed, or "
+                "load weights?",
+                stacklevel=1,
+            )
 
     def _check_widths(self, plan: Plan, folder: Path) -> None:
         sizes = set()

@@ -1,14 +1,18 @@
 """One row for the networks of several seeds."""
 
+import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, stdev, variance
 from typing import Any
 
 Row = dict[str, Any]
 
 
 def averaged(rows: Sequence[Row], spread: Sequence[str] = ("train", "val", "test")) -> Row:
-    """Each score's mean. Those in `spread` also get their deviation and each seed's value."""
+    """Each score's mean. Those in `spread` also get their deviation and each seed's value.
+
+    A squared standard error is the seeds' mean one over the test samples, plus spread^2 / seeds.
+    """
     first = rows[0]
     if len(rows) == 1:
         return first
@@ -16,6 +20,11 @@ def averaged(rows: Sequence[Row], spread: Sequence[str] = ("train", "val", "test
         key: fmean(one.get(key, value) for one in rows) if isinstance(value, float) else value
         for key, value in first.items()
     }
+    for key in first:
+        if f"{key}_stderr" in first:
+            sampling = fmean(one[f"{key}_stderr"] ** 2 for one in rows)
+            seeding = variance(one[key] for one in rows) / len(rows)
+            row[f"{key}_stderr"] = math.sqrt(sampling + seeding)
     row["seeds"] = [one["seed"] for one in rows]
     for key in filter(first.__contains__, spread):
         values = [one[key] for one in rows]

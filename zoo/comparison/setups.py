@@ -74,7 +74,9 @@ class Setups:
         if width and self._model is None:
             changes["model.width"] = width
         settings = Settings(base.settings.recipe.overridden(changes))
-        other = self._setup(settings, base.data, width=width)
+        loaded = copy.copy(base.data)
+        loaded.load = lambda: base.data.splits  # type: ignore[method-assign]  # not read again
+        other = self._setup(settings, loaded, width=width)
         return replace(other, data=base.data, data_changes=base.data_changes)
 
     def _setup(

@@ -22,6 +22,8 @@ class Study:
     iterations: int = 1000
 
     def __post_init__(self) -> None:
+        if self.explain not in (True, False):
+            raise OptionError(f"explain is True or False, not {self.explain!r}")
         self.seeds = _count("seeds is the number of seeds,", self.seeds, MOST_SEEDS)
         self.iterations = _count("iterations is", self.iterations, 10**6)
         if isinstance(self.widths, str) or not isinstance(self.widths, Iterable):

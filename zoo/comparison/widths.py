@@ -16,12 +16,13 @@ from zoo.tasks import OperatorRegression
 
 def twins_scores(twins: list[Outcome]) -> dict[str, float]:
     """As columns of a width's row."""
-    return {
+    scores = {
         twin.row["predictor"] + key: twin.row[f"test{key}"]
         for twin in twins
         for key in ("", "_stderr")
         if f"test{key}" in twin.row
     }
+    return scores and scores | {"approximate": twins[0].row["approximate"]}
 
 
 def prediction_distance(network: Outcome, twin: Outcome) -> float:

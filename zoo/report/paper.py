@@ -45,13 +45,18 @@ def as_csv(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def as_latex(sheet: Sheet) -> str:
-    """A `tabular` for booktabs, to be `\\input` in a table of the user's own."""
-    header, *body = (" & ".join(map(_escaped, line)) + r" \\" for line in sheet.lines)
+    """A `tabular` for booktabs and graphicx, to be `\\input` in a table of the user's own.
+
+    It shrinks if it is wider than the line, where LaTeX would let it run off the page.
+    """
+    cells = [map(_heading, sheet.lines[0]), *(map(_escaped, line) for line in sheet.lines[1:])]
+    header, *body = (" & ".join(line) + r" \\" for line in cells)
     lines = [
         f"% {' '.join(sheet.caption.split())}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (len(sheet.lines[0]) - 1)}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-        r"\end{tabular}",
+        r"\end{tabular}}",
     ]
     return "\n".join(lines) + "\n"
 
@@ -62,6 +67,12 @@ def _cell(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"  # a spreadsheet would run it as a formula
     return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _heading(text: str) -> str:
+    """A long one takes two lines."""
+    first, *rest = map(_escaped, text.split(maxsplit=1))
+    return rf"\shortstack[r]{{{first}\\{rest[0]}}}" if rest and len(text) > 11 else _escaped(text)
 
 
 def _escaped(text: str) -> str:

@@ -57,7 +57,7 @@ def columns_of(rows: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def number(value: float, metric: str) -> str:
-    return f"{100 * value:.1f}%" if metric in SHARES else f"{value:#.4g}"
+    return f"{100 * value:.1f}%" if metric in SHARES else _digits(value, 4)
 
 
 def distance_name(row: dict[str, Any]) -> str:
@@ -132,15 +132,19 @@ def definitions(section: Section) -> str:
 
 
 def caption(section: Section) -> str:
-    errors = ", with its standard error over the test samples" * ("test_stderr" in section.rows[0])
+    first = section.rows[0]
+    errors = f", with its standard error over {error_sources(first)}" * ("test_stderr" in first)
     zeros = "".join(
         f"; {count} targets in {name} are zero everywhere, and are measured against a typical one"
         for name, count in _zero_targets(section).items()
         if count
     )
-    first = section.rows[0]
     seeds = f". A network's is the mean of {_seeds(first)}" if "seeds" in first else ""
     return METRIC_NAMES[first["metric"]] + errors + zeros + seeds
+
+
+def error_sources(row: dict[str, Any]) -> str:
+    return "the test samples" + " and the seeds" * (len(row.get("seeds", ())) > 1)
 
 
 def print_table(results: Results) -> None:
@@ -163,10 +167,8 @@ def _steps(rows: Sequence[dict[str, Any]]) -> Sheet:
         label = f"{row['step']}. {row['label']}" + " (not converged)" * (not row["converged"])
         scores = _score(row, "test"), _change(row, "change"), _score(row, "train")
         lines.append([label, *scores, _change(row, "gap"), *[_margin(row, "test_spread")] * seeds])
-    text = f"The {METRIC_NAMES[rows[0]['metric']]} of each step, and its change from the one before"
-    text += f", as the mean of {_seeds(rows[0])}. " if seeds else ". "
-    text += f"Standard errors are over the test samples{' and the seeds' * seeds}, "
-    return Sheet("steps", text + "and those of differences are paired.", lines)
+    text = _opening(rows[0], "of each step, and its change from the one before")
+    return Sheet("steps", f"{text} Those of differences are paired.", lines)
 
 
 def _widths(rows: Sequence[dict[str, Any]]) -> Sheet:
@@ -183,13 +185,21 @@ def _widths(rows: Sequence[dict[str, Any]]) -> Sheet:
             value, metric = row.get(f"{name}_distance"), row["metric"] * (name == "prediction")
             scores.append("" if value is None else number(value, metric))
         lines.append([f"{row['width']:,}", *scores, f"{row['parameters']:,}"])
-    text = f"The {METRIC_NAMES[first['metric']]} at each width, from {first['train_samples']:,} "
-    text += f"training samples, as the mean of {_seeds(first)}." if seeds else "training samples."
+    text = _opening(first, "at each width")
+    text += " The twin is approximate." * any(row.get("approximate") for row in rows)
     if "prediction" in distances:
         text += f" The prediction distance is the {distance_name(first)}, on the test set."
     if "kernel" in distances:
         text += " The kernel distance is the relative error of the NTK at initialisation."
     return Sheet("widths", text, lines)
+
+
+def _opening(row: dict[str, Any], what: str) -> str:
+    """It names the model and the samples, which may be the matched network's alone."""
+    text = f"The {METRIC_NAMES[row['metric']]} {what}, for {row['model']} on "
+    text += f"{row['train_samples']:,} training samples"
+    text += f", as the mean of {_seeds(row)}." if len(row.get("seeds", ())) > 1 else "."
+    return text + f" Standard errors are over {error_sources(row)}." * ("test_stderr" in row)
 
 
 def _seeds(row: dict[str, Any]) -> str:
@@ -243,11 +253,19 @@ def _score(row: dict[str, Any], split: str) -> str:
 def _change(row: dict[str, Any], key: str) -> str:
     if key not in row:
         return ""
-    value = f"{100 * row[key]:+.1f}" if row["metric"] in SHARES else f"{row[key]:+.3g}"
-    return f"{value} ± {_margin(row, f'{key}_stderr')}"
+    value = f"{100 * row[key]:z.1f}" if row["metric"] in SHARES else _digits(row[key], 3)
+    return f"{'+' * (float(value) > 0)}{value} ± {_margin(row, f'{key}_stderr')}"
 
 
 def _margin(row: dict[str, Any], key: str) -> str:
     if (value := row.get(key)) is None:
         return ""
-    return f"{100 * value:.1f}" if row["metric"] in SHARES else f"{value:.2g}"
+    return f"{100 * value:.1f}" if row["metric"] in SHARES else _digits(value, 2)
+
+
+def _digits(value: float, count: int) -> str:
+    """So many significant ones, and a power of ten only where it is shorter to read."""
+    rounded = f"{value:.{count - 1}e}"
+    if not 1e-4 <= abs(float(rounded)) < 1e7:
+        return rounded if value else "0"
+    return f"{float(rounded):.{max(count - 1 - int(rounded.partition('e')[2]), 0)}f}"

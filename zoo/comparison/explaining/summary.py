@@ -14,6 +14,7 @@ LABELS = (
     "NTK after training",
     "recipe's training",
 )
+_SHARED = "model", "train_samples", "test_samples", "metric"
 
 
 def step_rows(seeds: Sequence[dict], twin: dict[str, Any]) -> list[dict[str, Any]]:
@@ -23,7 +24,8 @@ def step_rows(seeds: Sequence[dict], twin: dict[str, Any]) -> list[dict[str, Any
     for index, (label, runs) in enumerate(zip(LABELS, steps, strict=True)):
         trains = [run["train"] for run in runs]
         label += " (approximate)" * (index == 0 and twin["approximate"])
-        row = {"step": index + 1, "label": label, "metric": twin["metric"], "train": fmean(trains)}
+        row = {"step": index + 1, "label": label, **{key: twin[key] for key in _SHARED}}
+        row["train"] = fmean(trains)
         row["train_spread"] = stdev(trains) if len(runs) > 1 else None
         against = {"test": None} | ({"change": tests[index - 1], "gap": tests[0]} if index else {})
         for name, others in against.items():

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from zoo.report.pictures.canvas import Figures, colour_of, panels
-from zoo.report.table import METRIC_NAMES, SHARES, distance_name
+from zoo.report.table import METRIC_NAMES, SHARES, distance_name, error_sources
 
 Rows = Sequence[dict[str, Any]]
 
@@ -114,11 +114,13 @@ def widths(rows: Rows) -> Figures:
     for kind, style in (("ntk", "o--"), ("nngp", "x:")):
         if all(kind in row for row in rows):
             levels, label = [factor * row[kind] for row in rows], kind.upper()
+            label += " (approximate)" * first["approximate"]
             axes[0].plot(sizes, levels, style, color=colour_of(label), ms=4, label=label)
     axes[0].legend()
     caption = "The network against its width"
     caption += ", and its distance from the twin of that width. " if len(shown) > 1 else ". "
-    caption += "Bars are one standard error over the test samples. " * ("test_stderr" in first)
+    if "test_stderr" in first:
+        caption += f"Bars are one standard error, over {error_sources(first)}. "
     yield caption + "Grey marks are single seeds." * ("seeds" in first), figure
 
 
