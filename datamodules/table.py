@@ -1,5 +1,7 @@
 """A user's own table."""
 
+import logging
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,12 @@ from datamodules.tabular.encoding import (
     find_decimal,
     read_feature,
 )
+from datamodules.tabular.faults import Gaps, refusal
 from datamodules.tabular.numbers import Decimal, check_decimal
 from datamodules.tabular.preparation import TablePreparation
 from datamodules.tabular.rows import check_separator, find_name, read_rows
+
+log = logging.getLogger(__name__)
 
 
 class Table(InMemory):
@@ -42,6 +47,7 @@ class Table(InMemory):
         test_fraction: Share of the rows that is held out for testing.
         ignore: Names of columns to leave out.
         categorical: Names of columns whose cells are labels, whatever they look like.
+        drop_incomplete: Whether to leave out the rows that lack a value, which are else refused.
         header: Whether the table's first row holds names. By default its cells decide.
         separator: Character between the cells. By default a tab, semicolon, bar or comma.
         decimal: Decimal mark. By default the numbers decide.
@@ -60,6 +66,7 @@ class Table(InMemory):
         test_fraction: float = 0.2,
         ignore: list[str | int] | str | None = None,
         categorical: list[str | int] | str | None = None,
+        drop_incomplete: bool = False,
         header: bool | None = None,
         separator: str | None = None,
         decimal: Decimal | None = None,
@@ -74,6 +81,7 @@ class Table(InMemory):
         self.target = None if target is None else str(target)
         self.sheet = None if sheet is None else str(sheet)
         self.ignore, self.categorical = _names(ignore), _names(categorical)
+        self.drop_incomplete = drop_incomplete
         self.header, self.separator = header, check_separator(separator)
         self.decimal, self.encoding = check_decimal(decimal), encoding
         self._layout: dict[str, Any] = {}  # filled in place, as capped copies share one reading
@@ -122,12 +130,43 @@ class Table(InMemory):
         decimal = self.decimal or find_decimal(
             [columns[at] for at in used if at not in categorical], separator
         )
-        features = {
-            columns[at].name: read_feature(columns[at], decimal, at in categorical)
-            for at in used
-            if at != target
-        }
-        y = encode_target(columns[target], decimal, target in categorical, self.task)
+        rows_in_file = len(columns[target].cells)
+        gaps = Gaps(
+            [columns[at] for at in used if at not in categorical],
+            [columns[target]] if target in categorical else [],
+        )
+        if rows_in_file - len(gaps.lines) < 2:
+            raise DataError(f"{gaps.among(rows_in_file)}. Fill in the cells, or see --data.ignore.")
+        if gaps.lines:
+            columns = [column.without(gaps.lines) for column in columns]
+
+        features, faults = {}, {}
+        for at in used:
+            column = columns[at]
+            try:
+                if at == target:
+                    y = encode_target(column, decimal, at in categorical, self.task)
+                else:
+                    features[column.name] = read_feature(column, decimal, at in categorical)
+            except DataError as error:
+                faults[column.name] = str(error)
+                if at == target and self.target is None and "--data.target" not in str(error):
+                    faults[column.name] += " It is the target, unless you pass --data.target."
+        unmended = gaps.fault(rows_in_file) if gaps.lines and not self.drop_incomplete else ""
+        if faults or unmended:
+            named_target = "" if self.target is None else columns[target].name
+            left_out = [columns[at].name for at in sorted(ignored)]
+            raise refusal(unmended, faults, left_out, named_target)
+        if gaps.lines:
+            warnings.warn(f"{path}: {gaps.among(rows_in_file)}, and are left out", stacklevel=1)
+        log.info(
+            "%s: %s of %r from %d columns, in %d rows",
+            path,
+            "classification" if isinstance(y, Labels) else "regression",
+            columns[target].name,
+            len(features),
+            len(columns[target].cells),
+        )
         x = torch.from_numpy(encode_features(list(features.values())))
         self._layout.update(
             columns=[column.name for column in columns],

@@ -1,11 +1,15 @@
 """From rows of cells to named columns: which row is the header, and which are titles."""
 
 import itertools
+import json
 import re
+import shlex
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+
+import yaml
 
 from datamodules.base import DataError
 from datamodules.tabular.numbers import as_text, is_missing, is_number
@@ -21,6 +25,8 @@ class Column:
     lines: Sequence[int]
     heading: str | None
     """Its cell of the header, which may be empty. None in a file that has no header."""
+    dropped: int = 0
+    """How many of the file's rows it goes without."""
 
     def first(self, wanted: Callable[[Cell], object]) -> str:
         """The start of a message that points at the first such cell."""
@@ -30,7 +36,27 @@ class Column:
 
     @property
     def leave_out(self) -> str:
-        return f"leave the column out with --data.ignore '[{self.name}]'"
+        return f"leave the column out with {option('ignore', [self.name])}"
+
+    def without(self, lines: Container[int]) -> "Column":
+        kept = [at for at, line in enumerate(self.lines) if line not in lines]
+        return replace(
+            self,
+            cells=[self.cells[at] for at in kept],
+            lines=[self.lines[at] for at in kept],
+            dropped=self.dropped + len(self.cells) - len(kept),
+        )
+
+
+def option(key: str, names: Sequence[str]) -> str:
+    """An option that lists columns, quoted for YAML and then for a shell."""
+
+    def quoted(name: str) -> str:
+        is_plain = re.fullmatch(r"[^\W\d][\w ()/.%-]*", name) and yaml.safe_load(name) == name
+        return name if is_plain else json.dumps(name, ensure_ascii=False)
+
+    listed = f"[{', '.join(map(quoted, names))}]"
+    return f"--data.{key} {shlex.quote(listed)}"
 
 
 def find_columns(rows: list[Row], header: bool | None) -> list[Column]:

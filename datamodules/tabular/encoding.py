@@ -10,7 +10,7 @@ import numpy as np
 
 from datamodules.base import DataError
 from datamodules.in_memory import Task
-from datamodules.tabular.columns import Column
+from datamodules.tabular.columns import Column, option
 from datamodules.tabular.numbers import Decimal, as_text, is_missing, is_number, parse
 from datamodules.tabular.rows import Cell
 
@@ -64,7 +64,7 @@ def find_decimal(
 def read_feature(column: Column, decimal: Decimal, categorical: bool) -> np.ndarray | Labels:
     values = _labels(column) if categorical else _read(column, decimal)
     if not isinstance(values, Labels):
-        if np.array_equal(np.sort(values) - values.min(), np.arange(max(len(values), 10))):
+        if _counts_rows(column, values):
             warnings.warn(
                 f"Column {column.name!r} counts the rows. If it is no feature, {column.leave_out}.",
                 stacklevel=2,
@@ -92,6 +92,8 @@ def encode_target(
     column: Column, decimal: Decimal, categorical: bool, task: Task | None
 ) -> np.ndarray | Labels:
     """Labels for classification, or [n, 1] numbers for regression."""
+    if categorical and "" in column.cells:
+        raise DataError(f"{column.first(lambda cell: cell == '')}, and a class needs a name.")
     values = _labels(column) if categorical else _read(column, decimal)
     if isinstance(values, Labels):
         if task == "regression":
@@ -139,10 +141,11 @@ def _read(column: Column, decimal: Decimal) -> np.ndarray | Labels:
         return numbers
 
     distinct = set(column.cells)
-    as_labels = f"read the column as labels with --data.categorical '[{column.name}]'"
+    as_labels = f"read the column as labels with {option('categorical', [column.name])}"
     if any(map(is_missing, distinct)):
         raise DataError(
-            f"{column.first(is_missing)}. Fill in a value, delete the line, or {column.leave_out}."
+            f"{column.first(is_missing)}, and {sum(map(is_missing, column.cells)):,} of its "
+            f"{len(column.cells):,} cells have no value. Fill them in, or {column.leave_out}."
         )
     if all(map(is_number, distinct)):
         raise DataError(
@@ -211,7 +214,8 @@ def _refuse_identifier(column: Column, numbers: np.ndarray) -> None:
     if not _whole(numbers):
         return
     if column.heading is None:
-        suspect = len(numbers) >= 10 and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
+        from_start = 0 <= numbers[0] <= 1 + column.dropped and (np.diff(numbers) > 0).all()
+        suspect = bool(from_start) and _counts_rows(column, numbers)
     elif _COUNTER.fullmatch(column.name):
         suspect = len(np.unique(numbers)) == len(numbers)
     else:
@@ -221,6 +225,12 @@ def _refuse_identifier(column: Column, numbers: np.ndarray) -> None:
             f"column {column.name!r} looks like an identifier, which a model could learn by heart. "
             f"Either {column.leave_out}, or give it a name that says what it measures."
         )
+
+
+def _counts_rows(column: Column, numbers: np.ndarray) -> bool:
+    """Whether they are consecutive in some order, but for the dropped rows."""
+    rows, steps = len(numbers) + column.dropped, np.diff(np.sort(numbers))
+    return bool(rows >= 10 and _whole(steps) and steps.all() and steps.sum() < rows)
 
 
 def _whole(numbers: np.ndarray) -> bool:

@@ -1,6 +1,9 @@
+import shlex
+
 import openpyxl
 import pytest
 import torch
+import yaml
 
 from datamodules import DataError, Table
 
@@ -75,6 +78,49 @@ def test_variants_give_the_clean_result(table, text, options):
 def test_doubtful_files_are_refused(table, text, options, message):
     with pytest.raises(DataError, match=r"t\.csv: .*" + message):
         table(text, **options).read()
+
+
+def test_incomplete_rows_are_dropped_only_on_request(table):
+    text = CLEAN + ",b,1.5\n2.5,,1.5\n2.5,b,#N/A\nn/a,,\n"
+    with pytest.raises(DataError, match=r"line 14.*4 of 16 lines.*drop_incomplete"):
+        table(text).read()
+    with pytest.warns(UserWarning, match="4 of 16 .*2 in 'size', 2 in 'site', 2 in 'Net mass'"):
+        assert_clean(table(text, drop_incomplete=True))
+
+
+def test_dropped_rows_do_not_hide_a_counter(table):
+    text = prefixed("run").replace("7.5", "")
+    with pytest.warns(UserWarning, match="left out"), pytest.warns(UserWarning, match="counts the"):
+        table(text, drop_incomplete=True).read()
+    with pytest.raises(DataError, match="identifier"):
+        table(text.partition("\n")[2], drop_incomplete=True).read()
+
+
+def test_an_empty_cell_is_no_class(table):
+    options = {"target": "site", "categorical": ["site"]}
+    text = CLEAN + "1.5,,2.5\n1.5,NA,2.5\n"
+    with pytest.raises(DataError, match="line 14, column 'site', is empty"):
+        table(text, **options).read()
+    with pytest.warns(UserWarning, match="1 of 14"):
+        assert table(text, drop_incomplete=True, **options).read().class_names == ("b", "NA", "é")
+
+
+@pytest.mark.parametrize("name", ["Notes", "Bob's notes, if any", "no", "#", "a: [b]", "1e3"])
+@pytest.mark.parametrize("ignore", [[], ["ID"]])
+def test_one_message_gives_the_options_that_mend_every_column(table, name, ignore):
+    notes = [f'"{name}"', "late", *[""] * 11]
+    text = "\n".join(map(",".join, zip(prefixed("ID").splitlines(), notes, strict=True)))
+    with pytest.raises(DataError, match="11 of its 12 cells") as caught:
+        table(text, ignore=ignore, drop_incomplete=True, header=True).read()
+    flag, names = shlex.split(str(caught.value).rpartition("leave out: ")[2])
+    assert flag == "--data.ignore"
+    assert_clean(table(text, ignore=yaml.safe_load(names), header=True))
+
+
+def test_the_reading_is_logged(table, caplog):
+    caplog.set_level("INFO", "datamodules")
+    table(CLEAN).read()
+    assert "regression of 'Net mass' from 2 columns, in 12 rows" in caplog.text
 
 
 def test_workbook(tmp_path):
