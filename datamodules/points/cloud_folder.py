@@ -1,5 +1,6 @@
 """A user's point files or meshes, one subfolder a class."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from datamodules.points.placing import Axis, require_axis
 from datamodules.points.shape_files import read_class_folders
 from datamodules.points.shape_preparation import Sampling
 from datamodules.points.shapes import ShapeDataModule, Shapes
+
+log = logging.getLogger(__name__)
 
 
 class CloudFolder(ShapeDataModule):
@@ -57,6 +60,8 @@ class CloudFolder(ShapeDataModule):
         shapes = read_class_folders(folder, self.sampling, self.cache_dir)
         if "test" not in shapes.splits:
             shapes = replace(shapes, splits=self._draw_test(shapes.labels, folder))
+        counts = zip(shapes.class_names, np.bincount(shapes.labels), strict=True)
+        log.info("%s: %s", folder, ", ".join(f"{count} of {name!r}" for name, count in counts))
         self._normals = normal_columns(shapes.features)
         if shapes.features:
             train = np.flatnonzero(shapes.splits == "train").tolist()

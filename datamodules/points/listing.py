@@ -10,6 +10,7 @@ import numpy as np
 from datamodules.base import DataError
 from datamodules.points.cache import ENTRY_NAME
 from datamodules.points.readers.files import SUFFIXES
+from datamodules.unread import warn_of_unread
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def own_folder(root: Path, name: str, is_given: bool) -> Path:
 def point_files(folder: Path) -> list[Path]:
     """Point files and Pointcept folders at any depth, in the same order on every system."""
     found: list[Path] = []
+    every: list[Path] = []
     seen = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent)
@@ -40,8 +42,9 @@ def point_files(folder: Path) -> list[Path]:
         inner = sorted(filter(_may_hold_points, folders))
         folders[:] = inner if is_new and not is_pointcept else []
         if is_new:
-            paths = (here / name for name in files)
+            every += (paths := [here / name for name in files])
             found += [here] if is_pointcept else filter(holds_points, paths)
+    warn_of_unread(folder, every, SUFFIXES)
     return sorted(found, key=lambda path: path.parts)
 
 

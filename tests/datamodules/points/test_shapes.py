@@ -195,6 +195,16 @@ def test_split_folders_above_the_classes(tmp_path):
         CloudFolder(root=tmp_path / "val/a").load()
 
 
+def test_meshes_in_unread_formats_are_named(tmp_path, caplog):
+    for name in ("a/1.xyz", "a/2.xyz", "a/2.step", "a/3.GLB", "a/Thumbs.db", "b/1.xyz", "c/1.fbx"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("1 2 3")
+    caplog.set_level("INFO", "datamodules")
+    with pytest.warns(UserWarning, match=r"left out \(1 \.(glb|fbx), 1 \.(glb|fbx)\).*3\.GLB"):
+        CloudFolder(root=tmp_path).read()
+    assert "2 of 'a', 1 of 'b'" in caplog.text
+
+
 def test_two_exports_of_one_shape_are_refused(tmp_path):
     for name in ("a/1.txt", "a/1.xyz", "b/1.txt", "b/2.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

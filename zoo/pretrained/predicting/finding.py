@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.base import DataError
+from datamodules.unread import unread_suffixes, warn_of_unread
 
 BESIDE_INPUT = ".predicted"
 """Ends the stem of an output that lies in its input's folder."""
@@ -35,7 +36,10 @@ def files_in(
             raise DataError("there is no such file or folder")
         return [path]
     passed_over = {path.resolve()} | ({out.resolve()} if out else set())
-    if not (files := list(_walk(path, tuple(suffixes), passed_over))):
+    unread = unread_suffixes(suffixes)
+    found = list(_walk(path, (*suffixes, *unread), passed_over))
+    warn_of_unread(path, found, suffixes)
+    if not (files := [file for file in found if file.suffix.lower() not in unread]):
         raise DataError(f"the folder holds no file that ends in {', '.join(suffixes)}")
     return files
 
