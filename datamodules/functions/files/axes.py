@@ -119,10 +119,26 @@ class Functions:
         ]
 
     def on(self, shape: Shape) -> list[Entry]:
+        for found in self.options:
+            refuse_transposed(found, shape)
         return [
             only(entry, [r for r in found if space(r) == shape], f"points of shape {list(shape)}")
             for entry, found in zip(self.entries, self.options, strict=True)
         ]
+
+
+def refuse_transposed(found: Sequence[Entry], shape: Shape) -> None:
+    """NumPy's and MATLAB's meshgrid put y before x."""
+    if any(space(reading) == shape for reading in found):
+        return
+    for reading in found:
+        if space(reading) == shape[::-1] and "p" not in reading.axes:
+            grid = "xyz"[: len(shape)]
+            turned = reading.axes.translate(str.maketrans(grid, grid[::-1]))
+            raise reading.error(
+                f"does not fit points of shape {list(shape)}, unless its grid's axes are in the "
+                f"other order. If so, name it as {reading.key}:{turned}, and the others likewise."
+            )
 
 
 def plausible(reading: Entry) -> bool:

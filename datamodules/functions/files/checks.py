@@ -62,7 +62,7 @@ def require_same_placing(train: PairFile, test: PairFile) -> None:
         if keys and not (getattr(lacking.keys, role) or lacking.spacing):
             raise lacking.archive.error(
                 f"it has no {role}, but {other.archive.path} has them as {', '.join(keys)}. "
-                "Save them in both, or give spacing for an even grid."
+                "Save them in both, or pass --data.spacing for an even grid."
             )
 
 

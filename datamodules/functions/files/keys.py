@@ -18,6 +18,7 @@ PAIR_NAMES = [
     ("inputs", "targets"),
 ]
 AXIS_NAMES = ["{}-coordinate", "grid/{}", "{}"]
+_PAIR = "--data.inputs and --data.targets"
 ROLE_NAMES = {
     "points": ["points", "pos", "nodes", "coords", "coordinates", "grid"],
     "queries": ["queries"],
@@ -66,7 +67,7 @@ def infer_keys(archive: Archive, given: Keys) -> tuple[Keys, Spacing | None]:
     keys = with_named_roles(archive, keys)
     others = [key for key in keys.unused(archive) if not archive.arrays[key].is_vector]
     if guessed and others:
-        raise archive.error(f"the role of {others[0]} is not clear. Name inputs and targets.")
+        raise archive.error(f"the role of {others[0]} is not clear. Name {_PAIR}.")
     return keys, spacing
 
 
@@ -136,7 +137,7 @@ def with_named_pair(archive: Archive, keys: Keys) -> Keys:
     ]
     if len(pairs) != 1:
         raise archive.error(
-            "its keys have no single reading. Name inputs and targets, or trajectories."
+            f"its keys have no single reading. Name {_PAIR}, or --data.trajectories."
         )
     return replace(keys, inputs=pairs[0][0], targets=pairs[0][1])
 

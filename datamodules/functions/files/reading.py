@@ -96,13 +96,20 @@ class PairFile:
     def require_no_stray_coordinates(self) -> None:
         """Refuse to assume an even grid beside an array that may hold the true one."""
         for side in (self.points, self.queries):
-            for entry in self.entries(tuple(self.keys.unused(self.archive))):
-                fits = may_locate(entry.array.shape, side.shape, self.count)
-                if fits and not side.coordinates.entries and not self.spacing:
-                    raise entry.error(
-                        "may hold coordinates. Name it in points or queries, "
-                        "or give spacing for an even grid."
-                    )
+            unused = self.entries(tuple(self.keys.unused(self.archive)))
+            strays = [e for e in unused if may_locate(e.array.shape, side.shape, self.count)]
+            if strays and not side.coordinates.entries and not self.spacing:
+                # Vectors are listed in the order of the axes that they fit.
+                by_size = {entry.array.shape: entry.key for entry in strays}
+                keys = [by_size.get((size,), "") for size in side.shape]
+                if "" in keys or len(set(keys)) != len(strays):
+                    keys = [entry.key for entry in strays]
+                role = "points" if side is self.points else "queries"
+                raise strays[0].error(
+                    f"may hold coordinates. If so, pass --data.{role} '[{', '.join(keys)}]', "
+                    "in the order of the arrays' axes. If not, pass --data.spacing open, closed "
+                    "or centred for an even grid."
+                )
 
     def pairs(self, stride: int, like: Pairs | None = None) -> Pairs:
         """The whole file. A grid lies on the domain of `like`, which is the training file."""

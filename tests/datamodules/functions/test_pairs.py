@@ -206,6 +206,21 @@ def test_an_uneven_grid_on_its_own_domain(save, random):
     assert data.description.task_arguments["input_mean"] == pytest.approx([mean])
 
 
+def test_the_advice_on_a_meshgrid_in_numpys_order_works(save, random, served):
+    axes = {"xs": np.linspace(0, 2, 9), "ys": np.linspace(0, 1, 6)}
+    path = save({"heat": random(5, 6, 9), "warmth": random(5, 6, 9), **axes})
+    with pytest.raises(DataError, match=r"--data\.inputs and --data\.targets"):
+        served(path)
+    keys = {"inputs": "heat", "targets": "warmth"}
+    with pytest.raises(DataError, match=r"--data\.points '\[ys, xs\]'"):
+        served(path, **keys)
+    as_stored = served(path, **keys, points=["ys", "xs"])[1]
+    with pytest.raises(DataError, match="name it as heat:nyx"):
+        served(path, **keys, points=["xs", "ys"])
+    turned = served(path, inputs="heat:nyx", targets="warmth:nyx", points=["xs", "ys"])[1]
+    assert torch.equal(turned, as_stored.mT)
+
+
 def test_queries_on_another_domain(save, random):
     path = save({"a": random(5, 8), "u": random(5, 12), "hertz": np.linspace(0, 50, 12)})
     sizes = FunctionPairs(path, queries="hertz", domain=[[0, 2]]).description.sizes
