@@ -38,6 +38,22 @@ def test_help_and_list_load_nothing_heavy():
     assert [line.split()[0] for line in recipes] == list(shipped_recipes())
 
 
+def test_what_the_data_says_is_said_once_and_hints_never():
+    code = """if True:
+        import logging, warnings, zoo.cli.listing
+        def speak(*_):
+            warnings.simplefilter("always", UserWarning)
+            for _ in range(2):
+                logging.getLogger("datamodules.table").info("read")
+                warnings.warn("odd")
+                warnings.warn("`torch.jit.script` is deprecated", FutureWarning)
+        zoo.cli.listing.main = speak
+        zoo.cli.main(["list"])
+    """
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert said.stderr.splitlines() == ["read", "warning: odd"]
+
+
 def test_compare_writes_the_table_the_results_and_the_report(tmp_path, capsys):
     assert main(["compare", "digits/convnet", *QUICK, "--model.width=4"]) == 0
     (folder,) = (tmp_path / "runs").iterdir()

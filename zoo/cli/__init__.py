@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from zoo.signals import interruptible
+from zoo.training.quiet import without_hints
 
 _COMMANDS = {
     "compare": ("compare", "Train each recipe's network, solve its twin, and report both."),
@@ -33,12 +34,26 @@ _TALKING = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    logging.basicConfig(format="%(message)s")
+    said: set[str] = set()
+
+    def is_new(message: str) -> bool:
+        """Data is read once for each predictor, and would say the same each time."""
+        count = len(said)
+        said.add(message)
+        return len(said) > count
+
+    def warn(message: Warning | str, *_: object) -> None:
+        if is_new(str(message)):
+            print(f"warning: {message}", file=sys.stderr)
+
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda r: not r.name.startswith("datamodules") or is_new(r.getMessage()))
+    logging.basicConfig(format="%(message)s", handlers=[handler])
     for name in _TALKING:
         logging.getLogger(name).setLevel(logging.INFO)
     try:
-        with interruptible(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        with interruptible(), without_hints():
+            warnings.showwarning = warn  # type: ignore[assignment]
             command = _parser().parse_args(argv[:1]).command
             module, summary = _COMMANDS[command]
             parser = argparse.ArgumentParser(f"zoo {command}", description=summary)
