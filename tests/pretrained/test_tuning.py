@@ -230,6 +230,28 @@ def test_a_users_class_starts_from_a_bare_state_dict():
         zoo.from_recipe("digits/continuous-mlp", model=own | {"width": 7}, pretrained="own.pt")
 
 
+class Nested(nn.Module):
+    """Its layers have the names that a task and DDP give to a whole network."""
+
+    def __init__(self, in_features: int, out_features: int):
+        super().__init__()
+        self.model, self.module = nn.Linear(in_features, 6), nn.Linear(6, out_features)
+
+    def forward(self, x):
+        return self.module(self.model(x.flatten(1)))
+
+
+@pytest.mark.parametrize("prefix", ["", "net.", "model.", "model.module."])
+def test_a_users_network_is_found_under_any_name(prefix):
+    state = (source := Nested(64, 3)).state_dict()
+    torch.save({"state_dict": {prefix + name: state[name] for name in state}}, "own.pt")
+    own = {"class_path": f"{__name__}.Nested"}
+    task, _ = zoo.from_recipe(
+        "digits/continuous-mlp", model=own, data={"view": "vector"}, pretrained="own.pt"
+    )
+    assert differing(task.model, source) == {"module"}
+
+
 def test_a_network_that_is_all_ends_does_not_pass_for_pretrained():
     saved(tiny("mlp", depth=1))
     with pytest.raises(ValueError, match="do not fit"):

@@ -58,7 +58,7 @@ def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
     elif isinstance(x, dict):  # a grid's axes are a tuple
         x = {key: tuple(value) if isinstance(value, list) else value for key, value in x.items()}
     kernel = SignKernel(options["delta"]) if model is None else _twin(options, model, x)
-    regressor = KernelRegressor(kernel, **saved["options"])
+    regressor = KernelRegressor(kernel, store=None, **saved["options"])  # no file names a path
     for name in _FITTED:
         setattr(regressor, name, saved["fitted"][name])
     regressor.x_, regressor.inverse_, regressor.nngp_ = x, None, None

@@ -46,4 +46,5 @@ def unknown(name: str, what: str = "pretrained model") -> str:
         return f"{name!r} is an architecture. Its pretrained models are: {', '.join(trained)}."
     if name in shipped_recipes():
         return f"{name!r} is a recipe without shipped weights. `zoo fit {name}` trains it."
-    return f"There is no {what} {name!r}. {suggest(name, names())}"
+    alike = [known for known in names() if name.lower() in known] or names()
+    return f"There is no {what} {name!r}. {suggest(name.lower(), alike)}"

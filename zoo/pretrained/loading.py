@@ -3,11 +3,10 @@
 import copy
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from zoo.inference import KernelRegressor, restoring
 from zoo.pretrained import catalog, format
@@ -15,7 +14,7 @@ from zoo.pretrained.sources import locate
 from zoo.pretrained.trained import TrainedModel, with_twin
 from zoo.tasks.bare import Bare
 from zoo.tasks.saving import architecture, blueprint, checkpoint
-from zoo.tasks.saving.weights import load_weights
+from zoo.tasks.saving.weights import load_weights, prefix_of
 from zoo.tasks.task import Task, require_version
 
 Document = dict[str, Any] | None
@@ -46,6 +45,7 @@ def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
     except ValueError as error:
         raise ValueError(f"Cannot load {source}. {error}") from error
     if isinstance(loaded, TrainedModel):
+        loaded.eval()
         if source in catalog.names():
             loaded.card = catalog.card(str(source))
         if loaded.lost_transform:
@@ -72,7 +72,7 @@ def read(file: Path) -> tuple[Document, dict[str, Any]]:
     """By its content, whatever its name."""
     with file.open("rb") as stream:
         start = stream.read(64)
-    if start[8:9] == b"{" and not any(start[4:8]):
+    if checkpoint.is_safetensors(start):
         return format.read(file)
     if start.startswith(b"version https://git-lfs"):
         raise ValueError(f"{file} is a Git LFS pointer, and not the model. Run `git lfs pull`.")
@@ -81,15 +81,12 @@ def read(file: Path) -> tuple[Document, dict[str, Any]]:
     if not start.startswith(b"PK"):
         raise ValueError(f"{file} is neither a model file nor a checkpoint")
     saved = checkpoint.load(file)
-    weights = saved.get("state_dict", saved) if isinstance(saved, Mapping) else None
-    is_state = isinstance(weights, Mapping) and all(isinstance(name, str) for name in weights)
-    if not (weights and is_state and any(isinstance(v, Tensor) for v in weights.values())):
-        raise ValueError(f"{file} holds no weights: neither a state_dict nor a checkpoint with one")
+    weights = checkpoint.weights_in(saved, str(file))
     try:
         require_version(saved)
     except ValueError as error:
         raise ValueError(f"Cannot load {file}. {error}") from None
-    return saved.get("blueprint"), dict(weights)
+    return saved.get("blueprint"), weights
 
 
 def _built(document: Document, weights: dict[str, Any], model: nn.Module | None) -> Any:
@@ -130,9 +127,7 @@ def _undescribed(weights: dict[str, Any], model: nn.Module | None) -> Task:
     if isinstance(model, Task):
         load_weights(model, blueprint.for_loss_of(model, weights))
         return model
-    # A LightningModule holds its network under a name, such as `model` or `net`.
-    starts = {name.partition(".")[0] for name in weights}
-    if len(starts) == 1 and not hasattr(model, start := starts.pop()):
-        weights = {name.removeprefix(f"{start}."): value for name, value in weights.items()}
-    load_weights(model, weights)
+    prefix = prefix_of(model, weights)
+    inside = {name.removeprefix(prefix): value for name, value in weights.items()}
+    load_weights(model, inside if len(inside) == len(weights) else weights)
     return Bare(model)

@@ -18,6 +18,8 @@ def locate(source: str | os.PathLike) -> Path:
     """A string is a shipped name before it is a path: `./NAME` is the path."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a name or a path, not a {type(source).__name__}")
+    if source == "":  # as from an unset variable: it is not the working folder
+        raise ValueError("The source is empty. Name a pretrained model, a file or a folder.")
     if source in catalog.names():
         return catalog.file_of(str(source))
     if isinstance(source, str) and "://" in source:
@@ -43,7 +45,7 @@ def _in_folder(folder: Path) -> Path:
         [FINAL],  # of `zoo fit`
         ["network/", "*/network/"],  # of `zoo compare`
         [f"*{format.SUFFIX}", "*.ckpt"],
-        ["checkpoints/*.ckpt"],
+        ["checkpoints/*.ckpt", "version_*/checkpoints/*.ckpt", "*/version_*/checkpoints/*.ckpt"],
         [f"*/*{format.SUFFIX}"],  # of a comparison of twins alone
     )
     for patterns in searches:

@@ -2,7 +2,9 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -33,14 +35,30 @@ class Output(NamedTuple):
     """A twin's deviation, of the same shape and in the same units. A network has none."""
 
 
+@dataclass
+class _Known:
+    """What a model knows of its training data."""
+
+    preparation: Preparation | None
+    class_names: tuple[str, ...]
+    target_name: str
+    lost_transform: str | None = None
+    card: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, task: Task, data: Mapping[str, Any]) -> Self:
+        preparation = data["preparation"] and Preparation.from_state(data["preparation"])
+        names = data["class_names"] or getattr(task, "class_names", ())
+        return cls(preparation, tuple(names), data["target_name"], data["transform"])
+
+
 class TrainedModel(nn.Module):
     """What `zoo.load` gives. Called on a batch of inputs, it gives what its task does.
 
+    Once a Trainer fits its `task` again, it has the new data's preparation and names, and no card.
+
     Attributes:
         task: The LightningModule.
-        preparation: The way from raw input to the model's view, if that is known.
-        class_names: The name of each output of a classifier.
-        card: Where it comes from and what it scored, as plain values.
     """
 
     def __init__(
@@ -51,12 +69,8 @@ class TrainedModel(nn.Module):
         target_name: str = "target",
     ) -> None:
         super().__init__()
-        self.task, self.preparation = task, preparation
-        self.class_names, self.target_name = tuple(class_names), target_name
-        self.card: dict[str, Any] = {}
-        self.lost_transform: str | None = None
-        """The name of the user's transform that its inputs went through, which no file holds."""
-        self.eval()
+        self.task, self._trained_on = task, task.trained_on
+        self._last_known = _Known(preparation, tuple(class_names), target_name)
 
     @classmethod
     def of(cls, task: Task | KernelBaseline, data: DataModule | None = None) -> Self:
@@ -68,11 +82,43 @@ class TrainedModel(nn.Module):
 
     @classmethod
     def _knowing(cls, task: Task, data: Mapping[str, Any]) -> Self:
-        preparation = data["preparation"] and Preparation.from_state(data["preparation"])
-        names = data["class_names"] or getattr(task, "class_names", ())
-        trained = cls(task, preparation, names, data["target_name"])
-        trained.lost_transform = data["transform"]
+        trained = cls(task, None)
+        trained._last_known = _Known.of(task, data)
         return trained
+
+    @property
+    def _known(self) -> _Known:
+        if (data := self.task.trained_on) is not self._trained_on and data is not None:
+            self._trained_on, self._last_known = data, _Known.of(self.task, data)
+        return self._last_known
+
+    @property
+    def preparation(self) -> Preparation | None:
+        """The way from raw input to the model's view, if that is known."""
+        return self._known.preparation
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The name of each output of a classifier."""
+        return self._known.class_names
+
+    @property
+    def target_name(self) -> str:
+        return self._known.target_name
+
+    @property
+    def lost_transform(self) -> str | None:
+        """The name of the user's transform that its inputs went through, which no file holds."""
+        return self._known.lost_transform
+
+    @property
+    def card(self) -> dict[str, Any]:
+        """Where it comes from and what it scored, as plain values."""
+        return self._known.card
+
+    @card.setter
+    def card(self, card: dict[str, Any]) -> None:
+        self._known.card = card
 
     @property
     def model(self) -> nn.Module:
@@ -88,11 +134,10 @@ class TrainedModel(nn.Module):
 
     @torch.no_grad()
     def outputs(self, batch: Any) -> Output:
-        """For a batch as `Task.predict` takes it, on any device. They come back on the CPU."""
+        """For a batch as `Task.predict` takes it, on any device: in eval mode, and to the CPU."""
         batch = tree_map(self._placed, batch)
-        if not isinstance(twin := self.model, Twin):
-            return Output(self.task.predict(batch).cpu(), None)
-        with twin.deviations() as stds:
+        deviations = self.model.deviations() if isinstance(self.model, Twin) else nullcontext([])
+        with _evaluating(self.task), deviations as stds:
             mean = self.task.predict(batch)
         return Output(mean.cpu(), self.task.deviation(stds, batch).cpu() if stds else None)
 
@@ -173,16 +218,10 @@ def save(
     if isinstance(model, KernelRegressor):
         format.write(Path(path).expanduser(), {"task": None, **_describe_twin(model)}, {})
         return
-    modes = {module: module.training for module in model.modules()}
-    try:
-        if isinstance(model, TrainedModel):
-            model.save(path)
-        else:
-            task = model if isinstance(model, Task | KernelBaseline) else Bare(model)
-            TrainedModel.of(task, data).save(path)
-    finally:
-        for module, mode in modes.items():  # it may be in the midst of training
-            module.training = mode
+    if not isinstance(model, TrainedModel):
+        task = model if isinstance(model, Task | KernelBaseline) else Bare(model)
+        model = TrainedModel.of(task, data)
+    model.save(path)
 
 
 def save_twin(twin: KernelBaseline, data: DataModule, folder: Path) -> list[str]:
@@ -197,6 +236,18 @@ def save_twin(twin: KernelBaseline, data: DataModule, folder: Path) -> list[str]
     except Exception as error:  # the scores may have taken hours
         return [f"The twin is not saved. {error}"]
     return []
+
+
+@contextmanager
+def _evaluating(task: Task) -> Iterator[None]:
+    """It may be in the midst of training, where a prediction would change BatchNorm for good."""
+    modes = {module: module.training for module in task.modules()}
+    task.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def _describe_twin(regressor: KernelRegressor) -> dict[str, Any]:

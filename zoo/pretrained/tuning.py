@@ -21,6 +21,7 @@ from zoo.pretrained.loading import read
 from zoo.pretrained.sources import locate
 from zoo.recipes import Recipe, merged
 from zoo.tasks.saving import architecture, blueprint
+from zoo.tasks.saving.weights import prefix_of
 from zoo.tasks.task import Task
 from zoo.training.assembly import FineTuning
 from zoo.training.linking import LINKED
@@ -48,10 +49,9 @@ class Source:
             raise ValueError(
                 f"{name} is a twin, which has no weights to fine-tune. Name a network."
             )
-        saved = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
-        # A task holds its network as `model`, beside statistics that the new data replaces.
-        inner = {k.removeprefix("model."): v for k, v in saved.items() if k.startswith("model.")}
-        weights = {k.removeprefix("module."): v for k, v in (inner or saved).items()}
+        weights = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
+        if described is not None:  # the task's own are statistics, which the new data replaces
+            weights = _under("model.", weights)
         if broken := [key for key, weight in weights.items() if not weight.isfinite().all()]:
             raise ValueError(f"{name} cannot be fine-tuned: its {broken[0]} is not finite")
         return cls(os.fspath(name), weights, described or {})
@@ -136,7 +136,10 @@ def _start(source: Source, model: nn.Module, new: Side, freeze_body: bool) -> No
                 _log.info("Its %s is %s, and was %s", key, now, before)
     ends = input_end(old, new), output_end(old, new)
     known = old.sizes if is_same_class else {}
-    trained = transfer.take_over(model, source.weights, arguments, known, *ends)
+    weights = _under(prefix_of(model, source.weights), source.weights)
+    if (unused := len(source.weights) - len(weights)) > 0:
+        _log.warning("%d of the source's tensors lie outside that network, and are unused", unused)
+    trained = transfer.take_over(model, weights, arguments, known, *ends)
     if source.architecture:
         architecture.build(source.architecture, model)  # it refuses another parameterization
     if is_same_class and "voxels" in arguments:
@@ -159,6 +162,10 @@ def _follow_scale(model: nn.Module, old: Side, new: Side) -> None:
             f"If that is another unit or a scene of another size, set model.voxels to [{voxels}].",
             stacklevel=1,
         )
+
+
+def _under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
 def _comparable(value: Any) -> Any:

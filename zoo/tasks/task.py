@@ -21,7 +21,7 @@ from zoo import batches
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
 from zoo.tasks.saving import architecture, blueprint
-from zoo.tasks.saving.checkpoint import loads
+from zoo.tasks.saving.checkpoint import loads, weights_in
 from zoo.tasks.saving.weights import load_weights
 from zoo.tasks.scored import Scored, restored
 from zoo.tasks.truth import inputs_of
@@ -262,10 +262,11 @@ class Task(Scored):
         if weights_only is False:
             raise ValueError("weights_only=False could run code from the file, and is refused")
         if isinstance(checkpoint_path, str | os.PathLike):
-            with fsspec.open(os.fspath(checkpoint_path), expand=False) as stream:
-                saved = loads(stream.read(), os.fspath(checkpoint_path))
+            with fsspec.open(name := os.fspath(checkpoint_path), expand=False) as stream:
+                saved = loads(stream.read(), name)
         else:
-            saved = loads(checkpoint_path.read(), "The checkpoint")
+            saved = loads(checkpoint_path.read(), name := "The checkpoint")
+        state = weights_in(saved, name)
         require_version(saved)
         kwargs = {**saved.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}), **kwargs}
         if "blueprint" in saved:
@@ -275,7 +276,6 @@ class Task(Scored):
         else:
             raise ValueError(f"{checkpoint_path} does not describe its network: pass model=Net()")
         task.on_load_checkpoint(saved)
-        state = saved["state_dict"]
         state = state if "loss" in kwargs else blueprint.for_loss_of(task, state)
         if left_out := load_weights(task, state, strict is not False):
             warnings.warn(f"Some weights were not loaded:{left_out}", stacklevel=2)

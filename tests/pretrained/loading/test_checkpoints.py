@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -176,3 +177,32 @@ def test_the_checkpoint_of_another_lightning_module_goes_into_a_given_network(tm
     module.net = Net()
     file = checkpoint_of(module, tmp_path / "a.ckpt")
     assert torch.equal(zoo.load(file, model=Net())(x), module.net(x))
+
+
+@pytest.mark.parametrize("key", ["model_state_dict", "model"])
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "net.module."])
+def test_a_training_loops_own_checkpoint_goes_into_a_given_network(key, prefix, tmp_path):
+    net, x, file = Net(), torch.randn(2, 64), tmp_path / "loop.pt"
+    state = {prefix + name: weight for name, weight in net.state_dict().items()}
+    optimizer = torch.optim.Adam(net.parameters()).state_dict()
+    torch.save({"epoch": 3, key: state, "optimizer": optimizer, "loss": torch.ones(())}, file)
+    assert torch.equal(zoo.load(file, model=Net())(x), net(x))
+
+
+def test_of_two_networks_in_one_file_neither_is_guessed(tmp_path):
+    both, file = nn.ModuleDict({"student": Net(), "teacher": Net()}), tmp_path / "two.pt"
+    for content in (both.state_dict(), {name: net.state_dict() for name, net in both.items()}):
+        torch.save(content, file)
+        with pytest.raises(ValueError, match=r"several.*student.*teacher"):
+            zoo.load(file, model=Net())
+
+
+def test_a_file_that_is_no_checkpoint_is_told_from_a_broken_one(saved, tmp_path):
+    with pytest.raises(ValueError, match="is a model file"):
+        Classification.load_from_checkpoint(saved.file)
+    torch.save(Net(), file := tmp_path / "whole.pt")
+    with pytest.raises(ValueError, match=r"save its state_dict\(\)"):
+        zoo.load(file)
+    np.savez(file := tmp_path / "arrays.npz", x=[1])
+    with pytest.raises(ValueError, match="archive of another kind"):
+        zoo.load(file)

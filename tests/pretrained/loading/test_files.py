@@ -213,3 +213,27 @@ def test_another_programs_safetensors_go_into_a_given_model(tmp_path):
     with pytest.raises(ValueError, match="does not say of which network"):
         zoo.load(file)
     assert torch.equal(zoo.load(file, model=Net())(x), model(x))
+
+
+def test_a_prediction_in_the_midst_of_training_is_right_and_changes_nothing():
+    network = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
+    x = torch.randn(5, 3)
+    expected = network.eval()(x)
+    network.train()[0].eval()
+    model = zoo.TrainedModel.of(Classification(network))
+    assert torch.equal(model.outputs((x,)).mean, expected)
+    assert [layer.training for layer in network] == [False, True, True]
+    assert not network[1].running_mean.any()
+
+
+@pytest.mark.filterwarnings("ignore:Found .* in eval mode")
+def test_a_loaded_model_follows_its_task_to_new_data(saved, file):
+    model, other = zoo.load(saved.file), Digits(view="vector", max_train_samples=20)
+    model.card, before = {"score": 1}, model.preparation.statistics["mean"]
+    fitted(model.task, other)
+    model.save(file)
+    for refitted in (model, zoo.load(file)):
+        assert refitted.card == {}
+        mean = refitted.preparation.statistics["mean"]
+        assert torch.equal(mean, other.preparation().statistics["mean"])
+        assert not torch.equal(mean, before)

@@ -40,6 +40,9 @@ def test_a_folder_is_never_guessed_at(saved, tmp_path):
         zoo.load(tmp_path / "out")
     with pytest.raises(ValueError, match=r"has not finished.*step-10.ckpt"):
         zoo.load(tmp_path / "out/b")
+    (logs := tmp_path / "root/lightning_logs/version_0/checkpoints").mkdir(parents=True)
+    shutil.copy(saved.checkpoint, logs)
+    assert all(saved.is_given_by(zoo.load(folder)) for folder in logs.parents[:3])
     (tmp_path / "empty").mkdir()
     with pytest.raises(FileNotFoundError, match="holds no model"):
         zoo.load(tmp_path / "empty")
@@ -50,6 +53,8 @@ def test_a_folder_is_never_guessed_at(saved, tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
+        ("", "is empty"),
+        ("CIFAR10/ConvNet", "Did you mean 'cifar10/convnet'"),
         ("hf://repo", "must have the form"),
         ("wandb://a/b/c/d", "must have the form"),
         ("s3://bucket/model.ckpt", "only hf:// and wandb://"),

@@ -4,6 +4,7 @@ import io
 import pickle
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,44 @@ def load(file: Path) -> Any:
 
 
 def loads(content: bytes, name: str) -> Any:
+    if is_safetensors(content):
+        raise ValueError(f"{name} is a model file, and no checkpoint. zoo.load reads it.")
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if entry := archive.testzip():
                 raise zipfile.BadZipFile(f"wrong checksum of {entry}")
-        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            entries = {entry.partition("/")[2] for entry in archive.namelist()}
+        if "data.pkl" in entries and "constants.pkl" not in entries:
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{name} holds objects other than tensors and plain values, and loading them could run "
-            f"code. {MEND}"
+            f"code. Of a whole network, save its state_dict(). {MEND}"
         ) from error
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError) as error:
         reason = str(error).splitlines()[0].replace("File is not a zip file", "it may be cut off")
         raise DamagedError(f"{name} is damaged ({reason})") from error
+    raise DamagedError(
+        f"{name} is damaged, or is an archive of another kind, such as TorchScript or an export"
+    )
+
+
+def is_safetensors(start: bytes) -> bool:
+    return start[8:9] == b"{" and not any(start[4:8])
+
+
+def weights_in(saved: Any, name: str) -> dict[str, Any]:
+    """Lightning's `state_dict`; or the only one, under any key, of a training loop's checkpoint."""
+    entries = saved if isinstance(saved, Mapping) else {}
+    states = {k: v for k, v in entries.items() if _is_state(v) and "_extra_state" not in str(k)}
+    if len(states) > 1 and "state_dict" not in states:
+        raise ValueError(f"{name} holds several sets of weights, {list(states)}. Save one alone.")
+    weights = states.get("state_dict") or next(iter(states.values()), saved)
+    if not _is_state(weights):
+        raise ValueError(f"{name} holds no weights: neither a state_dict nor a checkpoint with one")
+    return dict(weights)
+
+
+def _is_state(value: Any) -> bool:
+    is_named = isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
+    return is_named and any(isinstance(item, torch.Tensor) for item in value.values())

@@ -1,6 +1,7 @@
 """Puts saved weights into a module: all of them, or none."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +45,20 @@ def load_weights(module: nn.Module, state: Mapping[str, Tensor], strict: bool = 
         module.double()
     module.load_state_dict({keys[n]: value for n, value in given.items() if n in keys}, strict)
     return listed
+
+
+def prefix_of(module: nn.Module, names: Iterable[str]) -> str:
+    """What comes before the module's own names, as `model.` or `net.` does in a LightningModule."""
+    own, found = _keys(module), Counter[str]()
+    for name in names:
+        parts = [f"{part}." for part in name.split(".")]
+        for count in range(len(parts)):
+            if "".join(parts[count:]).replace("_orig_mod.", "")[:-1] in own:
+                found["".join(parts[:count]).removesuffix("_orig_mod.")] += 1
+    best = [prefix for prefix, count in found.items() if count == max(found.values())]
+    if len(best) > 1:
+        raise ValueError(f"It holds several such networks, under {best}. Save one alone.")
+    return best[0] if best else ""
 
 
 def _keys(module: nn.Module) -> dict[str, str]:
