@@ -1,5 +1,6 @@
 """A user's images, as files, PIL images or arrays, brought to a data set's size and levels."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,12 @@ def as_levels(images: Any, shape: Sequence[int], white: int) -> Tensor:
         raise DataError(
             f"its pixels run from {stack.min():g} to {stack.max():g}, and must be from 0 to "
             f"{brightest}. Give them as they are stored, and not standardised."
+        )
+    if brightest > 255 and 0 < stack.max() < 2**12:
+        warnings.warn(
+            f"An image's pixels are all under {2**12:,} of {brightest:,}, so it is taken as nearly "
+            "black. If it has 8 or 12 bits in a wider type, scale it up or save it with 8.",
+            stacklevel=1,
         )
     fitted = np.stack([_fitted(image, brightest, *shape) for image in stack])
     return torch.from_numpy((fitted.clip(0, 1) * white).round().astype(np.uint8))

@@ -1,7 +1,7 @@
 """A file of inputs alone, served to a trained model as `PairFile`'s pairs are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -44,6 +44,7 @@ class InputFile:
         self.archive, self.trained = archive, trained
         self.keys, published = match_keys(archive, trained, inputs)
         self.spacing = spacing or published
+        self._is_told = {"spacing": bool(spacing), "axes": any(":" in spec for spec in inputs)}
         for role in "mask", "weights":
             if role in trained.keys and not getattr(self.keys, role):
                 raise archive.error(
@@ -113,6 +114,29 @@ class InputFile:
         size = "scattered" if self.scattered else size
         samples = "one sample" if self.is_single else "samples"
         return f"{', '.join([*specs, *self.keys.parameters])} as {samples} on {size} points"
+
+    def doubts(self) -> Iterator[str]:
+        """A model takes any grid, so it would answer a misread one without complaint."""
+        place = self.trained.points
+        if self.keys.points or not place["shape"] or not self.functions:
+            return
+        usual, first = place["shape"], self.functions[0]
+        ratios = np.divide(axes.space(first), usual)
+        is_stretched = ratios.max() > 1.1 * ratios.min()
+        is_transposed = len(usual) == 1 and self.count == usual[0] and ratios[0] != 1
+        if (is_stretched or is_transposed) and not self._is_told["axes"]:
+            space = "xyz"[: len(usual)]
+            yield (
+                f"it is read as {self.reading()}, and training had {'x'.join(map(str, usual))}. "
+                f"Name the axes with --inputs, such as :n{space} for samples first, or :{space}n "
+                "for samples last. A flattened grid must be reshaped."
+            )
+        trained = (place["spacing"] or [self.spacing])[0]
+        if self.spacing not in (None, trained) and not self._is_told["spacing"]:
+            yield (
+                f"its keys are those of published files with the spacing {self.spacing}, so it is "
+                f"read as such. If its grid lies as training's did, give --spacing {trained}."
+            )
 
     def _entry(self, role: str) -> Entry | None:
         specs = getattr(self.keys, role)

@@ -1,7 +1,10 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
+import zoo
 from datamodules import DataError, FunctionPairs, GeneratedMeshes, GeneratedOperator
 from datamodules.functions.files.formats import read_arrays
 from datamodules.functions.samples import Sampling
@@ -217,3 +220,25 @@ def test_a_model_of_vectors_takes_its_own_grid_alone(tmp_path):
     close(model.predict(arrays["a"], resolution=18)[:, ::2], served(model, data)[0][:, 0])
     with pytest.raises(DataError, match=r"knows only the grid \[9\]"):
         model.predict(noise(COUNT, 18))
+
+
+def test_a_grid_that_may_be_misread_draws_a_warning_until_it_is_named():
+    darcy, line = zoo.load("darcy/operator"), zoo.load("antiderivative/operator")
+    media, functions = noise(20, 16, 16).round(), noise(40, 256)
+    with pytest.warns(UserWarning, match="training had 16x16.*flattened"):
+        darcy.predict(media.reshape(20, -1))
+    for model, first, axes in (darcy, media, ":xyn"), (line, functions, ":xn"):
+        with pytest.warns(UserWarning, match=f"{axes} for samples last"):
+            model.predict(np.moveaxis(first, 0, -1))
+        with warnings.catch_warnings(action="error"):
+            named = model.predict(np.moveaxis(first, 0, -1), inputs=axes)
+            close(named.values, model.predict(first).values)
+
+
+def test_a_spacing_that_comes_from_the_keys_draws_a_warning_until_it_is_named():
+    darcy, media = zoo.load("darcy/operator"), noise(2, 16, 16).round()
+    with pytest.warns(UserWarning, match="spacing closed.*--spacing open"):
+        darcy.predict({"coeff": media, "sol": media})
+    with warnings.catch_warnings(action="error"):
+        named = darcy.predict({"coeff": media, "sol": media}, spacing="open")
+        close(named.values, darcy.predict(media).values)

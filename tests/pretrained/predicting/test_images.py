@@ -142,3 +142,9 @@ def test_a_model_whose_inputs_were_transformed_refuses_raw_ones(tmp_path):
         model = saved(MLP, Small(transform=torch.tanh), tmp_path, width=8)
     with pytest.raises(ValueError, match=r"went through the transform .*tanh"):
         model.predict(picture())
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(np.int32, 1), (np.uint16, 16)])
+def test_few_bits_in_a_wide_type_draw_a_warning(dtype, factor):
+    with pytest.warns(UserWarning, match="nearly black"):
+        as_levels(Image.fromarray(picture()[..., 0].astype(dtype) * factor), RGB, 255)

@@ -98,6 +98,8 @@ class Functions(Handler):
         file.require_finite()
         if job:
             job.note(f"Reading {file.reading()}")
+        for doubt in file.doubts():
+            warnings.warn(f"{archive.path}: {doubt}", stacklevel=1)
         mean, std = self._outputs(file, answered, job)
         if answered is not queries:
             mean = self._moved(mean, answered, queries)
