@@ -1,17 +1,14 @@
 """The folder of one comparison: `results.json`, `report.html` and a subfolder for each recipe."""
 
-import base64
 import itertools
 import json
 import re
 from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from zoo.report import table
+from zoo.report.page import packages, write_page
 from zoo.report.paper import write_tables
 from zoo.report.results import Results
 from zoo.training import files
@@ -41,13 +38,10 @@ def write_results(results: Results, folder: Path) -> None:
         **_without_nan(results.studies),
         "notes": [{"recipe": s.recipe, "note": n} for s in results.sections for n in s.notes],
         "failures": [{"recipe": f.recipe, "error": f.message} for f in results.failures],
-        "packages": {name: version(name) for name in ("continuum-zoo", "torch")},
+        "packages": packages(),
     }
     files.replace(folder / "results.json", json.dumps(document, indent=1))
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("zoo.report", "."), autoescape=True)
-    pages.filters["base64"] = lambda png: base64.b64encode(png).decode()
-    page = pages.get_template("report.html.jinja")
-    files.replace(folder / "report.html", page.render(results=results, table=table, **document))
+    write_page(folder / "report.html", "report/report.html.jinja", results=results, table=table)
     names = subfolders(section.recipe for section in results.sections)
     write_tables(results, names, folder / PAPER)
 

@@ -1,22 +1,18 @@
 """Runs checks, and reports them in the terminal and in one page."""
 
-import base64
-import io
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 import matplotlib
 import torch
-from matplotlib.figure import Figure
 
+from zoo.report.page import write_page
+from zoo.report.pictures import picture_of
 from zoo.report.pictures.canvas import STYLE
-from zoo.report.pictures.narrow import fit_to_phone
-from zoo.training import files
+from zoo.report.results import Picture
 from zoo.verification import CHECKS
 from zoo.verification.findings import COLUMNS, Evidence, Finding
 
@@ -25,10 +21,7 @@ class Verdict(NamedTuple):
     name: str
     claim: str
     findings: Sequence[Finding] = ()
-    caption: str = ""
-    png: str = ""
-    narrow: str = ""
-    """The picture in base64, and the same for a phone where that needs another layout."""
+    picture: Picture | None = None
     error: Exception | None = None
 
     @property
@@ -51,12 +44,8 @@ def verify(names: Sequence[str], page: Path, seed: int) -> list[Verdict]:
         start = time.process_time()
         verdicts.append(verdict := _judge(name, seed))
         _print(verdict, time.process_time() - start)
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    packages = {name: version(name) for name in ("continuum-zoo", "torch")}
-    template = pages.get_template("verify.html.jinja")
-    files.replace(
-        page, template.render(verdicts=verdicts, columns=COLUMNS, seed=seed, packages=packages)
-    )
+    template = "verification/verify.html.jinja"
+    write_page(page, template, verdicts=verdicts, columns=COLUMNS, seed=seed)
     return verdicts
 
 
@@ -66,17 +55,10 @@ def _judge(name: str, seed: int) -> Verdict:
     try:
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
             findings, figure, caption = gather(name, seed)
-            verdict = verdict._replace(findings=findings, caption=caption)
-            png = _png(figure)
-            narrow = _png(figure, dpi=192) if fit_to_phone(figure) else ""
+            verdict = verdict._replace(findings=findings)
+            return verdict._replace(picture=picture_of(figure, caption))
     except Exception as error:
         return verdict._replace(error=error)
-    return verdict._replace(png=png, narrow=narrow)
-
-
-def _png(figure: Figure, dpi: float | str = "figure") -> str:
-    figure.savefig(file := io.BytesIO(), format="png", dpi=dpi)
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def _print(verdict: Verdict, seconds: float) -> None:

@@ -59,12 +59,17 @@ def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for topic, name, figures in paintings:
             for number, (caption, figure) in enumerate(figures, 1):
-                png = _saved(figure, "png")
                 file = f"{stem.name}-{name.replace('_', '-')}" + f"-{number}" * (number > 1)
                 files.replace(stem.with_name(f"{file}.pdf"), _pdf(figure))
-                narrow = _saved(figure, "png", dpi=192) if fit_to_phone(figure) else b""
-                pictures.append(Picture(caption, png, narrow, topic))
+                pictures.append(picture_of(figure, caption, topic))
     return pictures
+
+
+def picture_of(figure: Figure, caption: str, topic: str = "results") -> Picture:
+    """It leaves the figure laid out for a phone."""
+    png = _saved(figure, "png")
+    narrow = _saved(figure, "png", dpi=192) if fit_to_phone(figure) else b""
+    return Picture(caption, png, narrow, topic)
 
 
 def _pdf(figure: Figure) -> bytes:
