@@ -189,6 +189,7 @@ def test_each_family_is_explained_and_unfinished_training_is_named(recipe, tmp_p
     assert sum(step["change"] for step in steps[1:]) == pytest.approx(steps[4]["gap"])
     assert not steps[2]["converged"]
     assert "plain training, has not converged in 2 iterations" in json.dumps(found["notes"])
+    assert "different ridges" not in json.dumps(found["notes"])
     assert "plain training (not converged)" in (tmp_path / "report.html").read_text()
     drift = {(row["training"], row["step"]): row["drift"] for row in found["drift"]}
     assert drift["plain", 0] == 0 < min(drift["plain", 2], drift["recipe", 1])

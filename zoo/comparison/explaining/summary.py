@@ -57,7 +57,8 @@ def step_notes(rows: Sequence[dict[str, Any]], iterations: int) -> list[str]:
                 "makes that difference."
             )
         notes.append(f"{note} Raise --iterations.")
-    ridges = {row["step"]: row["ridge_by_seed"] for row in (rows[0], rows[1], rows[3])}
+    # A search that the iterations have cut short has chosen nothing.
+    ridges = {r["step"]: r["ridge_by_seed"] for r in (rows[0], rows[1], rows[3]) if r["converged"]}
     if len({ridge for each in ridges.values() for ridge in each}) > 1:
         chosen = (
             f"{', '.join(f'{ridge:g}' for ridge in dict.fromkeys(each))} in step {step}"
