@@ -1,4 +1,4 @@
-description: A continuous MLP on your own CSV, TSV or xlsx file (--data.path)
+description: A continuous MLP on your own CSV, TSV or xlsx file (--data.path), at its best epoch on validation
 model:
   class_path: ContinuousMLP
   width: 128
@@ -12,6 +12,7 @@ task:
 trainer:
   max_epochs: 150
   max_steps: 30000
+  callbacks: [zoo.training.callbacks.KeepBest]  # a small, noisy table is soon learnt by heart
 twin:
   max_train_samples: 8000
   max_test_samples: 8000

@@ -1,17 +1,58 @@
-"""What a comparison records while Lightning runs."""
+"""What a run records while Lightning runs."""
 
+import logging
+import math
 from collections import ChainMap
 from itertools import count, takewhile
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
 from datamodules.dealing import is_filler
 from zoo.training import ranks
 
+_log = logging.getLogger(__name__)
+
 _KEPT_NUMBERS = 2**28
+
+
+def badness(task: Any) -> float:
+    """The latest validation score, with the sign that makes less better."""
+    score = task.scores["val"][task.metric]
+    return -score if task.metric in ("accuracy", "miou") else score
+
+
+class KeepBest(Callback):
+    """Ends a training with the weights that validated best, by the task's own metric.
+
+    The latest of equal scores wins. Without a validation set, the last weights stay.
+    """
+
+    def __init__(self) -> None:
+        self.best: dict[str, Any] = {"badness": math.inf}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best = state_dict
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        is_scored = trainer.state.fn == "fit" and "val" in pl_module.scores
+        if is_scored and not trainer.sanity_checking and badness(pl_module) <= self.best["badness"]:
+            weights = tree_map_only(
+                Tensor, lambda w: w.to("cpu", copy=True), pl_module.state_dict()
+            )
+            epoch = trainer.current_epoch + 1
+            self.best = {"badness": badness(pl_module), "epoch": epoch, "weights": weights}
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if weights := self.best.get("weights"):
+            pl_module.load_state_dict(weights)
+            _log.info("Kept the weights of epoch %d, which validated best", self.best["epoch"])
 
 
 class Curves(Callback):

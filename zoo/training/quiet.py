@@ -12,14 +12,23 @@ _HINTS = (
     "Grad strides do not match",  # DDP minds the stride of an axis of one entry too
     "torch.jit.script",  # PyG calls it when imported
 )
+_REMARKS = "Tip: For seamless", "TPU available: False", "to estimate number of stepping batches"
 
 
 @contextmanager
 def without_hints() -> Iterator[None]:
-    with warnings.catch_warnings():
-        for hint in _HINTS:
-            warnings.filterwarnings("ignore", f".*{hint}")
-        yield
+    def is_news(record: logging.LogRecord) -> bool:
+        return not any(remark in record.getMessage() for remark in _REMARKS)
+
+    logger = logging.getLogger("pytorch_lightning.utilities.rank_zero")
+    logger.addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            for hint in _HINTS:
+                warnings.filterwarnings("ignore", f".*{hint}")
+            yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 @contextmanager

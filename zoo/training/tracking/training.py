@@ -14,7 +14,7 @@ from datamodules import DataModule
 from datamodules.dealing import is_filler
 from zoo import batches
 from zoo.tasks.truth import inputs_of
-from zoo.training import checkpoints, files, ranks
+from zoo.training import callbacks, checkpoints, files, ranks
 from zoo.training.resuming import Resumable
 from zoo.training.tracking.backlog import backlog, clear_backlog
 from zoo.training.tracking.previews import Previews
@@ -136,8 +136,7 @@ class Training(Callback):
     def _keep_if_best(self, trainer: Trainer, task: Any) -> None:
         if self._monitoring:
             return
-        score = task.scores["val"][task.metric]
-        badness = -score if task.metric in ("accuracy", "miou") else score
+        score, badness = task.scores["val"][task.metric], callbacks.badness(task)
         if badness < self._best:
             weights = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
             del weights["loops"]
