@@ -31,7 +31,7 @@ def write(file: Path, document: Mapping[str, Any], weights: Mapping[str, Any]) -
     layout = torch.contiguous_format
     tensors = {k: v.detach().to("cpu", copy=True, memory_format=layout) for k, v in tensors.items()}
     encoded["sha256"] = _checksum(encoded, tensors)
-    files.replace(file, safetensors.torch.save(tensors, {_KEY: json.dumps(encoded)}))
+    files.replace(file, safetensors.torch.save(tensors, {_KEY: json.dumps(encoded)}), shared=True)
 
 
 def read(file: Path) -> tuple[dict[str, Any] | None, dict[str, Any]]:

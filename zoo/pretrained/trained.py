@@ -71,6 +71,7 @@ class TrainedModel(nn.Module):
         super().__init__()
         self.task, self._trained_on = task, task.trained_on
         self._last_known = _Known(preparation, tuple(class_names), target_name)
+        self.training = False  # not by `eval()`: the task may be in the midst of training
 
     @classmethod
     def of(cls, task: Task | KernelBaseline, data: DataModule | None = None) -> Self:
@@ -130,13 +131,14 @@ class TrainedModel(nn.Module):
         return isinstance(self.model, Twin)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.task(*args, **kwargs)
+        with nullcontext() if self.training else _evaluating(self.task):
+            return self.task(*args, **kwargs)
 
     @torch.no_grad()
     def outputs(self, batch: Any) -> Output:
         """For a batch as `Task.predict` takes it, on any device: in eval mode, and to the CPU."""
         batch = tree_map(self._placed, batch)
-        deviations = self.model.deviations() if isinstance(self.model, Twin) else nullcontext([])
+        deviations: Any = self.model.deviations() if isinstance(self.model, Twin) else nullcontext()
         with _evaluating(self.task), deviations as stds:
             mean = self.task.predict(batch)
         return Output(mean.cpu(), self.task.deviation(stds, batch).cpu() if stds else None)

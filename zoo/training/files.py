@@ -2,6 +2,7 @@
 
 import io
 import os
+import uuid
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from zoo.tasks.saving.checkpoint import MEND, DamagedError, load
 __all__ = ["DamagedError", "load", "replace", "save"]
 
 
-def replace(file: Path, content: str | bytes | memoryview) -> None:
-    """Write beside the file, and rename: a kill or a full disk leaves what was there before."""
-    partial = file.with_name(f".{file.name}.partial")
+def replace(file: Path, content: str | bytes | memoryview, shared: bool = False) -> None:
+    """Write beside the file, and rename: a kill or a full disk leaves what was there before.
+
+    A `shared` file is one that several ranks may write at once.
+    """
+    partial = file.with_name(f".{uuid.uuid4().hex if shared else file.name}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as stream:

@@ -222,6 +222,7 @@ def test_a_prediction_in_the_midst_of_training_is_right_and_changes_nothing():
     network.train()[0].eval()
     model = zoo.TrainedModel.of(Classification(network))
     assert torch.equal(model.outputs((x,)).mean, expected)
+    assert torch.equal(model(x), expected)
     assert [layer.training for layer in network] == [False, True, True]
     assert not network[1].running_mean.any()
 
@@ -237,3 +238,16 @@ def test_a_loaded_model_follows_its_task_to_new_data(saved, file):
         mean = refitted.preparation.statistics["mean"]
         assert torch.equal(mean, other.preparation().statistics["mean"])
         assert not torch.equal(mean, before)
+
+
+def test_two_ranks_may_save_to_one_path_at_once(saved, file, monkeypatch):
+    model = zoo.load(saved.file)
+
+    def other_rank(_):
+        monkeypatch.undo()
+        model.save(file)
+
+    monkeypatch.setattr("os.fsync", other_rank)
+    model.save(file)
+    assert saved.is_given_by(zoo.load(file))
+    assert list(file.parent.iterdir()) == [file]

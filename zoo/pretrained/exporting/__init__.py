@@ -45,8 +45,7 @@ def export(
             difference = max(_difference(graph, run, *sizes) for sizes in _CHECKED)
         except Exception as error:  # the exporters and the runtime each have classes of their own
             raise _refusal(trained, _first_lines(error)) from error
-        file.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(file, draft.read_bytes())
+        files.replace(file, draft.read_bytes(), shared=True)
     return facts | {"difference": difference}
 
 
