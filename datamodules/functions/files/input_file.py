@@ -118,7 +118,16 @@ class InputFile:
     def doubts(self) -> Iterator[str]:
         """A model takes any grid, so it would answer a misread one without complaint."""
         place = self.trained.points
-        if self.keys.points or not place["shape"] or not self.functions:
+        if not (place["shape"] and self.functions and isinstance(self.points.points, tuple)):
+            return
+        if self.keys.points:
+            for name, axis, known in zip("xyz", self.points.points, place["axes"], strict=False):
+                span = axis[-1] - axis[0]
+                if span + 2 * span / max(len(axis) - 1, 1) < 0.9 * (known[-1] - known[0]):
+                    yield (
+                        f"its {name} spans only {axis[0]:g} to {axis[-1]:g}, and the model answers "
+                        f"for a function on all of {place['domain']}. Check its unit."
+                    )
             return
         usual, first = place["shape"], self.functions[0]
         ratios = np.divide(axes.space(first), usual)

@@ -242,3 +242,18 @@ def test_a_spacing_that_comes_from_the_keys_draws_a_warning_until_it_is_named():
     with warnings.catch_warnings(action="error"):
         named = darcy.predict({"coeff": media, "sol": media}, spacing="open")
         close(named.values, darcy.predict(media).values)
+
+
+def test_a_grid_on_a_part_of_the_domain_draws_a_warning():
+    darcy, medium, whole = zoo.load("darcy/operator"), noise(16, 16).round(), np.linspace(0, 1, 16)
+    with pytest.warns(UserWarning, match=r"its y spans only 0 to 0\.5"):
+        darcy.predict({"a": medium, "x": whole, "y": whole / 2})
+    with warnings.catch_warnings(action="error"):
+        darcy.predict({"a": medium, "x": whole, "y": whole})
+
+
+def test_masked_values_are_not_taken_for_data():
+    darcy, medium = zoo.load("darcy/operator"), np.ma.masked_array(np.ones((16, 16)), np.eye(16))
+    for raw in medium, {"a": medium}:
+        with pytest.raises(DataError, match="NaN"):
+            darcy.predict(raw)

@@ -4,12 +4,14 @@ import torch
 from PIL import Image
 from scipy.special import softmax
 
+import zoo
 from datamodules import CIFAR10, DataError, Digits
 from datamodules.image_files import as_levels, open_image
 from datamodules.in_memory import Source
 from tests.pretrained.predicting.models import read_csv, run, saved, served
 from zoo.cli import main
 from zoo.models import MLP, PCCN, ConvNet
+from zoo.tasks import Classification
 
 RGB = [3, 8, 8]
 
@@ -148,3 +150,9 @@ def test_a_model_whose_inputs_were_transformed_refuses_raw_ones(tmp_path):
 def test_few_bits_in_a_wide_type_draw_a_warning(dtype, factor):
     with pytest.warns(UserWarning, match="nearly black"):
         as_levels(Image.fromarray(picture()[..., 0].astype(dtype) * factor), RGB, 255)
+
+
+def test_outputs_beyond_the_classes_are_named_as_such():
+    network = MLP(64, 12, width=4)
+    table = zoo.TrainedModel.of(Classification(network), Digits(view="vector")).predict(np.eye(8))
+    assert list(table.columns[-3:]) == [f"probability_{n}" for n in (9, "output_10", "output_11")]

@@ -5,6 +5,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from zoo.pretrained.predicting import functions, images, points, tables, tensors  # noqa: F401
 from zoo.pretrained.predicting.handler import handler_for
 from zoo.pretrained.predicting.job import Job
@@ -17,7 +19,9 @@ __all__ = ["predict", "write_predictions"]
 
 def predict(model: "TrainedModel", raw: Any, **options: Any) -> Any:
     """What `TrainedModel.predict` gives."""
-    return handler_for(model, options).predict(raw)
+    if isinstance(raw, dict):
+        raw = {key: _unmasked(value) for key, value in raw.items()}
+    return handler_for(model, options).predict(_unmasked(raw))
 
 
 def write_predictions(
@@ -32,3 +36,9 @@ def write_predictions(
             out.mkdir(parents=True, exist_ok=True)
             handler.write(job)
     return job
+
+
+def _unmasked(raw: Any) -> Any:
+    """With NaN for what is masked, as netCDF's gaps are: NumPy would hand on the hidden values."""
+    is_masked = isinstance(raw, np.ma.MaskedArray) and np.ma.is_masked(raw)
+    return raw.astype(float).filled(np.nan) if is_masked else raw

@@ -67,12 +67,8 @@ class Job:
         """Move the bar for files that need no attempt, such as the last scan of a sequence."""
         self._bar.update(files)
 
-    def progress(self, total: int, unit: str) -> tqdm:
-        """A second bar for the work within one file: a context manager with `update(count)`."""
-        return tqdm(total=total, unit=unit, unit_scale=True, disable=None, leave=False, delay=1)
-
     def through(self, batches: Sequence[Any]) -> Iterator[Any]:
-        """One file's batches, with such a bar."""
+        """One file's batches, with a second bar."""
         return iter(tqdm(batches, unit="batch", disable=None, leave=False, delay=1))
 
     def note(self, message: str) -> None:

@@ -30,7 +30,10 @@ def as_frame(model: "TrainedModel", output: "Output") -> pd.DataFrame:
     spread = {} if output.std is None else {"std": output.std.reshape(mean.shape).numpy()}
     columns: dict[str, Any] = {}
     if model.task.metric == "accuracy":
-        names = model.class_names or tuple(map(str, range(mean.shape[1])))
+        # A head that was kept from other data may have more outputs than there are classes.
+        known = model.class_names[: mean.shape[1]]
+        start = "output_" if known else ""
+        names = (*known, *(f"{start}{at}" for at in range(len(known), mean.shape[1])))
         best = mean.argmax(1).numpy()
         scores = mean if model.is_twin else mean.softmax(1)
         parts = {"score" if model.is_twin else "probability": scores.numpy()} | spread
