@@ -15,7 +15,7 @@ from zoo.pretrained.trained import TrainedModel, with_twin
 from zoo.tasks.bare import Bare
 from zoo.tasks.saving import architecture, blueprint, checkpoint
 from zoo.tasks.saving.weights import load_weights, prefix_of
-from zoo.tasks.task import Task, require_version
+from zoo.tasks.task import Task
 
 Document = dict[str, Any] | None
 
@@ -83,7 +83,7 @@ def read(file: Path) -> tuple[Document, dict[str, Any]]:
     saved = checkpoint.load(file)
     weights = checkpoint.weights_in(saved, str(file))
     try:
-        require_version(saved)
+        checkpoint.require_version(saved)
     except ValueError as error:
         raise ValueError(f"Cannot load {file}. {error}") from None
     return saved.get("blueprint"), weights

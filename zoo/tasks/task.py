@@ -3,11 +3,10 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import IO, Any, ClassVar, Literal, Self
 
-import fsspec
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,13 +19,10 @@ from datamodules.dealing import is_filler
 from zoo import batches
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
-from zoo.tasks.saving import architecture, blueprint
-from zoo.tasks.saving.checkpoint import loads, weights_in
-from zoo.tasks.saving.weights import load_weights
+from zoo.tasks.saving import blueprint, restoring
+from zoo.tasks.saving.checkpoint import require_version
 from zoo.tasks.scored import Scored, restored
 from zoo.tasks.truth import inputs_of
-
-CHECKPOINT_VERSION = 1
 
 
 def _adamw(weights: Iterable) -> Optimizer:
@@ -230,14 +226,7 @@ class Task(Scored):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.parameters()):
             raise self.diverged("A weight", math.nan)
-        checkpoint["zoo_version"] = CHECKPOINT_VERSION
-        checkpoint["blueprint"] = {
-            "architecture": architecture.describe(self.model),
-            "task": blueprint.describe(self),
-            # Not the data of a later test, whose statistics may differ.
-            "data": self.trained_on or self._described_data(),
-        }
-        checkpoint.update(self.origin)
+        checkpoint.update(restoring.entries(self), **self.origin)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_version(checkpoint)
@@ -261,35 +250,8 @@ class Task(Scored):
         """
         if weights_only is False:
             raise ValueError("weights_only=False could run code from the file, and is refused")
-        if isinstance(checkpoint_path, str | os.PathLike):
-            with fsspec.open(name := os.fspath(checkpoint_path), expand=False) as stream:
-                saved = loads(stream.read(), name)
-        else:
-            saved = loads(checkpoint_path.read(), name := "The checkpoint")
-        state = weights_in(saved, name)
-        require_version(saved)
-        kwargs = {**saved.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}), **kwargs}
-        if "blueprint" in saved:
-            task: Any = blueprint.build(saved["blueprint"], cls=cls, **kwargs)
-        elif "model" in kwargs:
-            task = cls(**kwargs)
-        else:
-            raise ValueError(f"{checkpoint_path} does not describe its network: pass model=Net()")
-        task.on_load_checkpoint(saved)
-        state = state if "loss" in kwargs else blueprint.for_loss_of(task, state)
-        if left_out := load_weights(task, state, strict is not False):
-            warnings.warn(f"Some weights were not loaded:{left_out}", stacklevel=2)
+        task = restoring.task_from(checkpoint_path, cls, strict is not False, kwargs)
         return task.to(map_location) if isinstance(map_location, str | torch.device) else task
-
-
-def require_version(checkpoint: Mapping[str, Any]) -> None:
-    if checkpoint.get("is_twin"):
-        raise ValueError(
-            "It is a KernelBaseline's checkpoint, which holds no solution. "
-            "Save a solved twin with zoo.save(twin, path)."
-        )
-    if (version := checkpoint.get("zoo_version", 1)) > CHECKPOINT_VERSION:
-        raise ValueError(f"The checkpoint has format {version}. Upgrade continuum-zoo to load it.")
 
 
 def _rate(steps: float, warmup: float, decays: bool, step: int) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+VERSION = 1
 MEND = "Have callbacks and schedulers keep plain values in their state."
 
 
@@ -43,6 +44,16 @@ def loads(content: bytes, name: str) -> Any:
     raise DamagedError(
         f"{name} is damaged, or is an archive of another kind, such as TorchScript or an export"
     )
+
+
+def require_version(checkpoint: Mapping[str, Any]) -> None:
+    if checkpoint.get("is_twin"):
+        raise ValueError(
+            "It is a KernelBaseline's checkpoint, which holds no solution. "
+            "Save a solved twin with zoo.save(twin, path)."
+        )
+    if (version := checkpoint.get("zoo_version", 1)) > VERSION:
+        raise ValueError(f"The checkpoint has format {version}. Upgrade continuum-zoo to load it.")
 
 
 def is_safetensors(start: bytes) -> bool:
