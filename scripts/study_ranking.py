@@ -210,19 +210,17 @@ def print_rankings(results: list[dict[str, Any]], title: str) -> None:
     cost = {way: sum(r["seconds"][way] for r in results) for way in results[0]["seconds"]}
     cost["another tuned run"] = cost["tuning"]
     print_table(
-        [title, "Spearman", "Kendall", "its first choice, trained", "CPU seconds"],
+        [title, "Spearman", "Kendall", "CPU seconds"],
         (
             [
                 way,
                 with_interval(spearman, pairs),
                 with_interval(kendall, pairs),
-                f"{np.mean([trained[score.argmax()] for score, trained in pairs]):.1%}",
                 f"{cost[way]:.0f}",
             ]
             for way, pairs in ways.items()
         ),
     )
-    print(f"\nA choice at random trains to {seeds.mean():.1%}.")
 
 
 def print_architectures(results: dict[str, dict[str, Any]]) -> None:
