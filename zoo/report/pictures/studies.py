@@ -41,6 +41,8 @@ def steps(rows: Rows) -> Figures:
     test.set(ylim=(len(rows) + 0.6, 0.5), xlabel=f"test {name}")
     change.set_xlabel("change" + (" (points)" if metric in SHARES else f" in {name}"))
     train.set_xlabel(f"training {name}")
+    if metric in SHARES:  # where every step fits its samples, the axis would run on to 105%
+        train.set_xlim(right=min(train.get_xlim()[1], 101))
     for ax in (test, change, train):
         ax.grid(axis="y", color="#e6e9ee")
         ax.locator_params("x", nbins=4)
