@@ -97,3 +97,12 @@ def test_the_gallery_tells_approximate_twins_apart(tmp_path, monkeypatch):
     options = FEW | {"predictors": ["ntk", "nngp"], "twin.solver": "nystrom"}
     zoo.compare("digits/continuous-mlp", out=tmp_path, **options)
     assert {text.partition(":")[0] for text in texts} == {"NTK≈", "NNGP≈"}
+
+
+def test_the_gallery_tells_the_matched_network_apart(tmp_path, monkeypatch):
+    texts = []
+    monkeypatch.setattr(Axes, "annotate", lambda _, text, *__, **___: texts.append(text))
+    options = FEW | {"predictors": ["network", "ntk"], "twin.max_train_samples": 10}
+    options["trainer.max_epochs"] = 1
+    zoo.compare("digits/continuous-mlp", out=tmp_path, **options)
+    assert {text.partition(":")[0] for text in texts} == {"matched", "NTK"}

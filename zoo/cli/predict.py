@@ -26,6 +26,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     summary = f"Predicted {len(job.predicted):,} file{'s' * (len(job.predicted) != 1)}"
     if job.written:
         summary += f" into {job.written[0] if len(job.written) == 1 else job.out}"
+    if job.written and not job.predicted:  # a table's good rows, beside its bad ones
+        summary = f"Wrote what could be predicted to {job.out}"
     print(f"{summary}; {len(job.failures):,} failed." if job.failures else f"{summary}.")
     return 1 if job.failures else 0
 

@@ -6,6 +6,7 @@ from scipy.special import softmax
 
 from datamodules import DataError, Table, Tensors
 from tests.pretrained.predicting.models import read_csv, run, saved, served
+from zoo.cli import main
 from zoo.models import MLP
 
 
@@ -71,6 +72,14 @@ def test_a_table_is_read_however_it_is_saved(trained, frame, expected, tmp_path)
     assert names == ["a.csv.csv", "a.tsv.tsv", "a.xlsx.csv", "one.csv"]
     european = read_csv(tmp_path / "out/a.csv.csv", sep=";", decimal=",")
     np.testing.assert_allclose(european.predicted_price, expected, 1e-6)
+
+
+def test_the_command_owns_up_to_a_partly_predicted_table(trained, frame, tmp_path, capsys):
+    model, bad, out = (str(tmp_path / name) for name in ("m.safetensors", "bad.csv", "out"))
+    trained[0].save(model)
+    frame.replace({"heating": {"gas": "coal"}}).to_csv(bad, index=False)
+    assert main(["predict", model, bad, "--out", out]) == 1
+    assert capsys.readouterr().out == f"Wrote what could be predicted to {out}; 1 failed.\n"
 
 
 def test_bad_rows_are_named_and_the_others_predicted(trained, frame, expected, tmp_path):

@@ -98,7 +98,7 @@ def _examples(outcomes: list[Outcome], samples: Any, draw: Any, kind: str) -> tu
         draw(ax, samples[int(index)], is_wrong[index])
         ax.set_title(shortened(names[truths[index]]), fontsize=9)
         for line, (label, guess) in enumerate(guesses.items()):
-            who = label.replace(" (approximate)", "≈").split()[-1]
+            who = label.replace(" (approximate)", "≈").replace("matched network", "matched")
             ax.annotate(
                 f"{who}: {shortened(names[guess[index]], 10)}",
                 (0, 0), (0, -10 * (line + 1)), "axes fraction", "offset points", fontsize=7.5,
