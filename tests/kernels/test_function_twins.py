@@ -159,3 +159,15 @@ def test_the_posterior_leaves_out_positions_without_a_target(inputs):
     torch.testing.assert_close(mean.flatten(), weights @ y[kept])
     variance = (kernel(new).nngp.dense() - weights @ cross.T).diagonal()
     torch.testing.assert_close(std.flatten(), variance.sqrt())
+
+
+@pytest.mark.parametrize("kind", ["nngp", "ntk"])
+@pytest.mark.parametrize("mixing", ["dense", "diagonal"])
+def test_the_deviation_by_modes_is_that_of_the_whole_covariance(kind, mixing):
+    x, new = on_a_line(5, queries=7), on_a_line(3, queries=20)
+    model = models.OperatorNetwork(2, 1, depth=0, decoder=False, modes=4, out_mixing=mixing)
+    kernel = zoo.infinite_width(model)
+    assert kernel(new, x).ntk.left.shape == (20, 4)
+    gp = zoo.KernelRegressor(kernel, kind, 1e-2).fit(x, torch.randn(5, 1, 7).double())
+    std, covariance = gp.predict(new, return_std=True)[1], gp.predict(new, return_cov=True)[1]
+    torch.testing.assert_close(std.flatten(), covariance.diagonal().sqrt())

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -15,6 +16,7 @@ from zoo import batches
 from zoo.inference.ridge import inverse_of, solve
 from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solver import Method, Solver
+from zoo.kernels.grams import ModalGram
 from zoo.kernels.inputs import as_input, as_tensor
 from zoo.kernels.kernel import Kernels
 from zoo.kernels.store import GramStore, StoredGram
@@ -161,9 +163,10 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         means, explained = [], []
         for cross in crosses:
             means.append(getattr(cross, self.kind) @ self.dual_coef_ + self.intercept_)
-            if spread:
-                whole = [Kernels(*map(_dense, cross))] if return_cov else _dense_parts(cross)
-                explained += [self._explained(part, return_cov) for part in whole]
+            if return_cov:
+                explained.append(self._explained(Kernels(*map(_dense, cross)), whole=True))
+            elif return_std:
+                explained += self._explained_variances(cross)
 
         def given_back(result: Tensor, is_rows: bool = True) -> Any:
             result = result.to(torch.promote_types(dtype, torch.float32))
@@ -244,6 +247,15 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
     def _samples_at_once(self) -> int:
         rows_a_sample = math.ceil(len(self.dual_coef_) / batches.count(self.x_))
         return max(_CROSS_ENTRIES // (len(self.dual_coef_) * rows_a_sample), 16)
+
+    def _explained_variances(self, cross: Kernels) -> list[Tensor]:
+        """An output with fewer modes than points has them from the covariance of its modes."""
+        basis = cross.ntk.left if isinstance(cross.ntk, ModalGram) else None
+        if basis is None or self.constant_ is not None or len(basis) <= basis.shape[1]:
+            return [self._explained(part, whole=False) for part in _dense_parts(cross)]
+        modes = torch.eye(basis.shape[1]).to(basis)
+        parts = _dense_parts(Kernels(*(replace(k, left=modes) for k in cross)))
+        return [(basis @ self._explained(part, whole=True) * basis).sum(1) for part in parts]
 
     def _explained(self, cross: Kernels, whole: bool) -> Tensor:
         """What the data takes off the prior: K*D (K + ridge)^-1 KD* for the NNGP.
