@@ -254,3 +254,9 @@ def test_names_from_a_users_table_stay_text(tmp_path):
     page = (tmp_path / "a/report.html").read_text()
     assert "&lt;i&gt;" in page
     assert not any(tag in page for tag in ("<script", "<i>", "<b>", "<img src=x"))
+
+
+@pytest.mark.parametrize("command", ["compare", "fit"])
+def test_a_refused_command_leaves_no_run_folder(command, tmp_path):
+    assert main([command, "table/continuous-mlp", "--data.path", "missing.csv"]) == 1
+    assert list(tmp_path.glob("runs/*")) == []

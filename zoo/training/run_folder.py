@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import platform
+import shutil
 import sys
 import uuid
 import warnings
@@ -82,6 +83,7 @@ def claimed(
                 path = _make_unused(runs / datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
             except OSError as error:
                 raise _unwritable(runs, error) from None
+            lock.callback(_remove_if_unused, path)
             return _claim(path, settings, lock)
 
         yield ranks.from_first(claim)
@@ -95,6 +97,12 @@ def _make_unused(path: Path) -> Path:
             folder.mkdir()
             break
     return folder
+
+
+def _remove_if_unused(path: Path) -> None:
+    """A command that is refused, as for a fault in its data, leaves no folder of its own making."""
+    if {file.name for file in path.rglob("*") if not file.is_dir()} <= {"run.json", ".lock"}:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
