@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from zoo.pretrained.creating import create_model, from_recipe
     from zoo.pretrained.loading import load
     from zoo.pretrained.trained import TrainedModel, save
+    from zoo.training.callbacks import KeepBest
 
 __all__ = [
     "GramStore",
+    "KeepBest",
     "KernelRegressor",
     "NoTwinError",
     "SignKernel",
@@ -47,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "GramStore": "kernels",
+    "KeepBest": "training.callbacks",
     "KernelRegressor": "inference",
     "NoTwinError": "errors",
     "SignKernel": "kernels",
