@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ from zoo.verification.run import gather
 
 def wrap(patch, owner, name, wrapper):
     original = getattr(owner, name)
-    patch.setattr(owner, name, lambda *arguments: wrapper(original, *arguments))
+    patch.setattr(owner, name, lambda *args, **kwargs: wrapper(partial(original, **kwargs), *args))
 
 
 def keep(patch, module, table, key):
