@@ -82,17 +82,21 @@ def find_columns(rows: list[Row], header: bool | None) -> list[Column]:
         refuse_long_rows(body, top)
     _refuse_summary(body)
 
-    lines = [row.line for row in body]
-    columns = []
-    for at, cells in enumerate(transpose(body, len(top.cells))):
-        heading = None
-        if header:
-            heading = heading_of(top.cells[at]) if at < len(top.cells) else ""
-        if heading or any(cell != "" for cell in cells):
-            columns.append(Column(heading or f"column {at + 1}", cells, lines, heading))
+    columns = columns_under(top if header else None, body)
     name, count = Counter(column.name for column in columns).most_common(1)[0]
     if count > 1:
         raise DataError(f"line {top.line} names {count} columns {name!r}. Rename all but one.")
+    return columns
+
+
+def columns_under(header: Row | None, body: list[Row]) -> list[Column]:
+    """Those that have a name or a value."""
+    headings = list(map(heading_of, header.cells)) if header else []
+    lines, columns = [row.line for row in body], []
+    for at, cells in enumerate(_transpose(body, len(headings))):
+        heading = headings[at] if at < len(headings) else "" if header else None
+        if heading or any(cell != "" for cell in cells):
+            columns.append(Column(heading or f"column {at + 1}", cells, lines, heading))
     return columns
 
 
@@ -100,7 +104,7 @@ def heading_of(cell: Cell) -> str:
     return " ".join(as_text(cell).split())
 
 
-def transpose(rows: list[Row], width: int) -> list[Sequence[Cell]]:
+def _transpose(rows: list[Row], width: int) -> list[Sequence[Cell]]:
     columns: list = list(itertools.zip_longest(*(row.cells for row in rows), fillvalue=""))
     return columns + [("",) * len(rows)] * (width - len(columns))
 
@@ -126,7 +130,7 @@ def _skip_titles(rows: list[Row], width: int) -> int:
 def _votes(row: Row, below: list[Row]) -> tuple[int, int]:
     """How many cells of a row look like names, and how many like the values below them."""
     names = values = 0
-    for cell, cells in zip(row.cells, transpose(below, len(row.cells)), strict=False):
+    for cell, cells in zip(row.cells, _transpose(below, len(row.cells)), strict=False):
         known = [other for other in cells if not is_missing(other)]
         if is_missing(cell) or not known:
             continue

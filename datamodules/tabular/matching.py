@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from datamodules.base import DataError
-from datamodules.tabular.columns import Column, heading_of, refuse_long_rows, transpose
+from datamodules.tabular.columns import Column, columns_under, heading_of, refuse_long_rows
 from datamodules.tabular.numbers import is_number
 from datamodules.tabular.preparation import TablePreparation
 from datamodules.tabular.rows import SAMPLE_ROWS, Cell, Row, plain
@@ -108,13 +108,7 @@ def _columns(top: Row | None, body: list[Row]) -> list[Column]:
         raise DataError("it has no rows of data")
     if top:
         refuse_long_rows(body, top)
-    headings = list(map(heading_of, top.cells)) if top else []
-    lines, columns = [row.line for row in body], []
-    for at, cells in enumerate(transpose(body, len(headings))):
-        heading = headings[at] if at < len(headings) else ""
-        if heading or any(cell != "" for cell in cells):
-            columns.append(Column(heading or f"column {at + 1}", cells, lines, heading))
-    return columns
+    return columns_under(top, body)
 
 
 def _listed(names: Sequence[str]) -> str:

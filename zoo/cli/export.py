@@ -17,10 +17,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from zoo.pretrained.loading import load_trained
-    from zoo.training.quiet import without_hints
 
-    with without_hints():
-        facts = load_trained(arguments.source).export(arguments.out, arguments.layout)
+    facts = load_trained(arguments.source).export(arguments.out, arguments.layout)
     shapes = facts["inputs"] | {"output": facts["output"]}
     for name, axes in shapes.items():
         print(f"{name:<{max(map(len, shapes))}}  [{', '.join(map(str, axes))}]")

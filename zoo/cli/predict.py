@@ -15,14 +15,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from zoo.pretrained.loading import load_trained
     from zoo.pretrained.predicting import write_predictions
     from zoo.pretrained.twin import Twin
-    from zoo.training.quiet import without_hints
 
-    with without_hints():
-        model = load_trained(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if options.pop("mean_only") and isinstance(model.model, Twin):
-            model.model.has_std = False
-        given = {name: value for name, value in options.items() if value is not None}
-        job = write_predictions(model, paths, out.expanduser(), **given)
+    model = load_trained(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if options.pop("mean_only") and isinstance(model.model, Twin):
+        model.model.has_std = False
+    given = {name: value for name, value in options.items() if value is not None}
+    job = write_predictions(model, paths, out.expanduser(), **given)
     summary = f"Predicted {len(job.predicted):,} file{'s' * (len(job.predicted) != 1)}"
     if job.written:
         summary += f" into {job.written[0] if len(job.written) == 1 else job.out}"

@@ -40,10 +40,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     from zoo.pretrained.tuning import with_source
     from zoo.training.lightning_cli import RecipeCLI
-    from zoo.training.quiet import without_hints
 
-    with without_hints():
-        flags.sort(key=lambda flag: flag in _SWITCHES)
-        cli = RecipeCLI(stage, with_source(recipe), flags)
-        cli.run(out, [stage, *argv], wandb="--wandb" in argv)
+    flags.sort(key=lambda flag: flag in _SWITCHES)
+    cli = RecipeCLI(stage, with_source(recipe), flags)
+    cli.run(out, [stage, *argv], wandb="--wandb" in argv)
     return 0

@@ -19,7 +19,7 @@ from zoo.kernels.store.gram import Among, StoredGram
 SMALLEST_RIDGE = 1e-10
 """Below it, duplicate samples would leave the solution to rounding errors."""
 
-_CANDIDATES = [10.0**power for power in range(-9, 2)]
+CANDIDATES = [10.0**power for power in range(-9, 2)]
 _HELD_OUT = 0.2
 _FLOAT32_RIDGE = 1e-5  # outweighs the rounding of a large float32 matrix
 
@@ -117,7 +117,7 @@ class _Problem:
             inverse = self.inverse(ridge)
             return math.inf if inverse is None else _error(cross, y_val, inverse(self.y))
 
-        return _by_descending(error) if self._is_costly else min(_CANDIDATES, key=error)
+        return _by_descending(error) if self._is_costly else min(CANDIDATES, key=error)
 
 
 def _approximate(
@@ -133,7 +133,7 @@ def _approximate(
 
     if noise is not None:
         ridge = noise / features.scale
-    ridge = min(_CANDIDATES, key=error) if ridge is None else max(ridge, SMALLEST_RIDGE)
+    ridge = min(CANDIDATES, key=error) if ridge is None else max(ridge, SMALLEST_RIDGE)
     return Solution(ridge, features.weights(projected, ridge * features.scale), "nystrom")
 
 
@@ -143,8 +143,8 @@ def _error(cross: Tensor | Gram, y: Tensor, coefficients: Tensor) -> float:
 
 def _by_descending(error: Callable[[float], float]) -> float:
     """From the largest, until one gains less than 0.1%: the smallest cost most steps."""
-    best, least = _CANDIDATES[-1], math.inf
-    for ridge in reversed(_CANDIDATES):
+    best, least = CANDIDATES[-1], math.inf
+    for ridge in reversed(CANDIDATES):
         try:
             found = error(ridge)
         except ArithmeticError as reason:
@@ -189,4 +189,4 @@ def _by_leave_one_out(gram: Tensor, y: Tensor) -> float:
         inverse = 1 / (spectrum[:, None] + ridge)
         return (vectors @ (inverse * rotated) / (squares @ inverse)).square().sum().item()
 
-    return min([ridge * step for ridge in _CANDIDATES for step in (1, 10**0.5)], key=error)
+    return min([ridge * step for ridge in CANDIDATES for step in (1, 10**0.5)], key=error)

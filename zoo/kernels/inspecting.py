@@ -20,6 +20,13 @@ def is_wrapper(module: nn.Module) -> bool:
     return is_parallel or "_orig_mod" in module._modules
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module itself, from within the wrappers around it."""
+    while is_wrapper(module):
+        module = next(module.children())
+    return module
+
+
 def unwrapped_copy(model: nn.Module, replacements: dict[int, Any]) -> nn.Module:
     """A copy without wrappers, in which the objects with these ids are replaced."""
     memo = dict(replacements)

@@ -1,5 +1,6 @@
 """The shipped models. Nothing here imports torch, so listing them is quick."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,12 @@ def described(name: str) -> dict[str, Any]:
 
 def card(name: str) -> dict[str, Any]:
     """What was measured is in the model's file. The prose is beside it, and can be corrected."""
-    return described(name)["card"] | yaml.safe_load((WEIGHTS / "cards.yaml").read_bytes())[name]
+    return described(name)["card"] | _prose()[name]
+
+
+@cache
+def _prose() -> dict[str, dict[str, str]]:
+    return yaml.safe_load((WEIGHTS / "cards.yaml").read_bytes())
 
 
 def unknown(name: str, what: str = "pretrained model") -> str:

@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -16,13 +16,14 @@ from datamodules import DataModule
 from datamodules.preparation import Preparation
 from zoo import batches
 from zoo.inference import KernelRegressor, restoring
-from zoo.kernels.inspecting import is_wrapper
+from zoo.kernels.inspecting import unwrapped
 from zoo.pretrained import format, predicting
 from zoo.pretrained.twin import Twin
 from zoo.tasks import KernelBaseline
 from zoo.tasks.bare import Bare
 from zoo.tasks.saving import architecture, blueprint
 from zoo.tasks.saving.weights import state_of
+from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
 
 _LARGEST_TWIN = 10**9  # bytes; all of CIFAR-10 is 0.6 GB
@@ -131,7 +132,7 @@ class TrainedModel(nn.Module):
         return isinstance(self.model, Twin)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        with nullcontext() if self.training else _evaluating(self.task):
+        with nullcontext() if self.training else evaluating(self.task):
             return self.task(*args, **kwargs)
 
     @torch.no_grad()
@@ -139,7 +140,7 @@ class TrainedModel(nn.Module):
         """For a batch as `Task.predict` takes it, on any device: in eval mode, and to the CPU."""
         batch = tree_map(self._placed, batch)
         deviations: Any = self.model.deviations() if isinstance(self.model, Twin) else nullcontext()
-        with _evaluating(self.task), deviations as stds:
+        with evaluating(self.task), deviations as stds:
             mean = self.task.predict(batch)
         return Output(mean.cpu(), self.task.deviation(stds, batch).cpu() if stds else None)
 
@@ -213,8 +214,8 @@ def save(
     """
     if not isinstance(model, nn.Module | KernelRegressor):
         raise TypeError(f"zoo.save takes a model and then a path, not a {type(model).__name__}")
-    while isinstance(model, nn.Module) and is_wrapper(model):
-        model = next(model.children())
+    if isinstance(model, nn.Module):
+        model = unwrapped(model)
     if data is not None and not isinstance(model, Task | KernelBaseline):
         raise ValueError(f"data goes with a task, and not with a {type(model).__name__}")
     if isinstance(model, KernelRegressor):
@@ -238,18 +239,6 @@ def save_twin(twin: KernelBaseline, data: DataModule, folder: Path) -> list[str]
     except Exception as error:  # the scores may have taken hours
         return [f"The twin is not saved. {error}"]
     return []
-
-
-@contextmanager
-def _evaluating(task: Task) -> Iterator[None]:
-    """It may be in the midst of training, where a prediction would change BatchNorm for good."""
-    modes = {module: module.training for module in task.modules()}
-    task.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _describe_twin(regressor: KernelRegressor) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from datamodules import DataModule
 from zoo import models
-from zoo.layers.gaussian import Prior
 from zoo.models.registry import create_model, origin_of
 from zoo.pretrained import transfer
 from zoo.pretrained.ends import Side, input_end, output_end
@@ -129,8 +128,7 @@ def _start(source: Source, model: nn.Module, new: Side, freeze_body: bool) -> No
     name, arguments = origin_of(model) or ("", new.sizes)
     new, is_same_class = new._replace(sizes=arguments), name == source.architecture.get("name")
     if is_same_class:
-        for path, prior in source.architecture["priors"].items():  # from `zoo.parameterize`
-            model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
+        architecture.set_priors(model, source.architecture)
         for key in sorted(arguments.keys() - LINKED):
             if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key)):
                 _log.info("Its %s is %s, and was %s", key, now, before)

@@ -1,7 +1,8 @@
 """Validation and testing, which a network and its twin go through alike."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -116,3 +117,15 @@ def _named_loader(stage: str, loaders: Any, index: int) -> tuple[str, Any]:
         return str(name), loader
     loader = loaders[index] if isinstance(loaders, list | tuple) else loaders
     return f"{stage}_{index}" if index else stage, loader
+
+
+@contextmanager
+def evaluating(task: LightningModule) -> Iterator[None]:
+    """It may be in the midst of training, where a prediction would change BatchNorm for good."""
+    modes = {module: module.training for module in task.modules()}
+    task.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -12,6 +12,7 @@ from torch import nn
 
 from datamodules import DataModule
 from zoo.recipes import Recipe
+from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
 from zoo.training.linking import TASKS, link, sized
 from zoo.training.schema import class_of
@@ -89,11 +90,10 @@ def _arguments(values: Namespace, section: str) -> dict[str, Any]:
 
 def _require_fit(task: Task, data: DataModule) -> None:
     """Run one batch, so that a wrong shape stops here with its cause."""
-    modes = {module: module.training for module in task.modules()}
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), evaluating(task):
         batch = next(iter(data.loader(data.splits.train)))
         try:
-            task.eval().predict(batch)
+            task.predict(batch)
         except (RuntimeError, TypeError, IndexError) as error:
             shape = data.description.sizes.get("input_shape")
             raise ValueError(
@@ -101,5 +101,3 @@ def _require_fit(task: Task, data: DataModule) -> None:
                 f"{f', of shape {list(shape)}' if shape else ''}: {error}. "
                 "Change the model's sizes or dtype, or set data.view."
             ) from None
-    for module, mode in modes.items():
-        module.training = mode

@@ -14,8 +14,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from zoo.comparison.explaining.network import Examples, Network, Predictor
+from zoo.inference.ridge import CANDIDATES
 
-_RIDGES = [10.0**power for power in range(1, -10, -1)]  # the twin's
 _RESIDUAL = 3e-3  # of the validation error, each relative to its targets
 _LEAST_RESIDUAL = 1e-6  # near float32's rounding
 _SLIGHT_RISE = 1.03
@@ -54,7 +54,7 @@ class TangentRidge:
         self.error, size = math.inf, validation.y.norm().item() or 1.0
         tolerance = _RESIDUAL
         with tqdm(desc="Finite NTK", unit=" iterations", leave=False, disable=None) as self._bar:
-            for candidate in _RIDGES if ridge is None else [max(ridge, _RIDGES[-1])]:
+            for candidate in CANDIDATES[::-1] if ridge is None else [max(ridge, CANDIDATES[0])]:
                 while True:  # a smaller error asks for a smaller residual
                     solution, self.converged = self._solve(candidate * scale, tolerance)
                     error = validation.error(self.predictor(solution))

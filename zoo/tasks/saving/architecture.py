@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.kernels.inspecting import is_wrapper
+from zoo.kernels.inspecting import unwrapped
 from zoo.layers.gaussian import Gaussian, Prior
 from zoo.models.registry import create_model, origin_of
 from zoo.tasks.saving.values import name_of, plain
@@ -15,8 +15,7 @@ from zoo.tasks.saving.values import name_of, plain
 
 def describe(model: nn.Module) -> dict[str, Any]:
     """`name` is None for a model that they would not build again: a user's, or a changed one."""
-    while is_wrapper(model):
-        model = next(model.children())
+    model = unwrapped(model)
     priors = _priors(model)
     own = {"name": None, "class": name_of(model), "priors": priors}
     if (origin := origin_of(model)) is None:
@@ -53,9 +52,14 @@ def build(architecture: dict[str, Any], model: nn.Module | None = None) -> nn.Mo
             model = create_model(architecture["name"], **arguments_of(architecture))
         except TypeError as error:
             raise ValueError(f"{error}. Upgrade continuum-zoo to load it.") from None
+    set_priors(model, architecture)
+    return model
+
+
+def set_priors(model: nn.Module, architecture: dict[str, Any]) -> None:
+    """Those that `zoo.parameterize` had given the described network."""
     for path, prior in architecture["priors"].items():
         model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
-    return model
 
 
 def arguments_of(architecture: dict[str, Any]) -> dict[str, Any]:
@@ -99,8 +103,7 @@ def _require_like(model: nn.Module, architecture: dict[str, Any]) -> None:
 
 def _layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """By their paths without the wrappers of DDP and of the compiler."""
-    while is_wrapper(module):
-        module = next(module.children())
+    module = unwrapped(module)
     yield path, module
     for name, child in module.named_children():
         yield from _layers(child, f"{path}.{name}".lstrip("."))

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from datamodules import DataModule
 from datamodules.images import Images
 from zoo.batches import is_clouds
-from zoo.tasks.scored import Scored
+from zoo.tasks.scored import Scored, evaluating
 from zoo.tasks.truth import targets_of
 from zoo.training.tracking import clouds, functions
 
@@ -29,16 +29,10 @@ class Previews:
 
     def by(self, module: Scored) -> dict[str, Any]:
         """A module's predictions. It and the random state are left as they were."""
-        modes = {part: part.training for part in module.modules()}
-        try:
-            with isolate_rng(), torch.no_grad():
-                # PyG moves a batch in place.
-                batch = self._batch.clone() if is_clouds(self._batch) else self._batch
-                output = module.eval().predict_step(move_data_to_device(batch, module.device), 0)
-                return self.of(output)
-        finally:
-            for part, mode in modes.items():
-                part.training = mode
+        with isolate_rng(), torch.no_grad(), evaluating(module):
+            # PyG moves a batch in place.
+            batch = self._batch.clone() if is_clouds(self._batch) else self._batch
+            return self.of(module.predict_step(move_data_to_device(batch, module.device), 0))
 
     def of(self, output: Tensor) -> dict[str, Any]:
         """wandb's media by key, from the predictions for the split's first batch."""
