@@ -151,7 +151,7 @@ def test_a_dead_rank_gives_a_message_and_keeps_the_checkpoints(tmp_path, capsys)
         1
     ]
     assert "Rank 0 of 2 has lost another rank" in Path("log").read_text()
-    assert files.load(Path("a/checkpoints/step-2.ckpt"))["zoo_version"] == 1
+    assert files.load(Path("a/checkpoints/step-2.ckpt"))["zoo_version"] == 2
     assert zoo(command) == 1
     assert "devices was 2 and is 1" in capsys.readouterr().err
 

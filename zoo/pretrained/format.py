@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".safetensors"
 _KEY = "continuum-zoo"
 

@@ -122,9 +122,9 @@ def test_no_load_runs_code_from_a_checkpoint(saved, tmp_path):
 def test_another_task_or_a_newer_format_is_refused(saved):
     with pytest.raises(ValueError, match="'classification', not for a Regression"):
         tasks.Regression.load_from_checkpoint(saved.checkpoint)
-    edit(saved.checkpoint, lambda checkpoint: checkpoint.update(zoo_version=2))
+    edit(saved.checkpoint, lambda checkpoint: checkpoint.update(zoo_version=99))
     for load in (zoo.load, Classification.load_from_checkpoint):
-        with pytest.raises(ValueError, match="format 2"):
+        with pytest.raises(ValueError, match="format 99"):
             load(saved.checkpoint)
 
 

@@ -178,7 +178,7 @@ def test_an_edited_class_name_fails_the_checksum(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "has format 2.*Upgrade"),
+        (lambda d: d.update(version=99), "has format 99.*Upgrade"),
         (lambda d: d["architecture"].update(name="this.Zen"), "no model 'this.Zen'"),
         (lambda d: d["architecture"]["arguments"].update(heads=4), "heads.*Upgrade"),
         (lambda d: d["task"].update(name="this.Zen"), "this.Zen.*Upgrade"),

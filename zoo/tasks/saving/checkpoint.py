@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-VERSION = 1
+VERSION = 2
 MEND = "Have callbacks and schedulers keep plain values in their state."
 
 
