@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zoo.kernels.formulas import formula
+
 Dual = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # tanh(u) = sum of c erf(a u) to 3e-7, and its slope to 2e-6: a least-squares fit of (c, a).
@@ -23,6 +25,7 @@ _TANH_AS_ERFS = (
 )
 
 
+@formula("relu")
 def relu(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """Fdot = (pi - theta) / 2 pi and F = s sin(theta) / 2 pi + Fdot K, where cos(theta) = K / s.
 
@@ -43,6 +46,7 @@ def relu(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return values, slope
 
 
+@formula("tanh")
 def tanh(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """A mixture of erfs, which is as accurate at any variance, where quadrature is not.
 
@@ -62,6 +66,7 @@ def tanh(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return values, slopes
 
 
+@formula("gelu")
 def gelu(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """For g(u) = u Phi(u).
 
@@ -77,6 +82,7 @@ def gelu(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return values, both + k * (shares + inverse_root**2) * inverse_root / math.tau
 
 
+@formula("leaky_relu")
 @dataclass(frozen=True)
 class LeakyReLU:
     """g(u) = a u + (1 - a) relu(u), and E[u relu(v)] = K / 2."""
@@ -89,29 +95,34 @@ class LeakyReLU:
         return a * k + (1 - a) ** 2 * values, a * a + a * (1 - a) * on + (1 - a) ** 2 * slopes
 
 
+@formula("absolute")
 def absolute(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """A leaky ReLU of slope -1, except that its slope at 0 is 0."""
     values, slopes = LeakyReLU(-1.0)(k, left, right)
     return values, slopes * (left > 0) * (right > 0)
 
 
+@formula("sign")
 def sign(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """F = 1 - 2 theta / pi, which is Fdot of the absolute value. No gradient passes a sign."""
     return absolute(k, left, right)[1], torch.zeros_like(k)
 
 
+@formula("erf")
 def erf(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """F = 2 atan(K / sqrt D) / pi, with D = (left + 1/2) (right + 1/2) - K^2, and Fdot = dF/dK."""
     slope = ((left * right - k * k).clamp(min=0) + (left + right + 0.5) / 2).rsqrt()
     return (k * slope).atan() * (2 / math.pi), slope * (2 / math.pi)
 
 
+@formula("sigmoid")
 def sigmoid(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """g(u) = (1 + tanh(u / 2)) / 2."""
     values, slopes = tanh(k / 4, left / 4, right / 4)
     return (1 + values) / 4, slopes / 16
 
 
+@formula("sine")
 def sine(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """F = exp(-m) sinh K and Fdot = exp(-m) cosh K, with m the mean of the two variances."""
     mean = (left + right) / 2

@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from zoo.kernels.formulas import formula
 from zoo.kernels.plain import Interpreter
 from zoo.kernels.program import Side
 from zoo.kernels.registry import Call
@@ -15,6 +16,7 @@ _LANDMARKS_A_RANK = 6
 _OFFSET_STD = 0.6  # of the landmarks, in units of a layer's length scale
 
 
+@formula("feature_kernel")
 class FeatureKernel:
     """kappa = the mean over features of phi(u) phi(u'), and theta, their NTK, at infinite width."""
 

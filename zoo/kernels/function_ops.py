@@ -9,12 +9,14 @@ from torch import Tensor
 
 from zoo.kernels import ops
 from zoo.kernels.features import FeatureKernel
+from zoo.kernels.formulas import formula
 from zoo.kernels.memory import require_memory
 from zoo.kernels.program import Context, Covariance, Op, Side
 
 OfSide = Callable[[Side], Any]
 
 
+@formula("computed")
 @dataclass(frozen=True)
 class Computed(ops.Input):
     """An input whose values, [samples, channels, positions], are computed from the known ones."""
@@ -25,6 +27,7 @@ class Computed(ops.Input):
         return side.memo(self, self.compute)
 
 
+@formula("mapped")
 @dataclass(frozen=True, eq=False)
 class Mapped(Op):
     """K' = L K L'^T, for a matrix of each side shaped [1 or samples, new positions, positions]."""
@@ -41,6 +44,7 @@ class Mapped(Op):
         return k.map(lambda k: (left @ k * right).sum(3))
 
 
+@formula("synthesis")
 @dataclass(frozen=True, eq=False)
 class Synthesis(Op):
     """From independent coefficients: K'(t, t') = sum_m psi_m(t) K[m] psi_m(t').
@@ -64,6 +68,7 @@ class Synthesis(Op):
         return k.map(lambda k: ((left * right) @ k[..., None])[..., 0])
 
 
+@formula("mixed_modes")
 @dataclass(frozen=True, eq=False)
 class MixedModes(Op):
     """sum_g M_g K M_g^T, for the maps over modes that an operator layer's mixing has."""
@@ -77,6 +82,7 @@ class MixedModes(Op):
         return k.map(self.covariance)
 
 
+@formula("trace")
 @dataclass(frozen=True, eq=False)
 class Trace(Op):
     """The sum over matching positions."""
@@ -89,6 +95,7 @@ class Trace(Op):
         return k.map(lambda k: k[..., None]) if context.pairs else k
 
 
+@formula("integral")
 @dataclass(frozen=True, eq=False)
 class Integral(Op):
     """Under an MLP weight function: K' = sum kappa K and T' = sum (kappa T + theta K).

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zoo.kernels.duals import Dual
+from zoo.kernels.formulas import formula
 from zoo.kernels.program import Context, Covariance, Op, Side
 
 Gain = Literal["by channel", "by entry"]
 """A normalisation's trained gain is shared by all positions, or is each position's own."""
 
 
+@formula("input")
 @dataclass(frozen=True)
 class Input(Op):
     """K = x.x' / channels and T = 0, for the known value `name` with its channels on `axis`."""
@@ -40,12 +42,13 @@ class Input(Op):
     def __call__(self, context: Context) -> Covariance:
         left, right = self.values(context.left), self.values(context.right)
         samples = "acp,acq->a" if context.own else "acp,bcq->ab"
-        formula = samples + "pq" if context.pairs else samples.replace("q", "p") + "p"
-        k = torch.einsum(formula, left, right).contiguous() / left.shape[1]
+        equation = samples + "pq" if context.pairs else samples.replace("q", "p") + "p"
+        k = torch.einsum(equation, left, right).contiguous() / left.shape[1]
         k = k[:, None] if context.own else k
         return Covariance(k, k.new_zeros(()).expand_as(k))
 
 
+@formula("affine")
 @dataclass(frozen=True)
 class Affine(Op):
     """Independent weights across channels: K' = w_var K + b_var, T' = w_var T + w_rate K + b_rate.
@@ -63,6 +66,7 @@ class Affine(Op):
         return Covariance((self.w_var * k.nngp).add_(self.b_var), ntk)
 
 
+@formula("activation")
 @dataclass(frozen=True)
 class Activation(Op):
     """K' = E[g(u) g(v)], T' = T E[g'(u) g'(v)].
@@ -88,6 +92,7 @@ class Activation(Op):
         return Covariance(values, slopes * k.ntk + term * _sharing(self.gain, k))
 
 
+@formula("gained")
 @dataclass(frozen=True)
 class Gained(Op):
     """A gain of 1 and a bias of 0 leave K alone. Trained, they add K and 1 to T."""
@@ -105,6 +110,7 @@ def _sharing(kind: Gain, k: Covariance) -> Tensor | int:
     return torch.eye(k.nngp.shape[2]).to(k.nngp) if kind == "by entry" and k.has_pairs else 1
 
 
+@formula("window")
 @dataclass(frozen=True)
 class Window(Op):
     """The mean over a convolution's shifts, each applied to both images, with zero padding."""
@@ -155,6 +161,7 @@ class Window(Op):
         return k.reshape(*samples, *[positions] * images) / torch.Size(self.size).numel()
 
 
+@formula("gather")
 @dataclass(frozen=True, eq=False)
 class Gather(Op):
     """Positions become channels: K'[p, q] = sum_g shares[g] K[groups[g, p], groups[g, q]]."""
@@ -174,6 +181,7 @@ class Gather(Op):
         return k.map(lambda k: k[(..., *index)].movedim(2, -1) @ shares)
 
 
+@formula("matrix")
 @dataclass(frozen=True, eq=False)
 class Matrix(Op):
     """K' = L K L^T."""
@@ -191,6 +199,7 @@ class Matrix(Op):
         return k.map(lambda k: first @ k @ second.T)
 
 
+@formula("by_length")
 @dataclass(frozen=True, eq=False)
 class ByLength(Op):
     """A `Gather` or a `Matrix` for each number of positions, where the sides' numbers differ."""
@@ -205,6 +214,7 @@ class ByLength(Op):
         return left(context, k, right)
 
 
+@formula("block_mean")
 @dataclass(frozen=True)
 class BlockMean(Op):
     """Average pooling over blocks that tile the image."""
@@ -226,6 +236,7 @@ class BlockMean(Op):
         return means.reshape(*k.shape[:2], *[math.prod(self.output_shape)] * images)
 
 
+@formula("global_mean")
 @dataclass(frozen=True)
 class GlobalMean(Op):
     """Global average pooling: the mean over all pairs of positions."""
@@ -237,6 +248,7 @@ class GlobalMean(Op):
         return k.map(lambda k: k.mean((2, 3), keepdim=True))
 
 
+@formula("sum")
 @dataclass(frozen=True)
 class Sum(Op):
     """A weighted sum of covariances: of uncorrelated terms, or of groups of channels."""
@@ -250,6 +262,7 @@ class Sum(Op):
         return Covariance(*map(total, zip(*terms, strict=True)))
 
 
+@formula("normalise")
 @dataclass(frozen=True)
 class Normalise(Op):
     """LayerNorm over centred channels: divides by sqrt((K(x, x) + eps) (K(x', x') + eps))."""

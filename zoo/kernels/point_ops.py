@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.features import FeatureKernel
+from zoo.kernels.formulas import formula
 from zoo.kernels.program import Context, Covariance, Op, Side
 
 _NUMBERS = 2**18  # in a temporary: few enough to stay in the cache
@@ -36,6 +37,7 @@ class PointMap(Op):
         raise NotImplementedError
 
 
+@formula("pooled")
 @dataclass(frozen=True, eq=False)
 class Pooled(PointMap):
     """The mean of the points in each group."""
@@ -54,6 +56,7 @@ class Pooled(PointMap):
         return members / members.sum(1, keepdim=True).clamp(min=1)
 
 
+@formula("propagated")
 @dataclass(frozen=True, eq=False)
 class Propagated(Op):
     """A matrix over the same points, which is built for a side and its number of points."""
@@ -73,6 +76,7 @@ class Propagated(Op):
         return True
 
 
+@formula("chosen")
 @dataclass(frozen=True, eq=False)
 class Chosen(PointMap):
     """x[rows]."""
@@ -87,6 +91,7 @@ class Chosen(PointMap):
         return k.map(lambda k: k.index_select(2, left).index_select(3, right))
 
 
+@formula("convolved")
 @dataclass(frozen=True, eq=False)
 class Convolved(PointMap):
     """K' = mean(kappa K) and T' = mean(kappa T + theta K), over both points' windows.

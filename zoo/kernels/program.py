@@ -76,7 +76,7 @@ class Context:
 
 
 class Op:
-    """An operation on covariances, in plain torch."""
+    """An operation on covariances, in plain torch. Each of ours is marked with `formula`."""
 
     needs_variances: ClassVar[bool] = False
     """It calls `Context.variances`."""

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.kernels.formulas import formula
+
 _REACH = 7.5  # deviations
 _SMOOTH, _KINKED = (12, 28), (32, 16)  # nodes on an arc, and on a piece of a ray
 _MOST_KINKS = 4
@@ -24,6 +26,7 @@ def gauss_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
     return (nodes + 1) / 2, weights / 2
 
 
+@formula("quadrature")
 @dataclass(frozen=True)
 class ByQuadrature:
     """In polar form u = s1 r sin(phi) and v = s2 r sin(phi + theta), for the angle theta of K.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
+from zoo.kernels.formulas import formula
 from zoo.kernels.program import Context, Covariance, Op, Step
 from zoo.kernels.registry import Call, kernel_rule, without_rule
 from zoo.kernels.signal import Known, Signal
@@ -19,6 +20,7 @@ without_rule(
 )
 
 
+@formula("attended")
 @dataclass(frozen=True, eq=False)
 class Attended(Op):
     """K' = A K A'^T, and likewise T. The logits' own gradients vanish as 1/d."""

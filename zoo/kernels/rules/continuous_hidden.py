@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zoo.errors import NoTwinError
 from zoo.kernels import duals
+from zoo.kernels.formulas import formula
 from zoo.kernels.quadrature import gauss_rule
 from zoo.kernels.registry import Call, kernel_rule
 from zoo.kernels.signal import Known, Signal
@@ -33,6 +34,7 @@ def continuous_hidden(call: Call, x: Signal | Known) -> Signal:
     return readout.rearranged(lambda ids: ids.movedim(1, -1))
 
 
+@formula("affine_pieces")
 @dataclass(frozen=True)
 class AffinePieces:
     """The dual of an activation's mean along a piece between two independent knots.

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
+from zoo.kernels.formulas import formula
 from zoo.kernels.program import Context, Covariance, Op
 from zoo.kernels.registry import Call, kernel_rule
 from zoo.kernels.signal import Signal
@@ -15,6 +16,7 @@ _BY_ENTRY = nn.Dropout, F.dropout
 _BY_CHANNEL = nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, F.dropout1d, F.dropout2d, F.dropout3d
 
 
+@formula("dropped")
 @dataclass(frozen=True)
 class Dropped(Op):
     """Divides by 1 - p where both sides have the same mask."""

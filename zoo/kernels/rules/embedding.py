@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
 from zoo.kernels import ops
+from zoo.kernels.formulas import formula
 from zoo.kernels.layout import Layout
 from zoo.kernels.program import Context, Covariance, Side, Step
 from zoo.kernels.registry import Call, kernel_rule
 from zoo.kernels.signal import Known, Signal
 
 
+@formula("tokens")
 @dataclass(frozen=True)
 class Tokens(ops.Input):
     """K is 1 between equal tokens, and 0 for the padding's."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.features import FeatureKernel
+from zoo.kernels.formulas import formula
 from zoo.kernels.function_ops import (
     Computed,
     Integral,
@@ -115,6 +116,7 @@ def operator(
     return _output(step, layer, (f.samples, layer.out_channels, *shape))
 
 
+@formula("sampled_function")
 @dataclass(frozen=True)
 class _Function:
     """A layer's input, and where each side has it sampled."""
@@ -236,6 +238,7 @@ def _synthesised(call: Call, step: Step, basis: Basis, queries: OfSide, shape: A
 
 
 def _at(basis: Basis, queries: OfSide) -> OfSide:
+    @formula("basis_at_points")
     def matrix(side: Side) -> Tensor:
         points = queries(side)
         samples = 1 if basis.box.locate(points).is_shared else side.samples
@@ -245,6 +248,7 @@ def _at(basis: Basis, queries: OfSide) -> OfSide:
     return matrix
 
 
+@formula("ones")
 def _one_for_each(side: Side) -> Tensor:
     return torch.ones(side.samples, 1, 1, dtype=torch.float64, device=side.device)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
+from zoo.kernels.formulas import formula
 from zoo.kernels.point_ops import Propagated
 from zoo.kernels.priors import GCN_CONV
 from zoo.kernels.program import Side
@@ -22,6 +23,7 @@ def gcn_conv(call: Call, x: Signal | Known, edge_index: Any, edge_weight: Any = 
         raise NoTwinError("only aggr='add' with cached=False has a rule")
     require_channels(x, layer.lin.weight.shape[1])
 
+    @formula("gcn_adjacency")
     def adjacency(side: Side, nodes: int) -> Tensor:
         edges, weights = resolved((edge_index, edge_weight), side)
         if layer.normalize:

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
+from zoo.kernels.formulas import formula
 from zoo.kernels.program import Context, Covariance, Op, Side
 from zoo.kernels.signal import Known, Signal
 
 
+@formula("masked")
 @dataclass(frozen=True)
 class Masked(Op):
     """K'[p, q] = m[p] K[p, q] m'[q], and likewise T, for m the known value `name` to a power."""

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.duals import Dual
+from zoo.kernels.formulas import formula
 from zoo.kernels.program import Step
 from zoo.kernels.registry import Call, kernel_rule, without_rule
 from zoo.kernels.signal import Signal, require_channels
@@ -70,6 +71,7 @@ def _normalised(x: Signal, eps: float, over_positions: bool) -> Signal:
     return x.then(ops.Normalise(eps, over_positions), normalised=True, **facts)
 
 
+@formula("mean_product")
 @dataclass(frozen=True)
 class _MeanProduct:
     """E[g(u)] E[g(v)] is the dual of independent u and v."""

@@ -5,6 +5,7 @@ from typing import Any
 from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.features import FeatureKernel
+from zoo.kernels.formulas import formula
 from zoo.kernels.point_ops import Chosen, Convolved, Pooled, Windows
 from zoo.kernels.program import Side
 from zoo.kernels.registry import Call, kernel_rule, without_rule
@@ -35,6 +36,7 @@ def continuous_conv(
             raise NoTwinError("without `batch` or `neighbours`, it mixes the clouds of a batch")
         targets = pos if out_pos is None else out_pos
 
+        @formula("point_windows")
         def windows(side: Side) -> Windows:
             table, support = resolved((neighbours, pos), side)
             if table is None:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
 from zoo.kernels import duals, ops
+from zoo.kernels.formulas import formula
 from zoo.kernels.function_ops import Mapped
 from zoo.kernels.program import Context, Covariance, Op, Side
 from zoo.kernels.registry import NEVER_KNOWN, Call, kernel_rule, without_rule
@@ -31,6 +32,7 @@ class Packed(NamedTuple):
     ends_in_zeros: bool = False
 
 
+@formula("recurrence")
 @dataclass(frozen=True, eq=False)
 class Recurrence(Op):
     """The state at times t and t' is the dual of the drive plus `hidden` of the state before both.
@@ -164,6 +166,7 @@ def _final(states: Signal, lengths: Any, index: int) -> Signal:
     if lengths is None or states.shape is None:
         return states.rearranged(lambda ids: ids[..., index]).along(1)
 
+    @formula("last_state")
     def choice(side: Side) -> Tensor:
         last = lengths(side).long().to(side.device) - 1
         if last.min() < 0 or last.max() >= states.step.positions:
