@@ -87,7 +87,7 @@ class GeneratedOperator(FunctionData):
         tests = {"test": self.sampled(test, resolution)}
         for factor in self.refinements:
             tests[f"test_{factor * resolution}"] = self.sampled(test, factor * resolution)
-        return self.split(self.sampled(train, resolution), tests, self.operator)
+        return self.splits_of(self.sampled(train, resolution), tests, self.operator)
 
     def sampled(self, f: GaussianProcess, resolution: int) -> Pairs:
         band = 1 / self.length_scale

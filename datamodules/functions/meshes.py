@@ -104,7 +104,7 @@ class GeneratedMeshes(FunctionData):
         nodes = min(self.nodes, int(self.max_points / 1.25)) if self.max_points else self.nodes
         tests = {"test": meshed(test, nodes)}
         tests |= {f"test_{k * nodes}": meshed(test, k * nodes) for k in self.refinements}
-        return self.split(meshed(train, nodes), tests, "solution")
+        return self.splits_of(meshed(train, nodes), tests, "solution")
 
 
 def meshed(problems: list[Problem], nodes: int) -> Pairs:

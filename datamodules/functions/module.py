@@ -32,7 +32,7 @@ class FunctionData(DataModule):
     def collate(self, samples: Any) -> Batch:
         return samples  # The data sets cut whole batches.
 
-    def split(self, pairs: Pairs, tests: dict[str, Pairs], target_name: str) -> Splits:
+    def splits_of(self, pairs: Pairs, tests: dict[str, Pairs], target_name: str) -> Splits:
         """Hold out validation samples, apply caps and transforms, and describe the rest."""
         transforms = present(
             self.transform, None if self.view == "points" else self.model_transform

@@ -206,7 +206,7 @@ class FunctionPairs(FunctionData):
             queries=covering(pairs.queries, [test.queries for test in tests.values()]),
         )
         warn_of_slips(source, pairs)
-        return self.split(pairs, tests, ", ".join(entry.key for entry in source.targets))
+        return self.splits_of(pairs, tests, ", ".join(entry.key for entry in source.targets))
 
     def shuffled(self, count: int) -> Tensor:
         return torch.randperm(count, generator=torch.Generator().manual_seed(self.seed))
