@@ -1,24 +1,34 @@
-"""What every datamodule shares: views, a seeded validation split, caps and loaders."""
+"""What every datamodule shares: views, seeded splits, caps and loaders."""
 
 import copy
+import logging
 import math
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import platformdirs
 import torch
 from pytorch_lightning import LightningDataModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from datamodules import splitting
 from datamodules.dealing import Batches, Place, deal, outlast_signals
 from datamodules.preparation import Preparation
+from datamodules.settings import Snapshot, argument_names
+from datamodules.splitting import Ids, Split
+
+log = logging.getLogger(__name__)
 
 View = Literal["vector", "grid", "points"]
+
+LOADER_SETTINGS = frozenset({"batch_size", "num_workers", "trainer"})
+"""These attributes may change without a change of any sample."""
 
 
 class DataError(ValueError):
@@ -53,6 +63,8 @@ class Splits:
 class DataModule(LightningDataModule):
     """Base of all datamodules. A subclass names its `views` and implements `load`.
 
+    After a change of a public attribute, such as `data.seed = 1`, the data is loaded anew.
+
     Args:
         root: Folder that holds the data sets. By default $ZOO_DATA, then the user's cache folder.
         view: How a sample is served. A model's class sets it; by default the data's own.
@@ -61,6 +73,8 @@ class DataModule(LightningDataModule):
         max_train_samples: Train on at most this many samples. Validation shrinks in proportion.
         max_test_samples: Test on at most this many samples.
         seed: Seed of the splits.
+        split: "stratified" keeps copies of a sample on one side, and each class in its share.
+            "random" draws samples one by one, regardless of both.
         transform: Applied to each input of every split.
         train_transform: Applied to each input during training only, before `transform`.
         num_workers: Processes that load batches.
@@ -78,6 +92,7 @@ class DataModule(LightningDataModule):
         max_train_samples: int | None = None,
         max_test_samples: int | None = None,
         seed: int = 0,
+        split: Split = "stratified",
         transform: Callable | None = None,
         train_transform: Callable | None = None,
         num_workers: int = 0,
@@ -85,6 +100,8 @@ class DataModule(LightningDataModule):
         super().__init__()
         if not 0 <= val_fraction < 1:
             raise DataError(f"val_fraction must be at least 0 and below 1, not {val_fraction}")
+        if split not in get_args(Split):
+            raise DataError(f"split must be 'stratified' or 'random', not {split!r}")
         require_counts(
             batch_size=batch_size,
             max_train_samples=max_train_samples,
@@ -93,11 +110,22 @@ class DataModule(LightningDataModule):
         root = root or os.environ.get("ZOO_DATA") or platformdirs.user_cache_dir("continuum-zoo")
         self.root = Path(root).expanduser()
         self.batch_size, self.num_workers = batch_size, num_workers
-        self.val_fraction, self.seed = val_fraction, seed
+        self.val_fraction, self.seed, self.split = val_fraction, seed, split
         self.max_train_samples, self.max_test_samples = max_train_samples, max_test_samples
         self.transform, self.train_transform = transform, train_transform
         self._training_seed = seed
         self.serve(view or self.views[0])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # An argument that the constructor has turned into something else would be set in vain.
+        is_unkept = name not in vars(self) and not hasattr(type(self), name)
+        is_argument = is_unkept and name in argument_names(type(self))
+        if is_argument and sys._getframe(1).f_locals.get("self") is not self:
+            kind = type(self).__name__
+            raise AttributeError(
+                f"{kind} takes {name} only when it is built. Build another: {kind}({name}=...)."
+            )
+        super().__setattr__(name, value)
 
     def load(self) -> Splits:
         """Read the data, in `self.view` and within the caps."""
@@ -105,6 +133,15 @@ class DataModule(LightningDataModule):
 
     def preparation(self) -> Preparation | None:
         """How raw input becomes a sample of `self.view`. Without it a model takes batches only."""
+        return None
+
+    def sources(self) -> Sequence[Path | str] | None:
+        """What identifies the data, once the splits are loaded.
+
+        These are the files that the samples come from, in a fixed order, and as text whatever is
+        taken from a name, such as a file's class or split. Generated data has none. With None, a
+        run identifies the data by reading every sample once.
+        """
         return None
 
     def collate(self, samples: Any) -> Any:
@@ -118,13 +155,16 @@ class DataModule(LightningDataModule):
                 f"Use a model that takes its {' or '.join(map(repr, self.views))} view."
             )
         self.view, self.model_transform = view, model_transform
-        self._splits: Splits | None = None
+        self._loaded: tuple[Splits, Snapshot] | None = None
+
+    def suit(self, model: nn.Module) -> None:
+        """Serve inputs in the type that a model takes, where the data leaves a choice."""
 
     def capped(self, **caps: int | None) -> Self:
         """A copy within further caps, such as `max_train_samples=500`: a subset of each split."""
         require_counts(**caps)
         subset = copy.copy(self)
-        subset._splits = None
+        subset._loaded = None
         for name, cap in caps.items():
             if cap is not None:
                 if not hasattr(self, name):
@@ -132,23 +172,83 @@ class DataModule(LightningDataModule):
                 setattr(subset, name, min(cap, getattr(self, name) or cap))
         return subset
 
-    def hold_out(self, count: int) -> tuple[Tensor, Tensor]:
+    def shuffled(self, count: int, classes: Ids = None) -> Tensor:
+        """The seeded order of so many samples. Every prefix, and so every cap, is stratified."""
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(self.seed))
+        return self._stratified(order, classes)
+
+    def set_aside(
+        self, order: Tensor, held: int, groups: Ids = None, classes: Ids = None
+    ) -> tuple[Tensor, Tensor]:
+        """Split shuffled samples into the rest and about `held` others, as `split` asks.
+
+        Args:
+            order: Numbers of samples, which index `groups` and `classes`.
+            held: How many to set aside. Groups may make it a few more or fewer, or none.
+            groups: A number for each sample. Samples with the same number stay on one side.
+            classes: Each sample's class. Every prefix of either side has each in its share.
+        """
+        if self.split == "random" or (groups is None and classes is None):
+            return order[held:], order[:held]
+        rest, aside = splitting.set_aside(order, held, groups, classes)
+        return self._stratified(rest, classes), self._stratified(aside, classes)
+
+    def split_off_test(
+        self, count: int, test_fraction: float, groups: Ids = None, classes: Ids = None
+    ) -> tuple[Tensor, Tensor]:
+        """Indices for training and for testing, shuffled, so that a cap keeps a fair sample."""
+        if count < 2:
+            raise DataError(f"A training and a test set need at least 2 samples, not {count}")
+        held = max(_held(count, test_fraction), 1)
+        rest, test = self.set_aside(self.shuffled(count), held, groups, classes)
+        if not len(test):
+            within = "" if classes is None else " within each class"
+            raise DataError(
+                f"The {count:,} samples are copies of a single one{within}, which leaves none to "
+                "test on. Give more samples, or pass --data.split random to part copies."
+            )
+        return rest, test
+
+    def hold_out(
+        self, count: int, groups: Ids = None, classes: Ids = None
+    ) -> tuple[Tensor, Tensor]:
         """Indices for training and for validation, each in rising order and within the cap.
 
-        The cap keeps a prefix, so the caller's samples must not be sorted by their target.
+        The cap keeps the first samples, of each of the `classes` if they are given. So the caller's
+        samples must not be sorted by anything else. `groups` are as for `set_aside`.
         """
-        held = min(math.ceil(round(count * self.val_fraction, 6)), count - 1)
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(self.seed))
-        train = order[held:].sort().values[: self.max_train_samples]
-        val = order[: math.ceil(held * len(train) / (count - held))].sort().values
-        return train, val
+        held = _held(count, self.val_fraction)
+        rest, val = self.set_aside(self.shuffled(count), held, groups, classes)
+        train = self._stratified(rest.sort().values, classes)[: self.max_train_samples]
+        val = val[: math.ceil(len(val) * len(train) / len(rest))]
+        return train.sort().values, val.sort().values
+
+    def without_copies(self, rows: Tensor, others: Tensor, groups: Ids) -> Tensor:
+        """The `rows` that have no copy among `others`, a set that the user has held out.
+
+        Where all have one, the user means to score on these very samples, and none is left out.
+        """
+        if self.split == "random" or groups is None:
+            return rows
+        ids = torch.as_tensor(groups)
+        copied = torch.isin(ids[rows], ids[others])
+        if not copied.any():
+            return rows
+        if copied.all():
+            log.warning("The held-out set has all %d samples that it is held out from", len(rows))
+            return rows
+        log.warning("Left out %d samples that have a copy in a held-out set", int(copied.sum()))
+        return rows[~copied]
+
+    def _stratified(self, order: Tensor, classes: Ids) -> Tensor:
+        return order if self.split == "random" else splitting.stratified(order, classes)
 
     @property
     def splits(self) -> Splits:
-        if self._splits is None:
+        if self._loaded is None or not self._loaded[1].holds_for(self):
             self.prepare_data()
-            self._splits = self.load()
-        return self._splits
+            self._loaded = self.load(), Snapshot(self, LOADER_SETTINGS)
+        return self._loaded[0]
 
     @property
     def description(self) -> Description:
@@ -226,6 +326,10 @@ class DataModule(LightningDataModule):
             persistent_workers=has_epochs and self.num_workers > 0,
             worker_init_fn=outlast_signals,
         )
+
+
+def _held(count: int, fraction: float) -> int:
+    return min(math.ceil(round(count * fraction, 6)), count - 1)
 
 
 def _start() -> tuple[int, int]:

@@ -15,6 +15,7 @@ from datamodules.download import fetch, unpack
 from datamodules.images import Images, crop_and_flip
 from datamodules.in_memory import Samples, Source, Step
 from datamodules.pickles import Record, unpickle
+from datamodules.splitting import Split
 from datamodules.whitening import Whitening
 
 CLASSES = (
@@ -37,6 +38,7 @@ class CIFAR10(Images):
         zca: Whiten the images in place of standardising them, with this added to the eigenvalues.
         uncapped_statistics: Take the statistics from the whole training part. An image is then the
             same under any cap, so a larger one reuses a Gram store's tiles.
+        split: By default "random", the split of the published scores.
     """
 
     def __init__(
@@ -46,9 +48,11 @@ class CIFAR10(Images):
         mirror: bool = False,
         zca: float | None = None,
         uncapped_statistics: bool = False,
+        *,
+        split: Split = "random",
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(split=split, **kwargs)
         if zca is not None and not 0 < zca < math.inf:
             raise DataError(f"zca must be positive, such as 1e-4, not {zca}")
         self.augment, self.download, self.mirror = augment, download, mirror
@@ -63,15 +67,15 @@ class CIFAR10(Images):
 
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
         if self.uncapped_statistics:
-            uncapped, train = copy.copy(self), self._source[0].train
+            uncapped = copy.copy(self)
             uncapped.max_train_samples = None
-            rows = train[uncapped.hold_out(len(train))[0]]
+            rows = uncapped.training_rows(self.source)[0]
         if self.zca:
             return [Whitening.fitted(x, rows, self.zca)]
         return super().standardisation(x, rows)
 
     def prepare_data(self) -> None:
-        if self._source or self._find():
+        if self.is_read or self._find():
             return
         archive = self.root / "cifar-10-python.tar.gz"
         if not (self.download or archive.is_file()):
@@ -102,6 +106,9 @@ class CIFAR10(Images):
         y = torch.from_numpy(np.concatenate(labels).astype(np.int64))
         train, test = torch.arange(len(y)).split([sum(counts[:-1]), counts[-1]])
         return Source(x, y, train, test, class_names=CLASSES, target_name="class")
+
+    def sources(self) -> list[Path]:
+        return self._find()
 
     def augmentation(self) -> list[Step]:
         return [crop_and_flip] if self.augment else []

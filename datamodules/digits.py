@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from datamodules.images import Images
-from datamodules.in_memory import Source, check_test_fraction, split_off_test
+from datamodules.in_memory import Source, check_test_fraction
+from datamodules.splitting import Split
 
 
 class Digits(Images):
@@ -13,12 +14,15 @@ class Digits(Images):
 
     Args:
         test_fraction: Share of the images that is held out for testing.
+        split: By default "random", the split of the published scores.
     """
 
     white = 16
 
-    def __init__(self, test_fraction: float = 0.2, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self, test_fraction: float = 0.2, *, split: Split = "random", **kwargs: Any
+    ) -> None:
+        super().__init__(split=split, **kwargs)
         self.test_fraction = check_test_fraction(test_fraction)
 
     def read(self) -> Source:
@@ -27,5 +31,5 @@ class Digits(Images):
         digits = load_digits()
         x = torch.tensor(digits.images, dtype=torch.uint8)[:, None]
         y = torch.tensor(digits.target, dtype=torch.int64)
-        train, test = split_off_test(len(x), self.test_fraction, self.seed)
+        train, test = self.split_off_test(len(x), self.test_fraction, classes=y)
         return Source(x, y, train, test, class_names=tuple("0123456789"), target_name="digit")

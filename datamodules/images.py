@@ -59,7 +59,7 @@ class Images(InMemory):
                 statistics = {"matrix": matrix.int(), "step": step}
             case _:  # a subclass has steps of its own, which are code
                 return None
-        shape = list(self._source[0].x.shape[1:])
+        shape = list(self.source.x.shape[1:])
         return ImagePreparation(self.view, shape, white, statistics, self.max_points, self.seed)
 
     def collate(self, samples: Any) -> Any:
@@ -84,7 +84,6 @@ class Images(InMemory):
         levels = torch.arange(256, dtype=torch.float64) / self.white
         mean = shares @ levels
         std = (shares * (levels - mean[:, None]) ** 2).sum(dim=1).sqrt()
-        std = std.masked_fill(std == 0, 1.0)
         return [Standardise(mean.float()[:, None, None], std.float()[:, None, None])]
 
 

@@ -10,11 +10,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from datamodules.base import DataError, DataModule, Description, Splits
+from datamodules.base import LOADER_SETTINGS, DataError, DataModule, Description, Splits
+from datamodules.settings import Snapshot
+from datamodules.statistics import column_statistics, has_offset, standardise
 
 Task = Literal["classification", "regression"]
 Step = Callable[[Tensor], Tensor]
 """A function of a whole batch of inputs."""
+
+FLOAT32_TARGET_OFFSET = 1e3
+"""Targets whose mean is more standard deviations than this from zero are served in float64."""
+_SERVING_SETTINGS = LOADER_SETTINGS | {
+    *("view", "val_fraction", "max_train_samples", "max_test_samples", "max_points"),
+    *("transform", "train_transform", "model_transform"),
+}
+"""`read` does not depend on these."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,8 @@ class Source:
     class_names: tuple[str, ...] = ()
     """Empty for regression."""
     target_name: str = "target"
+    groups: Tensor | None = None
+    """A number for each row, which its copies share."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,7 +91,7 @@ class Standardise:
     std: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (x - self.mean).div_(self.std).float()
+        return standardise(x, self.mean, self.std).float()
 
 
 class InMemory(DataModule):
@@ -91,8 +103,9 @@ class InMemory(DataModule):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        # A list, so that capped copies share one reading, whichever of them comes first.
+        # Lists, so that capped copies share one reading, whichever of them comes first.
         self._source: list[Source] = []
+        self._read_with: list[Snapshot] = []
         self._fitted: list[Step] = []
 
     def read(self) -> Source:
@@ -110,6 +123,20 @@ class InMemory(DataModule):
         return []
 
     @property
+    def is_read(self) -> bool:
+        """Whether there is a reading with the present settings."""
+        return bool(self._source) and self._read_with[0].holds_for(self)
+
+    @property
+    def source(self) -> Source:
+        if not self.is_read:
+            if self._source:  # the copies that share it may not have changed
+                self._source, self._read_with = [], []
+            self._source.append(self.read())
+            self._read_with.append(Snapshot(self, _SERVING_SETTINGS))
+        return self._source[0]
+
+    @property
     def fitted(self) -> list[Step]:
         """The `standardisation` that the splits use."""
         _ = self.splits
@@ -123,15 +150,8 @@ class InMemory(DataModule):
         return count > self.batch_size and count % self.batch_size == 1
 
     def load(self) -> Splits:
-        if not self._source:
-            self._source.append(self.read())
-        source = self._source[0]
-        if source.val is None:
-            train, val = (source.train[part] for part in self.hold_out(len(source.train)))
-        else:
-            train = source.train[: self.max_train_samples]
-            val = source.val[: math.ceil(len(source.val) * len(train) / len(source.train))]
-
+        source = self.source
+        train, val = self.training_rows(source)
         test = self.test_rows(source)
         _warn_of_unseen_classes(source, train, test)
 
@@ -155,8 +175,21 @@ class InMemory(DataModule):
             augmented=samples(train, first + random + last) if random else None,
         )
 
+    def training_rows(self, source: Source) -> tuple[Tensor, Tensor]:
+        """Those for training and for validation, within the cap."""
+        pool = source.train
+        if source.val is not None:
+            train = pool[: self.max_train_samples]
+            return train, source.val[: math.ceil(len(source.val) * len(train) / len(pool))]
+        groups = None if source.groups is None else source.groups[pool]
+        train, val = self.hold_out(
+            len(pool), groups, source.y[pool] if source.class_names else None
+        )
+        return pool[train], pool[val]
+
     def target_dtype(self, source: Source) -> torch.dtype:
-        return torch.float32
+        offsets = has_offset(*column_statistics(source.y[source.train]), FLOAT32_TARGET_OFFSET)
+        return torch.float64 if offsets.any() else torch.float32
 
     def test_rows(self, source: Source) -> Tensor:
         return source.test[: self.max_test_samples]
@@ -204,25 +237,6 @@ def through(steps: Sequence[Step], x: Tensor) -> Tensor:
 
 def each_sample(function: Callable | None) -> list[Step]:
     return [] if function is None else [EachSample(function)]
-
-
-def column_statistics(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and deviation of each column in float64. A constant column's deviation is set to 1."""
-    std, mean = torch.std_mean(values.double(), dim=0, correction=0)
-    return mean, std.masked_fill((values == values[0]).all(dim=0), 1.0)
-
-
-def shuffled(count: int, seed: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
-
-
-def split_off_test(count: int, test_fraction: float, seed: int) -> tuple[Tensor, Tensor]:
-    """Rows for training and for testing, shuffled, so that a cap keeps a fair sample of each."""
-    if count < 2:
-        raise DataError(f"A training and a test set need at least 2 samples, not {count}")
-    held = min(max(math.ceil(round(count * test_fraction, 6)), 1), count - 1)
-    order = shuffled(count, seed)
-    return order[held:], order[:held]
 
 
 def check_test_fraction(test_fraction: float) -> float:

@@ -1,6 +1,7 @@
 """A user's own table."""
 
 import logging
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,10 @@ from datamodules.in_memory import (
     Task,
     check_task,
     check_test_fraction,
-    column_statistics,
-    split_off_test,
 )
 from datamodules.preparation import Preparation
+from datamodules.splitting import find_copies
+from datamodules.statistics import column_statistics
 from datamodules.tabular.columns import find_columns
 from datamodules.tabular.encoding import (
     Labels,
@@ -86,13 +87,19 @@ class Table(InMemory):
         self.decimal, self.encoding = check_decimal(decimal), encoding
         self._layout: dict[str, Any] = {}  # filled in place, as capped copies share one reading
 
-    def read(self) -> Source:
+    def sources(self) -> list[Path]:
+        return [self._file()]
+
+    def _file(self) -> Path:
         if self.path is None:
             raise DataError("No table was given. Pass a CSV, TSV or xlsx file as --data.path.")
         path = Path(self.path).expanduser()
+        places = path, self.root / path
+        return next(filter(os.path.exists, places), path)
+
+    def read(self) -> Source:
+        path = self._file()
         try:
-            if not path.exists() and (self.root / path).exists():
-                path = self.root / path
             return self._read(path)
         except OSError as error:
             elsewhere = "" if path.is_absolute() or path.exists() else f" here or in {self.root}"
@@ -177,10 +184,14 @@ class Table(InMemory):
                 for name, values in features.items()
             ],
         )
+        classes = torch.tensor(y.codes, dtype=torch.int64) if isinstance(y, Labels) else None
+        targets = torch.tensor(y) if classes is None else classes
+        groups = find_copies(x, targets)
         return Source(
             x,
-            torch.tensor(y.codes, dtype=torch.int64) if isinstance(y, Labels) else torch.tensor(y),
-            *split_off_test(len(x), self.test_fraction, self.seed),
+            targets,
+            *self.split_off_test(len(x), self.test_fraction, groups, classes),
+            groups=groups,
             class_names=y.names if isinstance(y, Labels) else (),
             target_name=columns[target].name,
         )

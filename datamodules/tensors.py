@@ -15,12 +15,11 @@ from datamodules.in_memory import (
     Task,
     check_task,
     check_test_fraction,
-    shuffled,
-    split_off_test,
     through,
     viewing,
 )
 from datamodules.preparation import Preparation
+from datamodules.splitting import find_copies
 
 Data = tuple[Any, Any] | Dataset
 MAX_INFERRED_CLASSES = 1000
@@ -99,15 +98,30 @@ class Tensors(InMemory):
         y, class_names = self._targets(targets)
         rows = dict(zip(parts, torch.arange(len(x)).split(list(map(len, inputs))), strict=True))
 
-        # Users' samples are often sorted by class, and a cap keeps the first rows.
-        def mixed(name: str) -> Tensor:
-            return rows[name][shuffled(len(rows[name]), self.seed)]
+        groups, classes = find_copies(x, y), y if class_names else None
+        train, test, val = self._split(rows, groups, classes)
+        return Source(x, y, train, test, val, class_names, groups=groups)
 
-        if "test" in rows:
-            train, test = mixed("train"), mixed("test")
-        else:
-            train, test = split_off_test(len(rows["train"]), self.test_fraction, self.seed)
-        return Source(x, y, train, test, mixed("val") if "val" in rows else None, class_names)
+    def _split(
+        self, given: dict[str, Tensor], groups: Tensor, classes: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Rows for training, testing and validation. A given test set stays whole."""
+
+        def classes_of(rows: Tensor) -> Tensor | None:
+            return None if classes is None else classes[rows]
+
+        def mixed(rows: Tensor) -> Tensor:  # samples are often sorted, and a cap keeps the first
+            return rows[self.shuffled(len(rows), classes_of(rows))]
+
+        pool, test, val = given["train"], given.get("test"), given.get("val")
+        if held_out := [rows for rows in (test, val) if rows is not None]:
+            pool = self.without_copies(pool, torch.cat(held_out), groups)
+        if val is not None:
+            val = mixed(val if test is None else self.without_copies(val, test, groups))
+        if test is not None:
+            return mixed(pool), mixed(test), val
+        parts = self.split_off_test(len(pool), self.test_fraction, groups[pool], classes_of(pool))
+        return pool[parts[0]], pool[parts[1]], val
 
     def preparation(self) -> Preparation:
         _ = self.splits
@@ -115,7 +129,7 @@ class Tensors(InMemory):
         return TensorPreparation(self.view, list(x.shape[1:]), x.dtype == torch.float64)
 
     def target_dtype(self, source: Source) -> torch.dtype:
-        return source.x.dtype
+        return torch.promote_types(source.x.dtype, super().target_dtype(source))
 
     def test_rows(self, source: Source) -> Tensor:
         # In the user's order, so that predictions line up with the test set that they gave.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from datamodules.statistics import standardise
 from zoo.tasks.task import Task
 
 Axes = tuple[str | int, ...]
@@ -49,7 +50,7 @@ class Scale(nn.Module):
         self.register_buffer("std", torch.as_tensor(std).clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).float()
+        return standardise(x, self.mean, self.std).float()
 
     def raw(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Random values of the size that the training data had."""
