@@ -226,7 +226,7 @@ class DataModule(LightningDataModule):
     def without_copies(self, rows: Tensor, others: Tensor, groups: Ids) -> Tensor:
         """The `rows` that have no copy among `others`, a set that the user has held out.
 
-        Where all have one, the user means to score on these very samples, and none is left out.
+        Where the two hold the very same samples, the user means to score on them, and all stay.
         """
         if self.split == "random" or groups is None:
             return rows
@@ -235,7 +235,12 @@ class DataModule(LightningDataModule):
         if not copied.any():
             return rows
         if copied.all():
-            log.warning("The held-out set has all %d samples that it is held out from", len(rows))
+            if not torch.isin(ids[others], ids[rows]).all():
+                raise DataError(
+                    f"The held-out samples include all {len(rows):,} that they are held out from. "
+                    "Give sets that share no sample, or pass --data.split random."
+                )
+            log.warning("The held-out set is the %d samples that it is held out from", len(rows))
             return rows
         log.warning("Left out %d samples that have a copy in a held-out set", int(copied.sum()))
         return rows[~copied]

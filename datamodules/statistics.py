@@ -29,6 +29,12 @@ def beyond_rounding(std: Tensor, mean: Tensor, dtype: torch.dtype) -> Tensor:
     return std.masked_fill(std <= relative * mean.abs(), 0)
 
 
+def plain_statistics(values: Tensor) -> tuple[Tensor, Tensor]:
+    """As `column_statistics`, but every column counts: one of equal values has the deviation 1."""
+    std, mean = torch.std_mean(values.double(), dim=0, correction=0)
+    return mean, std.masked_fill((values == values[0]).all(dim=0), 1.0)
+
+
 def standardise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """(x - mean) / std, and 0 where `std` is 0: a model has learnt nothing of that column."""
     return (x - mean) / std.masked_fill(std == 0, torch.inf)

@@ -3,13 +3,16 @@
 import logging
 import os
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from datamodules.base import DataError
+from datamodules.counters import counting, sorts
 from datamodules.in_memory import (
     InMemory,
     Source,
@@ -20,9 +23,9 @@ from datamodules.in_memory import (
     check_test_fraction,
 )
 from datamodules.preparation import Preparation
-from datamodules.splitting import find_copies
-from datamodules.statistics import column_statistics
-from datamodules.tabular.columns import find_columns
+from datamodules.splitting import equal_rows, find_copies
+from datamodules.statistics import column_statistics, plain_statistics
+from datamodules.tabular.columns import Column, find_columns
 from datamodules.tabular.encoding import (
     Labels,
     encode_features,
@@ -38,6 +41,12 @@ from datamodules.tabular.rows import check_separator, find_name, read_rows
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TableSource(Source):
+    layout: dict[str, Any]
+    """The fields of a `TablePreparation` that describe the columns."""
+
+
 class Table(InMemory):
     """A CSV, TSV or xlsx file with one sample in each row.
 
@@ -48,6 +57,9 @@ class Table(InMemory):
         test_fraction: Share of the rows that is held out for testing.
         ignore: Names of columns to leave out.
         categorical: Names of columns whose cells are labels, whatever they look like.
+        numeric: Names of columns that are measurements, although they look like row numbers.
+        screen: Whether to leave out columns that count the rows or are constant in training, and to
+            ask about a first row that looks like an axis.
         drop_incomplete: Whether to leave out the rows that lack a value, which are else refused.
         header: Whether the table's first row holds names. By default its cells decide.
         separator: Character between the cells. By default a tab, semicolon, bar or comma.
@@ -67,6 +79,8 @@ class Table(InMemory):
         test_fraction: float = 0.2,
         ignore: list[str | int] | str | None = None,
         categorical: list[str | int] | str | None = None,
+        numeric: list[str | int] | str | None = None,
+        screen: bool = True,
         drop_incomplete: bool = False,
         header: bool | None = None,
         separator: str | None = None,
@@ -78,14 +92,11 @@ class Table(InMemory):
         super().__init__(**kwargs)
         self.path, self.task = path, check_task(task)
         self.test_fraction = check_test_fraction(test_fraction)
-        # A name such as 2024 arrives from YAML as a number.
-        self.target = None if target is None else str(target)
-        self.sheet = None if sheet is None else str(sheet)
-        self.ignore, self.categorical = _names(ignore), _names(categorical)
-        self.drop_incomplete = drop_incomplete
+        self.target, self.sheet = target, sheet
+        self.ignore, self.categorical, self.numeric = map(_names, (ignore, categorical, numeric))
+        self.screen, self.drop_incomplete = screen, drop_incomplete
         self.header, self.separator = header, check_separator(separator)
         self.decimal, self.encoding = check_decimal(decimal), encoding
-        self._layout: dict[str, Any] = {}  # filled in place, as capped copies share one reading
 
     def sources(self) -> list[Path]:
         return [self._file()]
@@ -110,23 +121,29 @@ class Table(InMemory):
             raise DataError(f"{path}: {error}") from error.__cause__
 
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
-        return [Standardise(*column_statistics(x[rows]))]
+        return [Standardise(*(column_statistics if self.screen else plain_statistics)(x[rows]))]
 
     def preparation(self) -> Preparation | None:
         match self.decoding() + self.fitted:
             case [Standardise(mean, std)]:
                 given: dict[str, Any] = {"separator": self.separator, "decimal": self.decimal}
-                return TablePreparation(**self._layout, mean=mean, std=std, **given)
+                layout = cast(TableSource, self.source).layout
+                return TablePreparation(**layout, mean=mean, std=std, **given)
         return None  # a subclass has steps of its own, which are code
 
     def _read(self, path: Path) -> Source:
-        rows, separator = read_rows(path, self.separator, self.encoding, self.sheet)
-        columns = find_columns(rows, self.header)
+        # A name such as 2024 arrives from YAML as a number.
+        sheet = None if self.sheet is None else str(self.sheet)
+        rows, separator = read_rows(path, self.separator, self.encoding, sheet)
+        columns = find_columns(rows, self.header, self.screen)
 
-        def position(name: str) -> int:
-            return find_name(name, [column.name for column in columns], "column")
+        def position(name: str | int) -> int:
+            return find_name(str(name), [column.name for column in columns], "column")
 
-        ignored, categorical = set(map(position, self.ignore)), set(map(position, self.categorical))
+        ignored, categorical, numeric = (
+            set(map(position, _names(names)))
+            for names in (self.ignore, self.categorical, self.numeric)
+        )
         used = [at for at in range(len(columns)) if at not in ignored]
         if len(used) < 2:
             raise DataError("--data.ignore must leave a feature and a target")
@@ -152,9 +169,9 @@ class Table(InMemory):
             column = columns[at]
             try:
                 if at == target:
-                    y = encode_target(column, decimal, at in categorical, self.task)
+                    y = encode_target(column, decimal, at in categorical, at in numeric, self.task)
                 else:
-                    features[column.name] = read_feature(column, decimal, at in categorical)
+                    features[at] = read_feature(column, decimal, at in categorical, at in numeric)
             except DataError as error:
                 faults[column.name] = str(error)
                 if at == target and self.target is None and "--data.target" not in str(error):
@@ -166,6 +183,22 @@ class Table(InMemory):
             raise refusal(unmended, faults, left_out, named_target)
         if gaps.lines:
             warnings.warn(f"{path}: {gaps.among(rows_in_file)}, and are left out", stacklevel=1)
+        classes = torch.tensor(y.codes, dtype=torch.int64) if isinstance(y, Labels) else None
+        targets = torch.tensor(y) if classes is None else classes
+        if self.screen:
+            for at in _counters(columns, features, numeric, targets.numpy()):
+                column = columns[at]
+                if len(features) == 1:
+                    raise DataError(
+                        f"its only feature, {column.name!r}, counts the rows. "
+                        f"Add another column, or {column.keep}."
+                    )
+                del features[at]
+                warnings.warn(
+                    f"{path}: column {column.name!r} counts the rows, and is left out. "
+                    f"To use it, {column.keep}.",
+                    stacklevel=1,
+                )
         log.info(
             "%s: %s of %r from %d columns, in %d rows",
             path,
@@ -175,27 +208,50 @@ class Table(InMemory):
             len(columns[target].cells),
         )
         x = torch.from_numpy(encode_features(list(features.values())))
-        self._layout.update(
-            columns=[column.name for column in columns],
-            named=columns[target].heading is not None,
-            target=columns[target].name,
-            features=[
-                {"name": name, "labels": list(values.names) if isinstance(values, Labels) else None}
-                for name, values in features.items()
+        layout = {
+            "columns": [column.name for column in columns],
+            "named": columns[target].heading is not None,
+            "target": columns[target].name,
+            "features": [
+                {
+                    "name": columns[at].name,
+                    "labels": list(values.names) if isinstance(values, Labels) else None,
+                }
+                for at, values in features.items()
             ],
-        )
-        classes = torch.tensor(y.codes, dtype=torch.int64) if isinstance(y, Labels) else None
-        targets = torch.tensor(y) if classes is None else classes
+        }
         groups = find_copies(x, targets)
-        return Source(
+        return TableSource(
             x,
             targets,
             *self.split_off_test(len(x), self.test_fraction, groups, classes),
             groups=groups,
+            layout=layout,
             class_names=y.names if isinstance(y, Labels) else (),
             target_name=columns[target].name,
         )
 
 
+def _counters(
+    columns: list[Column], features: dict[int, np.ndarray | Labels], kept: set[int], y: np.ndarray
+) -> list[int]:
+    """The features that count the rows. One that only may is refused if the target follows it."""
+    plain = [values.codes if isinstance(values, Labels) else values for values in features.values()]
+    distinct = np.unique(equal_rows(np.stack(plain, axis=1)))  # a copy repeats the count too
+    counters = []
+    for at, values in features.items():
+        if isinstance(values, Labels) or at in kept:
+            continue
+        column, verdict = columns[at], counting(values[distinct], columns[at].dropped)
+        if verdict == "yes":
+            counters.append(at)
+        elif verdict == "perhaps" and sorts(values[distinct], y[distinct]):
+            raise DataError(
+                f"the rows are sorted by the target, and column {column.name!r} may only number "
+                f"them, which gives the answer away. Either {column.leave_out}, or {column.keep}."
+            )
+    return counters
+
+
 def _names(names: list[str | int] | str | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(map(str, names or []))
+    return [str(names)] if isinstance(names, str | int) else list(map(str, names or []))

@@ -1,17 +1,21 @@
 """A user's own tensors, arrays or Datasets."""
 
+import logging
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch import Tensor, nn
+from torch.utils.data import Dataset
 
+from datamodules.arrays import Pair, as_tensor, match_classes, read_pair, require_finite
 from datamodules.base import DataError
+from datamodules.counters import MIN_ROWS, counting, sorts
 from datamodules.in_memory import (
     InMemory,
     Source,
+    Step,
     Task,
     check_task,
     check_test_fraction,
@@ -19,10 +23,31 @@ from datamodules.in_memory import (
     viewing,
 )
 from datamodules.preparation import Preparation
-from datamodules.splitting import find_copies
+from datamodules.splitting import equal_rows, find_copies
+from datamodules.statistics import column_statistics, has_offset
+
+log = logging.getLogger(__name__)
 
 Data = tuple[Any, Any] | Dataset
 MAX_INFERRED_CLASSES = 1000
+INPUT_OFFSET = 1e4
+"""Inputs whose mean is more standard deviations than this from zero are centred."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cast:
+    """Inputs in the model's type, less any `offset`, which goes before they are rounded."""
+
+    dtype: torch.dtype
+    offset: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x if self.offset is None else x.double() - self.offset).to(self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorSource(Source):
+    as_floats: Cast
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +59,14 @@ class TensorPreparation(Preparation):
     """Of one sample."""
     double: bool
     """Whether the model was trained in float64."""
+    tokens: bool = False
+    """Whether the model takes integers."""
+    offset: Tensor | None = None
+    """What is subtracted from each sample, in float64."""
 
     def samples(self, values: Any) -> Tensor:
-        """One sample or many, as [samples, *shape]."""
-        x = _as_tensor("the input", values).to(torch.float64 if self.double else torch.float32)
+        """One sample or many, as [samples, *shape] in the model's type."""
+        x = as_tensor("the input", values)
         if list(x.shape) == self.shape:
             x = x[None]
         elif self.shape == [1] and x.ndim < 2:
@@ -47,15 +76,22 @@ class TensorPreparation(Preparation):
                 f"the input has the shape {list(x.shape)}, and the model takes one sample of the "
                 f"shape {self.shape}, or many along a first axis."
             )
-        _require_finite("the input", x)
-        return x
+        if not self.tokens:
+            x = Cast(torch.float64 if self.double else torch.float32, self.offset)(x)
+        require_finite("the input", x)
+        if self.tokens and (fractions := x[x != x.long()]).numel():
+            raise DataError(f"the input holds {fractions[0]:g}, and the model takes whole numbers.")
+        return x.long() if self.tokens else x
 
     def batch(self, x: Tensor) -> tuple[Tensor]:
         return (through(viewing(self.view), x),)
 
 
 class Tensors(InMemory):
-    """Data that is already in memory. Inputs are served as they are: not standardised.
+    """Data that is already in memory. Inputs are not standardised.
+
+    They are served as float32, or as float64 if they are such tensors. Integers stay integers for a
+    model that takes no floats, such as one that starts with an `Embedding`.
 
     Args:
         train: An `(x, y)` pair of tensors or arrays, or a Dataset of such pairs, read once.
@@ -63,6 +99,8 @@ class Tensors(InMemory):
         val: The same for validation. By default `val_fraction` of the rest of `train`.
         task: By default classification for integer or boolean `y`, otherwise regression.
         test_fraction: Share of `train` that is held out when there is no `test`.
+        as_is: Neither centre inputs that lie on a large offset, such as timestamps, nor refuse a
+            column that counts the rows.
     """
 
     views = ("grid", "vector")
@@ -74,36 +112,81 @@ class Tensors(InMemory):
         val: Data | None = None,
         task: Task | None = None,
         test_fraction: float = 0.2,
+        *,
+        as_is: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.given = {"train": train, "test": test, "val": val}
         self.task, self.test_fraction = check_task(task), check_test_fraction(test_fraction)
+        self.as_is = as_is
+        self._tokens = False
 
-    def read(self) -> Source:
+    def read(self) -> TensorSource:
         parts = {
-            name: _read_pair(name, data)
+            name: read_pair(name, data)
             for name, data in self.given.items()
             if data is not None or name == "train"
         }
+        first = parts["train"]
         for name, pair in parts.items():
-            for axis, mine, trained in zip("xy", pair, parts["train"], strict=True):
+            for axis, mine, trained in ("x", pair.x, first.x), ("y", pair.y, first.y):
                 if mine.shape[1:] != trained.shape[1:]:
                     raise DataError(
                         f"A sample of {name}'s {axis} has the shape {list(mine.shape[1:])}, and "
                         f"one of train's {list(trained.shape[1:])}. Give them the same shape."
                     )
-        inputs, targets = zip(*parts.values(), strict=True)
-        x = torch.cat(inputs)
-        y, class_names = self._targets(targets)
-        rows = dict(zip(parts, torch.arange(len(x)).split(list(map(len, inputs))), strict=True))
-
+        x = _joined([pair.x for pair in parts.values()])
+        y, class_names = self._targets(parts)
+        sizes = [len(pair.x) for pair in parts.values()]
+        rows = dict(zip(parts, torch.arange(len(x)).split(sizes), strict=True))
         groups, classes = find_copies(x, y), y if class_names else None
-        train, test, val = self._split(rows, groups, classes)
-        return Source(x, y, train, test, val, class_names, groups=groups)
+        train, test, val = self._split(x, rows, groups, classes)
+
+        dtype = torch.float64 if any(pair.double for pair in parts.values()) else torch.float32
+        offset = None
+        if not self.as_is:
+            distinct = rows["train"][groups[rows["train"]] == rows["train"]]
+            _refuse_counter(x, y, distinct)
+            offset = _offset(x, train)
+        if offset is None and x.is_floating_point():
+            x = x.to(dtype)
+            require_finite("x", x)  # float64 may overflow
+        return TensorSource(
+            x, y, train, test, val, class_names, groups=groups, as_floats=Cast(dtype, offset)
+        )
+
+    @property
+    def _as_floats(self) -> Cast:
+        return cast(TensorSource, self.source).as_floats
+
+    def decoding(self) -> list[Step]:
+        return [Cast(torch.int64) if self._serves_tokens else self._as_floats]
+
+    @property
+    def _serves_tokens(self) -> bool:
+        return self._tokens and not self.source.x.is_floating_point()
+
+    def suit(self, model: nn.Module) -> None:
+        """Serve integers as they are if the model runs on them, and not on floats."""
+        if self.source.x.is_floating_point():
+            return
+        for tokens in (False, True):
+            trial = self.capped()
+            trial._tokens = tokens
+            if _runs(model, trial):
+                if tokens != self._tokens:
+                    self._tokens, self._loaded = tokens, None
+                return
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.trainer and not self._tokens:
+            task = self.trainer.lightning_module
+            self.suit(getattr(task, "model", task))
 
     def _split(
-        self, given: dict[str, Tensor], groups: Tensor, classes: Tensor | None
+        self, x: Tensor, given: dict[str, Tensor], groups: Tensor, classes: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Rows for training, testing and validation. A given test set stays whole."""
 
@@ -113,30 +196,45 @@ class Tensors(InMemory):
         def mixed(rows: Tensor) -> Tensor:  # samples are often sorted, and a cap keeps the first
             return rows[self.shuffled(len(rows), classes_of(rows))]
 
+        equal = cache(partial(equal_rows, x))
+
+        def is_within(rows: Tensor, others: Tensor) -> bool:
+            shares = torch.isin(groups[rows], groups[others]).any()
+            return bool(shares and torch.isin(equal()[rows], equal()[others]).all())
+
         pool, test, val = given["train"], given.get("test"), given.get("val")
         if held_out := [rows for rows in (test, val) if rows is not None]:
-            pool = self.without_copies(pool, torch.cat(held_out), groups)
+            # Repeats by chance must not be all that is left of a set that was given twice.
+            others = torch.cat(held_out)
+            pool = self.without_copies(pool, others, equal() if is_within(pool, others) else groups)
         if val is not None:
-            val = mixed(val if test is None else self.without_copies(val, test, groups))
+            # Validating on the test set, or on a part of it, is the user's own choice.
+            if test is not None and not is_within(val, test):
+                val = self.without_copies(val, test, groups)
+            val = mixed(val)
         if test is not None:
             return mixed(pool), mixed(test), val
         parts = self.split_off_test(len(pool), self.test_fraction, groups[pool], classes_of(pool))
         return pool[parts[0]], pool[parts[1]], val
 
     def preparation(self) -> Preparation:
-        _ = self.splits
-        x = self._source[0].x
-        return TensorPreparation(self.view, list(x.shape[1:]), x.dtype == torch.float64)
+        floats, tokens = self._as_floats, self._serves_tokens
+        shape, double = list(self.source.x.shape[1:]), floats.dtype == torch.float64
+        return TensorPreparation(
+            self.view, shape, double, tokens, None if tokens else floats.offset
+        )
 
     def target_dtype(self, source: Source) -> torch.dtype:
-        return torch.promote_types(source.x.dtype, super().target_dtype(source))
+        return torch.promote_types(self._as_floats.dtype, super().target_dtype(source))
 
     def test_rows(self, source: Source) -> Tensor:
         # In the user's order, so that predictions line up with the test set that they gave.
         return super().test_rows(source).sort().values
 
-    def _targets(self, targets: tuple[Tensor, ...]) -> tuple[Tensor, tuple[str, ...]]:
-        y = torch.cat([part.double() for part in targets])
+    def _targets(self, parts: dict[str, Pair]) -> tuple[Tensor, tuple[str, ...]]:
+        targets = [pair.y for pair in parts.values()]
+        y = _joined(targets)
+        y = y if y.is_floating_point() else y.double()
         if y.ndim > 2:
             raise DataError(f"y must be [n] or [n, outputs], not {list(y.shape)}. Flatten it.")
         real = any(part.is_floating_point() for part in targets)
@@ -152,7 +250,10 @@ class Tensors(InMemory):
             raise DataError(
                 f"y holds the label {wrong[0]:g}. Number the classes 0, 1, 2 and so on, {mend}."
             )
-        classes = int(y.max()) + 1
+        labels, names = match_classes(
+            {name: pair.y.long() for name, pair in parts.items()}, self.given
+        )
+        classes = int(labels.max()) + 1
         if classes > max(MAX_INFERRED_CLASSES, 2 * len(y.unique())):
             raise DataError(
                 f"y holds the label {classes - 1}, and most classes below it have no sample. "
@@ -160,67 +261,55 @@ class Tensors(InMemory):
             )
         if classes < 2:
             raise DataError(f"Every label in y is 0. Give at least two classes, {mend}.")
-        return y[:, 0].long(), tuple(map(str, range(classes)))
+        return labels, tuple(names[:classes] or map(str, range(classes)))
 
 
-def _read_pair(name: str, data: Any) -> tuple[Tensor, Tensor]:
-    """Finite x and y of the same length, each with at least two axes."""
-    if type(data) is TensorDataset:
-        data = data.tensors
-    elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
-        data = _stack(name, data)
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise DataError(
-            f"{name} must be an (x, y) pair, or a Dataset of such pairs that has a length, "
-            f"not this {type(data).__name__}"
-        )
-    x, y = _as_tensor(f"{name}'s x", data[0]), _as_tensor(f"{name}'s y", data[1])
-    if not (isinstance(data[0], Tensor) and x.dtype == torch.float64):
-        x = x.float()
-    for axis, values in {"x": x, "y": y}.items():
-        _require_finite(f"{name}'s {axis}", values)
-    if len(x) != len(y):
-        raise DataError(
-            f"{name} has {len(x)} inputs and {len(y)} targets. "
-            "Put the samples along the first axis of both x and y."
-        )
-    return x[:, None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+def _joined(parts: list[Tensor]) -> Tensor:
+    """In float64 where their types differ, since float32 would round large integers."""
+    floats = {part.dtype if part.is_floating_point() else None for part in parts}
+    return torch.cat([part.double() if len(floats) > 1 else part for part in parts])
 
 
-def _require_finite(name: str, values: Tensor) -> None:
-    if values.ndim == 0 or values.numel() == 0:
-        raise DataError(f"{name} has no samples: its shape is {list(values.shape)}")
-    if not (finite := values.isfinite().reshape(len(values), -1).all(dim=1)).all():
-        raise DataError(
-            f"{name} holds NaN or infinity, first in sample "
-            f"{int(finite.byte().argmin())}. Remove such samples or fill in their values."
-        )
+def _offset(x: Tensor, rows: Tensor) -> Tensor | None:
+    """The mean of each channel, or else of each last index, where float32 would lose its signal."""
+    is_large = x.dtype in (torch.int32, torch.int64) and not -(2**24) <= x.min() <= x.max() <= 2**24
+    if x.dtype != torch.float64 and not is_large:
+        return None
+    some = x[rows[: max(2**22 // x[0].numel(), 100)]]  # they are shuffled, and any near value does
+    for axis in sorted({1, x.ndim - 1}):
+        mean, std = column_statistics(some.movedim(axis, -1).flatten(0, -2))
+        if (far := has_offset(mean, std, INPUT_OFFSET)).any():
+            log.info("x lies on an offset of %.6g, which is subtracted", mean[far][0])
+            # Beside such channels, one that is constant at the offset would drown them.
+            far |= mean.abs() > INPUT_OFFSET * std[far].min().maximum(std)
+            return mean.where(far, 0).view(-1, *[1] * (x.ndim - 1 - axis))
+    return None
 
 
-def _as_tensor(name: str, values: Any) -> Tensor:
+def _refuse_counter(x: Tensor, y: Tensor, rows: Tensor) -> None:
+    """The model's size is fixed, so the column cannot be left out as a table's is."""
+    if x.ndim != 2 or x.shape[1] < 2:
+        return
+    top = x[rows[:MIN_ROWS]].double().sort(dim=0).values
+    for at in ((top % 1 == 0).all(0) & (top.diff(dim=0) > 0).all(0)).nonzero()[:, 0].tolist():
+        column = x[rows, at].double().numpy()
+        if counting(column) == "yes" and sorts(column, y[rows].double().numpy()):
+            raise DataError(
+                f"x[:, {at}] counts the rows, which are sorted by y, so it gives the answer away. "
+                "Remove that column. If it is a feature, pass datamodules.Tensors(..., as_is=True)."
+            )
+
+
+def _runs(model: nn.Module, data: Tensors) -> bool:
+    """Whether the model takes the data's inputs. Its mode and the random state are kept."""
+    modes = {module: module.training for module in model.modules()}
+    device = next(model.parameters(), torch.empty(0)).device
     try:
-        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
-            values = torch.stack(list(values))
-        elif not isinstance(values, Tensor):
-            # A copy, as torch takes neither read-only arrays nor reversed ones.
-            values = torch.from_numpy(np.array(values, order="C"))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(
-            f"{name} must be numbers, in one shape for every sample. "
-            "Encode text as numbers, and pad or crop samples of other shapes."
-        ) from error
-    if values.is_complex():
-        raise DataError(f"{name} is complex. Make it real with torch.view_as_real.")
-    return values.detach().cpu()
-
-
-def _stack(name: str, dataset: Any) -> tuple[Any, Any]:
-    if not hasattr(dataset, "__len__") or len(dataset) == 0:
-        raise DataError(f"{name} is a Dataset with no samples or no length")
-    samples = [dataset[index] for index in range(len(dataset))]
-    if not all(isinstance(sample, tuple | list) and len(sample) == 2 for sample in samples):
-        raise DataError(f"Each sample of the Dataset {name} must be an (x, y) pair")
-    x, y = zip(*samples, strict=True)
-    if type(x[0]).__module__.startswith("PIL."):
-        raise DataError(f"The Dataset {name} gives PIL images. Give it the transform ToTensor().")
-    return _as_tensor(f"{name}'s x", x) if isinstance(x[0], Tensor) else x, y
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model.eval()(cast(Any, data.splits.train).__getitems__([0, 0])[0].to(device))
+    except Exception:  # A fault that is not the type's shows again in training.
+        return False
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    return True

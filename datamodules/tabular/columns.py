@@ -9,10 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import yaml
 
 from datamodules.base import DataError
-from datamodules.tabular.numbers import as_text, is_missing, is_number
+from datamodules.tabular.numbers import as_text, is_missing, is_number, parse
 from datamodules.tabular.rows import SAMPLE_ROWS, Cell, Row
 
 _SUMMARY = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average):?", re.I)
@@ -38,6 +39,10 @@ class Column:
     def leave_out(self) -> str:
         return f"leave the column out with {option('ignore', [self.name])}"
 
+    @property
+    def keep(self) -> str:
+        return f"say that it is a measurement with {option('numeric', [self.name])}"
+
     def without(self, lines: Container[int]) -> "Column":
         kept = [at for at, line in enumerate(self.lines) if line not in lines]
         return replace(
@@ -59,8 +64,11 @@ def option(key: str, names: Sequence[str]) -> str:
     return f"--data.{key} {shlex.quote(listed)}"
 
 
-def find_columns(rows: list[Row], header: bool | None) -> list[Column]:
-    """The columns that are not empty. Those without a name are called `column 1` and so on."""
+def find_columns(rows: list[Row], header: bool | None, screen: bool = True) -> list[Column]:
+    """The columns that are not empty. Those without a name are called `column 1` and so on.
+
+    With `screen`, a first row of numbers is not taken for a sample if it looks like an axis.
+    """
     if not rows:
         raise DataError("it is empty")
     width = max(statistics.multimode(row.filled for row in rows[:SAMPLE_ROWS]))
@@ -71,7 +79,10 @@ def find_columns(rows: list[Row], header: bool | None) -> list[Column]:
         )
     start = _skip_titles(rows, width)
     if header is None:
-        header = _is_header(rows[start], rows[start + 1 : start + SAMPLE_ROWS])
+        below = rows[start + 1 : start + SAMPLE_ROWS]
+        header = _is_header(rows[start], below)
+        if screen and not header:
+            refuse_axis(rows[start], below)
     if not header:
         # With no header to mark the start, a short row of numbers is a sample that lacks values.
         start = next((at for at in range(start) if _mostly_numbers(rows[at])), start)
@@ -149,11 +160,44 @@ def _is_header(row: Row, below: list[Row]) -> bool:
     if names > values or not values:
         return True
     if names or _counts_up(row):
-        raise DataError(
-            f"line {row.line} could hold the columns' names or a sample. "
-            "Pass --data.header true if it holds names, and false if not."
-        )
+        raise _header_in_doubt(row)
     return False
+
+
+def _header_in_doubt(row: Row) -> DataError:
+    return DataError(
+        f"line {row.line} could hold the columns' names or a sample. "
+        "Pass --data.header true if it holds names, and false if not."
+    )
+
+
+def refuse_axis(row: Row, below: list[Row]) -> None:
+    """Numbers that rise or fall, unlike the rows below, may be names: wavelengths, or depths."""
+    width, first = len(row.cells), np.array([_number(c) for c in row.cells if is_number(c)])
+    spans = slice(None), slice(-1), slice(1, None)  # the target's name may be any number
+    if not any(_is_monotone(first[span]) for span in spans):
+        return
+    table = np.array([[*map(_number, r.cells), *[np.nan] * width][:width] for r in [row, *below]])
+    table = table[:, ~np.isnan(table[0])]
+    for span in spans:
+        top, rest = table[0, span], table[1:, span]
+        rest = rest[np.isfinite(rest).all(axis=1)]
+        if len(top) < 3 or len(rest) < 3 or not _is_monotone(top):
+            continue
+        low, high = rest.min(axis=0), rest.max(axis=0)
+        margin = (high - low) * max(1, 30 / len(rest))
+        is_far = ((top < low - margin) | (top > high + margin)).mean() > 0.5
+        if is_far or (len(top) >= 6 and _is_monotone(rest).mean() < 0.05):
+            raise _header_in_doubt(row)
+
+
+def _number(cell: Cell) -> float:
+    numbers = parse(cell, "."), parse(cell, ",")
+    return next((number for number in numbers if number is not None), np.nan)
+
+
+def _is_monotone(rows: np.ndarray) -> np.ndarray:
+    return np.abs(np.sign(np.diff(rows)).sum(axis=-1)) == rows.shape[-1] - 1
 
 
 def _counts_up(row: Row) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,15 +60,11 @@ def find_decimal(
     return "."
 
 
-def read_feature(column: Column, decimal: Decimal, categorical: bool) -> np.ndarray | Labels:
-    values = _labels(column) if categorical else _read(column, decimal)
-    if not isinstance(values, Labels):
-        if _counts_rows(column, values):
-            warnings.warn(
-                f"Column {column.name!r} counts the rows. If it is no feature, {column.leave_out}.",
-                stacklevel=2,
-            )
-    elif len(values.names) * len(values.codes) > MAX_ONE_HOT_CELLS:
+def read_feature(
+    column: Column, decimal: Decimal, categorical: bool, numeric: bool
+) -> np.ndarray | Labels:
+    values = _labels(column) if categorical else _read(column, decimal, numeric)
+    if isinstance(values, Labels) and len(values.names) * len(values.codes) > MAX_ONE_HOT_CELLS:
         raise DataError(
             f"column {column.name!r} has {len(values.names):,} labels in {len(values.codes):,} "
             f"rows, too many for one-hot. Merge the rare ones, or {column.leave_out}."
@@ -89,12 +84,12 @@ def encode_features(features: Sequence[np.ndarray | Labels]) -> np.ndarray:
 
 
 def encode_target(
-    column: Column, decimal: Decimal, categorical: bool, task: Task | None
+    column: Column, decimal: Decimal, categorical: bool, numeric: bool, task: Task | None
 ) -> np.ndarray | Labels:
     """Labels for classification, or [n, 1] numbers for regression."""
     if categorical and "" in column.cells:
         raise DataError(f"{column.first(lambda cell: cell == '')}, and a class needs a name.")
-    values = _labels(column) if categorical else _read(column, decimal)
+    values = _labels(column) if categorical else _read(column, decimal, numeric)
     if isinstance(values, Labels):
         if task == "regression":
             raise DataError(
@@ -115,19 +110,12 @@ def encode_target(
         raise DataError(
             f"column {column.name!r} has the same value in every row. Pass another --data.target."
         )
-    if isinstance(values, Labels):
-        return values
-    if np.abs(values.astype(np.float32) - values).max() > 1e-3 * values.std():
-        raise DataError(
-            f"column {column.name!r} varies too little around {values.mean():.6g} to be a float32 "
-            "target. Subtract that offset from it."
-        )
-    return values[:, None]
+    return values if isinstance(values, Labels) else values[:, None]
 
 
-def _read(column: Column, decimal: Decimal) -> np.ndarray | Labels:
-    """A column is all numbers or all text."""
-    if column.heading == "":
+def _read(column: Column, decimal: Decimal, numeric: bool) -> np.ndarray | Labels:
+    """A column is all numbers or all text. `numeric` vouches that it is a measurement."""
+    if column.heading == "" and not numeric:
         raise DataError(
             f"{column.name} has no name in the header, as a saved index has none. "
             f"Name it, or {column.leave_out}."
@@ -137,7 +125,8 @@ def _read(column: Column, decimal: Decimal) -> np.ndarray | Labels:
         if (np.abs(numbers) > MAX_MAGNITUDE).any():
             where = column.first(lambda cell: abs(parse(cell, decimal) or 0) > MAX_MAGNITUDE)
             raise DataError(f"{where}, which is beyond {MAX_MAGNITUDE:g}. Correct or rescale it.")
-        _refuse_identifier(column, numbers)
+        if not numeric:
+            _refuse_identifier(column, numbers)
         return numbers
 
     distinct = set(column.cells)
@@ -165,6 +154,8 @@ def _read(column: Column, decimal: Decimal) -> np.ndarray | Labels:
                 f"{column.first(bool)}, {kind}. "
                 f"Write plain numbers, {as_labels}, or {column.leave_out}."
             )
+    if numeric:
+        raise DataError(f"{column.first(bool)}, but the column is in --data.numeric. Take it out.")
     labels = _labels(column)
     if len(labels.names) > min(MAX_CATEGORIES, max(len(column.cells) // 2, 5)):
         raise DataError(
@@ -215,7 +206,7 @@ def _refuse_identifier(column: Column, numbers: np.ndarray) -> None:
         return
     if column.heading is None:
         from_start = 0 <= numbers[0] <= 1 + column.dropped and (np.diff(numbers) > 0).all()
-        suspect = bool(from_start) and _counts_rows(column, numbers)
+        suspect = bool(from_start) and _is_consecutive(column, numbers)
     elif _COUNTER.fullmatch(column.name):
         suspect = len(np.unique(numbers)) == len(numbers)
     else:
@@ -223,11 +214,11 @@ def _refuse_identifier(column: Column, numbers: np.ndarray) -> None:
     if suspect:
         raise DataError(
             f"column {column.name!r} looks like an identifier, which a model could learn by heart. "
-            f"Either {column.leave_out}, or give it a name that says what it measures."
+            f"Either {column.leave_out}, or {column.keep}."
         )
 
 
-def _counts_rows(column: Column, numbers: np.ndarray) -> bool:
+def _is_consecutive(column: Column, numbers: np.ndarray) -> bool:
     """Whether they are consecutive in some order, but for the dropped rows."""
     rows, steps = len(numbers) + column.dropped, np.diff(np.sort(numbers))
     return bool(rows >= 10 and _whole(steps) and steps.all() and steps.sum() < rows)

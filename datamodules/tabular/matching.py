@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from datamodules.base import DataError
-from datamodules.tabular.columns import Column, columns_under, heading_of, refuse_long_rows
+from datamodules.tabular.columns import (
+    Column,
+    columns_under,
+    heading_of,
+    refuse_axis,
+    refuse_long_rows,
+)
 from datamodules.tabular.numbers import is_number
 from datamodules.tabular.preparation import TablePreparation
 from datamodules.tabular.rows import SAMPLE_ROWS, Cell, Row, plain
@@ -43,6 +49,8 @@ def match_rows(rows: list[Row], trained: TablePreparation, header: bool | None) 
     if header is None:  # no sample is without a number, if some features are numbers
         has_numbers = any(feature["labels"] is None for feature in trained.features)
         header = has_numbers and not any(map(is_number, rows[start].cells))
+        if not header:
+            refuse_axis(rows[start], rows[start + 1 : start + SAMPLE_ROWS])
     top = rows[start] if header else None
     return by_position(_columns(top, rows[start + header :]), trained)
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules import DataError, Digits
+from datamodules import DataError, Digits, GeneratedShapes
 
 
 @given(st.integers(1, 300), st.floats(0, 0.99), st.integers(1, 300))
@@ -30,8 +30,30 @@ def test_root_comes_from_the_environment(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"val_fraction": 1}, {"batch_size": 0}, {"test_fraction": 0}, {"view": "edges"}]
+    "bad",
+    [
+        {"split": "even"},
+        {"val_fraction": 1},
+        {"batch_size": 0},
+        {"test_fraction": 0},
+        {"view": "edges"},
+    ],
 )
 def test_bad_arguments_are_named(bad):
     with pytest.raises(DataError, match=next(iter(bad))):
         Digits(**bad)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"test_fraction": 0.5}, {"val_fraction": 0.3}])
+def test_a_changed_setting_gives_the_split_of_a_new_datamodule(change):
+    data, fresh = Digits(), Digits(**change)
+    before = data.splits
+    data.batch_size = 7
+    assert data.splits is before
+    setattr(data, *next(iter(change.items())))
+    assert data.splits.train.rows.tolist() == fresh.splits.train.rows.tolist()
+
+
+def test_an_argument_that_is_not_kept_cannot_be_set():
+    with pytest.raises(AttributeError, match="yaw only when it is built"):
+        GeneratedShapes().yaw = 10

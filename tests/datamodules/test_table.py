@@ -1,6 +1,8 @@
 import shlex
 
+import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -20,6 +22,19 @@ def table(tmp_path):
         return Table("t.csv", root=tmp_path, **options)
 
     return write
+
+
+@pytest.fixture
+def frame(table):
+    return lambda columns, **options: table(pd.DataFrame(columns).to_csv(index=False), **options)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def features_of(data):
+    return [feature["name"] for feature in data.preparation().features]
 
 
 def assert_clean(data):
@@ -91,7 +106,7 @@ def test_incomplete_rows_are_dropped_only_on_request(table):
 def test_dropped_rows_do_not_hide_a_counter(table):
     text = prefixed("run").replace("7.5", "")
     with pytest.warns(UserWarning, match="left out"), pytest.warns(UserWarning, match="counts the"):
-        table(text, drop_incomplete=True).read()
+        assert table(text, drop_incomplete=True).read().x.shape == (11, 3)
     with pytest.raises(DataError, match="identifier"):
         table(text.partition("\n")[2], drop_incomplete=True).read()
 
@@ -155,3 +170,90 @@ def test_targets_keep_their_units_and_describe_the_training_part(table):
 def test_no_file(path):
     with pytest.raises(DataError, match=r"data\.path"):
         Table(path).read()
+
+
+GAPPED = np.random.default_rng(0).integers(1, 6, 100).cumsum()
+SORTED = {"classes": np.arange(100) // 50, "numbers": np.sort(noise(100, seed=1))}
+
+
+@pytest.mark.parametrize(
+    "counter",
+    [np.arange(100), GAPPED, 70_000 + GAPPED, GAPPED[::-1], noise(100).argsort()],
+    ids=["plain", "gaps", "offset", "falling", "shuffled"],
+)
+def test_a_column_that_counts_the_rows_is_no_feature_unless_it_is_named(frame, counter):
+    columns = {"run": counter, "a": noise(100), "y": SORTED["classes"]}
+    for copies in (1, 3):
+        data = frame({name: np.tile(values, copies) for name, values in columns.items()})
+        with pytest.warns(UserWarning, match="'run' counts the rows.*data.numeric"):
+            assert features_of(data) == ["a"]
+    assert features_of(frame(columns, numeric="run")) == ["run", "a"]
+    assert features_of(frame(columns, screen=False)) == ["run", "a"]
+    with pytest.raises(DataError, match="only feature"):
+        frame(columns, ignore="a").read()
+
+
+@pytest.mark.parametrize("target", SORTED)
+@pytest.mark.parametrize("axis", [1900 + np.arange(100), 5 * np.arange(100), GAPPED**2])
+def test_sorted_whole_numbers_are_a_feature_unless_they_may_give_the_answer_away(
+    frame, axis, target
+):
+    columns = {"t": axis, "a": noise(100), "y": SORTED[target]}
+    with pytest.raises(DataError, match=r"sorted by the target.*data\.ignore.*data\.numeric"):
+        frame(columns).read()
+    columns["y"] = np.random.default_rng(0).permutation(SORTED[target])
+    assert features_of(frame(columns)) == ["t", "a"]
+
+
+@pytest.mark.parametrize("measured", [np.sort(noise(100)), GAPPED // 9, 1_700_000_000 + GAPPED])
+def test_a_sorted_measurement_is_a_feature(frame, measured):
+    assert features_of(frame({"t": measured, "a": noise(100), "y": SORTED["numbers"]})) == [
+        "t",
+        "a",
+    ]
+
+
+def test_a_target_on_a_large_offset_keeps_its_digits(frame):
+    y = 1.7e9 + 10 * noise(50)
+    _, served = next(iter(frame({"a": noise(50, seed=1), "y": y}).test_dataloader()))
+    assert set(served[:, 0].tolist()) < set(y)
+
+
+def test_copies_of_a_row_stay_on_one_side_and_a_rare_class_is_on_all(frame):
+    y = np.where(np.arange(100) < 3, "fraud", "ok")
+    for seed in range(5):
+        splits = frame({"a": np.tile(noise(100), 3), "y": np.tile(y, 3)}, seed=seed).splits
+        parts = splits.train, splits.val, splits.tests["test"]
+        assert sum(len(part.x[part.rows].unique()) for part in parts) == 100
+        assert [len(part.y[part.rows].unique()) for part in parts] == [2, 2, 2]
+
+
+def test_every_combination_of_few_labels_is_trained_on(frame):
+    a, b = np.random.default_rng(0).integers(3, size=(2, 200))
+    labels = np.array(list("pqr"))
+    train = frame({"a": labels[a], "b": labels[b], "y": (a + b) % 3}).splits.train
+    assert len(train.x[train.rows].unique(dim=0)) == 9
+
+
+@pytest.mark.parametrize("scale", [1, 2000])
+@pytest.mark.parametrize(
+    "names", [np.linspace(400.5, 700.5, 8), [*np.geomspace(900, 400, 7).round(1), 0]]
+)
+def test_a_header_of_wavelengths_is_asked_about(table, names, scale):
+    body = pd.DataFrame(scale * np.random.default_rng(0).random((30, 8)), columns=names)
+    with pytest.raises(DataError, match=r"line 1 .*data\.header"):
+        table(body.to_csv(index=False)).read()
+    assert len(table(body.to_csv(index=False), header=True).read().x) == 30
+    rising = body.cumsum(axis=1)
+    assert len(table(rising.to_csv(index=False, header=False)).read().x) == 30
+
+
+def test_changed_settings_read_the_table_again(frame):
+    data = frame({"a": noise(30), "b": noise(30, seed=1), "c": noise(30, seed=2), "y": noise(30)})
+    earlier = data.capped()
+    assert features_of(earlier) == features_of(data) == ["a", "b", "c"]
+    data.target = "a"
+    assert (data.description.target_name, features_of(data)) == ("a", ["b", "c", "y"])
+    data.ignore.append("b")
+    assert features_of(data) == ["c", "y"]
+    assert earlier.description.target_name == "y"

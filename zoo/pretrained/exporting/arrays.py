@@ -5,8 +5,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from datamodules.in_memory import FLOAT32_TARGET_OFFSET
+from datamodules.statistics import has_offset
 from zoo.pretrained.exporting.graph import Axes, Example, Graph, Scale
+from zoo.tasks import Regression
 from zoo.tasks.task import Task
+
+
+def has_target_offset(task: Task) -> bool:
+    """Whether float32 would lose the digits in which its predictions differ."""
+    if not isinstance(task, Regression):
+        return False
+    return bool(has_offset(task.target_mean, task.target_std, FLOAT32_TARGET_OFFSET).any())
 
 
 class Array(Graph):
@@ -30,12 +40,13 @@ class Array(Graph):
     ) -> None:
         super().__init__(task)
         self.name, self.shape, self.prepare, self.draw = name, shape, prepare or Scale(), draw
+        self.dtype = torch.float64 if has_target_offset(task) else torch.float32
         axes: Axes = ("batch", *shape[: len(shape) - len(free)], *free)
         self.inputs, self.free = {name: axes}, len(free)
         self.output = ("batch", *self.example(2, 0).expected.shape[1:])
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        return self.task(self.prepare(inputs[self.name])).float()
+        return self.task(self.prepare(inputs[self.name])).to(self.dtype)
 
     def example(self, batch: int, size: int) -> Example:
         shape = list(self.shape)

@@ -11,7 +11,7 @@ from datamodules.whitening import Whitening
 from zoo import models
 from zoo.errors import suggest
 from zoo.models.registry import origin_of
-from zoo.pretrained.exporting.arrays import Array
+from zoo.pretrained.exporting.arrays import Array, has_target_offset
 from zoo.pretrained.exporting.functions import Layout, Operator
 from zoo.pretrained.exporting.graph import Graph, Scale
 from zoo.pretrained.exporting.points import Scans, Shapes
@@ -31,7 +31,7 @@ def graph_of(trained: "TrainedModel", layout: str | None) -> Graph:
         )
     task = copy.deepcopy(trained.task).cpu().eval().requires_grad_(False)
     if any(weight.dtype != torch.float32 for weight in task.parameters()):
-        task.float()
+        (task.model if has_target_offset(task) else task).float()
     for weight in task.parameters():
         weight.data = weight.data.contiguous()  # an archive cannot hold another memory format
     known = trained.preparation.state() if trained.preparation else {"kind": None}
@@ -110,7 +110,15 @@ def _array(task: Task, sizes: dict[str, Any], known: dict[str, Any]) -> Graph:
     else:
         raise _unknown_input()
     axes = tuple(f"size_{i}" for i in range(len(shape) - 1))
-    return Array(task, "x", shape, axes if is_resizable else (), viewing)
+    free = axes if is_resizable else ()
+    if known.get("tokens"):
+        return Array(task, "x", shape, free, viewing, lambda *shape: torch.randint(2, shape))
+    if (offset := known.get("offset")) is not None:
+        centre = Scale(offset)
+        draw = partial(centre.raw, dtype=torch.float64)
+        free = free if offset.ndim == len(shape) else ()  # it may lie along the last axis
+        return Array(task, "x", shape, free, nn.Sequential(centre, viewing), draw)
+    return Array(task, "x", shape, free, viewing)
 
 
 def _unknown_input() -> ValueError:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from datamodules.arrays import unmasked
 from datamodules.base import DataError
 from datamodules.tabular.encoding import find_decimal
 from datamodules.tabular.matching import Matched, by_name, by_position, columns_of, match_rows
@@ -131,6 +132,7 @@ def _as_dataframe(raw: Any) -> pd.DataFrame:
     """A Series, a dict of single values and a flat list are each one row."""
     if isinstance(raw, Tensor):
         raw = raw.numpy(force=True)
+    raw = unmasked(raw)
     if isinstance(raw, Mapping | pd.Series):
         is_row = all(np.ndim(value) == 0 for _, value in raw.items())
         raw = [raw] if is_row else raw
