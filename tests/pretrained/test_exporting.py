@@ -68,6 +68,18 @@ def test_a_convnet_takes_pixels_of_any_number_and_size(file, capsys):
     assert str(Path(zoo.__file__).parent).encode() not in Path(file).read_bytes()
 
 
+def test_a_large_graph_is_delivered_with_its_weights(monkeypatch):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    x = torch.randn(9, 40)
+    network = zoo.create_model("mlp", in_features=40, out_features=1, width=32, depth=1)
+    model = zoo.TrainedModel.of(tasks.Regression(network), Tensors((x, x[:, 0])))
+    assert model.export("out/large.onnx")["files"] == ["out/large.onnx", "out/large.onnx.data"]
+    assert Path("out/large.onnx.data").stat().st_size >= 40 * 32 * 4
+    Path("out").rename("moved")
+    assert [path.name for path in Path().iterdir()] == ["moved"]
+    assert_near(run("moved/large.onnx", x=x), model.task.predict((x,)))
+
+
 def test_a_table_goes_in_and_comes_out_in_its_own_units():
     rows = np.column_stack([1e9 + np.arange(30) ** 2, np.arange(30) % 7, np.arange(30) / 4 + 0.1])
     np.savetxt("table.csv", rows, delimiter=",", header="time,dose,level", comments="")

@@ -1,4 +1,4 @@
-"""`zoo export`: a trained model as one file that runs without this package."""
+"""`zoo export`: a trained model as a file that runs without this package."""
 
 import os
 import tempfile
@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 from zoo.pretrained.exporting import formats
 from zoo.pretrained.exporting.choosing import graph_of
 from zoo.pretrained.exporting.graph import Graph
-from zoo.training import files
 
 if TYPE_CHECKING:
     from zoo.pretrained.trained import TrainedModel
@@ -35,9 +34,10 @@ def export(
     """What `TrainedModel.export` does."""
     file = Path(path).expanduser()
     suffix = _checked_suffix(file)
-    with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as scratch:
+    with torch.random.fork_rng(devices=[]), _scratch_near(file) as scratch:
         torch.default_generator.manual_seed(0)
-        graph, draft = _graph(trained, layout), Path(scratch, f"model{suffix}")
+        # A large ONNX graph finds its weights by a name that comes from its own.
+        graph, draft = _graph(trained, layout), Path(scratch, file.name)
         facts = _facts(trained, graph)
         try:
             program = formats.traced(graph, graph.example(*_TRACED).inputs)
@@ -45,8 +45,30 @@ def export(
             difference = max(_difference(graph, run, *sizes) for sizes in _CHECKED)
         except Exception as error:  # the exporters and the runtime each have classes of their own
             raise _refusal(trained, _first_lines(error)) from error
-        files.replace(file, draft.read_bytes(), shared=True)
-    return facts | {"difference": difference}
+        del run  # it holds the files open
+        written = _deliver(draft, file.parent)
+    return facts | {"difference": difference, "files": list(map(str, written))}
+
+
+def _scratch_near(file: Path) -> tempfile.TemporaryDirectory:
+    """On the file's own disk, so that the very files that were checked can be renamed to it."""
+    folder = next(folder for folder in file.absolute().parents if folder.is_dir())
+    try:
+        return tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+    except OSError as error:
+        raise OSError(f"Cannot write {file}: {error.strerror or error}") from error
+
+
+def _deliver(draft: Path, folder: Path) -> list[Path]:
+    """Move the draft and all that lies beside it. The graph appears last, after its weights."""
+    parts = [draft, *(part for part in draft.parent.iterdir() if part != draft)]
+    folder.mkdir(parents=True, exist_ok=True)
+    for part in parts:
+        with part.open("rb+") as stream:
+            os.fsync(stream.fileno())
+    for part in reversed(parts):
+        part.replace(folder / part.name)
+    return [folder / part.name for part in parts]
 
 
 def _checked_suffix(file: Path) -> str:

@@ -65,7 +65,7 @@ def write_onnx(program: ExportedProgram, graph: Graph, facts: dict, file: Path) 
     for node in model.graph:
         node.metadata_props.clear()  # as above
     model.metadata_props[METADATA_KEY] = json.dumps(facts)
-    converted.save(file, external_data=False)
+    converted.save(file)  # above 1.5 GB, the weights go to <file>.data
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
