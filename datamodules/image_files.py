@@ -1,16 +1,20 @@
 """A user's images, as files, PIL images or arrays, brought to a data set's size and levels."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from datamodules.base import DataError
+from datamodules.image_decoding import decoded, opened
+from datamodules.levels import SIXTEEN_BITS, needs_sixteen_bits, reach
 
 SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
@@ -22,70 +26,95 @@ CHANNELS = (1, 3, 4)
 
 
 def open_image(path: Path) -> Image.Image:
+    """The image, not yet decoded: Pillow would then forget its bit depth."""
     # Left to itself, Pillow hands an EPS file to Ghostscript, whatever its name.
     formats = {name for end, name in Image.registered_extensions().items() if end in SUFFIXES}
-    with path.open("rb") as file:
+    content = path.read_bytes()
+    with _explained():
         try:
-            image = Image.open(file, formats=sorted(formats))
-            # The second picture in a camera's JPEG is a preview.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise DataError("it holds several frames or pages. Save each as its own image.")
-            image.load()
+            image = opened(content, sorted(formats))
         except UnidentifiedImageError:
             raise DataError(f"it is not an image in any of {', '.join(sorted(formats))}") from None
-        except (OSError, SyntaxError) as error:  # the second is Pillow's word for a broken PNG
-            raise DataError(f"it is cut off or damaged: {error}") from error
+        # The second picture in a camera's JPEG is a preview.
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            raise DataError("it holds several frames or pages. Save each as its own image.")
     return image
 
 
-def as_levels(images: Any, shape: Sequence[int], white: int) -> Tensor:
-    """A PIL image, or an array of one or many, as uint8 [images, *shape] from 0 to `white`."""
+def as_levels(images: Any, shape: Sequence[int], white: int, given: float | None = None) -> Tensor:
+    """A PIL image, or an array of one or many, as uint8 [images, *shape] from 0 to `white`.
+
+    `given` is the value of white in the input, where its header states none or a higher one.
+    """
     if isinstance(images, Image.Image):
-        pixels, brightest = _decoded(images)
-        stack = np.atleast_3d(pixels)[None]
+        with _explained():
+            pixels, stated, is_negative = decoded(images)
+        stack, own = np.atleast_3d(pixels)[None], None
     else:
-        stack = _channels_last(_as_array(images), shape)
-        brightest = _brightest(stack, white)
-    if not 0 <= stack.min() <= stack.max() <= brightest:
+        stack, own = _channels_last(_as_array(images), shape), white
+        stated, is_negative = 255 if stack.dtype == np.uint8 and white == 255 else None, False
+    if not np.isfinite(stack).all():
+        raise DataError("some of its pixels are masked, NaN or infinite. Fill them in.")
+    if stack.min() < 0:
         raise DataError(
-            f"its pixels run from {stack.min():g} to {stack.max():g}, and must be from 0 to "
-            f"{brightest}. Give them as they are stored, and not standardised."
+            f"its pixels run from {stack.min():g} to {stack.max():g}, and black must be 0. "
+            "Give them as they are stored, and not standardised."
         )
-    if brightest > 255 and 0 < stack.max() < 2**12:
-        warnings.warn(
-            f"An image's pixels are all under {2**12:,} of {brightest:,}, so it is taken as nearly "
-            "black. If it has 8 or 12 bits in a wider type, scale it up or save it with 8.",
-            stacklevel=1,
-        )
-    fitted = np.stack([_fitted(image, brightest, *shape) for image in stack])
+    has_alpha = stack.shape[3] == 4 != shape[0]
+    peaks = reduce(np.maximum, np.moveaxis(stack, 3, 0)[: 3 if has_alpha else None])
+    full = min(filter(None, (stated, given)), default=None) or _evident_white(peaks, own)
+    if stack.max() > full:
+        if reach(peaks) > 2 * full:
+            raise DataError(f"its pixels go up to {peaks.max():g}, and white is to be {full:g}")
+        stack = np.minimum(stack, np.float32(full))
+    if is_negative:
+        stack = np.abs(np.float32([full, full, full, 0][: stack.shape[3]]) - stack)
+    fitted = np.stack([_fitted(image, full, *shape) for image in stack])
     return torch.from_numpy((fitted.clip(0, 1) * white).round().astype(np.uint8))
 
 
-def _decoded(image: Image.Image) -> tuple[np.ndarray, int]:
-    """Upright, as grey, RGB or RGBA, and the value of white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these at 255
-        pixels = np.asarray(image)
-        return pixels, _brightest(pixels, 255) if image.mode == "F" else 2**16 - 1
-    return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")), 255
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SyntaxError) as error:  # the second is Pillow's word for a broken PNG
+        raise DataError(f"it is cut off or damaged: {error}") from error
 
 
 def _as_array(images: Any) -> np.ndarray:
-    array = images.numpy(force=True) if isinstance(images, Tensor) else np.asarray(images)
+    array = images.numpy(force=True) if isinstance(images, Tensor) else np.ma.asarray(images)
     if array.dtype.kind not in "biuf" or not array.size:
         raise DataError(
             "A model of images takes paths, PIL images or arrays of pixels, "
             f"and not this {type(images).__name__}"
         )
-    return array
+    return np.asarray(
+        np.ma.filled(array.astype(float), np.nan) if np.ma.is_masked(array) else array
+    )
 
 
-def _brightest(pixels: np.ndarray, white: int) -> int:
-    """An array does not say what white is: it is the lowest usual value that holds its pixels."""
-    if pixels.dtype == np.uint16:
-        return 2**16 - 1
-    usual = (1, white) if pixels.dtype.kind in "bf" else (white,)
-    return next((value for value in usual if pixels.max() <= value), 255)
+def _evident_white(pixels: np.ndarray, own: int | None) -> int:
+    """The value of white where only one is sensible. `own` is the data set's, for an array.
+
+    Floats run from 0 to 1 or to 255, and other arrays have the data set's own levels or 8 bits.
+    Values that are just beyond one of those ranges may have overshot it, or be dark in the next.
+    """
+    kind, top = pixels.dtype.kind, pixels.max()
+    if kind == "u" and pixels.itemsize == 2:
+        if not top or needs_sixteen_bits(pixels):
+            return SIXTEEN_BITS
+    elif own or kind == "f" or not top:
+        usual = sorted({own or 255, 255, *([1] if kind in "bf" else [])})
+        if top <= usual[0]:
+            return usual[0]
+        for narrower, white in pairwise(usual):
+            if narrower < top <= white and reach(pixels) > 2 * narrower:
+                return white
+    raise DataError(
+        f"its pixels are {pixels.dtype.name} and go up to {top:g}, which does not tell what white "
+        "is. Give that value as --white (in Python, white=), such as 1, 255, or 4095, 16383 and "
+        "65535 for 12, 14 and 16 bits."
+    )
 
 
 def _channels_last(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -116,7 +145,7 @@ def _channels_last(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def _fitted(
-    image: np.ndarray, brightest: int, channels: int, rows: int, columns: int
+    image: np.ndarray, brightest: float, channels: int, rows: int, columns: int
 ) -> np.ndarray:
     """From [any rows, any columns, any channels] to [channels, rows, columns], with white at 1."""
     planes = [image[..., at].astype(np.float32) / brightest for at in range(image.shape[2])]

@@ -1,3 +1,8 @@
+import io
+import struct
+import zlib
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -146,10 +151,132 @@ def test_a_model_whose_inputs_were_transformed_refuses_raw_ones(tmp_path):
         model.predict(picture())
 
 
-@pytest.mark.parametrize(("dtype", "factor"), [(np.int32, 1), (np.uint16, 16)])
-def test_few_bits_in_a_wide_type_draw_a_warning(dtype, factor):
-    with pytest.warns(UserWarning, match="nearly black"):
-        as_levels(Image.fromarray(picture()[..., 0].astype(dtype) * factor), RGB, 255)
+def tiff(values, bits=16, order="<", photometric=1, planar=False, deflate=False, tags=()):
+    """The bytes of a TIFF with a strip for each plane, of [rows, columns, channels]."""
+    if values.dtype.kind == "f" or bits in (8, 16):
+        kind = f"{order}{'f' if values.dtype.kind == 'f' else 'u'}{bits // 8}"
+        strips = [
+            p.astype(kind).tobytes() for p in (values.transpose(2, 0, 1) if planar else [values])
+        ]
+    else:
+        strips = [np.packbits(values.reshape(-1, 1) >> np.arange(bits)[::-1] & 1).tobytes()]
+    strips = [zlib.compress(strip) if deflate else strip for strip in strips]
+    sizes, (rows, columns, channels) = [len(strip) for strip in strips], values.shape
+    entries = {
+        256: [columns], 257: [rows], 258: [bits] * channels, 259: [8 if deflate else 1],
+        262: [photometric], 273: np.cumsum([8, *sizes[:-1]]), 277: [channels], 278: [rows],
+        279: sizes, 284: [1 + planar], 339: [3 if values.dtype.kind == "f" else 1],
+    } | dict(tags)  # fmt: skip
+    body, directory = b"".join(strips), struct.pack(f"{order}H", len(entries))
+    for tag, numbers in sorted(entries.items()):
+        field = struct.pack(f"{order}{len(numbers)}H", *numbers).ljust(4, b"\0")
+        if len(field) > 4:
+            body, field = body + field, struct.pack(f"{order}I", 8 + len(body))
+        directory += struct.pack(f"{order}HHI", tag, 3, len(numbers)) + field
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return head + body + directory + bytes(4)
+
+
+def png(values):
+    """The bytes of a 16-bit PNG."""
+    kind = {1: 0, 2: 4, 3: 2, 4: 6}[values.shape[2]]
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    head = b"IHDR" + struct.pack(">IIBB3x", 8, 8, 16, kind)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in (head, b"IDAT" + zlib.compress(rows), b"IEND")
+    )
+
+
+def pnm(values, maxval=65535):
+    magic = "P6" if values.shape[2] == 3 else "P5"
+    return f"{magic} 8 8 {maxval}\n".encode() + values.astype(">u2").tobytes()
+
+
+def with_alpha(values):
+    return np.dstack([values, np.full((8, 8), 65535)])
+
+
+def deep(bits, channels=3):
+    return (picture()[..., :channels] / 255 * (2**bits - 1)).round().astype(np.uint16)
+
+
+def assert_shows(raw, expected, tmp_path, white=None):
+    if isinstance(raw, bytes):
+        (tmp_path / "image").write_bytes(raw)
+        raw = open_image(tmp_path / "image")
+    found = as_levels(raw, RGB, 255, white)[0].permute(1, 2, 0)
+    np.testing.assert_array_equal(found, np.broadcast_to(expected, found.shape))
+
+
+@pytest.mark.parametrize(
+    ("channels", "stored"),
+    [
+        *[(channels, form) for channels in (1, 3) for form in (png, pnm, np.asarray)],
+        *[(channels, lambda values: png(with_alpha(values))) for channels in (1, 3)],
+        (1, tiff),
+        (1, lambda values: Image.fromarray(values[..., 0])),
+        (3, lambda values: values.astype(">u2")),
+        (3, lambda values: Image.open(io.BytesIO(png(values)))),
+        (3, partial(tiff, photometric=2)),
+        (3, partial(tiff, photometric=2, order=">", deflate=True)),
+        (3, partial(tiff, photometric=2, order=">", planar=True)),
+    ],
+)
+def test_a_16_bit_type_is_asked_for_its_white_unless_the_pixels_need_all_bits(
+    tmp_path, channels, stored
+):
+    expected = picture()[..., :channels]
+    assert_shows(stored(deep(16, channels)), expected, tmp_path)
+    for bits in (8, 14):
+        values = deep(bits, channels)
+        assert_shows(stored(values), expected, tmp_path, white=2**bits - 1)
+        values[0, 0, 0] = 65535  # a hot pixel
+        with pytest.raises(DataError, match="--white"):
+            assert_shows(stored(values), expected, tmp_path)
+
+
+def test_a_header_states_white_however_dark_the_image_is(tmp_path):
+    dark = picture()[..., :1] // 4
+    values = (dark / 255 * 4095).round().astype(np.uint16)
+    for content in (tiff(values, 12), tiff(values, tags={281: [4095]}), pnm(values, 4095)):
+        assert_shows(content, dark, tmp_path)
+        assert_shows(content, dark, tmp_path, white=16383)  # which is for other files
+    assert_shows(pnm(values.repeat(3, 2), 4095), dark, tmp_path)
+    assert_shows(png(0 * values), 0, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("bits", "options"),
+    [
+        *[(bits, {}) for bits in (1, 2, 4, 8, 12, 16, 32)],
+        *[(bits, {"order": ">", "deflate": deflate}) for bits in (8, 16) for deflate in (0, 1)],
+    ],
+)
+def test_a_tiff_in_which_zero_is_white(tmp_path, bits, options):
+    shades = deep(min(bits, 8), 1) * (255 // (2 ** min(bits, 8) - 1))
+    ink = 1 - shades / 255
+    ink = ink if bits == 32 else (ink * (2**bits - 1)).round().astype(int)
+    content = tiff(ink, bits, photometric=0, **options)
+    assert_shows(content, shades, tmp_path)
+    if bits != 12 and not options:  # which Pillow opens by itself
+        assert_shows(Image.open(io.BytesIO(content)), shades, tmp_path)
+
+
+def test_one_value_beyond_a_range_does_not_darken_an_array():
+    model = zoo.TrainedModel.of(Classification(MLP(64, 10, width=4)), Digits(view="vector"))
+    for white, dtype in (1, float), (16, float), (16, np.uint8), (255, int):
+        image = (np.eye(8) * white).astype(dtype)
+        expected = probabilities(model.predict(image))
+        np.testing.assert_array_equal(expected, probabilities(model.predict(np.eye(8))))
+        image[0, 0] += 1
+        with pytest.raises(DataError, match="--white"):
+            model.predict(image)
+        np.testing.assert_array_equal(probabilities(model.predict(image, white=white)), expected)
+    with pytest.raises(DataError, match="white is to be 1"):
+        model.predict(image, white=1)
+    with pytest.raises(DataError, match="masked"):
+        model.predict([np.ma.masked_equal(np.eye(8), 1)])
 
 
 def test_outputs_beyond_the_classes_are_named_as_such():
