@@ -1,7 +1,6 @@
 """The report's pictures. A painter takes a recipe's outcomes, and yields captioned figures."""
 
 import io
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from zoo.report.pictures import (
     weight_function,
 )
 from zoo.report.pictures.canvas import STYLE, Painter
+from zoo.report.pictures.names import font_style
 from zoo.report.pictures.narrow import fit_to_phone
 from zoo.report.results import Outcome, Picture, Section
 from zoo.training import files
@@ -47,7 +47,8 @@ _PAINTERS: dict[str, list[Painter]] = {
 
 def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]:
     """Each picture is also saved as `<stem>-<name>.pdf`."""
-    painters = curves.learning_curves, *_PAINTERS[outcomes[0].data.description.task]
+    description = outcomes[0].data.description
+    painters = curves.learning_curves, *_PAINTERS[description.task]
     paintings = [("results", painter.__name__, painter(outcomes)) for painter in painters]
     paintings += [
         ("steps", "steps", studies.steps(section.steps)),
@@ -55,12 +56,12 @@ def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]
         ("widths", "widths", studies.widths(section.widths)),
     ]
     pictures = []
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    fonts = font_style([*description.class_names, description.target_name])
+    with matplotlib.rc_context(STYLE | fonts):  # type: ignore[arg-type]
         for topic, name, figures in paintings:
             for number, (caption, figure) in enumerate(figures, 1):
                 file = f"{stem.name}-{name.replace('_', '-')}" + f"-{number}" * (number > 1)
-                files.replace(stem.with_name(f"{file}.pdf"), _pdf(figure))
+                files.replace(stem.with_name(f"{file}.pdf"), _pdf(figure, caption))
                 pictures.append(picture_of(figure, caption, topic))
     return pictures
 
@@ -72,13 +73,13 @@ def picture_of(figure: Figure, caption: str, topic: str = "results") -> Picture:
     return Picture(caption, png, narrow, topic)
 
 
-def _pdf(figure: Figure) -> bytes:
+def _pdf(figure: Figure, caption: str) -> bytes:
     for ax in figure.axes:
         for marks in ax.collections:  # a scan's points or a field's cells would be megabytes
             values = marks.get_array()
             count = max(len(marks.get_offsets()), 0 if values is None else values.size)  # type: ignore[arg-type]
             marks.set_rasterized(marks.get_rasterized() or count > _MOST_MARKS)
-    return _saved(figure, "pdf", dpi=300, metadata={"CreationDate": None})
+    return _saved(figure, "pdf", dpi=300, metadata={"CreationDate": None, "Subject": caption})
 
 
 def _saved(figure: Figure, kind: str, **options: Any) -> bytes:

@@ -67,9 +67,5 @@ def truths_and_predictions(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(truths), np.concatenate(predictions)
 
 
-def shortened(name: str, length: int = 16) -> str:
-    return name if len(name) <= length else name[: length - 1] + "…"
-
-
 def colour_of(label: str) -> str:
     return _COLOURS[label.removesuffix(" (approximate)")]

@@ -13,9 +13,9 @@ from zoo.report.pictures.canvas import (
     colour_bar,
     on_same_samples,
     panels,
-    shortened,
     truths_and_predictions,
 )
+from zoo.report.pictures.names import key_to, labels_of
 from zoo.report.results import Outcome
 
 _SHOWN = 8
@@ -53,12 +53,14 @@ def confusion(outcomes: list[Outcome]) -> Figures:
             truths, logits = truths_and_predictions(outcome)
             matrix = matrices[outcome.label] = np.zeros((len(names), len(names)), int)
             np.add.at(matrix, (truths[truths >= 0], logits.argmax(1)[truths >= 0]), 1)
-        yield f"Confusion on {len(truths):,} test samples.", draw_confusion(matrices, names)
+        yield draw_confusion(f"Confusion on {len(truths):,} test samples.", matrices, names)
 
 
-def draw_confusion(matrices: dict[str, np.ndarray], class_names: tuple[str, ...]) -> Figure:
+def draw_confusion(
+    caption: str, matrices: dict[str, np.ndarray], class_names: tuple[str, ...]
+) -> tuple[str, Figure]:
     """A panel for each predictor's counts, [true class, predicted class]."""
-    names, count = [shortened(name) for name in class_names], len(class_names)
+    names, count = labels_of(class_names), len(class_names)
     side = 3.2 if count <= 20 else 6
     width = side + 1.6 / len(matrices)  # with a share of the labels and the colour bar
     below = 0.07 * max(map(len, names)) * (count <= _NAMED_CLASSES)
@@ -78,7 +80,7 @@ def draw_confusion(matrices: dict[str, np.ndarray], class_names: tuple[str, ...]
             )
     axes[0].set_ylabel("true class")
     colour_bar(axes[-1], image, "share of the true class")
-    return figure
+    return caption + (key_to(names, class_names) if count <= _NAMED_CLASSES else ""), figure
 
 
 def _examples(outcomes: list[Outcome], samples: Any, draw: Any, kind: str) -> tuple[str, Figure]:
@@ -94,18 +96,21 @@ def _examples(outcomes: list[Outcome], samples: Any, draw: Any, kind: str) -> tu
     figure, axes = panels(-(-len(chosen) // _SHOWN), _SHOWN, 1.2, 1.4 + 0.16 * len(guesses))
     for ax in axes.flat:
         ax.axis("off")
+    titles, brief = labels_of(names), labels_of(names, 10)
     for ax, index in zip(axes.flat, chosen, strict=False):
         draw(ax, samples[int(index)], is_wrong[index])
-        ax.set_title(shortened(names[truths[index]]), fontsize=9)
+        ax.set_title(titles[truths[index]], fontsize=9)
         for line, (label, guess) in enumerate(guesses.items()):
             who = label.replace(" (approximate)", "≈").replace("matched network", "matched")
             ax.annotate(
-                f"{who}: {shortened(names[guess[index]], 10)}",
+                f"{who}: {brief[guess[index]]}",
                 (0, 0), (0, -10 * (line + 1)), "axes fraction", "offset points", fontsize=7.5,
                 color=_INK if guess[index] == truths[index] else _RED,
             )  # fmt: skip
     caption = f"The first test {kind}, then the first that any predictor gets wrong (in red)."
-    return f"{caption} The truth is above each.", figure
+    shown = np.unique([classes[chosen] for classes in (truths, *guesses.values())])
+    key = key_to([titles[c] for c in shown], [names[c] for c in shown])
+    return f"{caption} The truth is above each.{key}", figure
 
 
 def _draw_image(ax: Any, sample: Any, is_wrong: bool) -> None:

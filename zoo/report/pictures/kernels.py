@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from zoo.layers import ContinuousConv
-from zoo.report.pictures.canvas import Figures, colour_bar, panels, shortened
+from zoo.report.pictures.canvas import Figures, colour_bar, panels
+from zoo.report.pictures.names import font_families, labels_of
 from zoo.report.results import Outcome
 
 _LAYERS, _KERNELS, _STEPS = 3, 6, 41
@@ -21,7 +22,8 @@ def learned_kernels(outcomes: list[Outcome]) -> Figures:
     if getattr(network.data.model_transform, "normalize", False):
         unit = "cloud radii"
     figure, rows = panels(len(layers), _KERNELS, 1.75, 1.75)
-    for row, (name, layer) in zip(rows, layers, strict=True):
+    labels = labels_of([name or "model" for name, _ in layers], 20)
+    for row, label, (_, layer) in zip(rows, labels, layers, strict=True):
         planes = [1] if layer.dim == 2 else [1, 2]
         kernels = torch.stack([_slice(layer, axis) for axis in planes])
         strongest = kernels.var((0, 1, 2)).argsort(descending=True)[: _KERNELS // len(planes)]
@@ -37,7 +39,8 @@ def learned_kernels(outcomes: list[Outcome]) -> Figures:
                 origin="lower", extent=(-layer.scale, layer.scale) * 2,
             )  # fmt: skip
             source, target = divmod(pair, layer.out_channels)
-            ax.set_title(f"{shortened(name, 20)}\nchannel {source} to {target}", size=8)
+            title = f"{label}\nchannel {source} to {target}"
+            ax.set_title(title, size=8, family=font_families([label]))
             ax.set_xlabel(f"x ({unit})", labelpad=0, size=8)
             ax.set_ylabel(f"{'xyz'[planes[plane]]} ({unit})", labelpad=0, size=8)
             ax.set(xticks=ticks, yticks=ticks)

@@ -6,8 +6,9 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from zoo.report.pictures.canvas import Figures, by_samples, colour_of, panels, shortened
+from zoo.report.pictures.canvas import Figures, by_samples, colour_of, panels
 from zoo.report.pictures.classes import draw_confusion
+from zoo.report.pictures.names import key_to, labels_of
 from zoo.report.pictures.plan import GREY, Plan
 from zoo.report.results import Outcome
 
@@ -17,7 +18,7 @@ _MOST_CLASSES = 40
 
 def labels_from_above(outcomes: list[Outcome]) -> Figures:
     names = outcomes[0].data.description.class_names
-    palette = _palette(_counts(outcomes[0]).sum(1))
+    labels, palette = labels_of(names), _palette(_counts(outcomes[0]).sum(1))
     for group in by_samples(outcomes):
         plan = Plan(group)
         truth, shown = plan["y"], set(plan["y"])
@@ -43,11 +44,13 @@ def labels_from_above(outcomes: list[Outcome]) -> Figures:
             axes[1, 1].set_title("height")
             bar = axes[1, 1].inset_axes((1.02, 0.1, 0.025, 0.8))
             figure.colorbar(heights, bar, label=f"z ({plan.unit})")
-        key = [(shortened(names[c]), palette[c]) for c in sorted(shown - {-1})[:_MOST_CLASSES]]
+        listed = sorted(shown - {-1})[:_MOST_CLASSES]
+        key = [(labels[c], palette[c]) for c in listed]
         key += [("ignored", GREY), ("errors: right", _RIGHT), ("errors: wrong", _WRONG)]
         patches = [Patch(color=colour, label=name) for name, colour in key]
         figure.legend(handles=patches, loc="outside lower center", ncols=8, fontsize=8)
-        yield "The first test cloud from above, by true class, predicted class and error.", figure
+        caption = "The first test cloud from above, by true class, predicted class and error."
+        yield caption + key_to([labels[c] for c in listed], [names[c] for c in listed]), figure
 
 
 def iou_by_class(outcomes: list[Outcome]) -> Figures:
@@ -60,21 +63,22 @@ def iou_by_class(outcomes: list[Outcome]) -> Figures:
         places = np.arange(len(names)) - 0.4 + (index + 0.5) * width
         scores = [outcome.row[f"test_iou_{name}"] for name in names]
         ax.bar(places, scores, width, color=colour_of(outcome.label), label=outcome.label)
-    counts = _counts(outcomes[0]).sum(1)
-    labels = [f"{shortened(name)} ({count:,})" for name, count in zip(names, counts, strict=True)]
-    ax.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor")
+    labels, counts = labels_of(names), _counts(outcomes[0]).sum(1)
+    ticks = [f"{label} ({count:,})" for label, count in zip(labels, counts, strict=True)]
+    ax.set_xticks(range(len(names)), ticks, rotation=45, ha="right", rotation_mode="anchor")
     ax.set(xlabel=f"class (its points in the {outcomes[0].label}'s test set)", ylabel="IoU")
     ax.set_ylim(0, 1)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper center", ncols=len(outcomes))
-    yield "Intersection over union by class, each on its predictor's own test points.", figure
+    caption = "Intersection over union by class, each on its predictor's own test points."
+    yield caption + key_to(labels, names), figure
 
 
 def confusion(outcomes: list[Outcome]) -> Figures:
     for group in by_samples(outcomes):
         matrices = {outcome.label: _counts(outcome) for outcome in group}
-        figure = draw_confusion(matrices, group[0].data.description.class_names)
-        yield f"Confusion on {_counts(group[0]).sum():,} labelled test points.", figure
+        caption = f"Confusion on {_counts(group[0]).sum():,} labelled test points."
+        yield draw_confusion(caption, matrices, group[0].data.description.class_names)
 
 
 def _palette(counts: np.ndarray) -> np.ndarray:
