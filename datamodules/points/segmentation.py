@@ -54,6 +54,8 @@ class Pieces:
     test: list[Piece]
     class_names: tuple[str, ...]
     features: int
+    mean_over: str = "present"
+    """The classes that mIoU averages, as for `Segmentation`."""
 
 
 class SegmentationDataModule(CroppedDataModule):
@@ -94,6 +96,7 @@ class SegmentationDataModule(CroppedDataModule):
         self._largest = max(map(self._size, train + val + test))
         classes = len(pieces.class_names)
         arguments: dict[str, Any] = {"num_classes": classes, "class_names": pieces.class_names}
+        arguments["mean_over"] = pieces.mean_over
         labels = (self._points(piece).y for piece in train)
         arguments |= weigh_classes(self.class_weights, labels, classes)
         sizes = {"in_channels": pieces.features, "dim": 3, "out_features": classes}

@@ -21,6 +21,8 @@ for _class, _ids in enumerate(RAW_IDS.values()):
 class SemanticKITTI(SegmentationDataModule):
     """SemanticKITTI's 19 classes (Behley et al. 2019). Sequence 08 is the test set, served whole.
 
+    As in the benchmark, mIoU is the mean over all 19, and a class without points counts as 0.
+
     Args:
         features: The columns of `x`: "remission", "height" (metres above the sensor) and "range"
             (distance from the sensor, in units of 50 m).
@@ -48,7 +50,14 @@ class SemanticKITTI(SegmentationDataModule):
             return [_Scan(frame, self.features) for frame in frames]
 
         train, val, test = split_frames(self.root, self.val_sequences if self.val_fraction else ())
-        return Pieces(scans(train), scans(val), scans(test), tuple(RAW_IDS), len(self.features))
+        return Pieces(
+            scans(train),
+            scans(val),
+            scans(test),
+            tuple(RAW_IDS),
+            len(self.features),
+            mean_over="all",
+        )
 
     def _reading(self) -> dict[str, Any]:
         return {

@@ -61,8 +61,9 @@ def test_iou_is_scikit_learns_over_all_batches(seed, classes):
     truth, guess = labels[labels >= 0], logits.argmax(1).numpy()[labels >= 0]
     iou = jaccard_score(truth, guess, labels=range(6), average=None, zero_division=0)
     assert [found[f"iou_{name}"] for name in "abcdef"] == pytest.approx(iou)
-    assert found["miou"] == pytest.approx(iou.mean())
-    assert found["present_miou"] == pytest.approx(iou[np.unique(truth)].mean())
+    assert found["miou"] == found["present_miou"] == pytest.approx(iou[np.unique(truth)].mean())
+    benchmark = Segmentation(NOTHING, class_names="abcdef", mean_over="all")
+    assert scores(benchmark, (logits, labelled(labels)))["miou"] == pytest.approx(iou.mean())
     assert found["present_classes"] == len(np.unique(truth))
     assert found["accuracy"] == pytest.approx((truth == guess).mean())
 

@@ -125,10 +125,10 @@ def definitions(section: Section) -> str:
             "Scores are over the points whose motion is known. Errors are in metres, and an "
             f"outlier's is above {OUTLIER_METRES:g}. The constant is fitted on training pairs."
         )
-    return (
-        "mIoU is the mean over all classes, and a class that no test point has counts as 0. "
-        f"The test set of the first row has {first['test_present_classes']:.0f} of them."
-    )
+    count = f"The test set of the first row has {first['test_present_classes']:.0f} of them."
+    if all(row["test"] == row.get("test_present_miou", row["test"]) for row in section.rows):
+        return f"mIoU is the mean over the classes that test points have. {count}"
+    return f"mIoU is the mean over all classes, and one that no test point has counts as 0. {count}"
 
 
 def caption(section: Section) -> str:

@@ -46,9 +46,10 @@ class Flow(Task):
     def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
         truth, static, moving = truth_of(batch, prediction)
         loss = prediction[:0].sum()  # 0, with the gradients that other devices wait for
+        is_summed = getattr(self.loss, "reduction", None) == "sum"
         for group, weight in ((static, 1.0), (moving, self.moving_weight)):
             if group.any():
-                share = group.sum() / (static | moving).sum()
+                share = 1 if is_summed else group.sum() / (static | moving).sum()
                 loss = loss + weight * share * self.loss(prediction[group], truth[group])
         return loss
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -13,17 +13,19 @@ from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
 
 IGNORED = -1
+MeanOver = Literal["present", "all"]
 
 
 class Segmentation(Task):
     """Cross-entropy on each point's logits, scored by mIoU. Points labelled -1 are ignored.
 
-    The mean is over all classes, and a class that no point has counts as 0.
-
     Args:
         num_classes: Number of classes. By default that of `class_names`.
         class_names: The names under which each class's IoU is given. By default 0, 1 and so on.
         class_weights: Weight of each class in the cross-entropy. The twin does not use them.
+        mean_over: The classes that mIoU averages: those "present" among the scored points' labels,
+            or "all", where an absent one counts as 0. By default "present", unless the datamodule
+            is a benchmark that says otherwise, as SemanticKITTI does.
     """
 
     saved_as, metric = "segmentation", "miou"
@@ -34,6 +36,7 @@ class Segmentation(Task):
         num_classes: int | None = None,
         class_names: Sequence[str] | None = None,
         class_weights: Sequence[float] | None = None,
+        mean_over: MeanOver | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
@@ -43,7 +46,9 @@ class Segmentation(Task):
             raise ValueError("Segmentation needs num_classes or class_names")
         if not len(set(self.class_names)) == len(self.class_names) == self.num_classes:
             raise ValueError(f"class_names must be {self.num_classes} different names")
-        self.class_weights = class_weights
+        if mean_over not in (None, *get_args(MeanOver)):
+            raise ValueError(f"mean_over must be 'present' or 'all', not {mean_over!r}")
+        self.class_weights, self.mean_over = class_weights, mean_over
         if class_weights is not None:
             self.loss = weighted(self.loss, class_weights, self.num_classes)
 
@@ -85,7 +90,7 @@ class Segmentation(Task):
         return inputs_of(batch), targets.masked_fill(labels[:, None] == IGNORED, math.nan)
 
     def new_metric(self) -> Metric:
-        return Overlap(self.class_names)
+        return Overlap(self.class_names, self.mean_over or "present")
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
         metric.update(prediction, self._labels(batch, prediction))
@@ -110,9 +115,9 @@ class Overlap(MulticlassConfusionMatrix):
     The matrix has one more column, for predictions that are not finite. They are misses.
     """
 
-    def __init__(self, class_names: Sequence[str]) -> None:
+    def __init__(self, class_names: Sequence[str], mean_over: MeanOver = "present") -> None:
         super().__init__(len(class_names) + 1, ignore_index=IGNORED, validate_args=False)
-        self.class_names = class_names
+        self.class_names, self.mean_over = class_names, mean_over
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         broken = ~preds.isfinite().all(1)
@@ -122,9 +127,10 @@ class Overlap(MulticlassConfusionMatrix):
         counts = self.confmat.double()
         hits, true, predicted = counts.diagonal()[:-1], counts.sum(1)[:-1], counts.sum(0)[:-1]
         iou = hits / (true + predicted - hits).clamp(min=1)
+        present = iou.sum() / true.count_nonzero().clamp(min=1)
         return {
-            "miou": iou.mean(),
-            "present_miou": iou.sum() / true.count_nonzero().clamp(min=1),
+            "miou": present if self.mean_over == "present" else iou.mean(),
+            "present_miou": present,
             "present_classes": true.count_nonzero(),
             "accuracy": hits.sum() / true.sum().clamp(min=1),
             **{f"iou_{name}": value for name, value in zip(self.class_names, iou, strict=True)},
