@@ -62,8 +62,8 @@ def draw_confusion(
     """A panel for each predictor's counts, [true class, predicted class]."""
     names, count = labels_of(class_names), len(class_names)
     side = 3.2 if count <= 20 else 6
-    width = side + 1.6 / len(matrices)  # with a share of the labels and the colour bar
     below = 0.07 * max(map(len, names)) * (count <= _NAMED_CLASSES)
+    width = side + (1.4 + below) / len(matrices)  # with a share of the labels and the colour bar
     figure, (axes,) = panels(1, len(matrices), width, side + 0.4 + below, sharey=True)
     for ax, (label, matrix) in zip(axes, matrices.items(), strict=True):
         shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
