@@ -93,9 +93,11 @@ def test_a_recipe_builds_what_it_names():
 
 
 @pytest.mark.parametrize("name", ["plain", "fused"])
-def test_a_gram_store_opens(name, expected):
-    ((nngp, ntk),) = zoo.GramStore(f"grams/{name}").values()
-    np.testing.assert_array_equal(np.stack([nngp, ntk]), expected[f"grams {name}"])
+def test_a_gram_store_opens_and_its_tiles_are_used_again(name, expected):
+    store, tiles = zoo.GramStore(f"grams/{name}", block=16), set(Path("grams").rglob("*.npz"))
+    for kernels in (*store.values(), store.compute(*examples.stored_kernels()[name])):
+        np.testing.assert_array_equal(np.stack(kernels), expected[f"grams {name}"])
+    assert set(Path("grams").rglob("*.npz")) == tiles
 
 
 @pytest.mark.parametrize("name", ["clouds", "scans"])

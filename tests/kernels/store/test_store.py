@@ -22,7 +22,8 @@ from tests.kernels import test_function_twins as functions
 from tests.kernels import test_point_twins as points
 from tests.kernels.wide_copies import dense
 from zoo import batches
-from zoo.kernels import ops
+from zoo.kernels import duals, ops
+from zoo.kernels.formulas import Formula
 from zoo.kernels.store import estimate, store
 from zoo.kernels.store.keys import key_of
 from zoo.kernels.store.matrix import TiledMatrix
@@ -179,7 +180,7 @@ def test_format_1_opens(tmp_path):
     index |= {"rows": list(blocks.items()), "columns": list(blocks.items()), "symmetric": True}
     (tmp_path / "3x3-0.json").write_text(json.dumps(index))
     np.testing.assert_array_equal(zoo.GramStore(tmp_path)["3x3-0"].ntk, 2 * whole)
-    for text, message in ((json.dumps(index | {"version": 2}), "Upgrade"), ("{", "not a Gram")):
+    for text, message in ((json.dumps(index | {"version": 99}), "Upgrade"), ("{", "not a Gram")):
         (tmp_path / "3x3-0.json").write_text(text)
         with pytest.raises(ValueError, match=message):
             zoo.GramStore(tmp_path)["3x3-0"]
@@ -321,3 +322,74 @@ def test_a_damaged_index_is_written_again(kernel, tmp_path):
     next(tmp_path.glob("*.json")).write_text("{")
     grams.compute(kernel, x)
     assert_same(*grams.values(), expected)
+
+
+def as_format_1(folder):
+    """Under a key that this release would not give."""
+    (file,) = folder.glob("*.json")
+    index = json.loads(file.read_text())
+    for tile in tiles(folder):
+        arrays = dict(np.load(tile))
+        np.savez(tile, **arrays | {"name": f"old/{tile.parent.name}/{tile.stem}", "version": 1})
+    (folder / "tiles" / index["kernel"]).rename(folder / "tiles/old")
+    del index["inherited"]
+    file.unlink()
+    (folder / "1x1-old.json").write_text(json.dumps(index | {"version": 1, "kernel": "old"}))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiles_of_format_1_are_found_by_their_samples(family, tmp_path, computed):
+    (model, x), grams = FAMILIES[family](), zoo.GramStore(tmp_path, block=4)
+    kernel = zoo.infinite_width(model, assume_wide=True)
+    expected = [dense(gram) for gram in grams.compute(kernel, x)]
+    as_format_1(tmp_path)
+    computed.clear()
+    assert_same(grams.compute(kernel, x), expected)
+    assert computed == []
+
+
+def test_only_those_tiles_of_format_1_that_a_correction_changes_are_computed(
+    kernel, tmp_path, computed
+):
+    x, grams = torch.randn(12, 3), zoo.GramStore(tmp_path, block=4)
+    grams.compute(kernel, x)
+    as_format_1(tmp_path)
+    block, _ = json.loads((tmp_path / "1x1-old.json").read_text())["rows"][1]
+    for file in tiles(tmp_path):  # as if the rule had been wrong for the seventh sample alone
+        arrays = dict(np.load(file))
+        arrays["ntk"][:, 2] *= 1 + 1e-5 * (file.parent.name == block)
+        arrays["ntk"][..., 2] *= 1 + 1e-5 * (file.stem == block)
+        np.savez(file, **arrays)
+    computed.clear()
+    expected = kernel(x, dtype=torch.float64)
+    assert_same(grams.compute(kernel, x), expected)
+    assert len(computed) == 3
+    (name,) = set(grams) - {"1x1-old"}
+    assert_same(zoo.GramStore(tmp_path)[name], expected)
+
+
+def test_another_model_inherits_no_tile(tmp_path, computed):
+    x, grams, model = torch.randn(6, 3), zoo.GramStore(tmp_path, block=3), MLP(3, 1, 16)
+    grams.compute(zoo.infinite_width(model, w_std=1.0), x)
+    as_format_1(tmp_path)
+    grams.compute(zoo.infinite_width(model, w_std=1.00001), x)
+    assert len(computed) == 6
+
+
+@pytest.mark.parametrize("definition", [ops.Affine, duals.relu])
+def test_a_formula_keeps_its_tiles_when_renamed_but_not_when_corrected(
+    definition, kernel, tmp_path, computed, monkeypatch
+):
+    x, grams = torch.randn(4, 3), zoo.GramStore(tmp_path)
+    grams.compute(kernel, x)
+    names = definition.__name__, definition.__qualname__
+    definition.__name__ = definition.__qualname__ = "Renamed"
+    try:
+        grams.compute(kernel, x)
+    finally:
+        definition.__name__, definition.__qualname__ = names
+    assert len(computed) == 1
+    name, version = definition.stored_as
+    monkeypatch.setattr(definition, "stored_as", Formula(name, version + 1))
+    grams.compute(kernel, x)
+    assert len(set(computed)) == 2

@@ -5,15 +5,16 @@ import time
 import uuid
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-VERSION = 1
+VERSION = 2
 KINDS = "nngp", "ntk"
+INDEXES = "*x*-*.json"
 
 _ABANDONED_SECONDS = 3600
 
@@ -78,6 +79,9 @@ class Index:
     columns: list[tuple[str, int]]
     symmetric: bool
     """Only the tiles on and above the diagonal exist."""
+    inherited: dict[str, str] = field(default_factory=dict)
+    """By a tile's name, that of a tile of format 1 which stands in for it."""
+    version: int = VERSION
 
     @property
     def heights(self) -> list[int]:
@@ -95,7 +99,8 @@ class Index:
         (left, height), (right, width) = self.rows[row], self.columns[column]
         if left == right and not self.is_own(row, column):
             right += "-copy"  # dropout tells a sample from its copy
-        return Tile(store, f"{self.kernel}/{left}/{right}", (self.matrices, height, width))
+        name = f"{self.kernel}/{left}/{right}"
+        return Tile(store, self.inherited.get(name, name), (self.matrices, height, width))
 
     def is_own(self, row: int, column: int) -> bool:
         """Whether the tile is of a block with itself."""
@@ -107,8 +112,8 @@ class Index:
                 yield row, column
 
     def write(self, file: Path) -> None:
-        text = json.dumps({"version": VERSION, **asdict(self)}).encode()
-        if not (file.is_file() and file.read_bytes() == text):  # a full store may be read-only
+        text = json.dumps(asdict(self)).encode()
+        if not (file.is_file() and file.read_bytes() == text):
             with _whole_or_not_at_all(file.parent, file) as stream:
                 stream.write(text)
 
@@ -116,7 +121,7 @@ class Index:
     def read(cls, file: Path) -> "Index":
         try:
             fields = json.loads(file.read_bytes())
-            if (version := fields.pop("version")) <= VERSION:
+            if (version := fields["version"]) <= VERSION:
                 return cls(**fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(
@@ -125,6 +130,17 @@ class Index:
         raise ValueError(
             f"{file} has format {version}, and this release reads up to {VERSION}. Upgrade it."
         )
+
+
+def unversioned_kernels(store: Path, like: Index) -> list[str]:
+    """The kernels of format 1 that may be this index's. Their keys ignored our formulas."""
+    kernels = set()
+    for file in store.glob(INDEXES):
+        with suppress(ValueError):
+            index = Index.read(file)
+            if (index.version, index.backend, index.dtype) == (1, like.backend, like.dtype):
+                kernels.add(index.kernel)
+    return sorted(kernels)
 
 
 def remove_abandoned(store: Path) -> None:

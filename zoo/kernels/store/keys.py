@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from zoo import batches
+from zoo.kernels.formulas import formula_of
 
 _PLAIN = bool | int | float | complex | str | bytes | None | torch.dtype | slice
 _LIBRARIES = {"zoo", "torch", "torch_geometric", "numpy", *sys.stdlib_module_names}
@@ -38,7 +39,8 @@ def _digest(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
     elif (parts := _parts(value)) is None:
         digest.update(_name(value).encode())
     else:
-        digest.update(type(value).__name__.encode() + b"".join(_digest(p, seen) for p in parts))
+        kind = str(formula_of(type(value)) or type(value).__name__)
+        digest.update(kind.encode() + b"".join(_digest(part, seen) for part in parts))
     seen[id(value)] = value, digest.digest()
     return digest.digest()
 
@@ -46,6 +48,8 @@ def _digest(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
 def _name(value: Any) -> str:
     if isinstance(value, torch.device):
         return "device"  # ranks have one each
+    if isinstance(value, type) and (formula := formula_of(value)):
+        return str(formula)
     if isinstance(value, type | types.BuiltinFunctionType):
         return f"{value.__module__}.{value.__qualname__}"
     return value.__name__ if isinstance(value, types.ModuleType) else repr(value)
@@ -96,7 +100,7 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 def _is_library(module: str | None) -> bool:
-    """Its code goes by name, so that a new release keeps the tiles. A user's code is read."""
+    """Its code goes by name and `formula`, so a release keeps the tiles. A user's code is read."""
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
@@ -111,7 +115,7 @@ def _class_parts(kind: type) -> list[Any]:
 
 def _function_parts(function: types.FunctionType) -> list[Any]:
     enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
-    parts = [function.__qualname__, enclosed]
+    parts = [formula_of(function) or function.__qualname__, enclosed]
     if _is_library(function.__module__):
         return parts
     names = _names_in(function.__code__)

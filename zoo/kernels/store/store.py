@@ -6,7 +6,9 @@ import math
 import os
 import shutil
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from tqdm.auto import tqdm
 from zoo.errors import require_positive, suggest
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.store.estimate import LONG_SECONDS, estimate
-from zoo.kernels.store.files import KINDS, Index, remove_abandoned
+from zoo.kernels.store.files import INDEXES, KINDS, Index, remove_abandoned
 from zoo.kernels.store.gram import StoredGram
 from zoo.kernels.store.matrix import TiledMatrix
 from zoo.kernels.store.ranks import Ranks
@@ -63,7 +65,7 @@ class GramStore(Mapping[str, Kernels]):
         return f"GramStore({str(self.path)!r})"
 
     def __iter__(self) -> Iterator[str]:
-        return (file.stem for file in sorted(self.path.glob("*x*-*.json")))
+        return (file.stem for file in sorted(self.path.glob(INDEXES)))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -95,10 +97,15 @@ class GramStore(Mapping[str, Kernels]):
             raise ValueError("The ranks differ in their model, data or back end: seed them alike")
         everywhere = (_Place(m, *place) for m in matrices for place in m.index.places())
         places = list({p.matrix.tile(p.row, p.column).name: p for p in everywhere}.values())
+        inherited = ChainMap(*ranks.each(lambda: _inheritable(places[ranks.rank :: ranks.size])))
+        for matrix in matrices:
+            own = sorted(matrix.tile(*place).name for place in matrix.index.places())
+            matrix.index.inherited.update({n: inherited[n] for n in own if n in inherited})
         lacking = ranks.each(lambda: self._lacking(places, ranks))
         missing = [places[number] for number in sorted(n for part in lacking for n in part)]
         ranks.first(lambda: self._begin(matrices, missing, len(places)))
-        ranks.each(lambda: self._require_shared(matrices[0]))
+        if missing:
+            ranks.each(lambda: self._require_shared(matrices[0]))
 
         share, total = _shared_out(missing, ranks.size)[ranks.rank], _entries(missing)
         self._reused = 1 - total / _entries(places)
@@ -143,7 +150,8 @@ class GramStore(Mapping[str, Kernels]):
         remove_abandoned(self.path)
         require_disk(self.path, _bytes(missing))
         for matrix in matrices:
-            matrix.index.write(self._index_file(matrix.name))
+            with nullcontext() if missing else suppress(OSError):  # a full store may be read-only
+                matrix.index.write(self._index_file(matrix.name))
         _log.info("%s has %d of this job's %d tiles", self.path, tiles - len(missing), tiles)
 
     def _require_shared(self, matrix: TiledMatrix) -> None:
@@ -171,6 +179,16 @@ def require_disk(store: Path, size: int) -> None:
             f"{free / 1e9:,.1f} GB free. Choose another folder or fewer samples: in a recipe, set "
             "twin.store or twin.max_train_samples."
         )
+
+
+def _inheritable(places: list[_Place]) -> dict[str, str]:
+    """The name of a tile of format 1 for each of these that is absent, where one agrees."""
+    found = {}
+    for matrix, row, column in places:
+        tile = matrix.tile(row, column)
+        if not tile.file.exists() and (older := matrix.inheritable(row, column)):
+            found[tile.name] = older.name
+    return found
 
 
 def _computed(share: list[_Place], foretell: Callable[[_Place, float], None]) -> Iterator[int]:
