@@ -93,10 +93,10 @@ def class_names_of(dataset: Any) -> list[str] | None:
         return class_names_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
         named = [names for names in map(class_names_of, dataset.datasets) if names]
-        for names in named[1:]:
-            if _shifts(named[0], names):
+        for others in named[1:]:
+            if _shifts(named[0], others):
                 raise DataError(
-                    f"A ConcatDataset joins the classes {named[0]} and {names}, so one class has "
+                    f"A ConcatDataset joins the classes {named[0]} and {others}, so a class has "
                     "two labels. Give each of its parts every class."
                 )
         longest = max(named, key=len, default=[])

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from datamodules import splitting
 from datamodules.dealing import Batches, Place, deal, outlast_signals
 from datamodules.preparation import Preparation
-from datamodules.settings import Snapshot, argument_names
+from datamodules.settings import Snapshot, is_argument
 from datamodules.splitting import Ids, Split
 
 log = logging.getLogger(__name__)
@@ -119,8 +119,8 @@ class DataModule(LightningDataModule):
     def __setattr__(self, name: str, value: Any) -> None:
         # An argument that the constructor has turned into something else would be set in vain.
         is_unkept = name not in vars(self) and not hasattr(type(self), name)
-        is_argument = is_unkept and name in argument_names(type(self))
-        if is_argument and sys._getframe(1).f_locals.get("self") is not self:
+        is_from_outside = is_unkept and sys._getframe(1).f_locals.get("self") is not self
+        if is_from_outside and is_argument(type(self), name):
             kind = type(self).__name__
             raise AttributeError(
                 f"{kind} takes {name} only when it is built. Build another: {kind}({name}=...)."

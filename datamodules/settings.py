@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Collection
-from functools import cache
 from pathlib import PurePath
 from typing import Any
 
@@ -21,15 +20,11 @@ class Snapshot:
         return {k: v for k, v in vars(owner).items() if k[0] != "_" and k not in self.ignored}
 
 
-@cache
-def argument_names(cls: type) -> frozenset[str]:
-    """Those of the class's constructor, and of the constructors that it inherits."""
+def is_argument(cls: type, name: str) -> bool:
+    """Whether the class's constructor takes it, or one of the constructors that it inherits."""
     constructors = (vars(base).get("__init__") for base in cls.__mro__)
-    return frozenset(
-        name
-        for constructor in filter(inspect.isfunction, constructors)
-        for name in inspect.signature(constructor).parameters
-    )
+    functions = filter(inspect.isfunction, constructors)
+    return any(name in inspect.signature(function).parameters for function in functions)
 
 
 def _copied(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -253,5 +254,5 @@ def _counters(
     return counters
 
 
-def _names(names: list[str | int] | str | None) -> list[str]:
+def _names(names: Sequence[str | int] | str | None) -> list[str]:
     return [str(names)] if isinstance(names, str | int) else list(map(str, names or []))

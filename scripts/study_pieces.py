@@ -28,7 +28,7 @@ ACTIVATIONS = ("tanh", "relu")
 RIVALS = {"constant": "equal parameters", "constant, longer": "equal time"}
 SOURCES: dict[str, Callable[..., DataModule]] = {
     "yacht": partial(Table, "tabular/yacht.csv"),
-    "concrete": partial(Table, "tabular/concrete.csv"),
+    "concrete": partial(Table, "tabular/concrete.csv", split="random"),
     "digits": partial(Digits, view="vector"),
     "CIFAR-10": partial(
         small_cifar10, view="vector", max_train_samples=4000, max_test_samples=2000

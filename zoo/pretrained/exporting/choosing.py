@@ -98,9 +98,9 @@ def _array(task: Task, sizes: dict[str, Any], known: dict[str, Any]) -> Graph:
         if "matrix" in statistics:
             whiten = Whitening(statistics["matrix"].double(), statistics["step"])
             return Array(task, "images", shape, (), lambda x: viewing(whiten(x)), torch.rand)
-        free = ("rows", "columns") if is_resizable else ()
+        sides = ("rows", "columns") if is_resizable else ()
         steps = nn.Sequential(Scale(**statistics), viewing)
-        return Array(task, "images", shape, free, steps, torch.rand)
+        return Array(task, "images", shape, sides, steps, torch.rand)
     if known["kind"] == "tensors":
         shape = tuple(known["shape"])
     elif "domain" in sizes:
