@@ -130,7 +130,7 @@ def test_fit_takes_lightnings_flags_and_its_saved_config_is_a_recipe(tmp_path):
     assert saved["trainer"]["callbacks"][0]["init_args"]["monitor"] == "val_accuracy"
     checkpoint = config.with_name("final.ckpt")
     state = torch.load(checkpoint, weights_only=True)
-    assert state["zoo_version"] == 1
+    assert state["zoo_version"] == 2
     assert state["state_dict"]["model.layers.0.knots.weight"].shape == (9, 64)
 
     assert main(["validate", "--config", str(config), "--ckpt_path", str(checkpoint)]) == 0

@@ -10,7 +10,7 @@ import yaml
 
 from zoo.errors import suggest
 
-VERSION = 1
+VERSION = 2
 DEFAULT_RECIPES = (
     "digits/continuous-mlp",
     "digits/convnet",
@@ -37,20 +37,42 @@ class Recipe:
     """The user's changes, by dotted key."""
     folder: Path | None = None
     """Where the user's file is, and so perhaps the classes that it names."""
+    run_folders: tuple[Path, ...] = ()
+    """The run folders that the command reads. They are data, so nothing is imported from them."""
+    is_saved: bool = False
+    """Whether some settings come from such a folder, and so may not name any code they like."""
+    trust_code: bool = False
+    """The user's word that those folders may run code after all."""
 
     @property
     def config(self) -> dict[str, Any]:
         return merged(_DEFAULTS, self.settings, self.overrides)
 
     def overridden(self, overrides: Mapping[str, Any]) -> Self:
-        return replace(self, overrides={**self.overrides, **dict(dotted(overrides))})
+        changes = dict(dotted(overrides))
+        trust_code = changes.pop("trust_code", self.trust_code) is True
+        return replace(self, overrides={**self.overrides, **changes}, trust_code=trust_code)
+
+    def reading(self, path: Path) -> Self:
+        """For a command that also reads this file or folder, which may be a run's."""
+        return replace(self, run_folders=(*self.run_folders, *run_folders_of(path)))
+
+    def from_file(self, file: Path) -> Self:
+        """For settings that have come from this file."""
+        is_saved = self.is_saved or bool(run_folders_of(file))
+        folder = self.folder or file.parent.resolve()
+        return replace(self.reading(file), folder=folder, is_saved=is_saved)
+
+    def written(self) -> list[str]:
+        """The keys that the user has set, as against those of a shipped recipe and the defaults."""
+        own = {} if self.folder is None else self.settings
+        return sorted({plain_key(key) for key, _ in [*dotted(own), *self.overrides.items()]})
 
     def configured(self, file: Path) -> Self:
         """With a file's keys as the user's changes."""
         if not (file := file.expanduser()).is_file():
             raise ValueError(f"There is no file {str(file)!r}")
-        folder = self.folder or file.parent.resolve()
-        return replace(self.overridden(read_settings(file)), folder=folder)
+        return self.overridden(read_settings(file)).from_file(file)
 
     def for_twin(self) -> Self:
         """The recipe of the network that is set beside the twin. The user's changes apply to it."""
@@ -84,19 +106,71 @@ def load_recipe(source: str | os.PathLike) -> Recipe:
     if not file.is_file():
         hint = "" if file.suffix else suggest(name, shipped)
         raise ValueError(f"There is no recipe or file {name!r}. {hint}".strip())
-    return Recipe(str(file.with_suffix("")), read_settings(file), folder=file.parent.resolve())
+    return Recipe(str(file.with_suffix("")), read_settings(file)).from_file(file)
+
+
+def run_folders_of(path: Path) -> list[Path]:
+    """The run folders that hold a file or folder. A comparison's lies two above its networks'."""
+    path = path.expanduser().absolute()
+    folder = (path if path.is_dir() else path.parent).resolve()
+    above = [parent for parent in folder.parents[:2] if (parent / "run.json").is_file()]
+    marks = "run.json", "*.ckpt" if path.name == "config.yaml" else "final.ckpt"
+    return [folder, *above] if above or any(any(folder.glob(mark)) for mark in marks) else []
 
 
 def read_settings(file: Path) -> dict[str, Any]:
     try:
-        settings = yaml.safe_load(file.read_bytes())
+        settings = parse_yaml(file.read_bytes(), str(file))
     except yaml.YAMLError as error:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{file} must hold sections such as `model:` and `data:`")
-    if settings.get("version", VERSION) != VERSION:
+    if settings.get("version", VERSION) not in range(1, VERSION + 1):
         raise ValueError(f"{file} has format {settings['version']!r}: upgrade continuum-zoo")
+    if "trust_code" in settings:
+        raise ValueError(f"{file} cannot set trust_code. Pass --trust_code yourself.")
     return settings
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    """Refuses a key that is given twice, in any spelling. PyYAML would keep the last alone."""
+    loader = yaml.SafeLoader(text)
+    if (root := loader.get_single_node()) is None:
+        return None
+    seen: dict[str, int] = {}
+    for key, line in _keys(root, "", ()):
+        if key in seen:
+            lines = f", in lines {seen[key]} and {line}" if line != seen[key] else ""
+            raise ValueError(f"{source} gives {key.rstrip('.')!r} twice{lines}. Give it once.")
+        seen[key] = line
+    return loader.construct_document(root)
+
+
+def _keys(node: yaml.Node, path: str, above: tuple[yaml.Node, ...]) -> Iterator[tuple[str, int]]:
+    """Each value's full key and line. A section's key ends in a dot, and counts where it repeats.
+
+    What `<<` merges in is left out, since it is there to be overridden.
+    """
+    if node in above:
+        raise yaml.YAMLError("an alias contains itself")
+    if isinstance(node, yaml.SequenceNode):
+        for number, item in enumerate(node.value):
+            yield from _keys(item, f"{path}{number}.", (*above, node))
+    elif isinstance(node, yaml.MappingNode):
+        names = [name.value for name, _ in node.value]
+        for name, value in node.value:
+            key, line = f"{path}{name.value}", name.start_mark.line + 1
+            if names.count(name.value) > 1:
+                yield f"{key}.", line
+            elif name.value != "<<":
+                if not isinstance(value, yaml.MappingNode):
+                    yield plain_key(key), line
+                yield from _keys(value, f"{key}.", (*above, node))
+
+
+def plain_key(key: str) -> str:
+    """One spelling for each setting: without `init_args`, and a class by its argument's name."""
+    return ".".join(part for part in key.split(".") if part not in ("class_path", "init_args"))
 
 
 def dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -145,6 +219,6 @@ def _assign(config: dict[str, Any], path: list[str], value: Any) -> None:
             if not isinstance(inner := node.get(part), dict):
                 node[part] = {"class_path": inner} if isinstance(inner, str) else {}
             node = node[part]
-    if path[-1] == "class_path" and node.get("class_path", value) != value:
+    if path[-1] == "class_path" and node.get("class_path") not in (None, value):
         node.clear()  # the arguments were another class's
     node[path[-1]] = value

@@ -1,5 +1,6 @@
 """The same command continues a run, and nothing that goes wrong costs a good checkpoint."""
 
+import errno
 import json
 import os
 import re
@@ -114,17 +115,18 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(capsys, cap
     assert_same_weights("whole", "a")
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_keeps_the_last_good_checkpoint(capsys):
-    links = [Path("a/checkpoints/.step-6.ckpt.partial"), Path("a/.final.ckpt.partial")]
-    PLAN[4] = lambda task: [link.symlink_to("/dev/full") for link in links]
-    assert zoo(f"{FIT} --out a") == 1
+def test_a_full_disk_keeps_the_last_good_checkpoint(capsys, monkeypatch):
+    def sync(descriptor):
+        if any(Path("a").rglob(".*.ckpt.partial")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        PLAN[5] = lambda task: patch.setattr(os, "fsync", sync)
+        assert zoo(f"{FIT} --out a") == 1
     said = capsys.readouterr().err
     assert "step-6.ckpt: No space left on device. The checkpoints before it are kept" in said
     assert "error: Cannot write a/final.ckpt: No space left on device" in said
     assert steps_saved("a") == ["step-2.ckpt", "step-4.ckpt"]
-    for link in links:
-        link.unlink()
     assert zoo(f"{FIT} --out a") == 0
 
 
@@ -156,7 +158,7 @@ def test_a_comparison_skips_what_it_has_finished(monkeypatch):
     monkeypatch.setattr(experiment, "solve_twin", solve_twin)
     monkeypatch.setattr(experiment, "score_network", lambda *a: calls.append("net") or score(*a))
     PLAN[9] = sends(signal.SIGTERM)  # only the matched network gets so far
-    assert [zoo(command), zoo(command), zoo(f"{command} --twin.solver cholesky")] == [143, 130, 0]
+    assert [zoo(command), zoo(command), zoo(f"{command} --data.num_workers 0")] == [143, 130, 0]
     assert calls == ["net", "net", "twin", "net", "net", "twin", "twin"]
 
     (folder,) = Path("runs").iterdir()
@@ -171,7 +173,9 @@ def test_a_comparison_skips_what_it_has_finished(monkeypatch):
 
 def test_a_checkpoint_that_is_named_says_what_has_changed_since(capsys):
     assert zoo(f"{FIT} --out a") == 0
-    assert zoo("test a --data.seed 1") == 0
+    assert zoo("test a --data.seed 1") == 1
+    assert "training samples may now be scored" in capsys.readouterr().err
+    assert zoo("test a --data.seed 1 --other_data") == 0
     assert "data.seed was 0 and is 1" in capsys.readouterr().err
     assert zoo(f"{FIT} --ckpt_path a/final.ckpt --trainer.max_epochs 3 --out longer") == 0
     assert "saved: trainer.max_epochs was 2 and is 3." in capsys.readouterr().err

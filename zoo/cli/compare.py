@@ -11,7 +11,7 @@ from typing import Any
 from zoo.cli.words import split, value_of
 from zoo.recipes import DEFAULT_RECIPES, load_recipe
 
-_SWITCHES = "--wandb", "--explain"
+_SWITCHES = "--wandb", "--explain", "--trust_code"
 _OPTIONS = *_SWITCHES, "--widths", "--seeds", "--iterations", "--config", "--out"
 
 
@@ -25,7 +25,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     out = given.pop("out", None)
     counts = {key: _whole(given.pop(key)) for key in ("seeds", "iterations") if key in given}
     configs = [Path(text) for key, text in options if key in ("config", "c")]
-    overrides = {key: value_of(text) for key, text in given.items() if key not in ("config", "c")}
+    overrides = {k: value_of(k, text) for k, text in given.items() if k not in ("config", "c")}
+    overrides["trust_code"] = "--trust_code" in argv
     if "explain" in overrides:
         raise ValueError("--explain takes no value")
     if key := next((key for key in overrides if key.endswith("+")), None):
@@ -109,4 +110,7 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", metavar="N", help="train each network from N seeds")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of keys for every recipe")
     parser.add_argument("--wandb", action="store_true", help="log to wandb too")
+    parser.add_argument(
+        "--trust_code", action="store_true", help="let a run folder run the code it holds or names"
+    )
     parser.add_argument("--data.root", metavar="DIR", help="default: $ZOO_DATA, then your cache")

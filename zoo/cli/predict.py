@@ -45,6 +45,9 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="samples that are predicted at once")
     add("--format", help="the outputs' format, as a suffix")
 
+    add = parser.add_argument_group("images").add_argument
+    add("--white", type=float, metavar="VALUE", help="if a file leaves it open: 16383 for 14 bits")
+
     add = parser.add_argument_group("functions").add_argument
     add("--resolution", metavar="N", help="the output's grid, such as 64 or 64x32")
     add("--steps", type=int, metavar="N", help="the number of time steps")
@@ -54,7 +57,12 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("points").add_argument
     switch: dict[str, Any] = {"action": "store_true", "default": None}
     add("--up", choices=("x", "y", "z"), help="the axis that points up in the files")
-    add("--scale", type=float, metavar="FACTOR", help="from the files' unit to the model's")
+    add(
+        "--scale",
+        type=float,
+        metavar="FACTOR",
+        help="to the model's unit (default: a LAS header's)",
+    )
     add("--sensor", metavar="X,Y,Z", help="where the sensor stood, if not at the origin")
     add("--columns", metavar="NAME,...", help="of text, .npy and .bin files, such as x,y,z,ring")
     add("--features", metavar="NAME=FIELD[/N],...", help="such as remission=intensity/255")

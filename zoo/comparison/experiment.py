@@ -25,6 +25,7 @@ from zoo.report.pictures import draw
 from zoo.report.results import Outcome
 from zoo.tasks import KernelBaseline
 from zoo.training import ranks
+from zoo.training.provenance import KeepsFingerprint
 from zoo.training.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -87,7 +88,9 @@ class Experiment:
         run = self._run.part(part := _part(name))
         done = self._progress.outcomes(part, setup)
         with self._group.network(self._name, name, setup, run, not done) as tracked:
-            trained = train_network(setup, run, tracked, *watchers)
+            known = self._planner.fingerprints
+            found = known.get("twin" if is_like and "twin" in known else "network")
+            trained = train_network(setup, run, tracked, *watchers, KeepsFingerprint(found))
             if done:
                 return done[0]
             outcome = score_network(setup, trained, run.path)

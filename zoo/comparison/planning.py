@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 
@@ -22,8 +22,11 @@ from zoo.pretrained.tuning import with_source
 from zoo.recipes import Recipe
 from zoo.report.results import Section
 from zoo.tasks import KernelBaseline
-from zoo.training.identity import identity
+from zoo.training import ranks
+from zoo.training.fingerprint import Fingerprint, fingerprint
+from zoo.training.identity import Request
 from zoo.training.run_folder import RunFolder
+from zoo.training.schema import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +50,13 @@ class Planner:
         self.settings, self.twin_settings = self.setups.settings, self.setups.twin_settings
         self._has_objects = model is not None or data is not None
         self._plan: Plan | None = None
+        self._read: tuple[Setup, Setup] | None = None
+        self.fingerprints: dict[str, Fingerprint] = {}
+        """Of the network's data and, if that is other, the twin's. None for data from Python."""
+        self.kept = ""
+        """How the settings that a continued run keeps differ from those of today's recipe."""
+        both = self.settings, self.twin_settings
+        self._randomly_seeded = [one for one in both if one.values.seed_everything is True]
         values = self.settings.values
         self.name, self.description = recipe.name, values.description
         if changes := [f"{k} {v}" for k, v in recipe.overrides.items() if k.startswith("model")]:
@@ -69,14 +79,30 @@ class Planner:
         if values.seed_everything is False and (study.explain or study.widths or study.seeds > 1):
             raise OptionError("--explain, --widths and --seeds need a number for seed_everything")
 
-    def identity(self) -> dict[str, Any]:
-        return identity(self.settings.recipe, self.settings.resolved({}), self._has_objects)
+    def request(self) -> Request:
+        config = self.settings.resolved({})
+        return Request(
+            self.settings.recipe, config, lambda r: Settings(r).resolved({}), self._has_objects
+        )
+
+    def read(self, run: RunFolder) -> set[tuple[int, int]]:
+        """Read and identify the data, and give the numbers of samples that a row may have."""
+        for settings in self._randomly_seeded:
+            settings.values.seed_everything = run.seed
+        self.release()
+        full, like = self._read = self._networks()
+        for name, setup in {"network": full, "twin": like}.items():
+            if setup.data_changes is not None and (name == "network" or like is not full):
+                arguments = vars(setup.settings.values.data)
+                self.fingerprints[name] = ranks.from_first(fingerprint, setup.data, arguments)
+        return {full.samples, like.samples}
+
+    def release(self) -> None:
+        """Let the data go."""
+        self._plan, self._read = None, None
 
     def check(self, section: Section, run: RunFolder, keep: bool) -> None:
         """Says now what could be known now. Without `keep` the data is let go, until `plan`."""
-        for settings in (self.settings, self.twin_settings):
-            if settings.values.seed_everything is True:
-                settings.values.seed_everything = run.seed
         plan = self._prepare(section, run.path)
         if self.kinds and plan.twin is None:
             _log.warning("%s has no twin, so only its network runs. %s", self.name, self._refusal)
@@ -125,11 +151,14 @@ class Planner:
         if len(sizes) == 1 < len(self.study.widths):
             raise OptionError(f"The model has {sizes.pop():,} parameters at each of the widths")
 
-    def _prepare(self, section: Section, folder: Path) -> Plan:
+    def _networks(self) -> tuple[Setup, Setup]:
         full = self.setups.full()
+        return full, self.setups.matched(full) if self.kinds else full
+
+    def _prepare(self, section: Section, folder: Path) -> Plan:
+        (full, like), self._read = self._read or self._networks(), None
         if not self.kinds:
             return Plan(full, full, None)
-        like = self.setups.matched(full)
         try:
             twin = prepare_twin(like, self.settings.values.twin, self.kinds, folder)
         except NoTwinError as reason:

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import logging
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +16,15 @@ from zoo.comparison.contestants import Setup
 from zoo.report.results import Outcome, Picture, Section
 from zoo.tasks.scored import restored
 from zoo.training import files, ranks
+from zoo.training.identity import SOLVER_KEYS
+from zoo.training.run_folder import OtherDataError
 
-VERSION = 2
+_log = logging.getLogger(__name__)
+
+VERSION = 3
+_EARLIER = 2
+"""The format of a release that computed some scores in another way. Its files are still read."""
+_EARLIER_NOTE = "computed by an earlier release"
 
 
 class Progress:
@@ -25,10 +34,52 @@ class Progress:
 
     def __init__(self, folder: Path, section: Section) -> None:
         self.folder, self.section, self.is_finished = folder, section, False
+        self._solver: dict[str, Any] | None = None
+        self._is_earlier = False
         if saved := ranks.from_first(self._read_section):
+            self._is_earlier, self._solver = (
+                saved.pop("version") == _EARLIER,
+                saved.pop("solver", None),
+            )
             self.is_finished = saved.pop("finished")
             pictures = [Picture(**_images(p, base64.b64decode)) for p in saved["pictures"]]
             vars(section).update(saved, pictures=pictures)
+
+    def require_samples(self, samples: set[tuple[int, int]]) -> None:
+        """The earlier format knows nothing of its data but its rows' numbers of samples."""
+        for row in self.section.rows:
+            if (row["train_samples"], row["test_samples"]) not in samples:
+                raise OtherDataError(
+                    f"The data has changed since {self.folder} was begun: it has another number of "
+                    "samples. Undo that, or choose another --out."
+                )
+
+    def take_up(self, twin: Any) -> None:
+        """Forget what another solver has found, and name what an earlier release has.
+
+        Args:
+            twin: The recipe's section of that name, or None if no twin is asked for.
+        """
+        solver = twin and {key: twin[key] for key in SOLVER_KEYS}
+        section, before, self._solver = self.section, self._solver, solver
+        is_stale = before != solver if before else not _could_have_solved(twin, section.rows)
+        if is_stale:
+            _log.info("%s: the solver has changed, so the twin is solved again", section.recipe)
+            ranks.from_first(self._remove, "twin*.outcomes")
+            networks = [row for row in section.rows if "solver" not in row]
+            notes = [note for note in section.notes if _EARLIER_NOTE in note]
+            vars(section).update(
+                vars(Section(section.recipe, section.description, networks, notes))
+            )
+            self.is_finished = False
+        if self._is_earlier and section.rows:
+            warnings.warn(
+                f"{', '.join(row['label'] for row in section.rows)}: {_EARLIER_NOTE}, before the "
+                "corrections that the changelog lists. For today's numbers, choose another --out.",
+                stacklevel=1,
+            )
+        if is_stale:
+            self.save()
 
     def outcomes(self, part: str, setup: Setup) -> list[Outcome]:
         """Those that an earlier process has added, if any."""
@@ -36,11 +87,6 @@ class Progress:
         for row, predictions, counts, curves in ranks.from_first(self._read_part, part):
             tally = restored(task.new_metric(), counts)
             outcomes.append(Outcome(json.loads(row), task, setup.data, predictions, tally, curves))
-        for outcome in outcomes:
-            if (outcome.row["train_samples"], outcome.row["test_samples"]) != setup.samples:
-                raise ValueError(
-                    f"The data has changed since {self.folder} was begun. Choose another --out."
-                )
         return outcomes
 
     def show(self, rows: list[dict[str, Any]]) -> None:
@@ -56,13 +102,21 @@ class Progress:
     def save(self, finished: bool = False) -> None:
         self.section.notes[:] = dict.fromkeys(self.section.notes)  # a restart makes some again
         pictures = [_images(vars(picture), _text) for picture in self.section.pictures]
-        saved = {**vars(self.section), "pictures": pictures, "finished": finished}
+        saved = {
+            **vars(self.section),
+            "pictures": pictures,
+            "finished": finished,
+            "solver": self._solver,
+        }
         ranks.from_first(
             files.replace, self.folder / "section.json", _json({"version": VERSION, **saved})
         )
         if finished and ranks.is_first():
-            for file in self.folder.glob("*.outcomes"):
-                file.unlink()
+            self._remove("*.outcomes")
+
+    def _remove(self, pattern: str) -> None:
+        for file in self.folder.glob(pattern):
+            file.unlink()
 
     def _file(self, part: str) -> Path:
         return self.folder / f"{part}.outcomes"
@@ -70,16 +124,27 @@ class Progress:
     def _read_section(self) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, ValueError):
             saved = json.loads((self.folder / "section.json").read_bytes())
-            if saved.pop("version") == VERSION:
+            if saved["version"] in (_EARLIER, VERSION):
                 return saved
         return None
 
     def _read_part(self, part: str) -> list:
         with suppress(FileNotFoundError, files.DamagedError):
             saved = files.load(self._file(part))
-            if saved["version"] == VERSION:
+            if saved["version"] in (_EARLIER, VERSION):
                 return saved["outcomes"]
         return []
+
+
+def _could_have_solved(twin: Any, rows: list[dict[str, Any]]) -> bool:
+    """The earlier format has not recorded the solver's settings, but its rows tell enough."""
+    return all(
+        row["solver"] in (("cholesky", "cg") if twin.solver == "auto" else (twin.solver,))
+        and (row["solver"] != "cg" or row["residual"] <= twin.tolerance)
+        and row.get("landmarks", 0) in (0, min(twin.landmarks, row["train_samples"]))
+        for row in rows
+        if "solver" in row
+    )
 
 
 def _images(picture: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:

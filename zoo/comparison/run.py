@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from datamodules import DataModule
 from zoo.comparison.experiment import Experiment
 from zoo.comparison.planning import Planner
@@ -20,10 +22,12 @@ from zoo.report.folder import subfolders, write_results
 from zoo.report.results import Failure, Results, Section
 from zoo.report.table import print_table
 from zoo.signals import interruptible
+from zoo.state import kept_generators, kept_process
 from zoo.training import ranks
+from zoo.training.identity import Command, differences
 from zoo.training.launch import launched
 from zoo.training.quiet import quiet_lightning
-from zoo.training.run_folder import RunFolder, claimed
+from zoo.training.run_folder import OtherDataError, RunFolder, in_run_folder
 from zoo.training.tracking.runs import Tracker
 
 _log = logging.getLogger(__name__)
@@ -45,38 +49,55 @@ def run_comparison(
     `argv` is the command line, if there is one. Then further ranks can be started, the table is
     printed, and the results are kept even without `out`.
     """
-    planners, tracker = [], Tracker() if wandb else None
-    for recipe in recipes:
-        try:
-            planners.append(Planner(recipe, study, model, data))
-        except ValueError as error:
-            raise ValueError(f"{recipe.name}: {error}") from error
-    names = subfolders(recipe.name for recipe in recipes)
-    settings = {
-        f"{name}: {key}": value
-        for name, planner in zip(names, planners, strict=True)
-        for key, value in planner.identity().items()
-    }
-    trainers = [vars(s.values.trainer) for p in planners for s in (p.settings, p.twin_settings)]
+    tracker, names = Tracker() if wandb else None, subfolders(recipe.name for recipe in recipes)
     is_kept = out is not None or argv is not None
 
-    with launched(trainers, argv), ExitStack() as stack:
-        if not is_kept:
-            out = Path(ranks.from_first(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
-        run = stack.enter_context(claimed(out, {"recipes": names, **study.chosen(), **settings}))
+    def planned(recipe: Recipe) -> Planner:
+        try:
+            return Planner(recipe.reading(out) if out else recipe, study, model, data)
+        except ValueError as error:
+            raise ValueError(f"{recipe.name}: {error}") from error
+
+    def work(run: RunFolder) -> tuple[Results, Path]:
         _log.info("Run folder: %s", run.path)
+        begun = {name: command.continued(name, run.record, run.path) for name in names}
+        own = {name: planned(old) if old else planners[name] for name, old in begun.items()}
+        for name in filter(begun.get, names):
+            own[name].kept = differences(own[name].request().values, requests[name].values)
         group = Group(tracker, run)
-        results = _run_all(dict(zip(names, planners, strict=True)), run, group, is_kept or wandb)
+        results = _run_all(own, run, group, is_kept or wandb)
         group.log_results(results)
         if not results.failures:
             run.finish()
+        return results, run.path
+
+    with _isolated(recipes), ExitStack() as stack:
+        planners = {name: planned(recipe) for name, recipe in zip(names, recipes, strict=True)}
+        requests = {name: planner.request() for name, planner in planners.items()}
+        command = Command({"recipes": names, **study.chosen()}, requests)
+        settings = [one for p in planners.values() for one in (p.settings, p.twin_settings)]
+        stack.enter_context(launched([vars(one.values.trainer) for one in settings], argv))
+        folder = out
+        if not is_kept:
+            scratch = tempfile.TemporaryDirectory
+            folder = Path(ranks.from_first(lambda: stack.enter_context(scratch())))
+        results, folder = in_run_folder(folder, command, work)
         is_first = ranks.is_first()
     if argv is not None and not is_first:
         raise SystemExit(int(bool(results.failures)))  # the first rank tells the results
     if argv is not None and results.rows:
         print_table(results)
-        print(f"Report: {run.path / 'report.html'}")
+        print(f"Report: {folder / 'report.html'}")
     return results
+
+
+@contextmanager
+def _isolated(recipes: Sequence[Recipe]) -> Iterator[None]:
+    """A recipe without a seed takes a number from the caller's generator, so repeats differ."""
+    is_unseeded = any(str(r.config["seed_everything"]).lower() == "false" for r in recipes)
+    seed = int(torch.randint(2**32, ())) if is_unseeded else None
+    with kept_process(), kept_generators(seed):
+        yield
 
 
 def _run_all(
@@ -89,13 +110,20 @@ def _run_all(
     results = Results([progress.section for progress in progresses])
     ready: list[tuple[str, Planner, Progress]] = []
     for (name, planner), progress in zip(planners.items(), progresses, strict=True):
-        if progress.is_finished:
-            _log.info("%s: finished already", planner.name)
-            continue
         with (
             _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
             _warnings_as_notes(progress.section),
         ):
+            progress.require_samples(planner.read(run.part(name)))
+            ranks.from_first(run.require_data, name, planner.fingerprints)
+            progress.take_up(planner.settings.values.twin if planner.kinds else None)
+            if planner.kept:
+                note = f"This run keeps the settings that it began with, though {planner.kept}."
+                progress.section.notes[:] = dict.fromkeys([*progress.section.notes, note])
+            if progress.is_finished:
+                _log.info("%s: finished already", planner.name)
+                planner.release()
+                continue
             planner.check(progress.section, run.part(name), keep=not ready)
             ready.append((name, planner, progress))
     for name, planner, progress in ready:
@@ -117,11 +145,15 @@ def _failure_kept(results: Results, recipe: str, folder: Path, is_alone: bool) -
             yield
         except OptionError as error:
             raise OptionError(f"{recipe}: {error}") from error
+        except OtherDataError:
+            raise
         except Exception as error:
             ranks.require_shared(error)
             results.failures.append(failure := Failure(recipe, error))
             if not is_alone:  # the others may take hours
                 _log.warning("%s has failed, and the rest go on: %s", recipe, failure.message)
+    except OtherDataError:
+        raise  # the folder is another run's, and stays as it is
     except BaseException as error:
         stop = InterruptedError("It was interrupted. The same command continues.")
         results.failures.append(Failure(recipe, error if isinstance(error, Exception) else stop))

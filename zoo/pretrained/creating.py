@@ -1,6 +1,8 @@
 """`zoo.create_model` and `zoo.from_recipe`."""
 
 import os
+import secrets
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -11,9 +13,10 @@ from zoo.models import registry
 from zoo.pretrained import catalog, tuning
 from zoo.pretrained.loading import load_trained
 from zoo.recipes import load_recipe
+from zoo.state import kept_generators, kept_import_path
 from zoo.tasks.saving.architecture import arguments_of
 from zoo.tasks.task import Task
-from zoo.training.assembly import assemble, seed
+from zoo.training.assembly import assemble
 from zoo.training.schema import Settings
 
 
@@ -53,9 +56,10 @@ def create_model(
 def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, DataModule]:
     """The LightningModule and the LightningDataModule of a recipe, for a Trainer of your own.
 
-    Overrides are sections, as in `model={"width": 64}`, or dotted keys. The recipe's seed is set,
-    and the data is read, since the model's sizes come from it. With `pretrained=SOURCE` the
-    network starts from any source of `zoo.load`, and `freeze_body=True` trains only its ends.
+    Overrides are sections, as in `model={"width": 64}`, or dotted keys. The data is read, since
+    the model's sizes come from it. The weights are drawn from the recipe's seed, and your own
+    generators are left as they were. With `pretrained=SOURCE` the network starts from any source
+    of `zoo.load`, and `freeze_body=True` trains only its ends.
     """
     for key in overrides:
         if key.partition(".")[0] in ("trainer", "twin", "predictors"):
@@ -63,6 +67,9 @@ def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, Data
                 f"{key!r} would have no effect: from_recipe builds only the task and the data. "
                 "Give it to your own Trainer, or to zoo.compare."
             )
-    settings = Settings(tuning.with_source(load_recipe(recipe).overridden(overrides)))
-    seed(settings.values)
-    return assemble(settings.recipe, settings.instantiated())
+    with kept_import_path():
+        settings = Settings(tuning.with_source(load_recipe(recipe).overridden(overrides)))
+        seed = settings.values.seed_everything
+        seed = secrets.randbits(28) if seed is True else seed
+        with nullcontext() if seed is False else kept_generators(seed):
+            return assemble(settings.recipe, settings.instantiated())

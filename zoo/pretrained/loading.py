@@ -12,6 +12,7 @@ from zoo.inference import KernelRegressor, restoring
 from zoo.pretrained import catalog, format
 from zoo.pretrained.sources import locate
 from zoo.pretrained.trained import TrainedModel, with_twin
+from zoo.state import kept_generators
 from zoo.tasks.bare import Bare
 from zoo.tasks.saving import architecture, blueprint, checkpoint
 from zoo.tasks.saving.weights import load_weights, prefix_of
@@ -36,7 +37,8 @@ def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
         raise TypeError(f"model must be an instance, as in model=Net(), and not {model!r}")
     document, weights = read(locate(source))
     try:
-        loaded = _built(document, weights, model)
+        with kept_generators():  # a network draws weights before it takes the saved ones
+            loaded = _built(document, weights, model)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(
             f"Cannot load {source}: its description is not as this continuum-zoo writes it "
@@ -103,14 +105,22 @@ def _built(document: Document, weights: dict[str, Any], model: nn.Module | None)
         task = blueprint.build(document, model)
     if "twin" in document:
         task = with_twin(task, _regressor(document, task.model))
+    if model is not None:
+        _require_same(document["architecture"], model.model if isinstance(model, Task) else model)
     load_weights(task, blueprint.for_loss_of(task, weights))
-    if model is not None and (
-        changes := architecture.differences(document["architecture"], task.model)
-    ):
-        warnings.warn(f"The given model is not the saved one: {'; '.join(changes)}", stacklevel=3)
     trained = TrainedModel._knowing(task, document["data"])
     trained.card = document.get("card", {})
     return trained
+
+
+def _require_same(described: dict[str, Any], network: nn.Module) -> None:
+    """The weights would fit a network with another activation, say, and predict something else."""
+    changes = architecture.differences(described, network)
+    if changes := [change for change in changes if not change.startswith("dropout ")]:
+        raise ValueError(
+            f"The given model is not the saved one: {'; '.join(changes)}. Leave it out. To start "
+            "another network from its weights, use zoo.create_model(source, pretrained=True, ...)."
+        )
 
 
 def _regressor(document: dict[str, Any], network: nn.Module | None) -> KernelRegressor:

@@ -35,6 +35,7 @@ def take_over(
     old_arguments: Mapping[str, Any],
     inputs: End | None,
     outputs: End | None,
+    is_scored: bool = False,
 ) -> set[str]:
     """Give `model` the weights of the state dict `source`, and log each layer that differs.
 
@@ -43,6 +44,7 @@ def take_over(
         old_arguments: The source's, if they are known and are for the same class.
         inputs: With None, the first layer is taken over whole if it fits, and else is new.
         outputs: Likewise for the head.
+        is_scored: It is scored without training, so a layer with new weights is refused.
 
     Returns:
         The layers that must be trained: the head, and a first layer that has changed.
@@ -70,6 +72,10 @@ def take_over(
         if change:
             changes.setdefault(_layer(name), change)
     for layer, change in changes.items():
+        if is_scored and change.startswith(("is new", "is partly")):
+            raise ValueError(
+                f"The layer {layer} {change}. Fine-tune it by `zoo fit`, and score that run."
+            )
         _log.warning("The layer %s %s", layer, change)
     return {*map(_layer, head), *changes}
 

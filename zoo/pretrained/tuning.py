@@ -19,6 +19,7 @@ from zoo.pretrained.ends import Side, input_end, output_end
 from zoo.pretrained.loading import read
 from zoo.pretrained.sources import locate
 from zoo.recipes import Recipe, merged
+from zoo.state import kept_generators
 from zoo.tasks.saving import architecture, blueprint
 from zoo.tasks.saving.weights import prefix_of
 from zoo.tasks.task import Task
@@ -71,18 +72,21 @@ class Source:
         return digest.hexdigest()[:12]
 
 
-def with_source(recipe: Recipe) -> Recipe:
+def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     """The recipe with the architecture and the weights of its key `pretrained`, if it has one.
 
     That architecture replaces a shipped recipe's. What the user has written overrides it.
+    `is_scored` says that it is scored without training, so that it must fit the data as it is.
     """
-    if (name := recipe.config.get("pretrained")) in (None, "null"):
+    name = recipe.config.get("pretrained")
+    if name in (None, "null") or isinstance(recipe, FineTuning):
         return recipe
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"pretrained takes a source of zoo.load, such as a name, not {name!r}")
     source, settings = Source.read(name), recipe.settings
     if source.arguments:
-        cls = type(architecture.build(source.architecture))
+        with kept_generators():
+            cls = type(architecture.build(source.architecture))
         section = {k: v for k, v in source.architecture["arguments"].items() if k not in LINKED}
         written = {} if recipe.folder is None else {"model": settings.get("model")}
         asked, section["class_path"] = replace(recipe, settings=written), cls.__name__
@@ -92,8 +96,10 @@ def with_source(recipe: Recipe) -> Recipe:
     # A twin knows no pretraining, so the network that is matched with it has none either.
     changes = {"twin.network.pretrained": None, "twin.network.freeze_body": False}
     overrides = {**recipe.overrides, "pretrained": source.name, **changes}
-    start = partial(_start_task, source)
-    return FineTuning(recipe.name, settings, overrides, recipe.folder, start, source.digest())
+    known = vars(replace(recipe, settings=settings, overrides=overrides))
+    return FineTuning(
+        **known, start=partial(_start_task, source, is_scored), digest=source.digest()
+    )
 
 
 def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any]) -> nn.Module:
@@ -114,15 +120,24 @@ def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any
 
 
 def _start_task(
-    source: Source, task: Task, arguments: dict[str, Any], data: DataModule, freeze_body: bool
+    source: Source,
+    is_scored: bool,
+    task: Task,
+    arguments: dict[str, Any],
+    data: DataModule,
+    freeze_body: bool,
 ) -> None:
     before = (source.described.get("task") or {}).get("name", "bare")
     if len(tasks := {before, task.saved_as} - {"bare"}) > 1 and tasks != _ONE_ANSWER:
         raise ValueError(f"{source.name} is for {before}, and this data is for {task.saved_as}")
-    _start(source, task.model, Side(arguments, blueprint.describe_data(data)), freeze_body)
+    _start(
+        source, task.model, Side(arguments, blueprint.describe_data(data)), freeze_body, is_scored
+    )
 
 
-def _start(source: Source, model: nn.Module, new: Side, freeze_body: bool) -> None:
+def _start(
+    source: Source, model: nn.Module, new: Side, freeze_body: bool, is_scored: bool = False
+) -> None:
     old = Side(source.arguments, source.described.get("data") or {})
     _log.info("%s starts from %s", type(model).__name__, source.name)
     name, arguments = origin_of(model) or ("", new.sizes)
@@ -137,7 +152,7 @@ def _start(source: Source, model: nn.Module, new: Side, freeze_body: bool) -> No
     weights = _under(prefix_of(model, source.weights), source.weights)
     if (unused := len(source.weights) - len(weights)) > 0:
         _log.warning("%d of the source's tensors lie outside that network, and are unused", unused)
-    trained = transfer.take_over(model, weights, arguments, known, *ends)
+    trained = transfer.take_over(model, weights, arguments, known, *ends, is_scored)
     if source.architecture:
         architecture.build(source.architecture, model)  # it refuses another parameterization
     if is_same_class and "voxels" in arguments:

@@ -22,7 +22,8 @@ def replace(file: Path, content: str | bytes | memoryview, shared: bool = False)
     partial = file.with_name(f".{uuid.uuid4().hex if shared else file.name}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as stream:
+        partial.unlink(missing_ok=True)  # left by a kill, or a link, which opening would follow
+        with partial.open("xb") as stream:
             stream.write(content.encode() if isinstance(content, str) else content)
             stream.flush()
             os.fsync(stream.fileno())

@@ -41,8 +41,8 @@ def launched(trainers: Sequence[Mapping[str, Any]], argv: Sequence[str] | None) 
     `argv` is the command for further ranks to run. Without it they must be there already.
     """
     with ExitStack() as stack:
+        _translate_slurm()
         if ranks.count() == 1:
-            _translate_slurm()
             if not _is_launched() and (count := _devices_asked(trainers)) > 1:
                 stack.enter_context(_other_ranks(count, argv))
             if _is_launched() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -50,8 +50,8 @@ def launched(trainers: Sequence[Mapping[str, Any]], argv: Sequence[str] | None) 
                 (atexit.register if argv is None else stack.callback)(ranks.disconnect)
         if not ranks.is_first():
             stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.WARNING)
-            stack.callback(logging.disable, logging.NOTSET)
         try:
             yield
         except Exception as error:

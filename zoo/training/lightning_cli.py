@@ -2,8 +2,8 @@
 
 import json
 import logging
-import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,33 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from zoo.recipes import Recipe, dotted
 from zoo.training import files, ranks
 from zoo.training.assembly import assemble, seed
+from zoo.training.fingerprint import fingerprint
 from zoo.training.fitting import fit
-from zoo.training.identity import binding, identity
+from zoo.training.identity import Command, Request
 from zoo.training.launch import launched
-from zoo.training.run_folder import RunFolder, claimed, differences
-from zoo.training.schema import add_recipe_arguments, as_plain, brief, require_known_keys
+from zoo.training.migration import with_old_defaults
+from zoo.training.provenance import KeepsFingerprint, require_same_data
+from zoo.training.run_folder import RunFolder, in_run_folder
+from zoo.training.schema import (
+    add_recipe_arguments,
+    as_plain,
+    brief,
+    class_of,
+    migrated,
+    require_known_keys,
+)
 from zoo.training.tracking.runs import Run, Tracker
 from zoo.training.tracking.training import followed
 from zoo.training.trainer import build_trainer
+from zoo.training.trust import require_harmless
 
 _log = logging.getLogger(__name__)
 
 _STAGE_KEYS = ("weights_only", "verbose")
 _EPILOG = (
-    "--out DIR names the run's folder. By default it is one under runs/. --wandb logs to wandb."
+    "--out DIR names the run's folder. By default it is one under runs/. --wandb logs to wandb. "
+    "--other_data takes data that differs from the checkpoint's. --trust_code lets a run folder "
+    "run the code that it holds or names."
 )
 
 
@@ -36,8 +49,9 @@ class RecipeCLI(LightningCLI):
     `recipe` already holds the user's settings. `flags` are the ones that are LightningCLI's.
     """
 
-    def __init__(self, stage: str, recipe: Recipe, flags: Sequence[str]) -> None:
-        self.stage, self.recipe = stage, recipe
+    def __init__(self, stage: str, recipe: Recipe, flags: Sequence[str] = ()) -> None:
+        self.stage, self.flags = stage, flags
+        self.recipe = recipe = migrated(recipe)
         config = {k: value for k, value in recipe.config.items() if k not in _STAGE_KEYS}
         self.keys = [key for key, _ in dotted(config)]
         # YAML reads a date, as in a file's name, into an object.
@@ -57,6 +71,7 @@ class RecipeCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         require_known_keys(self._parser(self.stage), self.keys)
+        require_harmless(self.recipe, self._parser(self.stage))
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:
@@ -74,55 +89,94 @@ class RecipeCLI(LightningCLI):
     def _run_subcommand(self, subcommand: str) -> None:
         """Likewise."""
 
-    def run(self, out: Path | None, argv: Sequence[str], wandb: bool = False) -> None:
+    def resolved(self) -> dict[str, Any]:
+        """Every value, as a recipe that repeats the run."""
+        self.config[self.stage].weights_only = True
+        return as_plain(self._parser(self.stage), self.config[self.stage])
+
+    def run(
+        self, out: Path | None, argv: Sequence[str], wandb: bool = False, other_data: bool = False
+    ) -> None:
         """`argv` is the whole command, for further ranks to run."""
-        tracker = Tracker() if wandb else None
-        values, parser = self.config[self.stage], self._parser(self.stage)
-        values.weights_only = True
+        tracker, values = Tracker() if wandb else None, self.config[self.stage]
         if values.get("lr_scheduler") and not values.get("optimizer"):
             raise ValueError("--lr_scheduler needs --optimizer. Or set --task.schedule.")
-        settings = {"command": self.stage, **identity(self.recipe, as_plain(parser, values))}
+        has_weights = values.ckpt_path or values.pretrained or "--ckpt_path=null" in self.flags
+        if self.stage != "fit" and not has_weights:
+            raise ValueError(
+                f"`zoo {self.stage}` needs trained weights: name a run's folder, or pass "
+                "--ckpt_path FILE. To score the network as it is built, pass --ckpt_path null."
+            )
         runs = Path(values.trainer.default_root_dir or "runs")
-        with launched([vars(values.trainer)], argv), claimed(out, settings, runs) as run:
-            _log.info("Run folder: %s", run.path)
-            if values.seed_everything is True:
-                values.seed_everything = run.seed
-            config, name = as_plain(parser, values), self.recipe.name
-            shown = config | {"recipe": name, "predictor": "network"}
-            job_type = "network" if self.stage == "fit" else self.stage
-            with Run(tracker, run.id, f"{name} {run.path.name}", job_type, shown) as tracked:
-                self._run_in(run, config, tracked)
-            run.finish()
+        with launched([vars(values.trainer)], argv):
+            cli = self
+            if ranks.from_first(_is_of_format_1, values.ckpt_path):  # so it was split as then
+                cli = RecipeCLI(self.stage, with_old_defaults(self.recipe, class_of), self.flags)
+            command = Command({"command": self.stage}, {"": cli._request()})
 
-    def _run_in(self, run: RunFolder, config: dict[str, Any], tracked: Run) -> None:
-        seed(self.config[self.stage])
+            def work(run: RunFolder) -> None:
+                recipe = command.continued("", run.record, run.path)
+                own = cli if recipe is None else RecipeCLI(self.stage, recipe)
+                own._run_in(run, tracker, other_data)
+
+            in_run_folder(out, command, work, runs)
+
+    def _request(self) -> Request:
+        keys = [flag.removeprefix("--").partition("=")[0] for flag in self.flags]
+        resolve = partial(_resolved, self.stage)
+        return Request(self.recipe, self.resolved(), resolve, flags=keys)
+
+    def _run_in(self, run: RunFolder, tracker: Tracker | None, other_data: bool) -> None:
+        settings = self.config[self.stage] = self.config[self.stage].clone()
+        asked, settings.weights_only = settings.seed_everything, True
+        settings.seed_everything = run.seed if asked is True else asked
+        config = self.resolved()
+        seed(settings)
         self.config_init = self.parser.instantiate(self.config)
+        settings.seed_everything = asked  # for another folder, should this one's data differ
         values = self.config_init[self.stage]
         task, data = self.model, self.datamodule = ranks.in_turn(
             lambda: assemble(self.recipe, values)
         )
+        found = ranks.from_first(fingerprint, data, config["data"])
         if values.ckpt_path and Path(values.ckpt_path).is_file():
-            ranks.from_first(self._warn_of_changes, Path(values.ckpt_path), config)
-        if self.stage == "fit":
-            self._add_configure_optimizers_method_to_model(self.stage)
-            with followed(tracked, data, run.path) as watchers:
-                fit(task, data, values, config, run, watchers=watchers)
-            return
-        if values.ckpt_path is None and not values.pretrained:
-            warnings.warn("Without --ckpt_path, the weights are untrained", stacklevel=1)
-        run.save_config(config)
-        trainer = build_trainer(vars(values.trainer), run.path, log="scores.csv")
-        getattr(trainer, self.stage)(**self._prepare_subcommand_kwargs(self.stage))
-        tracked.summarise(trainer.callback_metrics)
+            file = Path(values.ckpt_path)
+            ranks.from_first(
+                lambda: require_same_data(
+                    file, files.load(file), config, found, self.stage, other_data
+                )
+            )
+        ranks.from_first(run.require_data, "", {"network": found})
 
-    def _warn_of_changes(self, checkpoint: Path, config: dict[str, Any]) -> None:
-        """Lightning would put its old learning rate back, or score on another split, unsaid."""
-        is_fit = self.stage == "fit"
-        sections = ("model", "data", "task", "trainer", "optimizer")[: None if is_fit else 2]
-        before, now = (
-            binding({name: recipe.get(name) for name in sections})
-            for recipe in (files.load(checkpoint).get("recipe", config), config)
-        )
-        if changes := differences(before, now):
-            kept = " The optimiser keeps the checkpoint's settings." * is_fit
-            warnings.warn(f"Since {checkpoint} was saved: {changes}.{kept}", stacklevel=1)
+        _log.info("Run folder: %s", run.path)
+        shown = config | {"recipe": self.recipe.name, "predictor": "network"}
+        job_type = "network" if self.stage == "fit" else self.stage
+        with Run(
+            tracker, run.id, f"{self.recipe.name} {run.path.name}", job_type, shown
+        ) as tracked:
+            if self.stage == "fit":
+                self._add_configure_optimizers_method_to_model(self.stage)
+                with followed(tracked, data, run.path) as watchers:
+                    fit(
+                        task,
+                        data,
+                        values,
+                        config,
+                        run,
+                        watchers=[*watchers, KeepsFingerprint(found)],
+                    )
+            else:
+                run.save_config(config)
+                trainer = build_trainer(vars(values.trainer), run.path, log="scores.csv")
+                getattr(trainer, self.stage)(**self._prepare_subcommand_kwargs(self.stage))
+                tracked.summarise(trainer.callback_metrics)
+        run.finish()
+
+
+def _resolved(stage: str, recipe: Recipe) -> dict[str, Any]:
+    return RecipeCLI(stage, recipe).resolved()
+
+
+def _is_of_format_1(checkpoint: str | None) -> bool:
+    is_file = checkpoint and Path(checkpoint).is_file()
+    return bool(is_file) and files.load(Path(str(checkpoint))).get("zoo_version") == 1

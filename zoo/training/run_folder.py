@@ -9,24 +9,33 @@ import shutil
 import sys
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
+from zoo.recipes import read_settings
 from zoo.training import files, ranks
+from zoo.training.fingerprint import Fingerprint, changes
+from zoo.training.identity import Command, OtherRunError, differences, seed_of
 
-VERSION = 1
+T = TypeVar("T")
+
+VERSION = 2
 _PACKAGES = (
     *("continuum-zoo", "torch", "pytorch-lightning", "torchmetrics", "torch-geometric"),
     *("numpy", "scipy", "numba", "jsonargparse"),
 )
 _WORK = ("*.ckpt", "grams", "results.json", "report.html", "section.json", "scores.csv")
 _OWN_FILES = (*_WORK, "config.yaml", "metrics.csv", "checkpoints")
+
+
+class OtherDataError(OtherRunError):
+    """The settings are the folder's, but the data is not."""
 
 
 class RunFolder:
@@ -42,7 +51,7 @@ class RunFolder:
     @property
     def seed(self) -> int:
         """For a recipe that asks for a random one."""
-        return int(self.id[:7], 16)
+        return seed_of(self.id)
 
     def part(self, name: str) -> "RunFolder":
         """A subfolder, with a lasting id of its own."""
@@ -52,6 +61,20 @@ class RunFolder:
     def save_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
         ranks.from_first(files.replace, self.path / "config.yaml", text)
+
+    def require_data(self, name: str, found: Mapping[str, Fingerprint]) -> None:
+        """Record the data of the recipe in the subfolder `name`, or hold it against the record."""
+        known = self.record["data"]
+        for part, now in found.items():
+            if part in known.get(name, {}) and (change := changes(known[name][part], now)):
+                if self.part(name).holds_work:
+                    raise OtherDataError(
+                        f"The data has changed since {self.path / name} was begun: {change}. "
+                        "Undo that, or choose another --out."
+                    )
+                del known[name][part]
+        known[name] = {**found, **known.get(name, {})}
+        self._write()
 
     def finish(self) -> None:
         """From now on only `--out` leads to this folder."""
@@ -66,25 +89,42 @@ class RunFolder:
         return any(any(self.path.rglob(pattern)) for pattern in _WORK)
 
 
+def in_run_folder(
+    out: Path | None, command: Command, work: Callable[[RunFolder], T], runs: Path = Path("runs")
+) -> T:
+    """Do the work in `out`; or else in the newest unfinished run of this command; or in a new one.
+
+    `work` must call `RunFolder.require_data` before it writes. A run on other data is passed over.
+    """
+    passed: list[Path] = []
+    while True:
+        with _claimed(out, command, runs, passed) as run:
+            try:
+                return work(run)
+            except OtherDataError:
+                if out is not None:
+                    raise
+                passed.append(run.path)
+
+
 @contextmanager
-def claimed(
-    out: Path | None, settings: Mapping[str, Any], runs: Path = Path("runs")
+def _claimed(
+    out: Path | None, command: Command, runs: Path, passed: list[Path]
 ) -> Iterator[RunFolder]:
-    """`out`; or else the newest unfinished run in `runs` with these settings; or a new folder."""
     with ExitStack() as lock:
 
         def claim() -> RunFolder:
             if out is not None:
-                return _claim(out.expanduser(), settings, lock)
-            for path in _unfinished(runs, settings):
+                return _claim(out.expanduser(), command, lock)
+            for path in _unfinished(runs, command, passed):
                 with suppress(BlockingIOError):
-                    return _claim(path, settings, lock)
+                    return _claim(path, command, lock)
             try:
                 path = _make_unused(runs / datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
             except OSError as error:
                 raise _unwritable(runs, error) from None
             lock.callback(_remove_if_unused, path)
-            return _claim(path, settings, lock)
+            return _claim(path, command, lock)
 
         yield ranks.from_first(claim)
 
@@ -105,22 +145,11 @@ def _remove_if_unused(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Empty if there are none."""
-    changed = [key for key in {**before, **now} if _text(before, key) != _text(now, key)]
-    named = [f"{key} was {_text(before, key)} and is {_text(now, key)}" for key in changed[:5]]
-    return "; ".join(named) + (f"; and {len(changed) - 5} more" if changed[5:] else "")
-
-
 def packages() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
 
 
-def _text(settings: Mapping[str, Any], key: str) -> str:
-    return json.dumps(settings.get(key), sort_keys=True, ensure_ascii=False)
-
-
-def _claim(path: Path, settings: Mapping[str, Any], lock: ExitStack) -> RunFolder:
+def _claim(path: Path, command: Command, lock: ExitStack) -> RunFolder:
     try:
         path.mkdir(parents=True, exist_ok=True)
         _lock(path, lock)
@@ -129,21 +158,38 @@ def _claim(path: Path, settings: Mapping[str, Any], lock: ExitStack) -> RunFolde
     except OSError as error:
         raise _unwritable(path, error) from None
 
+    _require_own_subfolders(path, ["checkpoints", "paper", *filter(None, command.requests)])
     taken = f"{path} holds another run's results"
     if (path / "run.json").exists():
-        run = RunFolder(path, _read(path))
-        if not (changes := differences(run.record["settings"], settings)):
-            if changes := differences(run.record["packages"], packages()):
-                warnings.warn(f"Packages have changed since the run began: {changes}", stacklevel=1)
+        run = RunFolder(path, read_record(path))
+        try:
+            run.record |= command.adopt(run.record, path, is_named=True)
+        except OtherRunError as error:
+            if run.holds_work:
+                mend = "Undo that, or choose another --out."
+                raise OtherRunError(f"{taken}: {error}. {mend}") from None
+        else:
+            if change := differences(run.record["packages"], packages()):
+                warnings.warn(f"Packages have changed since the run began: {change}", stacklevel=1)
             return run
-        if run.holds_work:
-            raise FileExistsError(f"{taken}: {changes}. Undo that, or choose another --out.")
     elif found := [file.name for pattern in _OWN_FILES for file in path.glob(pattern)]:
-        raise FileExistsError(f"{taken}, such as {found[0]}. Choose another --out.")
+        raise OtherRunError(f"{taken}, such as {found[0]}. Choose another --out.")
     record = {"version": VERSION, "id": uuid.uuid4().hex[:12], "finished": False}
-    run = RunFolder(path, record | {"packages": packages(), "settings": settings})
+    run = RunFolder(path, record | {"packages": packages(), **command.record(), "data": {}})
     run._write()
     return run
+
+
+def _require_own_subfolders(path: Path, names: list[str]) -> None:
+    """A file's link is replaced when it is written. A folder's would lead the writing elsewhere."""
+    for name in names:
+        inner = (Path(top, sub) for top, subs, _ in os.walk(path / name) for sub in subs)
+        for folder in itertools.chain([path / name], inner):
+            if folder.is_symlink() and not folder.resolve().is_relative_to(path.resolve()):
+                raise ValueError(
+                    f"{folder} is a link to {folder.resolve()}, where the run would overwrite "
+                    "files. Put a real folder in its place."
+                )
 
 
 def _lock(path: Path, held: ExitStack) -> None:
@@ -152,7 +198,10 @@ def _lock(path: Path, held: ExitStack) -> None:
         return
     import fcntl
 
-    held.callback(os.close, descriptor := os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666))
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    if (path / ".lock").is_symlink():
+        (path / ".lock").unlink()
+    held.callback(os.close, descriptor := os.open(path / ".lock", flags, 0o666))
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
@@ -161,28 +210,42 @@ def _lock(path: Path, held: ExitStack) -> None:
         pass  # some clusters' file systems have no locks
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
+    """A folder's `run.json`, in today's format. `Command.adopt` migrates the settings within."""
     file = path / "run.json"
     try:
         record = json.loads(file.read_bytes())
-        is_newer = record["version"] > VERSION
-        if not is_newer:
-            record["id"], record["finished"], dict(record["settings"]), dict(record["packages"])
-    except (ValueError, KeyError, TypeError):
+        if record["version"] == 1:
+            record |= {"version": VERSION, "origins": _origins_of_format_1(path), "data": {}}
+        if record["version"] == VERSION:
+            seed_of(record["id"]), record["finished"]
+            for name in ("settings", "packages", "origins", "data"):
+                record[name].items()
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{file} is damaged, or is not ours. Choose another --out.") from None
-    if is_newer:
+    if record["version"] != VERSION:
         raise ValueError(f"{file} has format {record['version']}: upgrade continuum-zoo")
     return record
 
 
-def _unfinished(runs: Path, settings: Mapping[str, Any]) -> Iterator[Path]:
+def _origins_of_format_1(path: Path) -> dict[str, Any]:
+    """A comparison has its recipes' names among its settings. `zoo fit` has only a description."""
+    config = path / "config.yaml"
+    return (
+        {"": {"description": read_settings(config).get("description")}} if config.exists() else {}
+    )
+
+
+def _unfinished(runs: Path, command: Command, passed: list[Path]) -> Iterator[Path]:
     for file in sorted(runs.glob("*/run.json"), reverse=True):
         try:
-            record = _read(file.parent)
+            if (record := read_record(file.parent))["finished"] or file.parent in passed:
+                continue
+            with warnings.catch_warnings(action="ignore"):  # they come when it is claimed
+                command.adopt(record, file.parent, is_named=False)
         except (OSError, ValueError):
             continue
-        if not record["finished"] and not differences(record["settings"], settings):
-            yield file.parent
+        yield file.parent
 
 
 def _unwritable(path: Path, error: OSError) -> OSError:

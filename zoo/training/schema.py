@@ -1,15 +1,12 @@
 """The keys that a recipe takes, as a parser that checks and converts their values."""
 
 import difflib
-import importlib
 import inspect
 import pydoc
 import re
-import sys
 import textwrap
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import yaml
@@ -25,6 +22,8 @@ from zoo.errors import suggest
 from zoo.recipes import VERSION, Recipe, dotted
 from zoo.tasks.task import Task
 from zoo.training.linking import LINKED, TASK_LINKED
+from zoo.training.migration import is_outdated, with_old_defaults
+from zoo.training.trust import imported, require_harmless
 from zoo.training.twin_options import Twin
 
 Predictor = Literal["network", "ntk", "nngp"]
@@ -64,13 +63,20 @@ def class_of(recipe: Recipe, section: str) -> Any:
             f"{section} takes a class's name, such as 'my_file.MyClass', not the object itself"
         )
     ours = {key.lower(): getattr(home, key) for key in home.__all__ if key[0].isupper()}
-    found = _imported(name, recipe) if "." in name else ours.get(name.lower().replace("-", ""))
+    found = imported(name, recipe) if "." in name else ours.get(name.lower().replace("-", ""))
     if found is None:
         hint = suggest(name, [value.__name__ for value in ours.values()])
         raise ValueError(f"There is no {section} {name!r}. {hint} Name your own as module.Class.")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ValueError(f"{section}.class_path must name a subclass of {base.__name__}: {name!r}")
     return found
+
+
+def migrated(recipe: Recipe) -> Recipe:
+    """The recipe in today's format. One that a run has saved keeps the defaults of its time."""
+    if is_outdated(recipe.config):
+        recipe = with_old_defaults(recipe, class_of)
+    return recipe.overridden({"version": VERSION})
 
 
 def add_recipe_arguments(parser: LightningArgumentParser, recipe: Recipe) -> None:
@@ -124,7 +130,8 @@ class Settings:
     """A recipe whose keys and values have been checked."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, config = recipe, recipe.config
+        self.recipe = recipe = migrated(recipe)
+        config = recipe.config
         self.parser = LightningArgumentParser(exit_on_error=False)
         self.parser.add_argument("--seed_everything", type=int | bool)
         add_recipe_arguments(self.parser, recipe)
@@ -135,6 +142,7 @@ class Settings:
             ):  # `zoo fit` saves them
                 config.pop(key, None)
         require_known_keys(self.parser, [key for key, _ in dotted(config)])
+        require_harmless(recipe, self.parser)
         try:
             self.values = self.parser.parse_object(config)
         except ArgumentError as error:
@@ -184,16 +192,3 @@ def _mistyped_argument(config: dict[str, Any]) -> str:
             hint = suggest(f"{owner}.{name}", [f"{owner}.{known}" for known in arguments])
             return f"{cls.__name__} has no argument {name!r}. {hint}"
     return ""
-
-
-def _imported(name: str, recipe: Recipe) -> Any:
-    # A console script, unlike `python train.py`, does not look in the current folder.
-    folders = {str(folder) for folder in (recipe.folder, Path.cwd()) if folder}
-    sys.path += sorted(folders.difference(sys.path))
-    module, _, attribute = name.rpartition(".")
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(
-            f"Cannot import {name!r}: {error}. Put its file beside the recipe, or install it."
-        ) from None

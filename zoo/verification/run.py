@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
-import torch
 
 from zoo.report.page import write_page
 from zoo.report.pictures import picture_of
 from zoo.report.pictures.canvas import STYLE
 from zoo.report.results import Picture
+from zoo.state import kept_generators
 from zoo.verification import CHECKS
 from zoo.verification.findings import COLUMNS, Evidence, Finding
 
@@ -32,8 +32,7 @@ class Verdict(NamedTuple):
 def gather(name: str, seed: int) -> Evidence:
     """A check draws the same numbers whichever others run."""
     check = getattr(import_module(f"zoo.verification.{CHECKS[name][0]}"), name)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with kept_generators(seed):
         return check()
 
 

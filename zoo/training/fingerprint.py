@@ -1,0 +1,171 @@
+"""What a run has read: the content of its files, and which samples went into which split.
+
+Files are hashed. Samples are summed instead, since the last bits of standardised or generated
+values depend on the processor, and a run must be able to move to another.
+"""
+
+import cmath
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from datamodules import DataModule
+from zoo.state import kept_generators
+from zoo.training import files
+
+Fingerprint = dict[str, Any]
+
+_PROBED, _PROBE_TOLERANCE = 8, 1e-4
+"""Samples of each split that show how known files were split, and their relative tolerance."""
+_CHUNK, _BLOCK = 64, 2**16
+_REMEMBERED_BYTES = 2**26
+_SETTLED_SECONDS = 2
+"""A file that has changed more recently could change again within one tick of its clock."""
+
+
+def fingerprint(data: DataModule, arguments: Mapping[str, Any]) -> Fingerprint:
+    """Identify the data, wherever it lies. `arguments` are its recipe's, which may name files.
+
+    A class that does not list its `sources` has every sample read once. So has a subclass of ours
+    that only inherits the list, since it may read more.
+    """
+    splits, cls = data.splits, type(data)
+    sources = data.sources()
+    is_listed = sources is not None and (
+        cls.__module__.startswith("datamodules.") or "sources" in vars(cls)
+    )
+    sources = list(sources or ())
+    if not is_listed:
+        sources += [path for value in arguments.values() for path in named_files(value, data.root)]
+    parts = {"train": splits.train, "val": splits.val, **splits.tests}
+    with kept_generators(0):  # a transform may be random
+        sums = {name: _summed(data, samples, is_listed) for name, samples in parts.items()}
+    return {
+        "files": _digest(sources),
+        "is_listed": is_listed,
+        "is_generated": is_listed and not sources,
+        "classes": list(splits.description.class_names),
+        "splits": sums,
+    }
+
+
+def changes(before: Fingerprint, now: Fingerprint, splits: Sequence[str] | None = None) -> str:
+    """What differs, in the files or in these splits or all. It is empty if nothing does."""
+    names = [name for name in splits or now["splits"] if name in before["splits"]]
+    pairs = {name: (before["splits"][name], now["splits"][name]) for name in names}
+    for name, (old, new) in pairs.items():
+        if old["samples"] != new["samples"]:
+            return f"its {name} split had {old['samples']:,} samples and has {new['samples']:,}"
+    if before["classes"] != now["classes"]:
+        return "it has other classes"
+    if before["is_listed"] != now["is_listed"]:
+        return "its class has changed"
+    if before["files"] != now["files"]:
+        return "its files have another content"
+    for name, (old, new) in pairs.items():
+        for tensor in old["sums"].keys() & new["sums"].keys():
+            *was, tolerance = old["sums"][tensor]
+            if math.dist(was, new["sums"][tensor][:2]) > tolerance:
+                return f"its {name} split has other samples"
+    return ""
+
+
+def named_files(value: Any, root: Path) -> list[Path]:
+    """The files that a setting names, as they are or under the data's root."""
+    if isinstance(value, list | tuple):
+        return [path for item in value for path in named_files(item, root)]
+    places = [Path(value).expanduser(), root / value] if isinstance(value, str | Path) else []
+    return list(filter(os.path.isfile, places))[:1]
+
+
+def start_digest(file: Path) -> str:
+    """Of a file's size and its first 16 MiB, which is all that format 1 knew of its data."""
+    with file.open("rb") as stream:
+        content = stream.read(2**24) + str(file.stat().st_size).encode()
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _digest(sources: Sequence[Path | str]) -> str:
+    """Of the texts and the files' whole contents. That of large files is remembered."""
+    stats = {path: path.stat() for path in sources if isinstance(path, Path)}
+    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats.values()]
+    key = _hashed([list(map(str, sources)), stamps])
+    memo = platformdirs.user_cache_path("continuum-zoo") / "digests" / key
+    is_large = sum(stat.st_size for stat in stats.values()) > _REMEMBERED_BYTES
+    if is_large and memo.is_file():
+        return memo.read_text()
+    is_settled = all(time.time() - stat.st_ctime > _SETTLED_SECONDS for stat in stats.values())
+    with ThreadPoolExecutor() as pool:
+        contents: dict[Any, str] = dict(zip(stats, pool.map(_content, stats), strict=True))
+    digest = _hashed([contents.get(source, source) for source in sources])
+    if is_large and is_settled:
+        with suppress(OSError):  # it only saves time
+            files.replace(memo, digest, shared=True)
+    return digest
+
+
+def _content(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _hashed(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _summed(data: DataModule, samples: Any, is_probe: bool) -> dict[str, Any]:
+    """For each tensor of a batch: sum_k v_k exp(i a_k) over its values v_k, and a tolerance.
+
+    The phases a_k are all different, so a change of any one value or of the order moves the sum.
+    Rounding errors e_k add up to about sqrt(sum_k e_k^2), which gives the tolerance.
+    """
+    count = len(samples or ())
+    rows = range(0, count, -(-count // _PROBED) if is_probe and count else 1)
+    sums: dict[str, complex] = {}
+    squares: dict[str, float] = {}
+    for start in range(0, len(rows), _CHUNK):
+        for name, tensor in _tensors(_batch(data, samples, list(rows[start : start + _CHUNK]))):
+            tolerance = 1e-12
+            if tensor.is_floating_point():
+                rounding = max(16 * torch.finfo(tensor.dtype).eps, tolerance)
+                tolerance = _PROBE_TOLERANCE if is_probe else rounding
+            for block in tensor.detach().cpu().flatten().split(_BLOCK):
+                values = block.double().nan_to_num(math.e, math.pi, -math.pi)
+                own = complex(*(_phases()[:, : len(values)] @ values).tolist())
+                sums[name] = sums.get(name, 0) * cmath.exp(1j) + own
+                squares[name] = squares.get(name, 0) + tolerance**2 * float(values @ values)
+    found = {name: [z.real, z.imag, math.sqrt(squares[name])] for name, z in sums.items()}
+    return {"samples": count, "sums": found}
+
+
+def _batch(data: DataModule, samples: Any, rows: list[int]) -> Any:
+    fetch = getattr(samples, "__getitems__", None)
+    return data.collate(fetch(rows) if fetch else [samples[row] for row in rows])
+
+
+def _tensors(batch: Any) -> Iterator[tuple[str, Tensor]]:
+    """Of a PyG batch only its own: the neighbour lists within it are the model's."""
+    is_graph = hasattr(batch, "to_dict")
+    for path, leaf in tree_flatten_with_path(batch.to_dict() if is_graph else batch)[0]:
+        if isinstance(leaf, Tensor) and not (is_graph and len(path) > 1):
+            leaf = leaf.to_dense()
+            yield keystr(path), torch.view_as_real(leaf) if leaf.is_complex() else leaf
+
+
+@cache
+def _phases() -> Tensor:
+    turns = torch.arange(_BLOCK, dtype=torch.float64).square() * math.sqrt(2) % 1
+    return torch.stack([(2 * math.pi * turns).cos(), (2 * math.pi * turns).sin()])

@@ -1,0 +1,57 @@
+"""Gives a run of format 1 the defaults that it began with.
+
+Format 1 had no keys for what these values choose. A recipe that a person has written is not
+migrated, whatever its `version`: it gets today's defaults.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from jsonargparse import ArgumentParser
+
+import datamodules
+from datamodules.points.segmentation import SegmentationDataModule
+from zoo import tasks
+from zoo.recipes import Recipe, dotted
+from zoo.training.twin_options import Twin
+
+R = TypeVar("R", bound=Recipe)
+
+_OLD_DEFAULTS: dict[str, dict[type, dict[str, Any]]] = {
+    "data": {
+        datamodules.DataModule: {"split": "random"},
+        datamodules.Table: {"screen": False},
+        datamodules.Tensors: {"as_is": True},
+        datamodules.FunctionPairs: {"reader_version": 1},
+        datamodules.LabelledScans: {"convert_units": False},
+        datamodules.CloudFolder: {"convert_units": False, "seed_by_name": True},
+        datamodules.ModelNet: {"seed_by_name": True},
+    },
+    "task": {tasks.Segmentation: {"mean_over": "all"}},
+    "twin": {Twin: {"fit_intercept": False}},
+}
+CHANGED_DEFAULTS = {"task.schedule_interval"}
+"""Keys that format 1 has saved with another default."""
+
+
+def is_outdated(config: Mapping[str, Any]) -> bool:
+    """Whether a run of format 1 has saved it. Only a saved config spells out all of the Trainer."""
+    trainer = config.get("trainer")
+    return config.get("version") == 1 and isinstance(trainer, dict) and "barebones" in trainer
+
+
+def with_old_defaults(recipe: R, class_of: Callable[[Recipe, str], Any]) -> R:
+    """The recipe with the values of format 1, for the keys that the user has not written."""
+    changes: dict[str, Any] = {}
+    classes = {"data": class_of(recipe, "data"), "task": class_of(recipe, "task"), "twin": Twin}
+    is_segmentation = issubclass(classes["data"] or object, SegmentationDataModule)
+    if is_segmentation and not recipe.config["task"].get("class_path"):
+        classes["task"] = tasks.Segmentation  # a task takes its own keys only once it is named
+        changes["task.class_path"] = "Segmentation"
+    for section, cls in classes.items():
+        for base, values in _OLD_DEFAULTS[section].items():
+            if cls and issubclass(cls, base):
+                taken = ArgumentParser().add_class_arguments(cls, section, fail_untyped=False)
+                free = set(taken).difference(recipe.written())
+                changes |= {k: v for k, v in dotted({section: values}) if k in free}
+    return recipe.overridden(changes)

@@ -1,0 +1,92 @@
+"""What a checkpoint was trained on, held against the data that a command gives it."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from zoo.recipes import run_folders_of
+from zoo.training.fingerprint import Fingerprint, changes, start_digest
+from zoo.training.identity import binding, differences, is_location
+from zoo.training.run_folder import read_record
+
+_KEY = "data_fingerprint"
+_SPLIT_KEYS = {"data.seed", "data.split", "data.test_fraction", "data.group", "data.groups"}
+_VALIDATION_KEYS = {"data.val_fraction", "data.val_sequences"}
+_LIMITS = {"data.batch_size", "data.max_train_samples", "data.max_test_samples"}
+
+
+class KeepsFingerprint(Callback):
+    """Puts the data's fingerprint into every checkpoint."""
+
+    def __init__(self, fingerprint: Fingerprint | None) -> None:
+        self.fingerprint = fingerprint
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[_KEY] = self.fingerprint
+
+
+def require_same_data(
+    file: Path,
+    checkpoint: Mapping[str, Any],
+    config: Mapping[str, Any],
+    now: Fingerprint,
+    stage: str,
+    is_meant: bool,
+) -> None:
+    """Refuse data that has changed unasked, or is split anew: its training samples would be scored.
+
+    Other changes are the user's choice, and get a warning. `is_meant` makes that of them all.
+    """
+    is_fit = stage == "fit"
+    sections = ("model", "data", "task", "trainer", "optimizer")[: None if is_fit else 2]
+    old, new = (
+        binding({name: recipe.get(name) for name in sections})
+        for recipe in (checkpoint.get("recipe") or config, config)
+    )
+    # A key that only one side has is an argument of another class or release.
+    changed = {key for key in old if key in new and old[key] != new[key]}
+    is_moved = any(is_location(key, new[key], new.get("data.root")) for key in changed)
+    is_split_anew = changed & (_SPLIT_KEYS | (set() if stage == "test" else _VALIDATION_KEYS))
+    is_chosen = is_moved or "data.class_path" in changed
+
+    if before := checkpoint.get(_KEY):
+        scored = [n for n in now["splits"] if is_fit or (n == "val") == (stage == "validate")]
+        found = changes(before, now, [name for name in scored if name != "train"])
+        is_same_source = before["files"] == now["files"]
+    else:
+        found = _changed_start(file, old, new)
+        is_same_source = not (found or is_chosen)
+    fault = ""
+    if is_same_source and is_split_anew and not now["is_generated"] and (found or not before):
+        fault = differences(*({key: side[key] for key in is_split_anew} for side in (old, new)))
+    elif found and not is_chosen:
+        others = {key for key in changed if key.startswith("data.")} - {"data.batch_size"}
+        is_explained = others - (set() if is_same_source else _LIMITS | is_split_anew)
+        fault = "" if is_explained and (is_same_source or not now["is_listed"]) else found
+    if fault and not is_meant:
+        raise ValueError(
+            f"The data is not what {file} was trained with: {fault}. Its training samples may now "
+            "be scored. Undo that, or pass --other_data if you mean it."
+        )
+    said = differences(*({key: side[key] for key in sorted(changed)} for side in (old, new)))
+    said = "; ".join(filter(None, [said, found and f"the data differs, as {found}"]))
+    if said:
+        kept = " The optimiser keeps the checkpoint's settings." if is_fit else ""
+        warnings.warn(f"Since {file} was saved: {said}.{kept}", stacklevel=1)
+
+
+def _changed_start(file: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """A checkpoint of format 1 has no fingerprint, but its run knows how each named file began."""
+    for folder in run_folders_of(file):
+        settings = read_record(folder)["settings"] if (folder / "run.json").is_file() else {}
+        for key, path in old.items():
+            known = {v for k, v in settings.items() if k.endswith(f"the content of {path}")}
+            given = Path(str(new.get(key)))
+            if known and given.is_file() and start_digest(given) not in known:
+                return "its files have another content"
+    return ""
