@@ -95,16 +95,16 @@ class DryStack(stack.Stack):
     def _launch(self, kernel: Any, threads: int, *arguments: Any) -> None:
         self.launches.append(Launch(kernel, arguments))
 
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.ones(shape, dtype=dtype)
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.ones(shape, dtype=dtype or self.dtype)
 
 
-def launches(name: str) -> dict[str, Launch]:
+def launches(name: str, dtype: torch.dtype) -> dict[str, Launch]:
     kernel, side = twin(name)
     x = torch.ones(1, 3, side, side)
     steps = Compiled(kernel._trace, x).steps
     source, stages, pooled = next(filter(None, map(convolutions_up_to, steps)))
-    dry = DryStack(source.shape[0], stages, pooled, x.device)
+    dry = DryStack(source.shape[0], stages, pooled, dtype, x.device)
     dry.launches = []
     dry.own(dry.records(x.flatten(2)))
     return {launch.name: launch for launch in dry.launches}
@@ -136,11 +136,13 @@ def main() -> None:
     parser.add_argument("--sm", nargs="+", type=int, default=[80, 90])
     parser.add_argument("--all", action="store_true", help="show records and pooling too")
     parser.add_argument("--opcodes", action="store_true", help="count each kind of instruction")
+    parser.add_argument("--float64", action="store_true", help="the kernels of faint signals")
     options = parser.parse_args()
+    dtype = torch.float64 if options.float64 else torch.float32
     print("| network | kernel | target | registers | bytes spilled | instructions a row |")
     print("|---|---|---|---|---|---|")
     for name in options.networks:
-        for (job, launch), capability in product(launches(name).items(), options.sm):
+        for (job, launch), capability in product(launches(name, dtype).items(), options.sm):
             if not (options.all or job.startswith("stage")):
                 continue
             registers, spilled, opcodes = read(launch.compiled(capability))

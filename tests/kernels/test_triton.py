@@ -18,6 +18,7 @@ INTERPRETED = {
         *(f"::test_random_architectures[{seed}]" for seed in (2, 8, 9)),
         "::test_blank_regions_and_duplicates[False-gap]",
     ],
+    "faint_signals": ["::test_each_dual_is_as_accurate_as_float64[gelu]"],
     "fused_graphs": [
         f"::test_small_and_unscaled_images[1-{name}]"
         for name in ("gelu", "erf", "sin", "abs", "sign", "<lambda>")

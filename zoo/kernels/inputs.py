@@ -13,10 +13,14 @@ from zoo import batches
 def as_tensor(x: Any, name: str) -> Tensor:
     if isinstance(x, Tensor):
         return x
-    # A copy, since torch takes no reversed view. A frame of mixed types holds objects.
-    array = np.array(x, order="C")
     try:
-        return torch.from_numpy(array if array.dtype.kind in "biufc" else array.astype(float))
+        if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+            x = x.astype(float).filled(np.nan)  # what lies under a mask is no value
+        # A copy, since torch takes no reversed view. A frame of mixed types holds objects.
+        array = np.array(x, order="C")
+        is_number = array.dtype.kind in "biufc" and array.dtype.char != np.dtype(np.longdouble).char
+        dtype = array.dtype.newbyteorder("=") if is_number else float
+        return torch.from_numpy(array.astype(dtype, copy=False))
     except (TypeError, ValueError):
         raise ValueError(f"{name} must hold numbers: encode text, for example one-hot") from None
 
@@ -59,6 +63,7 @@ def as_inputs(x1: Any, x2: Any) -> tuple[Any, Any]:
     """Both sides. The second is None where it is the first."""
     if x2 is None or x2 is x1:
         return as_input(x1, "x1"), None
+    _require_same_columns(x1, x2)
     x1, x2 = as_input(x1, "x1"), as_input(x2, "x2")
     first, second = batches.values_of(x1).device, batches.values_of(x2).device
     if first != second:
@@ -69,6 +74,14 @@ def as_inputs(x1: Any, x2: Any) -> tuple[Any, Any]:
             "x1 and x2 must be of one kind: tensors, dicts with the same keys, or clouds"
         )
     return x1, x2
+
+
+def _require_same_columns(x1: Any, x2: Any) -> None:
+    if hasattr(x1, "columns") and hasattr(x2, "columns") and list(x1.columns) != list(x2.columns):
+        raise ValueError(
+            f"x1 has the columns {list(x1.columns)} and x2 has {list(x2.columns)}. They need the "
+            "same names in the same order, as in x1[x2.columns]."
+        )
 
 
 def dtype_of(x: Any) -> torch.dtype:

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from zoo import batches
+from zoo.kernels import precision
 from zoo.kernels.compiled import Compiled
 from zoo.kernels.fused.fusion import backend_of, fuse
 from zoo.kernels.grams import DenseGram, ModalGram
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.program import Step
-from zoo.kernels.tiling import CloudTiling, Samples, Tiling
+from zoo.kernels.tiling import CloudTiling, Samples, Tiling, narrowed
 from zoo.kernels.tracing import Trace
 
 Backend = Literal["auto", "plain", "fused"]
+
+_SMALL_ENTRIES = 2**22  # of a matrix that may as well be held in float64 for a moment
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +45,14 @@ class Job(NamedTuple):
     def backend(self) -> str:
         return backend_of(self.tiling.plan.steps)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that a stored tile must have. `tiling.dtype` is the arithmetic's."""
+        if self.tiling.dtype == torch.float64:
+            return torch.float64
+        signal = precision.signal(self.tiling, self.columns or self.rows)
+        return torch.float32 if signal >= precision.LEAST_IN_TILES else torch.float64
+
     def shaped(self, both: Tensor) -> Kernels:
         """From [2, matrices, rows, columns]."""
         if self.bases:
@@ -61,16 +72,32 @@ class Kernel:
         self._trace, self._backend, self._progress = trace, backend, progress
 
     def __call__(self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None) -> Kernels:
-        """Both kernels, [len(x1), len(x2)], on the device of x1 and by default in its dtype."""
+        """Both kernels, [len(x1), len(x2)], on the device of x1.
+
+        By default they have the dtype of x1, or float64 where float32 would round away the
+        differences between samples. That is judged on x2, as is the precision of the compiled
+        loops, so that `kernel(train)` and `kernel(test, train)` fit together.
+        """
         job = self._job(x1, x2)
-        dtype = dtype or dtype_of(job.rows.x)
+        is_small = job.tiling.matrix_count * sum(job.rows.rows) ** 2 <= _SMALL_ENTRIES
+        if dtype is None and job.columns is None and is_small:  # it shows its own signal
+            both = job.tiling.matrices(job.rows, None, torch.float64, self._progress)
+            return job.shaped(narrowed(both, _result_dtype(job.tiling, job.rows.x, job.rows, both)))
+        dtype = dtype or _result_dtype(job.tiling, job.rows.x, job.columns or job.rows)
         return job.shaped(job.tiling.matrices(job.rows, job.columns, dtype, self._progress))
 
-    def diagonal(self, x: Any, *, dtype: torch.dtype | None = None) -> Kernels:
-        """Both kernels of each output with itself, as vectors."""
-        compiled = Compiled(self._trace, as_input(x, "x"))
-        tiling = self._tiling(compiled, compiled, by_position=True)
-        return Kernels(*tiling.diagonals(compiled.x, dtype or dtype_of(compiled.x)))
+    def diagonal(self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None) -> Kernels:
+        """Both kernels of each output with itself, as vectors.
+
+        With `against`, they fit together with `kernel(x, against)`.
+        """
+        x, against = as_inputs(x, against)
+        compiled = Compiled(self._trace, x)
+        is_alike = against is not None and _sample_shape(against) == _sample_shape(x)
+        columns = Compiled(self._trace, against) if is_alike else compiled
+        tiling = self._tiling(compiled, columns, by_position=True)
+        dtype = dtype or _result_dtype(tiling, x, columns.samples(by_mode=True))
+        return Kernels(*tiling.diagonals(x, dtype))
 
     def backend(self, x: Any) -> str:
         """The back end that inputs like x take: "plain", "fused" (Numba) or "triton".
@@ -78,7 +105,7 @@ class Kernel:
         Raises if x does not fit.
         """
         compiled = Compiled(self._trace, as_input(x, "x"))
-        return backend_of(self._tiling(compiled, compiled).plan.steps)
+        return backend_of(self._tiling(compiled, compiled, is_run=False).plan.steps)
 
     def approximation_error(self, x: Any) -> float:
         """The largest error that `rank` makes on the first two samples, over the largest entry."""
@@ -113,8 +140,14 @@ class Kernel:
         )
 
     def _tiling(
-        self, left: Compiled, right: Compiled, by_mode: bool = False, by_position: bool = False
+        self,
+        left: Compiled,
+        right: Compiled,
+        by_mode: bool = False,
+        by_position: bool = False,
+        is_run: bool = True,
     ) -> Tiling:
+        """One that is not to be run spares the choice of its precision."""
         needs_gradients = self._trace.priors.is_differentiable or (
             torch.is_grad_enabled()
             and any(batches.values_of(s.x).requires_grad for s in (left, right))
@@ -129,7 +162,15 @@ class Kernel:
         else:
             pairs = left.positions != () and not (by_mode or by_position)
             if fusable:
-                program = fuse(program, batches.values_of(left.x).device, self._backend == "fused")
+                device, columns = batches.values_of(left.x).device, right.samples(by_mode=True)
+
+                def fits_float32(step: Step) -> bool:
+                    trial = Tiling(step, right.known, pairs=False)
+                    return (
+                        not is_run or precision.signal(trial, columns) >= precision.LEAST_IN_LOOPS
+                    )
+
+                program = fuse(program, device, fits_float32, insist=self._backend == "fused")
             tiling = Tiling(program, left.known, pairs)
         if self._backend == "fused" and not tiling.is_fused:
             raise ValueError(
@@ -138,5 +179,19 @@ class Kernel:
                 "pooling, up to a flatten or a global pooling readout. On CUDA, an image has "
                 "at most 64 rows and columns."
             )
-        _log.info("Using the %s back end", backend_of(tiling.plan.steps))
+        _log.info("Using the %s back end, in %s", backend_of(tiling.plan.steps), tiling.dtype)
         return tiling
+
+
+def _result_dtype(
+    tiling: Tiling, x: Any, columns: Samples, matrices: Tensor | None = None
+) -> torch.dtype:
+    """That of x, unless it is float32 and would round the signal away."""
+    if (dtype := dtype_of(x)) != torch.float32:
+        return dtype
+    is_faint = precision.signal(tiling, columns, matrices) < precision.LEAST_IN_RESULTS
+    return torch.float64 if is_faint else dtype
+
+
+def _sample_shape(x: Any) -> torch.Size:
+    return batches.values_of(x).shape[1:]

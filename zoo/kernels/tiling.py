@@ -47,6 +47,9 @@ class Tiling:
         program: Its last step.
         known: Gives the values that the program reads of a batch.
         pairs: Each position of the output is a row. Otherwise each is a matrix of its own.
+
+    Attributes:
+        dtype: The lowest precision of its arithmetic.
     """
 
     panel = 1
@@ -56,7 +59,10 @@ class Tiling:
         self.interpreter, self.known = Interpreter(program, pairs), known
         self.plan, self.entries = self.interpreter.plan, self.interpreter.plan.entries
         self.matrix_count = 1 if pairs else program.positions
-        self.is_fused = any(isinstance(step.op, FusedConvolutions) for step in self.plan.steps)
+        fused = [step.op for step in self.plan.steps if isinstance(step.op, FusedConvolutions)]
+        self.is_fused = bool(fused)
+        is_narrow = any(op.stack.dtype == torch.float32 for op in fused)
+        self.dtype = torch.float32 if is_narrow else torch.float64
 
     def matrices(
         self, left: Samples, right: Samples | None, dtype: torch.dtype, progress: bool
@@ -76,7 +82,7 @@ class Tiling:
         out = torch.empty(shape, dtype=dtype, device=device)
         with progress_bar(shape[2] * (shape[3] + symmetric) // (1 + symmetric), progress) as bar:
             for rows, columns, k in self._tiles(left, right, symmetric):
-                tile = _narrowed(_as_matrices(k), dtype)
+                tile = narrowed(_as_matrices(k), dtype)
                 done = tile[0, 0].numel()
                 if symmetric and rows == columns:
                     tile, done = tile.triu() + tile.triu(1).mT, (done + tile.shape[-1]) // 2
@@ -89,7 +95,7 @@ class Tiling:
     def work(self, left: Samples, right: Samples) -> int:
         """For all pairs, in activations of the fused path: each is about a nanosecond of a core."""
         pair = sum(
-            step.op.stack.duals
+            step.op.work
             if isinstance(step.op, FusedConvolutions)
             else _PLAIN_WORK * step.positions ** (1 + self.plan.pairs[step])
             for step in self.plan.steps
@@ -100,7 +106,7 @@ class Tiling:
         """The NNGP and the NTK of each output with itself, as [2, rows]."""
         sides = (self._bare_side(x, samples) for samples in self._own_slices(x))
         parts = [self.plan.run(side, side, own=True).matching() for side in sides]
-        return _narrowed(torch.cat([torch.stack(k).flatten(1) for k in parts], 1), dtype)
+        return narrowed(torch.cat([torch.stack(k).flatten(1) for k in parts], 1), dtype)
 
     def _tiles(
         self, left: Samples, right: Samples, symmetric: bool
@@ -140,7 +146,7 @@ class Tiling:
                 numbers += math.prod(op.shape)
             elif isinstance(op, FusedConvolutions):
                 numbers += op.stack.record_size
-                pairs = _FUSED_DUALS * op.cores // op.stack.duals
+                pairs = _FUSED_DUALS * op.cores // op.work
                 size = min(size, math.isqrt(pairs))
         size = min(size, _SIDE_NUMBERS // max(numbers, 1))
         size = max(size - size % 16, 16) if self.is_fused else max(size, 1)  # whole vectors
@@ -198,7 +204,7 @@ def _as_matrices(k: Covariance) -> Tensor:
     return both.movedim(3, 1)
 
 
-def _narrowed(k: Tensor, dtype: torch.dtype) -> Tensor:
+def narrowed(k: Tensor, dtype: torch.dtype) -> Tensor:
     """`k` in `dtype`, if that can hold it."""
     limits, name = torch.finfo(dtype), str(dtype).removeprefix("torch.")
     mend = "" if dtype == torch.float64 else "Pass float64 inputs. "

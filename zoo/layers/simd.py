@@ -1,7 +1,7 @@
-"""A SIMD vector of float32 for Numba, whose auto-vectoriser does not find these lanes.
+"""A SIMD vector of floats for Numba, whose auto-vectoriser does not find these lanes.
 
-Only LLVM's portable operations are used. It maps a vector to one register of AVX-512 or AVX, or to
-two of SSE or NEON.
+Only LLVM's portable operations are used. It maps a vector of float32 to one register of AVX-512 or
+AVX, or to two of SSE or NEON. One of float64 has as many lanes, and takes twice the registers.
 """
 
 import math
@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -22,43 +23,49 @@ _IR_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
 class VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name=f"float32x{LANES}")
+    def __init__(self, dtype: types.Float) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"{dtype}x{LANES}")
 
 
-_vector = VectorType()
+_vector = VectorType(types.float32)
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: VectorType) -> None:
-        super().__init__(manager, numba_type, _IR_VECTOR)
+        element = manager.lookup(numba_type.dtype).get_value_type()
+        super().__init__(manager, numba_type, ir.VectorType(element, LANES))
 
 
-def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
-    if numba_type == _vector:
+def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any, vector: VectorType) -> Any:
+    if numba_type == vector:
         return value
-    scalar = context.cast(builder, value, numba_type, types.float32)
-    empty = ir.Constant(_IR_VECTOR, ir.Undefined)
+    scalar = context.cast(builder, value, numba_type, vector.dtype)
+    empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
     first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), LANES)(None))
 
 
 def _lanewise(emit: Callable[..., Any], *operand_types: Any) -> tuple[Any, Any]:
-    """An intrinsic's signature and code, for operands that are vectors or scalars."""
+    """An intrinsic's signature and code. Scalars take the vectors' precision, or else float32."""
+    vector = next((kind for kind in operand_types if isinstance(kind, VectorType)), _vector)
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         typed = zip(operands, signature.args, strict=True)
-        return emit(builder, *(_as_vector(context, builder, *operand) for operand in typed))
+        return emit(builder, *(_as_vector(context, builder, *operand, vector) for operand in typed))
 
-    return _vector(*operand_types), generate
+    return vector(*operand_types), generate
 
 
 def _llvm(name: str) -> Callable[..., Any]:
     def emit(builder: Any, *operands: Any) -> Any:
-        kind = ir.FunctionType(_IR_VECTOR, [_IR_VECTOR] * len(operands))
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
-        return builder.call(function, operands)
+        vector = operands[0].type
+        kind = ir.FunctionType(vector, [vector] * len(operands))
+        full_name = f"llvm.{name}.v{LANES}{vector.element.intrinsic_name}"
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, full_name), operands
+        )
 
     return emit
 
@@ -66,6 +73,40 @@ def _llvm(name: str) -> Callable[..., Any]:
 @intrinsic
 def broadcast(_: Any, a: Any) -> Any:
     return _lanewise(lambda builder, a: a, a)
+
+
+@intrinsic
+def full_like(_: Any, like: Any, a: Any) -> Any:
+    """`a` in every lane, in the precision of a vector or an array."""
+    vector = VectorType(like.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return _as_vector(context, builder, operands[1], a, vector)
+
+    return vector(like, a), generate
+
+
+@intrinsic
+def epsilon(_: Any, like: Any) -> Any:
+    """The distance from 1 to the next number, in the precision of a vector."""
+    spacing = float(np.finfo(like.dtype.name).eps)
+    return _lanewise(lambda builder, like: like.type([spacing] * LANES), like)
+
+
+@intrinsic
+def polynomial(_: Any, coefficients: Any, u: Any) -> Any:
+    """By Horner's rule, for a tuple that starts at the highest power."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        value, *others = (
+            _as_vector(context, builder, coefficient, coefficients.dtype, u)
+            for coefficient in cgutils.unpack_tuple(builder, operands[0])
+        )
+        for coefficient in others:
+            value = _llvm("fmuladd")(builder, value, operands[1], coefficient)
+        return value
+
+    return u(coefficients, u), generate
 
 
 @intrinsic
@@ -87,14 +128,19 @@ def magnitude(_: Any, a: Any) -> Any:
 @intrinsic
 def if_positive(_: Any, test: Any, then: Any, otherwise: Any) -> Any:
     def emit(builder: Any, test: Any, then: Any, otherwise: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">", test, _IR_VECTOR(None)), then, otherwise)
+        return builder.select(builder.fcmp_ordered(">", test, test.type(None)), then, otherwise)
 
     return _lanewise(emit, test, then, otherwise)
 
 
 @intrinsic
 def exp(_: Any, a: Any) -> Any:
-    """For a <= 0, to 2e-7: 2^n, from its bits, times a polynomial. LLVM's own goes lane by lane."""
+    """For a <= 0, to 2e-7: 2^n, from its bits, times a polynomial. LLVM's own goes lane by lane.
+
+    Float64 takes LLVM's own nonetheless, for its accuracy.
+    """
+    if a == VectorType(types.float64):
+        return _lanewise(_llvm("exp"), a)
 
     def emit(builder: Any, a: Any) -> Any:
         def constant(value: float) -> Any:
@@ -149,7 +195,7 @@ def _define_operator(python_operator: Any, instruction: str) -> None:
 
     @overload(python_operator)
     def _(a: Any, b: Any) -> Any:
-        return implementation if _vector in (a, b) else None
+        return implementation if isinstance(a, VectorType) or isinstance(b, VectorType) else None
 
 
 _define_operator(operator.add, "fadd")
@@ -161,19 +207,22 @@ _define_operator(operator.truediv, "fdiv")
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     if array_type.ndim == 2:
-        data = builder.bitcast(data, _IR_VECTOR.as_pointer())
+        data = builder.bitcast(data, ir.VectorType(data.type.pointee, LANES).as_pointer())
     return builder.gep(data, [index], inbounds=True)
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     """Row `index` of a contiguous [n, LANES] array, or one entry of an [n] array in every lane."""
+    vector = VectorType(array.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         value = builder.load(_address(context, builder, array, *operands), align=4)
-        return _as_vector(context, builder, value, _vector if array.ndim == 2 else types.float32)
+        return (
+            value if array.ndim == 2 else _as_vector(context, builder, value, array.dtype, vector)
+        )
 
-    return _vector(array, types.intp), generate
+    return vector(array, types.intp), generate
 
 
 @intrinsic
@@ -181,7 +230,7 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Set row `index` of a contiguous [n, LANES] array."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        row = _as_vector(context, builder, operands[2], value)
+        row = _as_vector(context, builder, operands[2], value, VectorType(array.dtype))
         builder.store(row, _address(context, builder, array, *operands[:2]), align=4)
 
     return types.void(array, types.intp, value), generate

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from zoo.kernels import ops
 from zoo.kernels.fused import instructions
-from zoo.kernels.fused.matching import convolutions_up_to
+from zoo.kernels.fused.matching import Convolutions, convolutions_up_to
 from zoo.kernels.fused.self_check import check
 from zoo.kernels.program import Context, Covariance, Op, Side, Step
 
 MAX_GPU_SIDE = 64  # a thread holds two numbers for each row, and has 255 registers
+_FLOAT64_COST = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,11 @@ class FusedConvolutions(Op):
     def cores(self) -> int:
         """That share a tile, and so decide its size."""
         return torch.get_num_threads()
+
+    @property
+    def work(self) -> int:
+        """For one pair of images, in activations in float32."""
+        return self.stack.duals * (1 if self.stack.dtype == torch.float32 else _FLOAT64_COST)
 
     def __call__(self, context: Context) -> Covariance:
         k = self._kernels(context)
@@ -50,7 +57,7 @@ class FusedConvolutions(Op):
         return torch.from_numpy(k)
 
     def _records(self, side: Side) -> np.ndarray:
-        images = self.input.values(side).float().numpy()
+        images = self.input.values(side).to(self.stack.dtype).numpy()
         return self.stack.records(images, torch.get_num_threads())
 
 
@@ -65,14 +72,29 @@ class TritonConvolutions(FusedConvolutions):
         return self.stack.own(left)[..., None] if context.own else self.stack.cross(left, right)
 
 
-def fuse(program: Step, device: torch.device, insist: bool = False) -> Step:
+def fuse(
+    program: Step, device: torch.device, fits_float32: Callable[[Step], bool], insist: bool = False
+) -> Step:
     """The same program, with each stack of convolutions that starts at an input as one step.
 
     Where Triton fails its self-check the steps stay plain, with a warning, unless one `insist`s.
+
+    Args:
+        program: Its last step.
+        device: The inputs' device, which decides between Numba and Triton.
+        fits_float32: Whether float32 holds the signal of a step. A stack runs in float64 if not.
+        insist: Raise what fails the self-check.
     """
     rewritten: dict[Step, Step] = {}
     for step in program.in_order():
-        fused = _compiled(step, device, insist)
+        fused = None
+        if (found := convolutions_up_to(step)) is not None:
+            fused = _checked(found, step, torch.float32, device, insist)
+        if found and fused:
+            # Pooling averages the roundings as it does the signal, so matching pixels decide.
+            matching = _compiled(found._replace(pooled=False), torch.float32, device)
+            if not fits_float32(Step(matching, (), 1)):
+                fused = _checked(found, step, torch.float64, device, insist)
         inputs = () if fused else tuple(rewritten[source] for source in step.inputs)
         rewritten[step] = Step(fused or step.op, inputs, step.positions)
     return rewritten[program]
@@ -82,22 +104,34 @@ def backend_of(steps: list[Step]) -> str:
     return next((s.op.backend for s in steps if isinstance(s.op, FusedConvolutions)), "plain")
 
 
-def _compiled(readout: Step, device: torch.device, insist: bool) -> FusedConvolutions | None:
-    if (found := convolutions_up_to(readout)) is None:
-        return None
+def _takes_numba(device: torch.device) -> bool:
+    return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1"
+
+
+def _compiled(found: Convolutions, dtype: torch.dtype, device: torch.device) -> FusedConvolutions:
     source, stages, pooled = found
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if _takes_numba(device):
         from zoo.kernels.fused.stack import Stack
 
-        return FusedConvolutions(source, Stack(source.shape[0], stages, pooled))
-    if device.type not in ("cpu", "cuda") or max(stages[0].shape) > MAX_GPU_SIDE:
+        return FusedConvolutions(source, Stack(source.shape[0], stages, pooled, dtype))
+    from zoo.kernels.fused.gpu import stack
+
+    return TritonConvolutions(source, stack.Stack(source.shape[0], stages, pooled, dtype, device))
+
+
+def _checked(
+    found: Convolutions, readout: Step, dtype: torch.dtype, device: torch.device, insist: bool
+) -> FusedConvolutions | None:
+    """The compiled step, if the device has one that can be trusted."""
+    if _takes_numba(device):
+        return _compiled(found, dtype, device)
+    if device.type not in ("cpu", "cuda") or max(found.stages[0].shape) > MAX_GPU_SIDE:
         return None
     try:
-        from zoo.kernels.fused.gpu import stack
-
-        op = TritonConvolutions(source, stack.Stack(source.shape[0], stages, pooled, device))
-        layers = sum(len(stage.instructions) for stage in stages)
-        check((repr(found), device), Step(op, (), readout.positions), readout, layers, device)
+        op = _compiled(found, dtype, device)
+        layers = sum(len(stage.instructions) for stage in found.stages)
+        fused = Step(op, (), readout.positions)
+        check((repr(found), dtype, device), fused, readout, layers, dtype, device)
     except Exception as fault:
         if insist or isinstance(fault, torch.OutOfMemoryError):
             raise

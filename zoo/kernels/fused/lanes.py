@@ -2,48 +2,32 @@
 
 Each pixel has two numbers in its image's record: for ReLU's family the deviation s and 1 / s, and
 for the smooth activations the variance v and 1 / sqrt(v + blur).
+
+`fits` are the `Polynomials`. They are an argument, since Numba reloads a constant from memory at
+every use.
 """
 
 import math
 from typing import Any
 
 import numba
-import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from zoo.kernels.fused.instructions import ABSOLUTE, ERF, GELU, LEAKY, RELU, SINE
-from zoo.layers.simd import broadcast, exp, fma, if_positive, load, magnitude, sqrt
+from zoo.layers.simd import (
+    epsilon,
+    exp,
+    fma,
+    full_like,
+    if_positive,
+    load,
+    magnitude,
+    polynomial,
+    sqrt,
+)
 
 Vector = Any
 
 inlined = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
-
-
-def _fit(function: Any, degree: int) -> tuple[np.float32, ...]:
-    """Coefficients, highest first, of function(u, acos(1 - u)) / pi on [0, 1]."""
-    fit = Chebyshev.interpolate(lambda u: function(u, np.arccos(1 - u)), degree, domain=[0, 1])
-    return tuple(np.float32(c / math.pi) for c in fit.convert(kind=Polynomial).coef[::-1])
-
-
-# With u = 1 - |cos|, both are smooth: one square root serves the arc cosine and the sine.
-# They are passed as an argument, since Numba reloads a constant from memory at every use.
-FITS = (
-    _fit(lambda u, angle: angle / u**0.5, 5),
-    _fit(lambda u, angle: (np.sin(angle) - angle * (1 - u)) / u**1.5, 4),
-)
-
-# K / s1 / s2 is within four roundings of 1 for equal patches, and each would add 4e-4 to the angle.
-_ALMOST_ONE = 1 - 2.0**-22
-_ARCSINE = tuple(c / math.pi for c in (35 / 1152, 5 / 112, 3 / 40, 1 / 6, 1.0))
-_SINH = 1 / 5040, 1 / 120, 1 / 6, 1.0
-
-
-@inlined
-def _polynomial(coefficients: tuple[float, ...], u: Vector) -> Vector:
-    value = broadcast(coefficients[0])
-    for index in range(1, len(coefficients)):
-        value = fma(value, u, coefficients[index])
-    return value
 
 
 @inlined
@@ -63,12 +47,14 @@ def relu(
     The next gains take the half, which spares a product.
     """
     inverse, minus_size = load(left, p + 1) * load(right, q + 1), magnitude(k) * -1
-    u = fma(minus_size, inverse, _ALMOST_ONE)
+    # K / s1 / s2 is within four roundings of 1 for equal patches. In float32 each would add 4e-4 to
+    # the angle.
+    u = fma(minus_size, inverse, 1 - 2 * epsilon(k))
     u = if_positive(u, u, 0)
     root = sqrt(u)
-    turn = root * _polynomial(fits[0], u)
+    turn = root * polynomial(fits.angle, u)
     slope = if_positive(k, 1 - turn, turn)
-    excess = fma(load(left, p), load(right, q), minus_size) * _polynomial(fits[1], u)
+    excess = fma(load(left, p), load(right, q), minus_size) * polynomial(fits.excess, u)
     return fma(root, excess, if_positive(k, k, 0)), if_positive(inverse, t * slope, 0)
 
 
@@ -81,7 +67,7 @@ def dual(
     if kind == SINE:
         mean = (first + second) * 0.5
         rising, falling = exp(k - mean), exp(k * -1 - mean)
-        small = k * _polynomial(_SINH, k * k) * exp(mean * -1)  # the difference would cancel
+        small = k * polynomial(fits.sinh, k * k) * exp(mean * -1)  # the difference would cancel
         return if_positive(magnitude(k) - 0.5, (rising - falling) * 0.5, small), (
             rising + falling
         ) * 0.5
@@ -91,8 +77,8 @@ def dual(
         determinant = if_positive(gap, gap, 0) + (first + second + blur) * blur
         z, inverse_root = k * r1 * r2, 1 / sqrt(determinant)
         u = determinant * (r1 * r1) * (r2 * r2) / (1 + magnitude(z))
-        wide = 0.5 - sqrt(u) * _polynomial(fits[0], u)
-        narrow = z * _polynomial(_ARCSINE, z * z)
+        wide = 0.5 - sqrt(u) * polynomial(fits.angle, u)
+        narrow = z * polynomial(fits.arcsine, z * z)
         turn = if_positive(
             magnitude(z) - 0.25, if_positive(z, wide, wide * -1), narrow
         )  # asin / pi
@@ -102,7 +88,7 @@ def dual(
         value = fma(k, both, fma(k * k, shares, if_positive(gap, gap, 0)) * density)
         return value, fma(k * fma(inverse_root, inverse_root, shares), density, both)
 
-    value, slope = relu(k, broadcast(1), left, p, right, q, fits)
+    value, slope = relu(k, full_like(k, 1), left, p, right, q, fits)
     if kind == RELU:
         return value, slope
     on = if_positive(first, 0.5, 0) + if_positive(second, 0.5, 0)
@@ -111,4 +97,4 @@ def dual(
     if kind == LEAKY:
         return value, slope
     slope = if_positive(on - 0.75, slope, 0)
-    return (value, slope) if kind == ABSOLUTE else (slope, broadcast(0))
+    return (value, slope) if kind == ABSOLUTE else (slope, full_like(k, 0))

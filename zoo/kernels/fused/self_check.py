@@ -9,15 +9,19 @@ from zoo.kernels import ops
 from zoo.kernels.plain import Interpreter
 from zoo.kernels.program import Side, Step
 
-_TOLERANCE_A_LAYER = 2e-5  # of the largest entry
+# Of the NNGP's and the NTK's largest entry. ReLU's slope has the root of a cosine's rounding.
+_TOLERANCES_A_LAYER = {torch.float32: (2e-5, 2e-5), torch.float64: (1e-13, 1e-8)}
 _faults: dict[Hashable, Exception | None] = {}
 
 
-def check(key: Hashable, fused: Step, plain: Step, layers: int, device: torch.device) -> None:
+def check(
+    key: Hashable, fused: Step, plain: Step, layers: int, dtype: torch.dtype, device: torch.device
+) -> None:
     """Raises what stopped `fused`, or that it differs from `plain`. One key has one outcome."""
     if key not in _faults:
         try:
-            _compare(fused, plain, _TOLERANCE_A_LAYER * max(layers, 5), device)
+            tolerances = torch.tensor(_TOLERANCES_A_LAYER[dtype], device=device) * max(layers, 5)
+            _compare(fused, plain, tolerances, device)
             _faults[key] = None
         except torch.OutOfMemoryError:
             raise  # no fault of the code, and the plain back end needs more
@@ -29,7 +33,7 @@ def check(key: Hashable, fused: Step, plain: Step, layers: int, device: torch.de
 
 
 @torch.no_grad()
-def _compare(fused: Step, plain: Step, tolerance: float, device: torch.device) -> None:
+def _compare(fused: Step, plain: Step, tolerances: Tensor, device: torch.device) -> None:
     """On images of its own, so that the outcome does not depend on a rank's share of the data."""
     source = next(step.op for step in plain.in_order() if isinstance(step.op, ops.Input))
     channels, rows, columns = source.shape
@@ -49,6 +53,6 @@ def _compare(fused: Step, plain: Step, tolerance: float, device: torch.device) -
     entries = [torch.stack(reference.plan.run(a, b)).flatten(1) for a in sides for b in sides]
     truth = torch.cat(entries, 1)
     errors, sizes = (ours - truth).abs().amax(1), truth.abs().amax(1)
-    if not (errors <= tolerance * sizes).all():
+    if not (errors <= tolerances * sizes).all():
         worst = (errors / sizes).nan_to_num().max()
         raise RuntimeError(f"A trial tile differs from the plain back end's by {worst:.1e}.")

@@ -15,19 +15,23 @@ import numpy as np
 
 from zoo.kernels.fused.instructions import NONE, RELU
 from zoo.kernels.fused.lanes import Vector, dual, inlined, pixel_record, relu
-from zoo.layers.simd import LANES, broadcast, fma, load, store
+from zoo.layers.simd import LANES, fma, full_like, load, store
 
 _INTEGERS = "source target other rows columns height width pad_y pad_x activation start"
 _REALS = "w_var b_var w_rate b_rate other_gain slope"
-LAYER = np.dtype(
-    [(n, np.intp) for n in _INTEGERS.split()] + [(n, np.float32) for n in _REALS.split()]
-)
-"""An instruction. The first three are where slabs begin, with -1 for no other. Its gains apply to
-the window's sum, and `start` is where its activation's numbers begin in a record."""
 
 _ONE_PASS = LANES == 16  # narrower machines lack the registers for a filter and a dual at once
 
 _compiled = numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+
+
+def layer_type(real: np.dtype) -> np.dtype:
+    """An instruction. The first three fields are where slabs begin, with -1 for no other.
+
+    Its gains apply to the window's sum, and `start` is where its activation's numbers begin in a
+    record.
+    """
+    return np.dtype([(n, np.intp) for n in _INTEGERS.split()] + [(n, real) for n in _REALS.split()])
 
 
 @inlined
@@ -57,7 +61,7 @@ def _products(
     (channels, image_rows, image_columns), (at, stride) = shape, frame
     for y in range(size[0]):
         for x in range(size[1]):
-            pixel, k = y * image_columns + x, broadcast(0)
+            pixel, k = y * image_columns + x, full_like(slabs, 0)
             for channel in range(channels):
                 offset = channel * image_rows * image_columns + pixel
                 k = fma(load(left, p + offset), load(right, q + offset), k)
@@ -209,9 +213,9 @@ def _pool(slabs: Any, at: int, stride: int, dy: int, dx: int, cells: Any, pooled
 @inlined
 def _total(slabs: Any, at: int, stride: int, rows: int, columns: int, out: Any) -> None:
     """Add a slab's sums of K and of T to out, [2, LANES] in float64."""
-    k = t = broadcast(0)
+    k = t = full_like(slabs, 0)
     for y in range(rows):
-        row_k = row_t = broadcast(0)
+        row_k = row_t = full_like(slabs, 0)
         for pixel in range(at + y * stride, at + y * stride + 2 * columns, 2):
             row_k, row_t = row_k + load(slabs, pixel), row_t + load(slabs, pixel + 1)
         k, t = k + row_k, t + row_t

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from zoo.kernels.fused import slabs
-from zoo.kernels.fused.instructions import NONE, RELU, Stage
-from zoo.kernels.fused.lanes import FITS
+from zoo.kernels.fused import polynomials, slabs
+from zoo.kernels.fused.instructions import NONE, RELU, UNDERFLOW, Stage
 from zoo.layers.simd import LANES
 
 _DUALS_A_JOB = 2**22  # some tens of milliseconds
@@ -33,7 +33,12 @@ class _Scratch(NamedTuple):
 class Stack:
     """Stages on images of one shape, then the mean over matching pixels or over all their pairs."""
 
-    def __init__(self, channels: int, stages: Sequence[Stage], pooled: bool) -> None:
+    def __init__(
+        self, channels: int, stages: Sequence[Stage], pooled: bool, dtype: torch.dtype
+    ) -> None:
+        self.dtype, self._real = dtype, np.dtype(f"f{dtype.itemsize}")
+        fits = polynomials.FLOAT32 if dtype == torch.float32 else polynomials.FLOAT64
+        self._fits = polynomials.Polynomials(*(tuple(np.array(fit, self._real)) for fit in fits))
         rows, columns = stages[0].shape
         margin = max(max(step.padding) for stage in stages for step in stage.instructions)
         stride = 2 * (columns + 2 * margin)
@@ -58,7 +63,7 @@ class Stack:
 
     def records(self, images: np.ndarray, threads: int) -> np.ndarray:
         """[blocks, record, LANES] for images [n, channels, pixels], with blanks to fill a block."""
-        records = _aligned_empty(math.ceil(len(images) / LANES), self.record_size, LANES)
+        records = self._aligned_empty(math.ceil(len(images) / LANES), self.record_size, LANES)
 
         def fill(block: int, scratch: _Scratch) -> None:
             pixels, record = (
@@ -69,14 +74,14 @@ class Stack:
             record[: self.pixels, : len(pixels)] = pixels.T
             for index, (shape, layers, _, _) in enumerate(self.stages):
                 before = scratch.pooled[index]
-                slabs.fill_record(record, shape, layers, FITS, before, scratch.slabs, self.frame)
+                slabs.fill_record(
+                    record, shape, layers, self._fits, before, scratch.slabs, self.frame
+                )
                 if index + 1 < len(self.stages):
                     self._run_stage(index, record[None], record, scratch, np.empty((1, 2, LANES)))
             largest = np.abs(record[self._last_start :: 2, : len(pixels)]).max(axis=0)
             if self._last_start and pixels[largest < _SMALLEST_DEVIATION].any():
-                raise FloatingPointError(
-                    "The kernel underflows float32. Pass float64 inputs, or raise w_std."
-                )
+                raise FloatingPointError(UNDERFLOW)
 
         self._share(fill, range(len(records)), threads)
         return records
@@ -84,7 +89,7 @@ class Stack:
     def cross(self, left: np.ndarray, count: int, right: np.ndarray, threads: int) -> np.ndarray:
         """[2, count, lanes of `right`]. For one set of records, only on and above the diagonal."""
         out = np.zeros((len(right), count, 2, LANES))
-        blocks = np.empty((len(left), LANES, self.record_size), np.float32)
+        blocks = np.empty((len(left), LANES, self.record_size), self._real)
         self._share(lambda b, _: np.copyto(blocks[b], left[b].T), range(len(left)), threads)
         lefts = blocks.reshape(-1, self.record_size)
         # A pooled covariance holds one left image at a time.
@@ -116,7 +121,7 @@ class Stack:
 
     def _encode(self, stage: Stage, excess: float) -> tuple[np.ndarray, float]:
         """Gives each value a slab that nothing still reads, and its place in a record."""
-        layers = np.zeros(len(stage.instructions), slabs.LAYER)
+        layers = np.zeros(len(stage.instructions), slabs.layer_type(self._real))
         last_read = {
             v: i for i, step in enumerate(stage.instructions) for v in (step.source, step.other)
         }
@@ -153,7 +158,7 @@ class Stack:
         )
         after[:] = 0
         work = before, scratch.slabs, self.frame
-        slabs.run_stage(lefts, right, shape, layers, FITS, *work, reach, cells, after, out)
+        slabs.run_stage(lefts, right, shape, layers, self._fits, *work, reach, cells, after, out)
 
     def _share(self, work: Callable[..., Any], jobs: Iterable[Any], threads: int) -> None:
         # Numba's own thread pool would clash with torch's OpenMP and with forked loader workers.
@@ -161,17 +166,16 @@ class Stack:
 
         def allocate() -> None:
             sizes = [0, *(2 * math.prod(stage.shape[1:]) ** 2 for stage in self.stages[1:]), 0]
-            space = _aligned_empty(self.frame[1] + self._slab_count * self._slab_size, LANES)
+            space = self._aligned_empty(self.frame[1] + self._slab_count * self._slab_size, LANES)
             space[:] = 0
-            local.scratch = _Scratch(space, [_aligned_empty(size, LANES) for size in sizes])
+            local.scratch = _Scratch(space, [self._aligned_empty(size, LANES) for size in sizes])
 
         with ThreadPoolExecutor(threads, initializer=allocate) as pool:
             list(pool.map(lambda job: work(job, local.scratch), jobs))
 
-
-def _aligned_empty(*shape: int) -> np.ndarray:
-    """A vector that straddles two cache lines costs two loads."""
-    size = math.prod(shape)
-    buffer = np.empty(size + LANES, np.float32)
-    start = -buffer.ctypes.data // buffer.itemsize % LANES
-    return buffer[start : start + size].reshape(shape)
+    def _aligned_empty(self, *shape: int) -> np.ndarray:
+        """A vector that straddles two cache lines costs two loads."""
+        size = math.prod(shape)
+        buffer = np.empty(size + LANES, self._real)
+        start = -buffer.ctypes.data // buffer.itemsize % LANES
+        return buffer[start : start + size].reshape(shape)

@@ -7,37 +7,27 @@ for the smooth activations.
 import math
 from typing import Any
 
-import numpy as np
 import triton
 import triton.language as tl
-from numpy.polynomial import Chebyshev, Polynomial
 
-from zoo.kernels.fused import instructions
+from zoo.kernels.fused import instructions, polynomials
 
-
-def _fit(function: Any, degree: int) -> tl.constexpr:
-    """Coefficients, highest first, of function(u, acos(1 - u)) / pi on [0, 1]."""
-    fit = Chebyshev.interpolate(lambda u: function(u, np.arccos(1 - u)), degree, domain=[0, 1])
-    return tl.constexpr(tuple(float(c) / math.pi for c in fit.convert(kind=Polynomial).coef[::-1]))
-
-
-# With u = 1 - |cos|, both are smooth: one square root serves the arc cosine and the sine.
-_ANGLE = _fit(lambda u, angle: angle / u**0.5, 5)
-_EXCESS = _fit(lambda u, angle: (np.sin(angle) - angle * (1 - u)) / u**1.5, 4)
-_ARCSINE = tl.constexpr(tuple(c / math.pi for c in (35 / 1152, 5 / 112, 3 / 40, 1 / 6, 1.0)))
-_SINH = tl.constexpr((1 / 5040, 1 / 120, 1 / 6, 1.0))
-
-# Deviations are rounded down, so equal patches have no gap: a rounding would add 4e-4 to the angle.
-_ALMOST_ONE = tl.constexpr(1 - 2.0**-23)
-_TINY = tl.constexpr(2.0**-125)
+# Each is a pair: for float32, and for float64.
+_ANGLE, _EXCESS, _ARCSINE, _SINH = map(
+    tl.constexpr, zip(polynomials.FLOAT32, polynomials.FLOAT64, strict=True)
+)
 
 
 @triton.jit
 def pixel_record(variance: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == instructions.ERF or kind == instructions.GELU or kind == instructions.SINE:
         return variance
+    # Deviations are rounded down, so equal patches have no gap: in float32 a rounding would add
+    # 4e-4 to the angle.
+    elif variance.dtype == tl.float32:
+        return tl.sqrt_rn(variance) * (1 - 2.0**-23)
     else:
-        return tl.sqrt_rn(variance) * _ALMOST_ONE
+        return tl.sqrt(variance) * (1 - 2.0**-52)
 
 
 @triton.jit
@@ -64,15 +54,21 @@ def dual(
 
 
 @triton.constexpr_function
-def _count(coefficients: Any) -> int:
-    return len(coefficients)  # which the interpreter cannot take of a constexpr
+def _count(pair: Any, dtype: Any) -> int:
+    return len(pair[dtype.is_fp64()])  # which the interpreter cannot take of a constexpr
+
+
+@triton.constexpr_function
+def _coefficient(pair: Any, dtype: Any, index: int) -> float:
+    return pair[dtype.is_fp64()][index]
 
 
 @triton.jit
-def _polynomial(coefficients: tl.constexpr, u: tl.tensor) -> tl.tensor:
-    value = tl.fma(u, coefficients[0], coefficients[1])
-    for index in tl.static_range(2, _count(coefficients)):
-        value = tl.fma(value, u, coefficients[index])
+def _polynomial(pair: tl.constexpr, u: tl.tensor) -> tl.tensor:
+    """`tl.fma` would round a bare constant to float32."""
+    value = tl.full(u.shape, _coefficient(pair, u.dtype, 0), u.dtype)
+    for index in tl.static_range(1, _count(pair, u.dtype)):
+        value = tl.fma(value, u, tl.full(u.shape, _coefficient(pair, u.dtype, index), u.dtype))
     return value
 
 
@@ -84,7 +80,8 @@ def _twice_relu(k: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tuple:
     A blank patch has K = 0 and no gap, and so gives zeros.
     """
     gap = tl.maximum(tl.fma(left, right, -tl.abs(k)), 0.0)
-    root = tl.sqrt(gap) * tl.rsqrt(tl.fma(left, right, _TINY))
+    tiny = tl.full((), 2.0**-125 if k.dtype == tl.float32 else 2.0**-1021, k.dtype)
+    root = tl.sqrt(gap) * tl.rsqrt(tl.fma(left, right, tiny))
     u = root * root
     turn = root * _polynomial(_ANGLE, u)
     value = tl.fma(root * gap, _polynomial(_EXCESS, u), tl.maximum(k, 0.0))

@@ -106,11 +106,11 @@ def pool(
     their_x = (x + slab % offsets) % new.columns
     area: tl.constexpr = old.rows * old.columns
     slabs += ((slab // offsets).to(tl.int64) * area * 2 + part) * area
-    total = tl.zeros(entry.shape, tl.float32)
+    total = tl.zeros(entry.shape, pooled.dtype.element_ty)
     for rows in range(tall * tall):
         p_y = y * tall + rows // tall
         dy = (their_y * tall + rows % tall - p_y + old.rows) % old.rows
-        row = tl.zeros(entry.shape, tl.float32)
+        row = tl.zeros(entry.shape, pooled.dtype.element_ty)
         for columns in range(wide * wide):
             p_x = x * wide + columns // wide
             dx = (their_x * wide + columns % wide - p_x + old.columns) % old.columns
@@ -124,7 +124,7 @@ def _products(left: tl.tensor, right: tl.tensor, channels: int, form: tl.constex
     """The images' slab: K is the sum over channels of the pixels' products, and T is 0."""
     zeros = ()
     for _row in tl.static_range(form.rows):
-        zeros += (tl.zeros(left.shape, tl.float32),)
+        zeros += (tl.zeros(left.shape, left.dtype.element_ty),)
     k = zeros
     for _channel in range(channels):
         sums = ()
@@ -180,7 +180,7 @@ def _window_sum(
     for dx in tl.static_range(-before, wide - before):
         if dx != 0:
             besides += (tl.reshape((x + dx) & (form.width - 1), by_slab),)
-            insides += (((low + dx >= 0) & (high + dx < form.columns)).to(tl.float32),)
+            insides += (((low + dx >= 0) & (high + dx < form.columns)).to(rows[0].dtype),)
     sums = ()
     for y in tl.static_range(form.rows):
         column = rows[y]

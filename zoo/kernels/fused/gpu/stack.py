@@ -38,9 +38,14 @@ class Stack:
     """Stages on images of one shape, then the mean over matching pixels or over all their pairs."""
 
     def __init__(
-        self, channels: int, stages: Sequence[Stage], pooled: bool, device: torch.device
+        self,
+        channels: int,
+        stages: Sequence[Stage],
+        pooled: bool,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        self.shape, self.device = (channels, *stages[0].shape), device
+        self.shape, self.dtype, self.device = (channels, *stages[0].shape), dtype, device
         self.record_size = 2 * math.prod(self.shape)
         self.stages, self.duals, self._last_plane = [], 0, slice(0)
         excess: float = channels  # the kernels' K and T are this many times the true ones
@@ -52,7 +57,7 @@ class Stack:
             blocks = rows // cells[0], columns // cells[1]
             tables = (
                 torch.tensor(integers, dtype=torch.int32, device=device),
-                torch.tensor(reals, dtype=torch.float32, device=device),
+                torch.tensor(reals, dtype=dtype, device=device),
             )
             self.stages.append(_Stage(form, *tables, self.record_size, area ** (power - 1), blocks))
             if planes := encoding.activations(stage):
@@ -67,7 +72,7 @@ class Stack:
     def records(self, images: Tensor) -> Tensor:
         """[n, record] for images [n, channels, pixels]."""
         records = self._empty(len(images), self.record_size)
-        pixels = images.float().repeat(1, 1, 2).flatten(1)
+        pixels = images.to(self.dtype).repeat(1, 1, 2).flatten(1)
         records[:, : pixels.shape[1]] = pixels
         for pairs in self._launches(self._each_with_itself(records)):
             before: Tensor | None = None
@@ -150,8 +155,8 @@ class Stack:
     def _slabs(self, stage: _Stage, *counts: int) -> Tensor:
         return self._empty(*counts, 2, stage.form.rows, stage.form.columns)
 
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
 
 def _known(form: encoding.Form) -> encoding.Form:
