@@ -121,3 +121,22 @@ def test_a_plain_kernel_comes_in_float64_where_float32_cannot_hold_it():
     assert_holds_the_signal(kernel(x[:3], x), kernel(x[:3].double(), x.double()))
     assert kernel.diagonal(x).nngp.dtype == torch.float64
     assert kernel(x, dtype=torch.float32).nngp.dtype == torch.float32
+
+
+@pytest.mark.parametrize(("depth", "pooled"), [(12, False), (4, True)])
+def test_a_store_keeps_the_signal(depth, pooled, tmp_path):
+    """Pooling leaves a signal that the loops hold in float32, and a tile does not."""
+    kernel, x = zoo.infinite_width(stock(depth, pooled=pooled)), digits(20)[0]
+    stored = zoo.GramStore(tmp_path, block=16).compute(kernel, x)
+    assert kernel._job(x, None).tiling.dtype == (torch.float32 if pooled else torch.float64)
+    assert_holds_the_signal([k.dense() for k in stored], kernel(x, dtype=torch.float64), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "depth", "scale"), [("nngp", 12, 1), ("ntk", 16, 1), ("ntk", 3, 1e-4)]
+)
+def test_a_stock_convnets_twin_classifies_float32_images(kind, depth, scale):
+    kernel, (x, y) = zoo.infinite_width(stock(depth)), digits(300)
+    x, targets = scale * x, torch.eye(10)[y] - 0.1
+    gp = zoo.KernelRegressor(kernel, kind).fit(x[:200], targets[:200])
+    assert (gp.predict(x[200:]).argmax(1) == y[200:]).float().mean() > 0.9

@@ -21,7 +21,7 @@ def test_every_operation_and_dual_has_a_name_of_its_own():
     definitions = [
         definition
         for home, module in list(sys.modules.items())
-        if home.startswith("zoo.kernels") and not home.startswith("zoo.kernels.fused")
+        if home.startswith("zoo.kernels")
         for definition in vars(module).values()
         if computes_a_kernel(definition) and definition.__module__ == home
     ]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels import ops
+from zoo.kernels.formulas import formula
 from zoo.kernels.fused import instructions
 from zoo.kernels.fused.matching import Convolutions, convolutions_up_to
 from zoo.kernels.fused.self_check import check
@@ -20,6 +21,7 @@ MAX_GPU_SIDE = 64  # a thread holds two numbers for each row, and has 255 regist
 _FLOAT64_COST = 4
 
 
+@formula("numba_convolutions")
 @dataclass(frozen=True, eq=False)
 class FusedConvolutions(Op):
     """`Convolutions` as one step, in Numba's loops."""
@@ -61,6 +63,7 @@ class FusedConvolutions(Op):
         return self.stack.records(images, torch.get_num_threads())
 
 
+@formula("triton_convolutions")
 class TritonConvolutions(FusedConvolutions):
     """The same in Triton's kernels."""
 

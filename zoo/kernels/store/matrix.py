@@ -28,7 +28,7 @@ class TiledMatrix:
 
     def __init__(self, store: Path, job: Job, block: int | None) -> None:
         self.store, self.job, self.device = store, job, batches.values_of(job.rows.x).device
-        self._dtype = torch.float64 if job.backend == "plain" else torch.float32
+        self._dtype = job.dtype
         self._rows = self._blocks(job.rows, block)
         self._columns = self._blocks(job.columns, block) if job.columns else self._rows
         dtype = str(self._dtype).removeprefix("torch.")
@@ -39,7 +39,7 @@ class TiledMatrix:
         run = {formula_of(type(step.op)) for step in job.tiling.plan.steps}
         rows = self._keys(self._rows)
         self.index = Index(
-            key_of((program, run, job.tiling.matrix_count, job.backend, dtype)),
+            key_of((program, run, job.tiling.matrix_count, job.backend, job.tiling.dtype, dtype)),
             job.backend,
             dtype,
             job.tiling.matrix_count,
