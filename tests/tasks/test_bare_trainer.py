@@ -93,5 +93,5 @@ def test_a_regression_checkpoint_predicts_in_the_datas_units():
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused():
-    with pytest.raises(ValueError, match="format 2"):
-        Regression(zoo.models.MLP(3, 1)).on_load_checkpoint({"zoo_version": 2})
+    with pytest.raises(ValueError, match="format 99"):
+        Regression(zoo.models.MLP(3, 1)).on_load_checkpoint({"zoo_version": 99})

@@ -196,7 +196,7 @@ def with_twin(task: Task, regressor: KernelRegressor) -> Task:
     """A copy of the task, whose network is the twin."""
     twin = copy.copy(task)
     twin._modules, twin._buffers = dict(task._modules), dict(task._buffers)
-    twin.model = Twin(regressor, task.model)
+    twin.model, twin.raw_units = Twin(regressor, task.model), False
     return twin
 
 

@@ -1,6 +1,7 @@
 """One class for each sample."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric
 
+from zoo.tasks.accumulation import total_weight  # noqa: F401
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
@@ -18,7 +20,7 @@ class Classification(Task):
     """Cross-entropy on the model's logits, scored by accuracy.
 
     Args:
-        num_classes: Number of classes. By default the number of the model's outputs.
+        num_classes: Number of classes. By default our datamodule's.
         class_weights: Weight of each class in the cross-entropy. The twin does not use them.
     """
 
@@ -32,12 +34,19 @@ class Classification(Task):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
-        self.num_classes, self.class_weights = num_classes, class_weights
-        if class_weights is not None:
+        self.class_weights: Sequence[float] | None = None
+        self.take(num_classes=num_classes, class_weights=class_weights)
+
+    def configure_data(
+        self, num_classes: int | None = None, class_weights: Sequence[float] | None = None
+    ) -> None:
+        self.num_classes = num_classes
+        if class_weights is not None and self.class_weights is None:
             self.loss = weighted(self.loss, class_weights, num_classes or len(class_weights))
+            self.class_weights = class_weights
 
     def arguments(self) -> dict[str, Any]:
-        own = {"num_classes": self.num_classes, "class_weights": self.class_weights}
+        own = {"num_classes": self._given.get("num_classes"), "class_weights": self.class_weights}
         return own | super().arguments()
 
     def default_loss(self) -> Callable[..., Tensor]:
@@ -45,7 +54,9 @@ class Classification(Task):
 
     def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
         logits = super().predict(batch, model)
-        if logits.ndim != 2 or logits.shape[1] != (self.num_classes or max(logits.shape[1], 2)):
+        # Unless their number was given, the model may know classes that the data lacks.
+        least, most = self.num_classes or 2, self._given.get("num_classes", math.inf)
+        if logits.ndim != 2 or not least <= logits.shape[1] <= most:
             raise ValueError(
                 f"The model gives {list(logits.shape)}, and must give one logit for each class: "
                 f"[samples, {self.num_classes or 'classes'}]"
@@ -61,7 +72,7 @@ class Classification(Task):
         return self.loss(prediction, labels)
 
     def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
-        return total_weight(self.loss, targets_of(batch))
+        return self.accumulation.weight_of_labels(self.loss, prediction, targets_of(batch))
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         if self.num_classes is None:
@@ -72,19 +83,15 @@ class Classification(Task):
         return SampleMean(self.metric)
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
-        metric.update((prediction.argmax(1) == targets_of(batch)) & prediction.isfinite().all(1))
+        labels = targets_of(batch)
+        if labels.is_floating_point() and labels.shape == prediction.shape:  # as after mixup
+            labels = labels.argmax(1)
+        metric.update((prediction.argmax(1) == labels) & prediction.isfinite().all(1))
 
 
 def centred_one_hot(labels: Tensor, classes: int) -> Tensor:
     """0.9 and -0.1 for ten classes."""
     return F.one_hot(labels, classes).double() - 1 / classes
-
-
-def total_weight(loss: Any, labels: Tensor) -> Tensor | int:
-    """A cross-entropy with class weights divides by their sum, and not by the labels' number."""
-    if isinstance(loss, nn.CrossEntropyLoss) and loss.weight is not None:
-        return loss.weight[labels].sum()
-    return len(labels)
 
 
 def weighted(loss: Any, class_weights: Sequence[float], classes: int) -> nn.Module:

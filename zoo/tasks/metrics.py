@@ -1,8 +1,29 @@
-"""Metrics that give their standard error too."""
+"""Metrics that give their standard error too, and each score's direction."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+_HIGHER = "accuracy", "miou", "iou", "auc", "auroc", "f1", "precision", "recall", "r2"
+_LOWER = "loss", "error", "rmse", "mse", "mae", "l2", "epe", "outliers"
+
+
+def higher_is_better(task: Any, score: str) -> bool | None:
+    """Whether a task's score, such as "accuracy", rises as the model improves. None if unknown.
+
+    A task may state it for its headline score, by an attribute of this name. Otherwise a customary
+    name tells, or else the same attribute of the task's `Metric`.
+    """
+    is_headline = score == getattr(task, "metric", None)
+    if is_headline and task.higher_is_better is not None:
+        return task.higher_is_better
+    words = score.lower().split("_")
+    name = "iou" if words[0] == "iou" else words[-1]  # of each class, as in iou_car
+    if name in _HIGHER + _LOWER and not {"neg", "negative"}.intersection(words):
+        return name in _HIGHER
+    return task.new_metric().higher_is_better if is_headline else None
 
 
 class SampleMean(Metric):

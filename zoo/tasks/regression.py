@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from datamodules.statistics import standardise
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
 
@@ -15,8 +16,9 @@ class Regression(Task):
     """The model and the loss work in standard units. Predictions and RMSE are in the data's own.
 
     Args:
-        target_mean: The training targets' mean, for all outputs or for each.
-        target_std: Their deviation. Checkpoints hold both.
+        target_mean: The training targets' mean, for all outputs or for each. By default our
+            datamodule's, or else 0.
+        target_std: Their standard deviation; our datamodule's, or else 1. Checkpoints hold both.
     """
 
     saved_as, metric = "regression", "rmse"
@@ -26,13 +28,20 @@ class Regression(Task):
     def __init__(
         self,
         model: nn.Module,
-        target_mean: float | Sequence[float] = 0.0,
-        target_std: float | Sequence[float] = 1.0,
+        target_mean: float | Sequence[float] | None = None,
+        target_std: float | Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
-        self.register_buffer("target_mean", torch.tensor(target_mean, dtype=torch.float64))
-        self.register_buffer("target_std", torch.tensor(target_std, dtype=torch.float64))
+        self.take(target_mean=target_mean, target_std=target_std)
+
+    def configure_data(
+        self, target_mean: float | Sequence[float] = 0.0, target_std: float | Sequence[float] = 1.0
+    ) -> None:
+        mean, std = (torch.tensor(v, dtype=torch.float64) for v in (target_mean, target_std))
+        # A tensor without axes would not promote the outputs, and float32 cannot hold an offset.
+        self.register_buffer("target_mean", torch.atleast_1d(mean) if mean.any() else mean)
+        self.register_buffer("target_std", std)
 
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.MSELoss()
@@ -43,10 +52,13 @@ class Regression(Task):
         outputs = _rows(batch[1]).shape[1] if len(batch) > 1 else output.shape[1]
         if output.shape[1] != outputs:
             raise ValueError(f"The model has {output.shape[1]} outputs for {outputs} targets")
+        if self.raw_units and model is None:
+            return output
         return output * self.target_std + self.target_mean
 
     def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
-        return self.loss(self._standardised(prediction), self._standardised(batch[1]))
+        output = self._standardised(prediction)
+        return self.loss(output, self._standardised(batch[1]).to(output.dtype))
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         return batch[0], self._standardised(batch[1])
@@ -61,7 +73,7 @@ class Regression(Task):
         metric.update((prediction - _rows(batch[1])).square().mean(1))
 
     def _standardised(self, y: Tensor) -> Tensor:
-        return (_rows(y) - self.target_mean) / self.target_std
+        return standardise(_rows(y), self.target_mean, self.target_std)
 
 
 def _rows(y: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from datamodules.dealing import is_filler
+from zoo.tasks.hooks import Hooked, hooks_of
+from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.saving.blueprint import describe_data
 
 
@@ -60,19 +62,32 @@ class Scored(LightningModule):
                 f"The precision {self.trainer.precision} would round the targets and the scores. "
                 "Use bf16-mixed."
             )
+        data, task = getattr(self.trainer, "datamodule", None), self._task
+        task.meet(data, stage)
+        if task is not self and not isinstance(data, Hooked):
+            vars(self).update({name: getattr(task, name) for name in hooks_of(task)})
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             monitor = str(getattr(callback, "monitor", None))
-            if monitor.endswith(("_accuracy", "_miou")) and getattr(callback, "mode", "") == "min":
+            is_lowest = getattr(callback, "mode", "") == "min"
+            if is_lowest and higher_is_better(task, monitor.partition("_")[2]):
                 raise ValueError(
                     f"{type(callback).__name__} would seek the lowest {monitor}. "
                     "Set its mode to max."
                 )
 
+    def meet(self, data: Any, stage: str) -> None:
+        """Called with the datamodule, if any, before a Trainer runs this module or its twin."""
+
     def on_fit_start(self) -> None:
-        self.trained_on = self._described_data()
+        self.trained_on = self._task.trained_on = self._described_data()
+
+    @property
+    def _task(self) -> "Scored":
+        """A twin's task, or else this module."""
+        return next((child for child in self.children() if isinstance(child, Scored)), self)
 
     def _described_data(self) -> dict[str, Any]:
-        return describe_data(getattr(self._trainer, "datamodule", None))
+        return describe_data(getattr(self._trainer, "datamodule", None), self._task)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores([split for split in self._metrics if split != "train"])

@@ -1,16 +1,18 @@
 """Training, which every task shares."""
 
+import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import IO, Any, ClassVar, Literal, Self
 
 import torch
+from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
@@ -19,8 +21,11 @@ from datamodules.dealing import is_filler
 from zoo import batches
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
+from zoo.tasks import hooks, schedules
+from zoo.tasks.accumulation import Accumulation
 from zoo.tasks.saving import blueprint, restoring
 from zoo.tasks.saving.checkpoint import require_version
+from zoo.tasks.saving.values import plain
 from zoo.tasks.scored import Scored, restored
 from zoo.tasks.truth import inputs_of
 
@@ -33,18 +38,26 @@ def _adamw(weights: Iterable) -> Optimizer:
 class Task(Scored):
     """A network with its loss, optimiser and schedule.
 
+    Arguments that describe the data, such as its statistics, come from our datamodule when a
+    Trainer runs the task. Those that were given stay, and so do those of trained or loaded weights.
+
     Args:
         loss: A function of the output and the target. By default the task's usual one.
         optimizer: A function of the parameters, such as an optimiser's class. By default AdamW.
         schedule: "cosine" or "constant", each after the warm-up; or a function from the optimiser
             to a scheduler.
-        schedule_interval: When that scheduler steps.
+        schedule_interval: When that scheduler steps. By default `OneCycleLR` and `CyclicLR` do
+            after each step, and all others after each epoch.
         warmup: Share of the steps over which the learning rate rises from zero.
         compile: Train through `torch.compile`. Scores and checkpoints are the plain network's.
     """
 
-    metric: ClassVar[str]
+    metric: str
     """The name of the headline score."""
+    higher_is_better: bool | None = None
+    """Its direction, for a score of your own whose `Metric` does not state one."""
+    raw_units = False
+    """Whether the network works in the data's own units, as one with its own training step does."""
     saved_as: ClassVar[str | None] = None
     """What a file calls the task."""
 
@@ -59,7 +72,7 @@ class Task(Scored):
         loss: nn.Module | Callable[..., Tensor] | None = None,
         optimizer: Callable[[Iterable], Optimizer] = _adamw,
         schedule: Literal["cosine", "constant"] | Callable[[Optimizer], LRScheduler] = "cosine",
-        schedule_interval: Literal["epoch", "step"] = "epoch",
+        schedule_interval: Literal["epoch", "step"] | None = None,
         warmup: float = 0.05,
         compile: bool = False,
     ) -> None:
@@ -77,6 +90,44 @@ class Task(Scored):
         self.lacking: list[str] = []
         """Which of `objects` it was trained with before it was saved, and has not been given."""
         self._has_own_loss = loss is not None
+        self.accumulation = Accumulation()
+        self._given: dict[str, Any] = {}
+        self._adopted: dict[str, Any] = {}
+        self._is_settled = False
+
+    def configure_data(self) -> None:
+        """Take up the arguments that describe the data, which a subclass names with their defaults.
+
+        It is called by `take`, and again when a datamodule adds those that were not given.
+        """
+
+    def take(self, **arguments: Any) -> None:
+        """For a constructor: its arguments of `configure_data`, with None where not given."""
+        self._given |= {name: value for name, value in arguments.items() if value is not None}
+        self.configure_data(**self._given)
+
+    def adopt(self, arguments: Mapping[str, Any], for_good: bool = True) -> None:
+        """Fill in what was not given, unless the weights depend on the present values already."""
+        if self._is_settled:
+            return
+        asked = inspect.signature(self.configure_data).parameters.keys() - self._given.keys()
+        adopted = plain({name: value for name, value in arguments.items() if name in asked})
+        if adopted or self._adopted:
+            self.configure_data(**adopted, **self._given)
+        self._adopted, self._is_settled = adopted, for_good
+
+    def meet(self, data: Any, stage: str) -> None:
+        if not self._is_settled:
+            is_ours = isinstance(data, DataModule)
+            self.adopt(hooks.task_arguments(data, self) if is_ours else {}, stage == "fit")
+
+    def setup(self, stage: str) -> None:
+        was_settled = self._is_settled
+        super().setup(stage)
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            is_average = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
+            if is_average and not was_settled:  # it has copied the task without its statistics
+                callback.setup(self.trainer, self, stage)
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's that are plain values, but for those that the weights hold."""
@@ -132,27 +183,30 @@ class Task(Scored):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         counts = not is_filler(self.trainer.train_dataloader, batch_idx)
         prediction = self._score("train", self.predict(batch), batch, counts)
-        loss, weight = self.loss_of(prediction, batch), self.loss_weight(prediction, batch) * counts
+        self.accumulation.begin_batch(self.trainer)
+        weight = self.loss_weight(prediction, batch) * counts
+        # A mean over nothing is NaN. This 0 has the gradients that other ranks wait for.
+        loss = self.loss_of(prediction, batch) if weight else prediction[:0].sum()
         self._loss_sum += loss.detach() * weight
         self._weight_sum += weight
-        if self.trainer.world_size == self.trainer.accumulate_grad_batches == 1:
+        if not self.accumulation.is_split:
             return loss
-        # Lightning averages the batches of a step, and one large batch would average their samples.
-        mean = self.trainer.strategy.reduce(self._loss_sum.new_zeros(()) + weight)
-        if batch_idx % self.trainer.accumulate_grad_batches == 0:
-            self._unit, self._step_weight = mean.where(mean > 0, 1), torch.zeros_like(mean)
-        self._step_weight += mean
-        return loss * (weight / self._unit)
+        self.accumulation.measure(self.trainer, self.loss_of, prediction, batch)
+        return self.accumulation.scaled(self.trainer, loss, weight)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if (count := self.trainer.accumulate_grad_batches) > 1:
-            factor = count * self._unit / self._step_weight.where(self._step_weight > 0, 1)
-            for weight in self.parameters():
-                if weight.grad is not None:
-                    weight.grad *= factor
+        self.accumulation.finish_step(self.parameters())
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            for config in self.trainer.lr_scheduler_configs:
+                if config.frequency == schedules.AT_VALIDATION:
+                    score = self.trainer.callback_metrics[config.monitor]  # type: ignore[index]
+                    self.lr_scheduler_step(config.scheduler, score)
 
     def on_train_start(self) -> None:
         self.on_train_epoch_start()  # a run that resumes mid-epoch skips that hook
+        self.accumulation = Accumulation()
         if self.compiles:
             self._compiled = compiled(self.model)
 
@@ -202,21 +256,27 @@ class Task(Scored):
             )
         optimizer = self.optimizer([w for w in self.parameters() if w.requires_grad])
         if callable(self.schedule):
-            scheduler = self.schedule(optimizer)
-            config: dict[str, Any] = {"scheduler": scheduler, "interval": self.schedule_interval}
-            if isinstance(scheduler, ReduceLROnPlateau):
-                config["monitor"] = getattr(scheduler, "monitor", "train_loss")
-        else:
-            steps = self.trainer.estimated_stepping_batches
-            if not 0 <= steps < math.inf:
-                steps = 0  # an endless run has neither warm-up nor decay
-            shape = steps, self.warmup * steps, self.schedule == "cosine"
-            scheduler = LambdaLR(optimizer, lambda step: _rate(*shape, step))
-            config = {"scheduler": scheduler, "interval": "step"}
+            return self.scheduled(optimizer, self.schedule(optimizer))
+        decays = self.schedule == "cosine"
+        scheduler = schedules.warmed_up(optimizer, self.trainer, self.warmup, decays)
+        config = {"scheduler": scheduler, "interval": "step"}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
+    def scheduled(self, optimizer: Optimizer, scheduler: LRScheduler) -> dict[str, Any]:
+        """What `configure_optimizers` gives for a scheduler that the user has chosen."""
+        return {"optimizer": optimizer, "lr_scheduler": schedules.config_of(scheduler, self)}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # A `state_dict` is all that comes back from the processes of `ddp_spawn`.
+        if hasattr(destination, "_metadata"):
+            learnt = {"adopted": self._adopted, "trained_on": self.trained_on}
+            destination._metadata[prefix[:-1]].update(learnt)
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        state, prefix = args[:2]
+        state, prefix, metadata = args[:3]
+        self.adopt(metadata.get("adopted", self._adopted))
+        self.trained_on = metadata.get("trained_on") or self.trained_on
         # The task's own buffers are statistics of the data, so the checkpoint knows their shapes.
         for name, buffer in self.named_buffers(recurse=False):
             if prefix + name in state:
@@ -232,6 +292,7 @@ class Task(Scored):
         require_version(checkpoint)
         if "blueprint" in checkpoint:
             self.trained_on = checkpoint["blueprint"]["data"]
+            self.raw_units = checkpoint["blueprint"]["task"].get("raw_units", False)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -252,11 +313,3 @@ class Task(Scored):
             raise ValueError("weights_only=False could run code from the file, and is refused")
         task = restoring.task_from(checkpoint_path, cls, strict is not False, kwargs)
         return task.to(map_location) if isinstance(map_location, str | torch.device) else task
-
-
-def _rate(steps: float, warmup: float, decays: bool, step: int) -> float:
-    if step < warmup:
-        return min((step + 1) / warmup, 1)
-    if not decays or not steps:
-        return 1.0
-    return (1 + math.cos(math.pi * min((step - warmup) / (steps - warmup), 1))) / 2

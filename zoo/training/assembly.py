@@ -65,6 +65,7 @@ def assemble(
         if name not in recipe.config["task"]
     }
     task = cls(model, **{**_arguments(values, "task"), **from_data})
+    task.adopt({})  # a null in the recipe is a choice too
     if values.pretrained:
         if not (isinstance(recipe, FineTuning) and recipe.start):
             raise ValueError(f"This command cannot start from pretrained={values.pretrained!r}")

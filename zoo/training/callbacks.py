@@ -2,16 +2,21 @@
 
 import logging
 import math
+import zlib
 from collections import ChainMap
 from itertools import count, takewhile
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from tqdm.auto import tqdm
 
 from datamodules.dealing import is_filler
+from zoo import batches
+from zoo.tasks.metrics import higher_is_better
 from zoo.training import ranks
 
 _log = logging.getLogger(__name__)
@@ -21,38 +26,106 @@ _KEPT_NUMBERS = 2**28
 
 def badness(task: Any) -> float:
     """The latest validation score, with the sign that makes less better."""
-    score = task.scores["val"][task.metric]
-    return -score if task.metric in ("accuracy", "miou") else score
+    return _sign(task) * task.scores["val"][task.metric]
+
+
+def _sign(task: Any) -> int:
+    if (rises := higher_is_better(task, task.metric)) is None:
+        raise ValueError(
+            f"Which epoch is best depends on whether a higher {task.metric} is better. "
+            f"Say so in {type(task).__name__}, by the class attribute higher_is_better."
+        )
+    return -1 if rises else 1
+
+
+def validated_weights(trainer: Trainer, task: LightningModule) -> dict[str, Any]:
+    """Those that validation scores: with `WeightAveraging`, the average."""
+    return [task, *_averages(trainer)][-1].state_dict()
+
+
+def end_with(trainer: Trainer, task: LightningModule, weights: dict[str, Any]) -> bool:
+    """Make these the weights that are scored and saved, unless SWA has made its average those.
+
+    That average exists only after the last validation, so no score can speak against it.
+    """
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        is_swa = isinstance(callback, StochasticWeightAveraging)
+        if is_swa and (trainer.current_epoch > callback.swa_end or trainer.max_epochs == -1):
+            return False
+    for module in task, *_averages(trainer):
+        module.load_state_dict(weights)
+    return True
+
+
+def _averages(trainer: Trainer) -> list[nn.Module]:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    models = (c._average_model for c in callbacks if isinstance(c, WeightAveraging))
+    return [model.module for model in models if model is not None]
 
 
 class KeepBest(Callback):
     """Ends a training with the weights that validated best, by the task's own metric.
 
-    The latest of equal scores wins. Without a validation set, the last weights stay.
+    The latest of equal scores wins. Without a validation set, the last weights stay. A checkpoint's
+    best counts only in the run that saved it, and on the same validation samples.
     """
 
     def __init__(self) -> None:
         self.best: dict[str, Any] = {"badness": math.inf}
+        self._is_other_run = False
+        self._samples: int | None = None
+        """A checksum of the validation batches, as far as this fit has seen them."""
+        self._has_validated = False
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            _sign(pl_module)
+            self.best, self._samples, self._has_validated = {"badness": math.inf}, None, False
 
     def state_dict(self) -> dict[str, Any]:
         return self.best
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
+        self._is_other_run = checkpoint.get("run_id") != pl_module.origin.get("run_id")
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best = state_dict
+        if not self._is_other_run:
+            self.best = state_dict
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # A run folder knows its data. Under a user's Trainer only the batches can tell.
+        if _is_in_fit(trainer) and not (self._has_validated or pl_module.origin):
+            for leaf in tree_leaves(batch.to_dict() if batches.is_clouds(batch) else batch):
+                if isinstance(leaf, Tensor):
+                    content = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+                    self._samples = zlib.crc32(content, self._samples or 0)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        is_scored = trainer.state.fn == "fit" and "val" in pl_module.scores
-        if is_scored and not trainer.sanity_checking and badness(pl_module) <= self.best["badness"]:
-            weights = tree_map_only(
-                Tensor, lambda w: w.to("cpu", copy=True), pl_module.state_dict()
-            )
-            epoch = trainer.current_epoch + 1
-            self.best = {"badness": badness(pl_module), "epoch": epoch, "weights": weights}
+        if not (_is_in_fit(trainer) and "val" in pl_module.scores):
+            return
+        if not (self._has_validated or pl_module.origin):
+            self._samples = trainer.strategy.broadcast(self._samples)
+            if self.best.get("samples") not in (None, self._samples):
+                self.best = {"badness": math.inf}
+        self._has_validated = True
+        if badness(pl_module) <= self.best["badness"]:
+            weights = validated_weights(trainer, pl_module)
+            self.best = {
+                "badness": badness(pl_module),
+                "epoch": trainer.current_epoch + 1,
+                "weights": tree_map_only(Tensor, lambda w: w.to("cpu", copy=True), weights),
+                "samples": self._samples,
+            }
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if weights := self.best.get("weights"):
-            pl_module.load_state_dict(weights)
+        if (weights := self.best.get("weights")) and end_with(trainer, pl_module, weights):
             _log.info("Kept the weights of epoch %d, which validated best", self.best["epoch"])
+
+
+def _is_in_fit(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
 
 
 class Curves(Callback):

@@ -16,7 +16,7 @@ from zoo.signals import Interrupted, handled_by
 from zoo.tasks.task import Task
 from zoo.training import checkpoints, files, launch, ranks
 from zoo.training.assembly import seed
-from zoo.training.callbacks import Curves, EpochBar
+from zoo.training.callbacks import Curves, EpochBar, end_with
 from zoo.training.resuming import Resumable
 from zoo.training.run_folder import RunFolder
 from zoo.training.trainer import build_trainer
@@ -94,10 +94,11 @@ def fit(
 
 def _load_best(trainer: Trainer, task: Task) -> None:
     best: Any = trainer.checkpoint_callback
-    if getattr(best, "monitor", None) and best.best_model_path:
+    # Without a score, the path is that of the run which `ckpt_path` comes from.
+    if getattr(best, "monitor", None) and best.best_model_score is not None:
         try:
             checkpoint = ranks.from_first(files.load, Path(best.best_model_path))
         except (FileNotFoundError, files.DamagedError) as error:
             warnings.warn(f"The last weights stand in for the best: {error}", stacklevel=1)
         else:
-            task.load_state_dict(checkpoint["state_dict"])
+            end_with(trainer, task, checkpoint["state_dict"])

@@ -29,6 +29,7 @@ LINKED = frozenset(
 TASK_LINKED = frozenset(
     {
         *("num_classes", "class_names", "class_weights", "history", "view"),
+        *("mean_over", "error", "forcing_channels", "weight_scale"),
         *("input_mean", "input_std", "target_mean", "target_std"),
     }
 )
@@ -43,6 +44,7 @@ def link(
     data.serve(cast(View, view) if isinstance(view, str) else data.view)
     if isinstance(model, type):
         model = model(**sized(model, arguments, data))
+    data.suit(model)
     if data.view == "points" and callable(transform := getattr(model, "transform", None)):
         data.serve(data.view, transform)
     return model

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import StochasticWeightAveraging
 
 from zoo.signals import Interrupted
 from zoo.tasks.task import Task
@@ -140,6 +141,9 @@ def _carry_on(trainer: Trainer) -> None:
     loop.reset_restart_stage()
     loop.val_loop.reset_restart_stage()
     loop.reset = lambda: delattr(loop, "reset")  # type: ignore[method-assign]
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, StochasticWeightAveraging):  # it restores its scheduler only there
+            callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
 def _best(trainer: Trainer) -> str | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from datamodules import DataModule
+from zoo.tasks.hooks import hooks_of
 from zoo.tasks.saving import architecture
 from zoo.tasks.saving.values import name_of, plain
 from zoo.tasks.saving.weights import state_of
@@ -30,21 +31,24 @@ def describe(task: "Task") -> dict[str, Any]:
         "own_class": None if is_same else name_of(cls),
         "arguments": plain(task.arguments()),
         "objects": task.objects(),
+        "raw_units": task.raw_units,
     }
 
 
-def describe_data(data: Any) -> dict[str, Any]:
+def describe_data(data: Any, task: Any = None) -> dict[str, Any]:
     """Plain loaders, and a datamodule that is not ours, tell nothing."""
     if not isinstance(data, DataModule):
         return {"preparation": None, "class_names": [], "target_name": "target", "transform": None}
-    # Without the user's transform, raw input would be prepared wrongly.
-    preparation = data.preparation() if data.transform is None else None
+    # Without the user's transform or hook, raw input would be prepared wrongly.
+    transforms = [] if data.transform is None else [name_of(data.transform)]
+    lost = next(iter(transforms + hooks_of(data) + hooks_of(task)), None)
+    preparation = None if lost else data.preparation()
     return plain(
         {
             "preparation": preparation and preparation.state(),
             "class_names": data.description.class_names,
             "target_name": data.description.target_name,
-            "transform": None if data.transform is None else name_of(data.transform),
+            "transform": lost,
         }
     )
 
@@ -78,7 +82,7 @@ def build(
         arguments.pop("class_weights", None)
     task = cls(**arguments | overrides)
     task.lacking = [name for name in saved["objects"] if name not in task.objects()]
-    task.trained_on = blueprint["data"]
+    task.trained_on, task.raw_units = blueprint["data"], saved.get("raw_units", False)
     return task
 
 

@@ -13,6 +13,7 @@ from pytorch_lightning import Callback, Trainer
 from datamodules import DataModule
 from datamodules.dealing import is_filler
 from zoo import batches
+from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.truth import inputs_of
 from zoo.training import callbacks, checkpoints, files, ranks
 from zoo.training.resuming import Resumable
@@ -134,11 +135,12 @@ class Training(Callback):
                     self._log(trainer, media)
 
     def _keep_if_best(self, trainer: Trainer, task: Any) -> None:
-        if self._monitoring:
+        if self._monitoring or higher_is_better(task, task.metric) is None:
             return
         score, badness = task.scores["val"][task.metric], callbacks.badness(task)
         if badness < self._best:
             weights = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
+            weights["state_dict"] = callbacks.validated_weights(trainer, task)
             del weights["loops"]
             files.save(weights | {"badness": badness}, self.best_file)
             self._best = badness

@@ -1,0 +1,95 @@
+"""Learning rate schedules: our own two, and when and on what any other scheduler steps."""
+
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+from pytorch_lightning import Trainer
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+from zoo.tasks.metrics import higher_is_better
+
+if TYPE_CHECKING:
+    from zoo.tasks.task import Task
+
+AT_VALIDATION = sys.maxsize
+"""The frequency of a scheduler that Lightning never steps, since the task does on validating."""
+
+
+def warmed_up(optimizer: Optimizer, trainer: Trainer, warmup: float, decays: bool) -> LambdaLR:
+    """A linear rise over the share `warmup` of the run, and then a cosine or a constant.
+
+    The run ends at `max_steps` or at `max_epochs`. The way to the latter is counted in epochs, so
+    that a callback may change the number of batches in a step.
+    """
+    steps = trainer.estimated_stepping_batches
+    if not 0 < steps < math.inf:
+        return LambdaLR(optimizer, lambda _: 1.0)  # an endless run has neither warm-up nor decay
+    epochs = trainer.max_epochs or 0
+    has_epochs = epochs > 0 and trainer.num_training_batches < math.inf
+    per_epoch = _steps_in(trainer, trainer.num_training_batches) if has_epochs else 0
+
+    def rate(step: int) -> float:
+        place = step * (steps / trainer.max_steps) if trainer.max_steps > 0 else 0.0
+        if has_epochs and step:
+            done = _steps_in(trainer, trainer.fit_loop.batch_idx + 1) * per_epoch
+            done_now = done / _steps_in(trainer, trainer.num_training_batches)
+            by_epochs = trainer.current_epoch * per_epoch + done_now
+            place = max(place, by_epochs * (steps / (epochs * per_epoch)))
+        return _rate(steps, warmup * steps, decays, place)
+
+    return LambdaLR(optimizer, rate)
+
+
+def config_of(scheduler: LRScheduler, task: "Task") -> dict[str, Any]:
+    """Lightning's `lr_scheduler` entry for a scheduler that the user has chosen."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return {"scheduler": scheduler, **_plateau(scheduler, task)}
+    interval = task.schedule_interval or _interval(scheduler, task.trainer)
+    return {"scheduler": scheduler, "interval": interval}
+
+
+def _interval(scheduler: LRScheduler, trainer: Trainer) -> str:
+    """PyTorch defines its cyclic schedules in steps, and all others in epochs."""
+    if isinstance(scheduler, OneCycleLR) and scheduler.total_steps == trainer.max_epochs:
+        return "epoch"
+    parts = getattr(scheduler, "_schedulers", [scheduler])  # of a SequentialLR or a chain
+    return "step" if any(isinstance(part, OneCycleLR | CyclicLR) for part in parts) else "epoch"
+
+
+def _plateau(scheduler: ReduceLROnPlateau, task: "Task") -> dict[str, Any]:
+    """It follows its score in the right direction, and steps only when there is a new one."""
+    trainer, monitor = task.trainer, getattr(scheduler, "monitor", None)
+    if monitor is None:  # PyTorch's own class has none
+        split = "val" if trainer.enable_validation and _has_validation(trainer) else "train"
+        monitor = "train_loss" if scheduler.mode == "min" else f"{split}_{task.metric}"
+    rises = higher_is_better(task, monitor.partition("_")[2])
+    if rises is False and scheduler.mode == "max":
+        raise ValueError(f"The schedule would seek the highest {monitor}. Set its mode to min.")
+    if rises and scheduler.mode == "min":  # which is the default
+        scheduler.mode, scheduler.best, scheduler.mode_worse = "max", -math.inf, -math.inf
+
+    interval = task.schedule_interval or "epoch"
+    if monitor.startswith("val"):
+        every = trainer.check_val_every_n_epoch if interval == "epoch" else None
+        return {"monitor": monitor, "frequency": every or AT_VALIDATION}
+    is_by_epoch = monitor in ("train_loss", f"train_{task.metric}")
+    return {"monitor": monitor, "interval": "epoch" if is_by_epoch else interval}
+
+
+def _has_validation(trainer: Trainer) -> bool:
+    splits = getattr(getattr(trainer, "datamodule", None), "splits", None)
+    return bool(getattr(splits, "val", True))
+
+
+def _steps_in(trainer: Trainer, batches: float) -> int:
+    return math.ceil(batches / trainer.accumulate_grad_batches)
+
+
+def _rate(steps: float, warmup: float, decays: bool, step: float) -> float:
+    if step < warmup:
+        return min((step + 1) / warmup, 1)
+    if not decays:
+        return 1.0
+    return (1 + math.cos(math.pi * min((step - warmup) / (steps - warmup), 1))) / 2
