@@ -48,7 +48,7 @@ def frozen():
 
 
 CASES = {
-    "convolutions and norms": (convnet, (2, 5, 5)),
+    "convolutions and norms": (lambda: convnet().eval(), (2, 5, 5)),
     "NTK parameterization, partly frozen": (frozen, (4,)),
     "function machine": (
         lambda: zoo.models.OperatorNetwork(1, 1, width=3, depth=1, modes=2),

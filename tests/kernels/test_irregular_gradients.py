@@ -108,11 +108,7 @@ def test_the_finite_ntk_of_a_scripted_model():
     torch.testing.assert_close(scripted, one_by_one(model, X))
 
 
-def test_the_finite_ntk_says_when_samples_meet_or_chance_enters():
-    with pytest.warns(UserWarning, match="others in its batch"):
-        zoo.empirical_ntk(net(lambda m, x: m.head(x - x.mean(0) / 2)), X)
-    with pytest.warns(UserWarning, match="random numbers"):
-        zoo.empirical_ntk(net(lambda m, x: m.head(F.dropout(m.a(x)))), X)
+def test_the_finite_ntk_refuses_inputs_whose_samples_are_not_first():
     time_first = net(lambda m, x: m.head(m.rnn(x)[0][-1]), rnn=nn.RNN(3, 3))
     with pytest.raises(ValueError, match="Axis 0 of its input"):
         zoo.empirical_ntk(time_first, torch.randn(4, 5, 3))
@@ -143,11 +139,6 @@ def test_monte_carlo_refuses_networks_that_it_cannot_repeat():
     kernel(X)
     with pytest.raises(ValueError, match="another network from the same seed"):
         kernel(X)
-
-
-def test_monte_carlo_says_that_batch_norm_does_not_normalise():
-    with pytest.warns(UserWarning, match="BatchNorm does not normalise"):
-        estimated(lambda: nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)))(X)
 
 
 def test_monte_carlo_refuses_outputs_whose_samples_are_not_first():

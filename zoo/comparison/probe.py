@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from zoo import batches
 from zoo.comparison.contestants import Setup
 from zoo.kernels import Kernel, empirical_ntk
+from zoo.kernels.modes import sharing_copy
 
 _SAMPLES, _CLOUDS = 100, 32  # a cloud takes a backward pass of its own for each output
 _OUTPUTS = 16
@@ -45,12 +46,12 @@ class Probe:
         self._ideal = _centred(labels @ labels.T)
 
     def ntk(self, model: nn.Module, samples: int | None = None) -> Tensor:
-        """In float64, on the CPU."""
+        """In eval mode, which the twin describes. It is in float64, on the CPU."""
         device = next(model.parameters()).device
         x = batches.map_tensors(lambda part: part.to(device), batches.take(self.x, slice(samples)))
         if len(self._picked) < self._outputs:
             model = _SomeOutputs(model, self._outputs, self._picked.to(device))
-        return empirical_ntk(model, x).double().cpu()
+        return empirical_ntk(sharing_copy(model).eval(), x).double().cpu()
 
     def movement(self, ntk: Tensor, initial: Tensor) -> dict[str, float]:
         """The alignment is the cosine of the kernel and y y^T, both centred over the samples."""

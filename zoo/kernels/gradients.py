@@ -2,12 +2,11 @@
 
 For a Linear layer it is the outer product of the two, which is never formed. A convolution's is
 formed for that layer alone. Parameters that no such layer accounts for take a backward pass for
-each sample.
+each sample. So do all, through the whole batch, where the samples of a batch affect each other.
 """
 
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -21,13 +20,13 @@ from torch.utils._pytree import tree_map
 
 from zoo import batches
 from zoo.kernels.filters import Filter
-from zoo.kernels.inspecting import backward_nodes, random_state
+from zoo.kernels.inspecting import backward_nodes
 from zoo.layers.functions.mixing import Mixing
 from zoo.layers.functions.pointwise import Pointwise
 from zoo.layers.gaussian import Gaussian, GaussianConv2d, GaussianLinear
 
-Factors = list[tuple[Tensor, ...]]
-"""A gradient's terms: each a matrix [samples, size], or the outer product of two such."""
+Factors = dict[int, tuple[Tensor, ...]]
+"""By each parameter's id: a matrix [samples, size], or the outer product of two such."""
 
 _ACTIVATIONS = 2**22  # of the samples that run at once: few enough to stay near the cache
 _LAYERS = (
@@ -37,12 +36,19 @@ _LAYERS = (
 _REORDERING = ("Index", "Gather", "Scatter", "Take", "Stack")  # names of backward steps
 
 
-def products(left: Factors, right: Factors) -> Any:
-    """The inner products of two batches' gradients."""
-    return sum(
-        math.prod(a @ b.T for a, b in zip(ours, theirs, strict=True))
-        for ours, theirs in zip(left, right, strict=True)
-    )
+def products(
+    left: Factors, right: Factors, weightings: Sequence[Mapping[int, float]], dtype: torch.dtype
+) -> Tensor:
+    """[weightings, n1, n2]: the inner products of two batches' gradients, weighted by parameter."""
+    first, second = (next(iter(side.values()))[0] for side in (left, right))
+    sums = first.new_zeros(len(weightings), len(first), len(second), dtype=dtype)
+    for key, ours in left.items():
+        pairs = zip(ours, right[key], strict=True)
+        term: Any = math.prod(a.to(dtype) @ b.to(dtype).T for a, b in pairs)
+        for total, weighting in zip(sums, weightings, strict=True):
+            if key in weighting:
+                total.add_(term, alpha=weighting[key])
+    return sums
 
 
 class Irregular(Exception):
@@ -55,31 +61,33 @@ class Gradients:
     Attributes:
         layers: Those that go by their inputs and output gradients.
         size: The numbers in the factors of one sample and one output.
+        is_coupled: A sample's output depends on the others, so gradients come by `of_outputs`.
     """
 
-    def __init__(self, model: nn.Module, example: Any) -> None:
+    def __init__(self, model: nn.Module, example: Any, is_coupled: bool = False) -> None:
         self.model, self.weights = model, [w for w in model.parameters() if w.requires_grad]
         if not self.weights:
             raise ValueError("The model has no parameter that requires a gradient")
         self.forget_layers()
+        self.is_coupled = is_coupled
+        if is_coupled:  # a sample cannot run alone
+            self.outputs = self._forward(example)[0].numel() // batches.count(example)
+            return
         sizes: list[int] = []
         with _hooked(
             (module for module in model.modules() if not isinstance(module, ScriptModule)),
             lambda _, __, out: sizes.extend(map(torch.numel, batches.tensors_of(out))),
         ):
-            before, last = random_state(), self._forward(batches.take(example, slice(-1, None)))[0]
+            last = self._forward(batches.take(example, slice(-1, None)))[0]
         self.outputs = last.numel()
         self._activations = sum(sizes) or self.size
-        if random_state() != before:
-            warnings.warn(
-                "The model draws random numbers in eval mode, so its NTK is that of one draw. "
-                "F.dropout does so unless it is given training=self.training.",
-                stacklevel=1,
-            )
-        elif self._keeps_samples_apart(example, last) and not (
-            batches.is_clouds(example) or self._has_ties()
-        ):
-            self._choose_layers(example)
+        y = self._forward(example)[0]
+        if _has_samples_first(example, y, last):
+            gap = (y.flatten()[-last.numel() :] - last.flatten()).abs().max()
+            is_near = gap <= torch.finfo(y.dtype).eps ** 0.5 * y.abs().max()
+            self.is_coupled = bool(y.isfinite().all() and not is_near)
+            if not (self.is_coupled or batches.is_clouds(example) or self._has_ties()):
+                self._choose_layers(example)
 
     def forget_layers(self) -> None:
         """From now on every parameter takes a backward pass for each sample."""
@@ -95,6 +103,10 @@ class Gradients:
         parts = [self._of_part(part, outputs) for part in batches.split(x, at_once)]
         return tree_map(lambda *rows: torch.cat(rows), *parts) if len(parts) > 1 else parts[0]
 
+    def of_outputs(self, y: Tensor, outputs: range) -> list[Factors]:
+        """The same from rows of a batch's outputs, each by a backward pass through all of it."""
+        return [_stacked(y[:, output], self.weights) for output in outputs]
+
     def _of_part(self, x: Any, outputs: range) -> list[Factors]:
         try:
             return list(self._by_output(x, outputs))
@@ -103,28 +115,6 @@ class Gradients:
                 raise
         # A `squeeze()` takes the batch axis off a single sample.
         return tree_map(lambda rows: rows[:1], self._of_part(batches.join([x, x]), outputs))
-
-    @torch.no_grad()
-    def _keeps_samples_apart(self, example: Any, last: Tensor) -> bool:
-        """`last` is the output of the example's last sample, run alone."""
-        y, count = self._forward(example)[0], batches.count(example)
-        if not batches.is_clouds(example):
-            if y.numel() != count * last.numel():
-                raise ValueError(
-                    f"The model's output has shape {list(last.shape)} for 1 sample and "
-                    f"{list(y.shape)} for {count}. Axis 0 of its input must be the samples."
-                )
-            if last.shape not in (y[:1].shape, y.shape[1:]):  # the output has them on another axis
-                return False
-        gap = (y.flatten()[-last.numel() :] - last.flatten()).abs().max()
-        if gap > torch.finfo(y.dtype).eps ** 0.3 * y.abs().max():
-            warnings.warn(
-                "A sample's output depends on the others in its batch, as with BatchNorm without "
-                "running statistics, or an RNN without batch_first. The NTK runs each one alone.",
-                stacklevel=1,
-            )
-            return False
-        return True
 
     def _choose_layers(self, example: Any) -> None:
         """Keeps the known layers if they give the right gradient, of a blend of all outputs.
@@ -136,12 +126,15 @@ class Gradients:
         with suppress(Irregular):
             (factors,) = self._by_output(example, [readout])
             y = _read(self._forward(example)[0].reshape(count, -1), readout)
-            blend = torch.linspace(1, 3, count).to(factors[0][0])  # tells the samples apart
+            dtype = torch.promote_types(y.dtype, torch.float32)
+            blend = torch.linspace(1, 3, count).to(y.device, dtype)  # tells the samples apart
             plain = _gradient((blend * y).sum(), self.weights)
             truth = sum(part.to(blend).square().sum() for part in plain)
-            ours = blend @ products(factors, factors) @ blend
+            ours = (
+                blend @ products(factors, factors, [dict.fromkeys(factors, 1.0)], dtype)[0] @ blend
+            )
             if (ours - truth).abs() <= torch.finfo(y.dtype).eps ** 0.6 * truth:
-                self.size = sum(part.shape[1] for term in factors for part in term)
+                self.size = sum(part.shape[1] for term in factors.values() for part in term)
                 return
         self.forget_layers()
 
@@ -161,22 +154,24 @@ class Gradients:
         if any(len(single) != self.outputs for single in singles):
             raise ValueError("Every sample must have the same number of outputs")
         for output in outputs:
-            factors = self._of_layers(_read(y, output), calls) if self.layers else []
+            factors = self._of_layers(_read(y, output), calls) if self.layers else {}
             if others:
-                rows = [torch.cat(_gradient(_read(one, output), others)) for one in singles]
-                factors.append((torch.stack(rows),))
-            yield [
-                tuple(part.to(torch.promote_types(part.dtype, torch.float32)) for part in term)
-                for term in factors
-            ]
+                factors |= _stacked((_read(one, output) for one in singles), others)
+            yield factors
 
     def _of_layers(self, y: Tensor, calls: list[Any]) -> Factors:
         deltas = zip(calls, _deltas(y.sum(), calls), strict=True)
         used = {layer: (inputs, delta) for (layer, inputs, _), delta in deltas if delta is not None}
         self._used = self._used or list(used)
-        if self._used != list(used):  # as in a mixture of experts: the factors would not line up
+        if not used or self._used != list(
+            used
+        ):  # as in a mixture of experts: the factors would not line up
             raise Irregular
-        return [term for layer, parts in used.items() for term in _of_layer(layer, *parts)]
+        return {
+            key: term
+            for layer, parts in used.items()
+            for key, term in _of_layer(layer, *parts).items()
+        }
 
     def _forward(self, x: Any) -> tuple[Tensor, list[Any]]:
         """The output, and each known layer with its input and its output's place in the graph."""
@@ -192,16 +187,24 @@ class Gradients:
             return output
 
         with _hooked(self.layers, record):
-            y = batches.call(self.model, batches.map_tensors(Tensor.clone, x))
-        if not isinstance(y, Tensor):
-            raise ValueError(f"The model must return one tensor, not a {type(y).__name__}")
-        if not y.is_floating_point():
-            raise ValueError(f"The model must return real numbers, not {y.dtype}")
+            y = batches.call(self.model, x)
         return y, calls
 
     def _has_ties(self) -> bool:
         owned = [id(w) for module in self.model.modules() for w in module.parameters(recurse=False)]
         return len(set(owned)) < len(owned)
+
+
+def _has_samples_first(example: Any, y: Tensor, last: Tensor) -> bool:
+    """`y` is the example's output, and `last` that of its last sample, run alone."""
+    if batches.is_clouds(example):
+        return True
+    if y.numel() != (count := batches.count(example)) * last.numel():
+        raise ValueError(
+            f"The model's output has shape {list(last.shape)} for 1 sample and "
+            f"{list(y.shape)} for {count}. Axis 0 of its input must be the samples."
+        )
+    return last.shape in (y[:1].shape, y.shape[1:])
 
 
 def _read(y: Tensor, output: int | Tensor) -> Tensor:
@@ -242,6 +245,12 @@ def _gradient(value: Tensor, weights: list[Any]) -> list[Tensor]:
     return [(torch.view_as_real(g) if g.is_complex() else g).flatten() for g in dense]
 
 
+def _stacked(values: Iterable[Tensor], weights: list[Any]) -> Factors:
+    """The gradient of each sample's value, by a backward pass of its own."""
+    by_weight = zip(*(_gradient(value, weights) for value in values), strict=True)
+    return {id(w): (torch.stack(rows),) for w, rows in zip(weights, by_weight, strict=True)}
+
+
 def _known_layers(module: nn.Module) -> Iterator[nn.Module]:
     weights = dict(module.named_parameters())
     is_plain = type(module) in _LAYERS and weights.keys() <= {"weight", "bias"}
@@ -264,16 +273,18 @@ def _of_layer(layer: Any, inputs: Tensor, delta: Tensor) -> Factors:
     w_scale = b_scale = 1.0
     if isinstance(layer, Gaussian) and layer.prior.parameterization == "ntk":
         w_scale, b_scale = layer.deviations()
-    is_linear, factors = isinstance(layer, nn.Linear), list[tuple[Tensor, ...]]()
+    is_linear, factors = isinstance(layer, nn.Linear), Factors()
     if is_linear:
         inputs, delta = (part.reshape(len(part), -1, part.shape[-1]) for part in (inputs, delta))
     if layer.weight.requires_grad and is_linear and delta.shape[1] == 1:
-        factors.append((w_scale * delta[:, 0], inputs[:, 0]))
+        factors[id(layer.weight)] = w_scale * delta[:, 0], inputs[:, 0]
     elif layer.weight.requires_grad:
         each = delta.mT @ inputs if is_linear else _filter_gradients(layer, inputs, delta)
-        factors.append((each.flatten(1) if w_scale == 1 else each.flatten(1).mul_(w_scale),))
+        factors[id(layer.weight)] = (
+            each.flatten(1) if w_scale == 1 else each.flatten(1).mul_(w_scale),
+        )
     if layer.bias is not None and layer.bias.requires_grad:
-        factors.append((b_scale * delta.sum(1 if is_linear else (2, 3)),))
+        factors[id(layer.bias)] = (b_scale * delta.sum(1 if is_linear else (2, 3)),)
     return factors
 
 
@@ -298,4 +309,4 @@ def _by_vmap(layer: nn.Module, inputs: Tensor, delta: Tensor) -> Factors:
 
     with torch.no_grad():
         parts = torch.vmap(torch.func.grad(pulled_back), (None, 0, 0))(weights, inputs, delta)
-    return [(part.flatten(1),) for part in parts.values()]
+    return {id(layer.get_parameter(name)): (part.flatten(1),) for name, part in parts.items()}

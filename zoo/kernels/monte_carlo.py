@@ -1,26 +1,26 @@
 """The kernels of any architecture, as the mean over random networks of finite width."""
 
-import random
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from tqdm.auto import tqdm
 
 from zoo import batches
-from zoo.kernels.empirical import empirical_ntk, outputs_of
-from zoo.kernels.inputs import as_input, as_inputs, dtype_of
+from zoo.kernels.empirical import TangentKernels, differentiating
+from zoo.kernels.inputs import as_inputs, dtype_of
 from zoo.kernels.kernel import Kernels
+from zoo.kernels.modes import Replica, sharing_copy
 from zoo.kernels.parameterized import parameterize
 from zoo.kernels.priors import Priors
+from zoo.kernels.readout import is_isotropic, readout_of, replaced
 from zoo.kernels.seeding import seeded_on
+from zoo.state import kept_generators
 
-_DIAGONAL_BATCH = 32
+_SURVEYED = 16  # networks, whose last weights show how they are drawn
+_BATCH = 256
 
 
 class Estimates(Kernels):
@@ -30,7 +30,10 @@ class Estimates(Kernels):
 
 
 class MonteCarloKernel:
-    """Every call uses the same networks, in eval mode, so its matrices fit together."""
+    """The mean of both kernels over random networks, each in the mode that it is built in.
+
+    Every call uses the same networks, and batch statistics from x2, so its matrices fit together.
+    """
 
     def __init__(
         self, factory: Any, priors: Priors, samples: int, seed: int, progress: bool
@@ -47,35 +50,58 @@ class MonteCarloKernel:
         self._factory, self._priors, self._progress = factory, priors, progress
         self._seeds = range(seed * samples, (seed + 1) * samples)
         self._marks: dict[int, list[complex]] = {}  # a few weights of each seed's network
+        self._readout: list[str] | None = None
 
     def __call__(self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None) -> Estimates:
         x1, x2 = as_inputs(x1, x2)
-        draws = self._draws(lambda network: _kernels(network, x1, x2), x1)
+        draws = self._draws(lambda network: network.between(x1, x2), x1 if x2 is None else x2)
         return self._mean(draws, dtype or dtype_of(x1))
 
-    def diagonal(self, x: Any, *, dtype: torch.dtype | None = None) -> Estimates:
-        x = as_input(x, "x")
-        parts = list(batches.split(x, _DIAGONAL_BATCH))
-
-        def diagonals(network: nn.Module) -> Tensor:
-            return torch.cat([_kernels(network, part, None).diagonal(0, 1, 2) for part in parts], 1)
-
-        return self._mean(self._draws(diagonals, x), dtype or dtype_of(x))
+    def diagonal(
+        self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None
+    ) -> Estimates:
+        """Both kernels of each sample with itself, which fit together with `kernel(x, against)`."""
+        x, against = as_inputs(x, against)
+        columns = x if against is None else against
+        draws = self._draws(lambda network: network.diagonal(x, against), columns)
+        return self._mean(draws, dtype or dtype_of(x))
 
     def output_positions(self, x: Any) -> tuple[int, ...]:
         return ()
 
-    def _draws(self, measure: Callable[[nn.Module], Tensor], x: Any) -> Iterator[Tensor]:
+    def _draws(self, measure: Callable[["_Draw"], Tensor], x: Any) -> Iterator[Tensor]:
+        if self._readout is None:
+            self._readout = self._surveyed(x)
         for seed in tqdm(self._seeds, "Networks", delay=2, leave=False, disable=not self._progress):
-            with _seeded(seed, batches.values_of(x).device):
-                network = self._network(x)
+            with self._drawn(seed, x) as network:
                 self._require_repeatable(network, seed)
-                if seed == self._seeds[0]:
-                    _warn_of_batch_norm(network)
-                draw = measure(network)
+                draw = measure(_Draw(network, x, self._readout))
             yield draw
 
-    def _network(self, x: Any) -> nn.Module:
+    def _surveyed(self, x: Any) -> list[str]:
+        """Name the last weights over which the NNGP's mean is exact. There may be none."""
+        with self._drawn(self._seeds[0], x) as network:
+            replica = Replica(network, x)
+            for weight in filter(Tensor.is_floating_point, replica.parameters()):
+                weight.requires_grad_()
+            draws = {name: [replica.model.get_parameter(name)] for name in readout_of(replica)}
+        for seed in self._seeds[1:_SURVEYED] if draws else ():
+            with self._drawn(seed, x) as network:
+                weights = dict(sharing_copy(network).named_parameters())
+            for name, found in list(draws.items()):
+                if name in weights and weights[name].shape == found[0].shape:
+                    found.append(weights[name])
+                else:  # the architecture is random too
+                    del draws[name]
+        return [name for name, found in draws.items() if is_isotropic(found)]
+
+    @contextmanager
+    def _drawn(self, seed: int, x: Any) -> Iterator[nn.Module]:
+        device = batches.values_of(x).device
+        with differentiating(), kept_generators(seed % 2**32), seeded_on(device, seed):
+            yield self._built().to(device)
+
+    def _built(self) -> nn.Module:
         network, priors = self._factory(), self._priors
         if not isinstance(network, nn.Module):
             raise TypeError(f"The function must return a module, not {type(network).__name__}")
@@ -83,7 +109,7 @@ class MonteCarloKernel:
             raise ValueError("The model has lazy layers: let the function run it once")
         if priors != Priors():
             network = parameterize(network, priors.parameterization, priors.w_std, priors.b_std)
-        return network.to(batches.values_of(x).device)
+        return network
 
     def _require_repeatable(self, network: nn.Module, seed: int) -> None:
         mark = [n for weight in network.parameters() for n in weight.flatten()[:8].tolist()]
@@ -105,32 +131,41 @@ class MonteCarloKernel:
         return estimates
 
 
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds every global generator, and puts them back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with seeded_on(device, seed):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)  # noqa: NPY002
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+class _Draw:
+    """One network's NNGP and NTK. `readout` names the weights that the NNGP is the mean over."""
 
+    def __init__(self, network: nn.Module, x: Any, readout: list[str]) -> None:
+        self._replica = replica = Replica(network, x)
+        rates = {weight: 1.0 for weight in replica.parameters() if weight.requires_grad}
+        last = [replica.model.get_parameter(name).requires_grad_() for name in readout]
+        self._variances = {w: w.detach().double().square().mean().item() for w in last}
+        # Products in float64 keep a faint signal, which the features hold at the root of its size.
+        self._tangent = TangentKernels(replica, [self._variances, rates], torch.float64)
 
-def _warn_of_batch_norm(network: nn.Module) -> None:
-    norms = (module for module in network.modules() if isinstance(module, _BatchNorm))
-    if any(norm.training and norm.track_running_stats for norm in norms):
-        warnings.warn(
-            "The networks run in eval mode, where a new BatchNorm does not normalise: these are "
-            "not the kernels of its training mode. To accept that, let the function call eval().",
-            stacklevel=1,
-        )
+    def between(self, x1: Any, x2: Any) -> Tensor:
+        kernels, (first, second) = self._tangent.between(x1, x2), self._rests(x1, x2)
+        kernels[0] += first @ second.T / first.shape[1]
+        return kernels
 
+    def diagonal(self, x: Any, against: Any) -> Tensor:
+        against = against if self._tangent.is_coupled else None
+        kernels = self._tangent.diagonal(x, against)
+        kernels[0] += self._rests(x, against)[0].square().mean(1)
+        return kernels
 
-def _kernels(network: nn.Module, x1: Any, x2: Any) -> Tensor:
-    ntk = empirical_ntk(network, x1, x2).double()
-    first = outputs_of(network, x1).double()
-    second = first if x2 is None else outputs_of(network, x2).double()
-    return torch.stack([first @ second.T / first.shape[1], ntk])
+    def _rests(self, x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
+        """Both sides' outputs without the readout's weights: a last layer's bias, or all."""
+
+        def alone(x: Any) -> Tensor:
+            parts = batches.split(x, _BATCH)
+            return torch.cat([self._replica.outputs(part)[0].detach() for part in parts])
+
+        with replaced(
+            self._replica, {weight: torch.zeros_like(weight) for weight in self._variances}
+        ):
+            if self._tangent.is_coupled:
+                first, second = self._replica.outputs(x1, x2)
+            else:
+                first = alone(x1)
+                second = first if x2 is None else alone(x2)
+        return first.detach().double(), second.detach().double()

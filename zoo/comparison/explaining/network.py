@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo import batches
+from zoo.kernels.checkpointing import without_checkpoints
 
 Predictor = Callable[[Any], Tensor]
 """From a batch of a model's inputs to its outputs."""
@@ -51,7 +52,8 @@ class Network:
 
     def __call__(self, weights: Tensor, x: Any) -> Tensor:
         args, kwargs = batches.arguments_for(self.model, x)
-        return torch.func.functional_call(self.model, self._named(weights), args, kwargs)
+        with without_checkpoints():  # which would run again with the model's own weights
+            return torch.func.functional_call(self.model, self._named(weights), args, kwargs)
 
     def module(self, weights: Tensor) -> nn.Module:
         model = copy.deepcopy(self.model)
