@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
-from pytorch_lightning import LightningDataModule
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch import nn
 
-from datamodules import DataError, DataModule, Tensors
+from zoo.comparison.given import as_datamodule
 from zoo.comparison.run import run_comparison
 from zoo.comparison.setups import Model
 from zoo.comparison.study import Study
 from zoo.recipes import DEFAULT_RECIPES, Recipe, load_recipe
+from zoo.tasks.task import Task
 
 Source = str | os.PathLike
 
@@ -39,7 +37,8 @@ def compare(
 
     Args:
         subject: A recipe; several; your own untrained module, of which copies are trained; or a
-            function that builds one. With `widths`, that function is given a width.
+            function that builds one. With `widths`, that function is given a width. A
+            LightningModule trains by its own steps, and a task by its own loss and optimiser.
         data: `(x, y)`, a Dataset of such pairs, `(train, test)` of either, or a datamodule.
             It replaces a recipe's own. A dict holds keys of the recipe's data.
         out: A folder for `results.json`, `report.html` and the checkpoints.
@@ -54,7 +53,8 @@ def compare(
     if callable(subject):
         if data is None:
             raise ValueError("A module needs data to be compared on: zoo.compare(model, (x, y))")
-        model, named = subject, type(subject) if isinstance(subject, nn.Module) else subject
+        model, named = subject, subject.model if isinstance(subject, Task) else subject
+        named = type(named) if isinstance(named, nn.Module) else named
         recipes = [Recipe(getattr(named, "__name__", "model").replace("<lambda>", "model"), {})]
     else:
         sources: Any = [subject] if isinstance(subject, str | os.PathLike) else subject
@@ -68,7 +68,7 @@ def compare(
                 "Keys of the recipe's data do not apply to your own. "
                 "Give them to its datamodule, as in datamodules.Tensors((x, y), batch_size=32)."
             )
-        data = _as_datamodule(data)
+        data = as_datamodule(data)
 
     folder = None if out is None else Path(out)
     results = run_comparison(recipes, folder, study, model, data, wandb=wandb)
@@ -79,47 +79,3 @@ def compare(
     table = pd.DataFrame(results.rows)
     table.attrs.update(results.studies)
     return table
-
-
-def _as_datamodule(data: Any) -> DataModule:
-    if isinstance(data, DataModule):
-        return data
-    if isinstance(data, LightningDataModule):
-        return _read_whole(data)
-    parts = data if isinstance(data, tuple | list) else ()
-    if len(parts) == 2 and all(isinstance(p, tuple | torch.utils.data.Dataset) for p in parts):
-        return Tensors(*parts)
-    return Tensors(data)
-
-
-def _read_whole(data: LightningDataModule) -> Tensors:
-    """A twin needs all samples at once, so each loader is read one time."""
-    data.prepare_data()
-    splits = {}
-    for split, stage in (("train", "fit"), ("val", None), ("test", "test")):
-        name = f"{split}_dataloader"
-        if getattr(getattr(data, name), "__func__", None) is not getattr(LightningDataModule, name):
-            if stage:
-                data.setup(stage)
-            splits[split] = _read_loader(name, getattr(data, name)())
-    return Tensors(**splits)  # type: ignore[arg-type]
-
-
-def _read_loader(name: str, loader: Any) -> tuple[Tensor, Tensor]:
-    """Each sample once and in order, so that splits repeat and share no sample."""
-    mend = "Give zoo.compare the Datasets instead, as (train, test)."
-    if not isinstance(loader, DataLoader) or getattr(loader.sampler, "replacement", False):
-        raise DataError(f"{name} must give one DataLoader that repeats no sample. {mend}")
-    if loader.batch_size and not isinstance(loader.dataset, IterableDataset):
-        loader = DataLoader(
-            loader.dataset,
-            batch_size=loader.batch_size,
-            sampler=sorted(set(map(int, loader.sampler))),
-            collate_fn=loader.collate_fn,
-            num_workers=loader.num_workers,
-        )
-    batches = list(loader)
-    if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
-        raise DataError(f"Each batch of {name} must be an (x, y) pair")
-    x, y = zip(*batches, strict=True)
-    return torch.cat(x), torch.cat(y)

@@ -13,6 +13,7 @@ from pytorch_lightning import Callback, Trainer
 from datamodules import DataModule
 from datamodules.dealing import is_filler
 from zoo.report.results import Outcome
+from zoo.tasks.hooks import unhooked, without_hooks
 from zoo.tasks.scored import Scored, totals
 from zoo.tasks.task import Task
 from zoo.training import ranks
@@ -30,6 +31,7 @@ class Setup:
     settings: Settings
     task: Task
     data: DataModule
+    """Its batches have been through any hooks, as in testing."""
     data_changes: dict[str, Any] | None
     """What the twin's caps changed in the recipe's data. None if the data is not the recipe's."""
 
@@ -52,7 +54,8 @@ def train_network(setup: Setup, run: RunFolder, tracked: Run, *callbacks: Callba
     values, config = setup.settings.instantiated(), setup.settings.resolved(setup.data_changes)
     with followed(tracked, setup.data, run.path) as watchers:
         watchers = [*watchers, *callbacks]
-        return fit(setup.task, setup.data, values, config, run, quiet=True, watchers=watchers)
+        data = unhooked(setup.data)
+        return fit(setup.task, data, values, config, run, quiet=True, watchers=watchers)
 
 
 def score_network(setup: Setup, trained: Trained, folder: Path) -> Outcome:
@@ -76,7 +79,8 @@ def scored(module: Scored, setup: Setup, predictor: str, folder: Path) -> Outcom
     place = ranks.rank(), ranks.count()
     loaders = {name: data.share(samples, *place) for name, samples in splits.items() if samples}
     predictions = Predictions(list(loaders).index("test"))
-    setup.trainer(folder, predictions).test(module, loaders, verbose=False)
+    with without_hooks(module):
+        setup.trainer(folder, predictions).test(module, loaders, verbose=False)
     scores = {name: module.scores[name] for name in loaders}
     if not all(math.isfinite(values[metric]) for values in scores.values()):
         raise FloatingPointError(f"The {predictor}'s predictions are not finite")

@@ -12,6 +12,7 @@ from datamodules import DataModule
 from zoo.comparison.contestants import Setup
 from zoo.comparison.study import OptionError, Study
 from zoo.recipes import Recipe
+from zoo.tasks.hooks import hooked, unhooked
 from zoo.training import ranks
 from zoo.training.assembly import assemble, build_data, seed
 from zoo.training.schema import Settings, class_of
@@ -55,7 +56,7 @@ class Setups:
         caps = {name: ours.twin[name] for name in _CAPS if ours.twin[name] is not None}
         if not caps and ours == theirs:
             return full
-        data = full.data if ours.data == theirs.data else self._data
+        data = unhooked(full.data) if ours.data == theirs.data else self._data
         like = self._setup(self.twin_settings, data, caps)
         points = {getattr(setup.data, "max_points", None) for setup in (like, full)}
         windows = len(cast(Sized, like.task.twin_samples(like.data.splits)))
@@ -74,7 +75,7 @@ class Setups:
         if width and self._model is None:
             changes["model.width"] = width
         settings = Settings(base.settings.recipe.overridden(changes))
-        loaded = copy.copy(base.data)
+        loaded = copy.copy(unhooked(base.data))
         loaded.load = lambda: base.data.splits  # type: ignore[method-assign]  # not read again
         other = self._setup(settings, loaded, width=width)
         return replace(other, data=base.data, data_changes=base.data_changes)
@@ -101,7 +102,7 @@ class Setups:
             if name in values.data and value is not getattr(whole, name)
         }
         task, data = assemble(settings.recipe, values, self._new_model(width), data)
-        return Setup(settings, task, data, changes if self._data is None else None)
+        return Setup(settings, task, hooked(data, task), changes if self._data is None else None)
 
     def _new_model(self, width: int | None) -> nn.Module | None:
         if self._model is None or isinstance(self._model, nn.Module):

@@ -1,7 +1,5 @@
 """How far a network is from its twin, and whether two widths have the same twin."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -10,8 +8,7 @@ from zoo.comparison.contestants import Setup
 from zoo.comparison.predictions import tested
 from zoo.kernels import Kernel
 from zoo.report.results import Outcome
-from zoo.report.table import SHARES
-from zoo.tasks import OperatorRegression
+from zoo.tasks import Classification, OperatorRegression, Regression, Segmentation
 
 
 def twins_scores(twins: list[Outcome]) -> dict[str, float]:
@@ -30,20 +27,20 @@ def prediction_distance(network: Outcome, twin: Outcome) -> float:
 
     Logits and a regression on one-hot targets have no common scale, so only classes are compared.
     """
-    metric, gaps = network.row["metric"], []
+    task, gaps = network.task.cpu(), []
+    is_root = isinstance(task, Regression)
     for ours, theirs, batch in zip(
         network.predictions, twin.predictions, tested(network.data), strict=False
     ):
-        if metric in SHARES:
+        if isinstance(task, Classification | Segmentation):
             gaps.append(ours.argmax(1) != theirs.argmax(1))
-        elif metric == "relative_l2":
-            task = cast(OperatorRegression, network.task).cpu()
+        elif isinstance(task, OperatorRegression):
             gaps.append(task.errors(ours, (batch[0], theirs, batch[2]))[0])
         else:
             squares = (ours - theirs).square()
-            gaps.append(squares.mean(1) if metric == "rmse" else squares.sum(1).sqrt())
+            gaps.append(squares.mean(1) if is_root else squares.sum(1).sqrt())
     mean = torch.cat(gaps).double().mean().item()
-    return mean**0.5 if metric == "rmse" else mean
+    return mean**0.5 if is_root else mean
 
 
 @torch.no_grad()

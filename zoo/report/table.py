@@ -11,15 +11,22 @@ from rich.text import Text
 from zoo.report.results import Results, Section
 from zoo.tasks.flow import OUTLIER_METRES
 
-METRIC_NAMES = {
-    "accuracy": "accuracy",
-    "miou": "mIoU",
-    "rmse": "RMSE",
-    "relative_l2": "relative L2 error",
-    "epe": "end-point error (m)",
-}
+
+class _Names(dict[str, str]):
+    def __missing__(self, metric: str) -> str:
+        return metric.replace("_", " ")  # a user's own
+
+
+METRIC_NAMES = _Names(
+    accuracy="accuracy",
+    miou="mIoU",
+    rmse="RMSE",
+    relative_l2="relative L2 error",
+    standardised_l2="standardised L2 error",
+    epe="end-point error (m)",
+)
 SHARES = ("accuracy", "miou")
-"""Metrics that are shown in percent, and for which more is better."""
+"""Metrics that are shown in percent."""
 
 _DETAILS = {
     "test_present_miou": "mIoU over the classes present",
@@ -65,7 +72,7 @@ def distance_name(row: dict[str, Any]) -> str:
     twin = "NTK" if "ntk" in row else "NNGP"
     if row["metric"] in SHARES:
         return f"share of classes unlike the {twin}'s"
-    return f"{METRIC_NAMES[row['metric']]} from the {twin}"
+    return f"{METRIC_NAMES.get(row['metric'], 'distance')} from the {twin}"
 
 
 def shown_rows(section: Section) -> list[dict[str, Any]]:

@@ -90,6 +90,8 @@ class Task(Scored):
         self.lacking: list[str] = []
         """Which of `objects` it was trained with before it was saved, and has not been given."""
         self._has_own_loss = loss is not None
+        self.handed_over: list[str] = []
+        """The hooks that call those of a network that is a LightningModule."""
         self.accumulation = Accumulation()
         self._given: dict[str, Any] = {}
         self._adopted: dict[str, Any] = {}
@@ -290,6 +292,10 @@ class Task(Scored):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_version(checkpoint)
+        if checkpoint.get("zoo_version") == 1:  # then every network was trained by the task
+            self.automatic_optimization = True
+            while self.handed_over:
+                delattr(self, self.handed_over.pop())
         if "blueprint" in checkpoint:
             self.trained_on = checkpoint["blueprint"]["data"]
             self.raw_units = checkpoint["blueprint"]["task"].get("raw_units", False)

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from jsonargparse import Namespace
-from pytorch_lightning import seed_everything
+from pytorch_lightning import LightningModule, seed_everything
 from torch import nn
 
 from datamodules import DataModule
 from zoo.recipes import Recipe
+from zoo.tasks.hooks import hooked, task_arguments
+from zoo.tasks.own_training import hand_over
 from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
 from zoo.training.linking import TASKS, link, sized
@@ -43,7 +45,7 @@ def assemble(
     model: nn.Module | None = None,
     data: DataModule | None = None,
 ) -> tuple[Task, DataModule]:
-    """`model` and `data` stand in for the recipe's."""
+    """`model` and `data` stand in for the recipe's. The model may be a whole task."""
     data = data or build_data(recipe, values)
     network = _required_class(recipe, "model") if model is None else model
     if values.pretrained and model is not None:
@@ -53,26 +55,48 @@ def assemble(
         )
     if values.freeze_body and not values.pretrained:
         raise ValueError("freeze_body would keep random weights: name a source as pretrained")
-    model = link(network, _arguments(values, "model"), data)
-
-    description, cls = data.description, class_of(recipe, "task")
-    cls = TASKS[description.task] if cls is Task else cls
-    if not issubclass(cls, TASKS[description.task]) and cls in TASKS.values():
-        raise ValueError(f"The data is for {description.task}, and the task is {cls.__name__}")
-    from_data = {
-        name: value
-        for name, value in description.task_arguments.items()
-        if name not in recipe.config["task"]
-    }
-    task = cls(model, **{**_arguments(values, "task"), **from_data})
-    task.adopt({})  # a null in the recipe is a choice too
+    if isinstance(model, Task):
+        task = _given_task(recipe, model, data)
+    else:
+        model = link(network, _arguments(values, "model"), data)
+        task = _new_task(recipe, values, model, data)
+    hand_over(task)
     if values.pretrained:
         if not (isinstance(recipe, FineTuning) and recipe.start):
             raise ValueError(f"This command cannot start from pretrained={values.pretrained!r}")
-        arguments = sized(type(model), _arguments(values, "model"), data)
+        arguments = sized(type(task.model), _arguments(values, "model"), data)
         recipe.start(task, arguments, data, values.freeze_body)
-    _require_fit(task, data)
+    _require_fit(task, hooked(data, task))
     return task, data
+
+
+def _new_task(recipe: Recipe, values: Namespace, model: nn.Module, data: DataModule) -> Task:
+    cls = class_of(recipe, "task")
+    cls = TASKS[data.description.task] if cls is Task else cls
+    if cls in TASKS.values():
+        _require_task(cls, data)
+    arguments = task_arguments(data, model if isinstance(model, LightningModule) else None)
+    from_data = {k: value for k, value in arguments.items() if k not in recipe.config["task"]}
+    task = cls(model, **{**_arguments(values, "task"), **from_data})
+    task.adopt({})  # a null in the recipe is a choice too
+    return task
+
+
+def _given_task(recipe: Recipe, task: Task, data: DataModule) -> Task:
+    if keys := [key for key in recipe.overrides if key.partition(".")[0] == "task"]:
+        raise ValueError(
+            f"{keys[0]} does not apply to your own task. Give it to {type(task).__name__}(...)."
+        )
+    if isinstance(task, tuple(TASKS.values())):
+        _require_task(type(task), data)
+    link(task.model, {}, data)
+    task.meet(data, "fit")
+    return task
+
+
+def _require_task(cls: type[Task], data: DataModule) -> None:
+    if not issubclass(cls, TASKS[kind := data.description.task]):
+        raise ValueError(f"The data is for {kind}, and the task is {cls.__name__}")
 
 
 def build_data(recipe: Recipe, values: Namespace) -> DataModule:

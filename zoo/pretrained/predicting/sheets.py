@@ -11,6 +11,7 @@ from torch import Tensor
 
 from datamodules.base import DataError
 from datamodules.tabular.numbers import is_number
+from zoo.tasks import Classification
 
 if TYPE_CHECKING:
     from zoo.pretrained.trained import Output, TrainedModel
@@ -29,7 +30,7 @@ def as_frame(model: "TrainedModel", output: "Output") -> pd.DataFrame:
     require_finite(mean)
     spread = {} if output.std is None else {"std": output.std.reshape(mean.shape).numpy()}
     columns: dict[str, Any] = {}
-    if model.task.metric == "accuracy":
+    if isinstance(model.task, Classification):
         # A head that was kept from other data may have more outputs than there are classes.
         known = model.class_names[: mean.shape[1]]
         start = "output_" if known else ""

@@ -91,8 +91,9 @@ class Training(Callback):
                 self._samples += batches.count(inputs_of(batch))
             every = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
             if self.run.is_open and every and (trainer.fit_loop.total_batch_idx + 1) % every == 0:
-                loss = outputs["loss"].item() * trainer.accumulate_grad_batches
-                self._log(trainer, {"batch_loss": loss})
+                loss = (outputs or {}).get("loss")  # a module's own step may give none
+                scale = trainer.accumulate_grad_batches
+                self._log(trainer, {} if loss is None else {"batch_loss": loss.item() * scale})
         self._mark = time.perf_counter()
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:

@@ -1,0 +1,70 @@
+"""Trains a network that is a LightningModule by its own steps, optimisers and hooks."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from pytorch_lightning.core.hooks import CheckpointHooks, ModelHooks
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
+
+from zoo.tasks.hooks import HOOKS
+from zoo.tasks.task import Task
+
+_TRAINING = "training_step", "backward"
+_OPTIMISING = (
+    *("configure_optimizers", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"),
+    "configure_gradient_clipping",
+)
+_REPLACING = *_TRAINING, *_OPTIMISING, *HOOKS, "configure_callbacks"
+"""The module's runs in place of the task's."""
+_FOLLOWING = (
+    *(name for hooks in (ModelHooks, CheckpointHooks) for name in vars(hooks) if name[0] != "_"),
+    *("prepare_data", "setup", "teardown", "validation_step"),
+)
+"""The module's runs after the task's, during a fit. The scores are always the task's."""
+
+
+def hand_over(task: Task) -> None:
+    """Have the task call what its network overrides, where that is a LightningModule.
+
+    A loss or an optimiser that the task was given replaces the module's.
+    """
+    if not isinstance(module := task.model, LightningModule):
+        return
+    given = set(task.objects())
+    chosen, stock = task.optimizer(module.parameters()), torch.optim.AdamW(module.parameters())
+    if type(chosen) is type(stock) and chosen.defaults == stock.defaults:
+        given.discard("optimizer")  # every recipe names this one by default
+    if given and not module.automatic_optimization:
+        raise ValueError(
+            f"{type(module).__name__} optimises by itself, so the task's "
+            f"{' and '.join(sorted(given))} would have no effect. Leave that out."
+        )
+    replaced = _TRAINING * ("loss" in given) + _OPTIMISING * bool(given - {"loss"})
+    names = [name for name in (*_REPLACING, *_FOLLOWING) if is_overridden(name, module)]
+    for name in set(names).difference(replaced):
+        setattr(task, name, partial(_call, task, name))
+        task.handed_over.append(name)
+    task.raw_units = "training_step" in task.handed_over
+    task.automatic_optimization = module.automatic_optimization
+
+
+def _call(task: Task, name: str, *args: Any, **kwargs: Any) -> Any:
+    if name not in _REPLACING:
+        result = getattr(type(task), name)(task, *args, **kwargs)
+        if task._trainer is None or task.trainer.state.fn != "fit" or name not in task.handed_over:
+            return result
+    module: Any = task.model
+    hook = getattr(module, name)
+    if name in ("training_step", "validation_step"):
+        data = getattr(task.trainer, "datamodule", None)
+        batch = data.as_given(args[0]) if hasattr(data, "as_given") else args[0]
+        args = (batch, *args[1:2])[: 1 + is_param_in_hook_signature(hook, "batch_idx", min_args=2)]
+    # `self.log` asks which hook is running, which Lightning tells only the module that it runs.
+    outer, module._current_fx_name = module._current_fx_name, task._current_fx_name
+    try:
+        return hook(*args, **kwargs)
+    finally:
+        module._current_fx_name = outer
