@@ -12,6 +12,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
+from datamodules.arrays import unmasked
 from datamodules.base import DataError
 from datamodules.image_decoding import decoded, opened
 from datamodules.levels import SIXTEEN_BITS, needs_sixteen_bits, reach
@@ -82,15 +83,13 @@ def _explained() -> Iterator[None]:
 
 
 def _as_array(images: Any) -> np.ndarray:
-    array = images.numpy(force=True) if isinstance(images, Tensor) else np.ma.asarray(images)
+    array = images.numpy(force=True) if isinstance(images, Tensor) else np.asarray(unmasked(images))
     if array.dtype.kind not in "biuf" or not array.size:
         raise DataError(
             "A model of images takes paths, PIL images or arrays of pixels, "
             f"and not this {type(images).__name__}"
         )
-    return np.asarray(
-        np.ma.filled(array.astype(float), np.nan) if np.ma.is_masked(array) else array
-    )
+    return array
 
 
 def _evident_white(pixels: np.ndarray, own: int | None) -> int:

@@ -29,6 +29,8 @@ class Model:
             raise ValueError(f"{file} has format {self.facts['version']}, and this script reads 1")
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
+        if "x_type" in self.facts and "x" in inputs:
+            inputs = inputs | {"x": inputs["x"].astype(self.facts["x_type"])}
         return self.session.run(None, {name: inputs[name] for name in self.facts["inputs"]})[0]
 
 
@@ -40,7 +42,7 @@ def nearest(points: np.ndarray, centres: np.ndarray, k: int) -> np.ndarray:
 
 def scan_inputs(pos: np.ndarray, x: np.ndarray, facts: Facts, prefix: str = "") -> Inputs:
     """Each level's points are the centroids of the cells that hold the level below."""
-    inputs = {"pos": pos.astype(np.float32), "x": x.astype(np.float32)}
+    inputs = {"pos": pos.astype(np.float32), "x": x}
     inputs["sizes"], below = np.array([len(pos)], np.int64), inputs["pos"].astype(np.float64)
     for level, size in enumerate(facts["voxels"], 1):
         cells = ((below - below.min(0)) / size + 0.41421356).astype(np.int64)
@@ -57,7 +59,7 @@ def scan_inputs(pos: np.ndarray, x: np.ndarray, facts: Facts, prefix: str = "") 
 
 def shape_inputs(pos: np.ndarray, x: np.ndarray, facts: Facts) -> Inputs:
     """A batch of one. Each level's points are the first of a farthest-point sample."""
-    inputs = {"pos": (pos - pos.mean(0)).astype(np.float32), "x": x.astype(np.float32)}
+    inputs = {"pos": (pos - pos.mean(0)).astype(np.float32), "x": x}
     points = inputs["pos"].astype(np.float64)
     chosen, gaps = [np.square(points).sum(1).argmax()], np.inf
     while len(chosen) < min(facts["points"][0], len(points)):

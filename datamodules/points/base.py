@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.base import DataModule, View, require_counts
@@ -26,7 +27,7 @@ class PointDataModule(DataModule):
     """
 
     views: ClassVar[tuple[View, ...]] = ("points",)
-    unit: ClassVar[str] = "the files' unit"
+    unit = "the files' unit"
     """Of the coordinates, for the axes of pictures."""
 
     def __init__(
@@ -68,6 +69,17 @@ class PointDataModule(DataModule):
         kept = self._sample(train, self.max_train_samples)
         val = self._sample(val, -(-len(val) * len(kept) // len(train)))
         return kept, val, self._sample(test, self.max_test_samples)
+
+    def _apart(self, splits: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """The splits that a user has given, with "" for a copy of a cloud that is held out."""
+        kept = splits.copy()
+        for split, later in (("train", ["val", "test"]), ("val", ["test"])):
+            rows, others = (np.flatnonzero(np.isin(splits, part)) for part in (split, later))
+            kept[rows] = ""
+            kept[self.without_copies(*map(torch.from_numpy, (rows, others)), groups).numpy()] = (
+                split
+            )
+        return kept
 
     def _last_steps(self) -> list[Callable | None]:
         return [self.transform, self.model_transform]

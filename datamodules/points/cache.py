@@ -13,7 +13,7 @@ import platformdirs
 
 from datamodules.base import DataError
 
-VERSION = 1
+VERSION = 2
 """Raise it whenever the same files and settings come to give other arrays."""
 
 ENTRY_NAME = re.compile(r"v\d+-[0-9a-f]{32}")

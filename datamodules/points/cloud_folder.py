@@ -10,9 +10,11 @@ import numpy as np
 
 from datamodules.base import DataError, require_counts
 from datamodules.in_memory import check_test_fraction
+from datamodules.points.copies import copy_links, groups_of
 from datamodules.points.features import normal_columns, require_names, standardised, statistics
 from datamodules.points.listing import own_folder
 from datamodules.points.placing import Axis, require_axis
+from datamodules.points.ranges import on_one_scale, require_full_scale
 from datamodules.points.shape_files import read_class_folders
 from datamodules.points.shape_preparation import Sampling
 from datamodules.points.shapes import ShapeDataModule, Shapes
@@ -32,6 +34,10 @@ class CloudFolder(ShapeDataModule):
         stored_points: Points that are sampled from each file and cached; at least `max_points`.
         columns: A name for each column of text, .npy and .bin files, among them x, y and z.
         floats_per_point: Of .bin files that do not have KITTI's four.
+        convert_units: Convert a LAS file to metres, and colours and intensities to one scale.
+        full_scale: The value of white, or of full intensity, in files whose type leaves it open. It
+            is asked for where the files seem to differ in it.
+        seed_by_name: Seed each file's sample by its name, so that renaming it changes the sample.
         cache_dir: Folder of the sampled points. By default in the user's cache folder.
     """
 
@@ -44,6 +50,9 @@ class CloudFolder(ShapeDataModule):
         stored_points: int = 2048,
         columns: Sequence[str] | None = None,
         floats_per_point: int | None = None,
+        convert_units: bool = True,
+        full_scale: float | None = None,
+        seed_by_name: bool = False,
         cache_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
@@ -51,15 +60,38 @@ class CloudFolder(ShapeDataModule):
         require_counts(stored_points=stored_points)
         points = max(stored_points, self.max_points or 0)
         features = require_names(features)
-        self.sampling = Sampling(points, require_axis(up), features, columns, floats_per_point)
+        self.sampling = Sampling(
+            points,
+            require_axis(up),
+            features,
+            columns,
+            floats_per_point,
+            convert_units,
+            seed_by_name,
+        )
+        self.full_scale = require_full_scale(full_scale)
         self.test_fraction, self.cache_dir = check_test_fraction(test_fraction), cache_dir
         self._root_is_given = bool(kwargs.get("root"))
 
     def read(self) -> Shapes:
         folder = own_folder(self.root, "clouds", self._root_is_given)
-        shapes = read_class_folders(folder, self.sampling, self.cache_dir)
-        if "test" not in shapes.splits:
-            shapes = replace(shapes, splits=self._draw_test(shapes.labels, folder))
+        shapes, paths, ranges, signatures = read_class_folders(
+            folder, self.sampling, self.cache_dir
+        )
+        factors = np.ones((len(paths), len(shapes.features)))
+        if self.sampling.convert_units:
+            factors, common = on_one_scale(paths, ranges, shapes.features, self.full_scale)
+            shapes = replace(shapes, ranges=common, full_scale=self.full_scale)
+            for cloud, own in zip(shapes.clouds, factors, strict=True):
+                cloud[:, 3:] *= own
+        groups = np.arange(len(paths))
+        if self.split != "random":
+            groups = groups_of(len(paths), copy_links(signatures, factors))
+        if "test" in shapes.splits:
+            splits = self._apart(shapes.splits, groups)
+        else:
+            splits = self._draw_test(shapes.labels, groups, folder)
+        shapes = replace(shapes, splits=splits, groups=groups)
         counts = zip(shapes.class_names, np.bincount(shapes.labels), strict=True)
         log.info("%s: %s", folder, ", ".join(f"{count} of {name!r}" for name, count in counts))
         self._normals = normal_columns(shapes.features)
@@ -74,12 +106,14 @@ class CloudFolder(ShapeDataModule):
             shapes = replace(shapes, feature_mean=mean, feature_std=std)
         return shapes
 
-    def _draw_test(self, labels: np.ndarray, folder: Path) -> np.ndarray:
-        splits = np.full(len(labels), "train")
+    def _draw_test(self, labels: np.ndarray, groups: np.ndarray, folder: Path) -> np.ndarray:
+        """A share of each class's distinct shapes, each with its copies."""
+        splits, distinct = np.full(len(labels), "train"), np.unique(groups, return_index=True)[1]
         for label in np.unique(labels):
-            members = self._rng(0, label).permutation(np.flatnonzero(labels == label))
+            members = self._rng(0, label).permutation(distinct[labels[distinct] == label])
             held = min(max(round(len(members) * self.test_fraction), 1), len(members) - 1)
-            splits[members[:held]] = "test"
+            splits[np.isin(groups, groups[members[:held]])] = "test"
         if "test" not in splits:
-            raise DataError(f"{folder} has one file a class, which leaves none to test on")
+            copied = ", and copies of it" if len(distinct) < len(labels) else ""
+            raise DataError(f"{folder} has one file a class{copied}, which leaves none to test on")
         return splits

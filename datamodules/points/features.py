@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from datamodules.base import DataError
 from datamodules.points.placing import Axis, to_z_up
 from datamodules.points.readers.contents import Contents
+from datamodules.statistics import column_statistics
 
 _NORMALS = (
     ("nx", "ny", "nz"),
@@ -59,7 +61,8 @@ def upright(
 def standardised(
     x: np.ndarray, mean: np.ndarray | Sequence[float], std: np.ndarray | Sequence[float]
 ) -> np.ndarray:
-    return (x - np.asarray(mean)) / np.asarray(std)
+    """A feature that was constant in training, and so has the deviation 0, becomes 0."""
+    return (x - np.asarray(mean)) / np.where(np.asarray(std), std, np.inf)
 
 
 def require_names(features: Sequence[str]) -> tuple[str, ...]:
@@ -80,12 +83,17 @@ def normal_columns(columns: Sequence[str]) -> list[int] | None:
 def statistics(
     blocks: Iterable[np.ndarray], normals: list[int] | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and deviation of each column over all blocks, pooled so that no digits cancel."""
-    counts, means, variances = zip(*((len(x), x.mean(0), x.var(0)) for x in blocks), strict=True)
+    """Mean and deviation of each column over all blocks, pooled so that no digits cancel.
+
+    The deviation is 0 for a column that is constant, or that varies only by rounding.
+    """
+    summaries = ((len(x), x.mean(0), x.var(0), x.min(0), x.max(0)) for x in blocks)
+    counts, means, variances, lows, highs = zip(*summaries, strict=True)
     shares = np.array(counts) / sum(counts)
     mean = shares @ np.array(means)
     std = np.sqrt(shares @ (np.array(variances) + (np.array(means) - mean) ** 2))
-    std[std <= 1e-12 * np.abs(mean)] = 1
+    if len(std):
+        std[column_statistics(torch.from_numpy(np.array(lows + highs)))[1].numpy() == 0] = 0
     if normals:
         mean[normals], std[normals] = 0, 1
     return mean, std

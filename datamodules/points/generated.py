@@ -80,7 +80,7 @@ class GeneratedShapes(ShapeDataModule):
                 labels.append(index % len(_SURFACES))
                 clouds.append(self._draw(labels[-1], self._rng(part, index)))
                 splits.append(split)
-        return Shapes(clouds, np.array(labels), np.array(splits), tuple(_SURFACES))
+        return Shapes(clouds, np.array(labels), np.array(splits), tuple(_SURFACES), sources=[])
 
     def _draw(self, label: int, rng: np.random.Generator) -> np.ndarray:
         from scipy.spatial.transform import Rotation

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,6 +90,7 @@ class KITTIFlow(CroppedDataModule):
         )
         pairs = list({id(pair): pair for pair, _ in train}.values())
         self._measured, self._preparation = a_few(pairs), None
+        self._used = list(dict.fromkeys(f for pair, _ in train + val + test for f in pair.frames))
         self._largest = self.max_points or self.batch_points
         return Splits(
             Description("flow", {"in_channels": 1, "dim": 3, "out_features": 3}),
@@ -97,6 +99,11 @@ class KITTIFlow(CroppedDataModule):
             {"test": self._scored(test, self._fixed)},
             self._augmented(pairs * self.crops_per_scan, self._drawn),
         )
+
+    def sources(self) -> list[Path | str]:
+        folders = dict.fromkeys(frame.folder for frame in self._used)
+        poses = [folder / name for folder in folders for name in ("poses.txt", "calib.txt")]
+        return [*poses, *(source for frame in self._used for source in frame.sources)]
 
     def preparation(self) -> PairPreparation:
         _ = self.splits

@@ -56,6 +56,11 @@ class Frame:
     def label_file(self) -> Path:
         return self.folder / "labels" / f"{self.scan.stem}.label"
 
+    @property
+    def sources(self) -> list[Path | str]:
+        """Its numbers decide its split, and seed its subsets."""
+        return [self.scan, self.label_file, str(self.key)]
+
     def read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The finite points [n, 4], their raw labels, and their places in the file."""
         points, labels = read_bin(self.scan), read_label(self.label_file)

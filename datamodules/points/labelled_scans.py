@@ -15,6 +15,7 @@ import torch
 from datamodules.base import DataError
 from datamodules.in_memory import check_test_fraction
 from datamodules.points.cache import fetch_array
+from datamodules.points.copies import copy_links, groups_of, overlap_links
 from datamodules.points.features import normal_columns, require_names, statistics
 from datamodules.points.labels import LABEL_FOLDER, assign_classes
 from datamodules.points.listing import (
@@ -26,7 +27,9 @@ from datamodules.points.listing import (
     split_of,
 )
 from datamodules.points.placing import Axis, box_centre, require_axis
+from datamodules.points.ranges import on_one_scale, require_full_scale
 from datamodules.points.readers.contents import read_text
+from datamodules.points.scan_splits import covering, least_missed
 from datamodules.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
 from datamodules.points.tiled_scan import Reading, Tile, TiledScan
 
@@ -40,7 +43,8 @@ class LabelledScans(SegmentationDataModule):
     """Labelled point files or Pointcept folders under `root` or `root`/scans.
 
     Whole scans are split, by lists, by folders named train, val and test, or else by the seed. They
-    are scored in tiles of a crop's size. A sample's `pos + origin` are its file's coordinates.
+    are scored in tiles of a crop's size. A sample's `pos + origin` are its file's coordinates,
+    in metres if the file states its unit.
 
     Args:
         label_field: The attribute that holds the labels. By default a file beside the scan, then
@@ -57,6 +61,9 @@ class LabelledScans(SegmentationDataModule):
         up: The axis that points up in the files.
         columns: A name for each column of text, .npy and .bin files, among them x, y and z.
         floats_per_point: Of .bin files that do not have KITTI's four.
+        convert_units: Convert a LAS file to metres, and colours and intensities to one scale.
+        full_scale: The value of white, or of full intensity, in files whose type leaves it open. It
+            is asked for where the files seem to differ in it.
         cache_dir: Folder of the tiled scans. By default in the user's cache folder.
     """
 
@@ -73,6 +80,8 @@ class LabelledScans(SegmentationDataModule):
         up: Axis = "z",
         columns: Sequence[str] | None = None,
         floats_per_point: int | None = None,
+        convert_units: bool = True,
+        full_scale: float | None = None,
         cache_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
@@ -82,35 +91,57 @@ class LabelledScans(SegmentationDataModule):
         if unknown := set(split_lists or ()) - set(SPLIT_NAMES):
             raise DataError(f"split_lists has the keys train, val and test, not {sorted(unknown)}")
         features, up = require_names(features), require_axis(up)
-        self.reading = Reading(label_field, label_suffix, features, up, columns, floats_per_point)
+        self.reading = Reading(
+            label_field, label_suffix, features, up, columns, floats_per_point, convert_units
+        )
+        self.full_scale = require_full_scale(full_scale)
         self.class_map, self.split_lists = class_map, split_lists
         self.ignore = (ignore,) if isinstance(ignore, int) else tuple(ignore)
         self.test_fraction, self.cache_dir = check_test_fraction(test_fraction), cache_dir
         self._root_is_given = bool(kwargs.get("root"))
 
     def read(self) -> Pieces:
-        splits = self._split(own_folder(self.root, "scans", self._root_is_given))
-        self.files = list(splits)
+        folder = own_folder(self.root, "scans", self._root_is_given)
+        self.files, splits = self._given_splits(folder)
         """The scans, in the order of the samples' `scan_id`."""
-        entries = self.reading.prepare(splits, self.crop_points, self.cache_dir)
-        ids = {scan: fetch_array(entry, "ids").tolist() for scan, entry in entries.items()}
+        entries, files = self.reading.prepare(self.files, self.crop_points, self.cache_dir)
+
+        def stored(name: str) -> list[np.ndarray]:
+            return [fetch_array(entry, name) for entry in entries.values()]
+
+        ids = dict(zip(self.files, (own.tolist() for own in stored("ids")), strict=True))
         self.class_of, class_names = assign_classes(ids, self.class_map, self.ignore)
-        for split, outcome in {"train": "cannot be learned", "test": "count as 0 in mIoU"}.items():
-            found = {self.class_of[raw] for s in splits if splits[s] == split for raw in ids[s]}
-            if absent := [name for index, name in enumerate(class_names) if index not in found]:
-                log.warning("No %s scan has the classes %s, so they %s", split, absent, outcome)
+        classes = [np.array([self.class_of[raw] for raw in own], np.int64) for own in ids.values()]
+        has = np.array([np.isin(np.arange(len(class_names)), own) for own in classes])
         columns = _same_features(entries)
+        factors, self._ranges = np.ones((len(entries), len(columns))), {}
+        if self.reading.convert_units:
+            ranges = np.array(stored("ranges"))
+            factors, self._ranges = on_one_scale(self.files, ranges, columns, self.full_scale)
+        self.unit = "m" if np.any(stored("is_converted")) else type(self).unit
+
+        links = copy_links(np.array(stored("signature")), factors), overlap_links(stored("sketch"))
+        splits = self._split(splits, *links, has, folder)
+        self._sources = [*files, *splits.tolist()]
+        for split, outcome in {"train": "cannot be learned", "test": "are not scored"}.items():
+            if absent := np.array(class_names)[~has[splits == split].any(0)].tolist():
+                log.warning("No %s scan has the classes %s, so they %s", split, absent, outcome)
+
         self._normals = normal_columns(columns)
+        scans = zip(entries.values(), factors, splits, strict=True)
         self.feature_mean, self.feature_std = statistics(
-            (fetch_array(entries[scan], "x") for scan in splits if splits[scan] == "train"),
+            (fetch_array(entry, "x") * own for entry, own, split in scans if split == "train"),
             self._normals,
         )
         tiles: dict[str, list[Piece]] = defaultdict(list)
-        for number, (path, entry) in enumerate(entries.items()):
-            classes = np.array([self.class_of[raw] for raw in ids[path]], np.int64)
-            scan = TiledScan(number, entry, classes, self.feature_mean, self.feature_std)
-            tiles[splits[path]] += [Tile(scan, index) for index in range(len(scan.boxes))]
+        for number, entry in enumerate(entries.values()):
+            mean, std = self.feature_mean / factors[number], self.feature_std / factors[number]
+            scan = TiledScan(number, entry, classes[number], mean, std)
+            tiles[splits[number]] += [Tile(scan, index) for index in range(len(scan.boxes))]
         return Pieces(tiles["train"], tiles["val"], tiles["test"], class_names, len(columns))
+
+    def sources(self) -> Sequence[Path | str]:
+        return self._sources
 
     def _reading(self) -> dict[str, Any]:
         ids: dict[int, int] = {}
@@ -125,6 +156,9 @@ class LabelledScans(SegmentationDataModule):
             "up": self.reading.up,
             "columns": self.reading.columns,
             "floats_per_point": self.reading.floats_per_point,
+            "convert_units": self.reading.convert_units,
+            "ranges": self._ranges,
+            "full_scale": self.full_scale,
             "label_ids": [ids[index] for index in range(len(self.description.class_names))],
             "unlabelled_id": ids.get(IGNORED, unused),
             "tile_points": self.crop_points,
@@ -136,7 +170,8 @@ class LabelledScans(SegmentationDataModule):
         cloud.origin, cloud.scan_id = torch.from_numpy(origin)[None], torch.tensor([piece.key[0]])
         return cloud
 
-    def _split(self, folder: Path) -> dict[Path, str]:
+    def _given_splits(self, folder: Path) -> tuple[list[Path], np.ndarray]:
+        """The scans, and the split of each. It is "train" unless a list or a folder names it."""
         lists = self._lists(folder)
         suffix = self.reading.label_suffix
         scans = [
@@ -158,15 +193,47 @@ class LabelledScans(SegmentationDataModule):
             log.info("%s has no list or folder of test scans, so the seed draws them", folder)
         if not self.val_fraction:
             splits[splits == "val"] = "train"
+        return list(named), splits
+
+    def _split(
+        self,
+        given: np.ndarray,
+        copies: np.ndarray,
+        overlaps: np.ndarray,
+        has: np.ndarray,
+        folder: Path,
+    ) -> np.ndarray:
+        """Draw the splits that were not given. `has` tells the classes of each scan."""
+        splits = self._apart(given, groups_of(len(given), copies))
+        for a, b in overlaps:
+            if splits[a] and splits[b] and splits[a] != splits[b]:
+                message = "%s (%s) and %s (%s) share points, so their split flatters the score"
+                log.warning(message, self.files[a], splits[a], self.files[b], splits[b])
+                break
+        groups = groups_of(len(given), copies, overlaps)
         for key, (split, share) in enumerate(
             [("test", self.test_fraction), ("val", self.val_fraction)]
         ):
             if split not in splits:
                 pool = self._rng(key).permutation(np.flatnonzero(splits == "train"))
-                splits[pool[: min(math.ceil(round(len(pool) * share, 6)), len(pool) - 1)]] = split
+                held = min(math.ceil(round(len(pool) * share, 6)), len(pool) - 1)
+                splits[self._drawn(split, pool, held, groups, has)] = split
         if "test" not in splits:
-            raise DataError(f"{folder} has one training scan, and none to test on")
-        return dict(zip(named, splits.tolist(), strict=True))
+            raise DataError(
+                f"{folder} has one training scan, or only copies and overlapping parts of one, and "
+                "so none to test on. Cut it into parts that share no points, or list the splits."
+            )
+        return splits
+
+    def _drawn(
+        self, split: str, pool: np.ndarray, held: int, groups: np.ndarray, has: np.ndarray
+    ) -> np.ndarray:
+        if self.split == "random" or not held:
+            return pool[:held]
+        if split == "val":
+            return covering(pool, held, held, groups, has)
+        chosen = covering(pool, held, max(held, len(pool) // 2), groups, has)
+        return chosen if len(chosen) else least_missed(pool, groups, has)
 
     def _lists(self, folder: Path) -> dict[str, Path]:
         if self.split_lists is None:

@@ -1,6 +1,7 @@
 """ModelNet10 and ModelNet40, from the official meshes or PointNet's HDF5 files."""
 
 import logging
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -33,6 +34,7 @@ class ModelNet(ShapeDataModule):
         up: The axis that points up in the files. By default z for meshes, and for HDF5 files,
             whose releases differ, the axis along which the tables are top-heavy.
         stored_points: Points that are sampled from each mesh and cached; at least `max_points`.
+        seed_by_name: Seed each file's sample by its name, so that renaming it changes the sample.
         cache_dir: Folder of the sampled points. By default in the user's cache folder.
     """
 
@@ -43,6 +45,7 @@ class ModelNet(ShapeDataModule):
         layout: Literal["auto", "hdf5", "off"] = "auto",
         up: Axis | None = None,
         stored_points: int = 2048,
+        seed_by_name: bool = False,
         cache_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
@@ -54,6 +57,7 @@ class ModelNet(ShapeDataModule):
         require_counts(stored_points=stored_points)
         self.classes, self.layout, self.cache_dir = classes, layout, cache_dir
         self.up = None if up is None else require_axis(up)
+        self.seed_by_name = seed_by_name
         self.stored_points = max(stored_points, self.max_points or 0)
 
     def prepare_data(self) -> None:
@@ -70,8 +74,8 @@ class ModelNet(ShapeDataModule):
             shapes = _read_hdf5(folder, self.up)
         else:
             folder = self._mesh_folder()
-            sampling = Sampling(self.stored_points, self.up or "z")
-            shapes = read_class_folders(folder, sampling, self.cache_dir)
+            sampling = Sampling(self.stored_points, self.up or "z", seed_by_name=self.seed_by_name)
+            shapes = read_class_folders(folder, sampling, self.cache_dir).shapes
         if len(shapes.class_names) != self.classes:
             raise DataError(
                 f"{folder} has {len(shapes.class_names)} classes, not {self.classes}. "
@@ -108,11 +112,8 @@ def _read_hdf5(folder: Path, up: Axis | None) -> Shapes:
     if not names_file.is_file():
         raise DataError(f"{names_file} is missing. It names the classes, one a line.")
     names = tuple(read_text(names_file).split())
-    parts = [
-        (*_read_part(file, len(names)), split)
-        for split in ("train", "test")
-        for file in _listed(folder, split)
-    ]
+    files = [(file, split) for split in ("train", "test") for file in _listed(folder, split)]
+    parts = [(*_read_part(file, len(names)), split) for file, split in files]
     clouds = [cloud for data, _, _ in parts for cloud in data]
     labels = np.concatenate([label for _, label, _ in parts])
     splits = np.concatenate([np.full(len(label), split) for _, label, split in parts])
@@ -121,7 +122,7 @@ def _read_hdf5(folder: Path, up: Axis | None) -> Shapes:
         up = _up_axis([clouds[i] for i in np.flatnonzero(is_table & (splits == "train"))], folder)
     if up != "z":
         clouds = [to_z_up(cloud, up) for cloud in clouds]
-    return Shapes(clouds, labels, splits, names)
+    return Shapes(clouds, labels, splits, names, sources=[names_file, *chain(*files)])
 
 
 def _listed(folder: Path, split: str) -> list[Path]:

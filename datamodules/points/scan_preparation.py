@@ -1,7 +1,7 @@
 """What a model of scans knows of its training data: how it is read, and what it was like."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,11 @@ class Scanned(Preparation):
     up: Axis = "z"
     columns: Sequence[str] | None = None
     floats_per_point: int | None = None
+    convert_units: bool = False
+    """Whether a LAS file was converted to metres. KITTI's points are in metres anyway."""
+    ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The `Range` that colours and each intensity were brought to."""
+    full_scale: float | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -85,5 +90,6 @@ def measured(scans: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, Any]:
     """The fields of `Scanned` that describe the training data, from scans' `pos` and `x`."""
     positions, features = zip(*scans, strict=True)
     mean, std = statistics((x.astype(float) for x in features), None)
+    std[std == 0] = 1  # these only describe the data
     typical = float(np.median(list(map(spacing, positions))))
     return {"feature_mean": mean.tolist(), "feature_std": std.tolist(), "spacing": typical}

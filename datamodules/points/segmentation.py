@@ -92,8 +92,9 @@ class SegmentationDataModule(CroppedDataModule):
         pieces = self.read()
         train, val, test = self._cap(pieces.train, pieces.val, pieces.test)
         self._measured, self._preparation = a_few(train), None
+        self._used = train + val + test
         self._is_subset = self.max_points is not None or len(train) < len(pieces.train)
-        self._largest = max(map(self._size, train + val + test))
+        self._largest = max(map(self._size, self._used))
         classes = len(pieces.class_names)
         arguments: dict[str, Any] = {"num_classes": classes, "class_names": pieces.class_names}
         arguments["mean_over"] = pieces.mean_over

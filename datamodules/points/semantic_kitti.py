@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -58,6 +59,9 @@ class SemanticKITTI(SegmentationDataModule):
             len(self.features),
             mean_over="all",
         )
+
+    def sources(self) -> list[Path | str]:
+        return [source for scan in self._used for source in cast(_Scan, scan).frame.sources]
 
     def _reading(self) -> dict[str, Any]:
         return {

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,17 @@ from datamodules.points.shape_preparation import Sampling
 from datamodules.points.shapes import Shapes
 
 
-def read_class_folders(folder: Path, sampling: Sampling, cache_dir: str | Path | None) -> Shapes:
+class ShapeFiles(NamedTuple):
+    shapes: Shapes
+    paths: list[Path]
+    ranges: np.ndarray
+    """[files, bands, 2]"""
+    signatures: np.ndarray
+
+
+def read_class_folders(
+    folder: Path, sampling: Sampling, cache_dir: str | Path | None
+) -> ShapeFiles:
     """Read class/file, class/split/file or split/class/file. Files of no class are passed over."""
     classes = {}
     for path in point_files(folder):
@@ -38,11 +49,21 @@ def read_class_folders(folder: Path, sampling: Sampling, cache_dir: str | Path |
     if untrained := sorted(set(names.tolist()) - set(names[labels[splits == "train"]])):
         raise DataError(f"{folder} has no training files of the classes {untrained}")
 
-    sources = [file for path in paths for file in files_of(path)]
-    entry = cached(cache_dir, sources, asdict(sampling), lambda: _sample_all(paths, sampling))
+    files = [file for path in paths for file in files_of(path)]
+    entry = cached(cache_dir, files, asdict(sampling), lambda: _sample_all(paths, sampling))
     clouds = np.split(fetch_array(entry, "points"), fetch_array(entry, "ends")[:-1])
     features = tuple(fetch_array(entry, "features").tolist())
-    return Shapes(clouds, labels, splits, tuple(names.tolist()), features, sampling)
+    sources: list[Path | str] = [
+        *files,
+        *(f"{classes[p]} {s}" for p, s in zip(paths, splits, strict=True)),
+    ]
+    sources += [path.name for path in paths if sampling.seed_by_name]
+    shapes = Shapes(
+        clouds, labels, splits, tuple(names.tolist()), features, sampling, sources=sources
+    )
+    return ShapeFiles(
+        shapes, paths, *(fetch_array(entry, name) for name in ("ranges", "signatures"))
+    )
 
 
 def _sample_all(paths: list[Path], sampling: Sampling) -> dict[str, np.ndarray]:
@@ -53,7 +74,7 @@ def _sample_all(paths: list[Path], sampling: Sampling) -> dict[str, np.ndarray]:
     steps = track(
         paths, "Sampling", console=console, transient=True, disable=not console.is_terminal
     )
-    clouds, names = zip(*map(sampling, steps), strict=True)
+    clouds, names, ranges, signatures = zip(*map(sampling, steps), strict=True)
     for path, own in zip(paths, names, strict=True):
         if own != names[0]:
             raise DataError(f"{path} has the features {own}, but {paths[0]} has {names[0]}")
@@ -61,4 +82,6 @@ def _sample_all(paths: list[Path], sampling: Sampling) -> dict[str, np.ndarray]:
         "points": np.concatenate(clouds),
         "ends": np.cumsum([len(cloud) for cloud in clouds]),
         "features": np.array(names[0], str),
+        "ranges": np.array(ranges, float).reshape(len(paths), -1, 2),
+        "signatures": np.array(signatures),
     }

@@ -3,25 +3,40 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from datamodules.base import View
 from datamodules.points.clouds import as_data
+from datamodules.points.copies import face_areas, signature
 from datamodules.points.features import upright
 from datamodules.points.placing import Axis, to_unit_ball
+from datamodules.points.ranges import Range, ranges_of
 from datamodules.points.readers.contents import Contents
 from datamodules.points.readers.files import read_finite
+from datamodules.points.readers.las import as_measured
 from datamodules.points.stacked import Stack
 from datamodules.preparation import Preparation
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
+
+
+_SEED = zlib.crc32(b"The shape")
+"""One for all shapes, so that a sample depends on nothing but the shape."""
+
+
+class Sampled(NamedTuple):
+    cloud: np.ndarray
+    """[points, 3 + features]"""
+    columns: list[str]
+    ranges: list[Range]
+    signature: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -33,22 +48,27 @@ class Sampling:
     features: Sequence[str] = ()
     columns: Sequence[str] | None = None
     floats_per_point: int | None = None
+    convert_units: bool = True
+    seed_by_name: bool = False
 
-    def __call__(self, path: Path) -> tuple[np.ndarray, list[str]]:
-        return self.of(path, read_finite(path, self.columns, self.floats_per_point)[0])
+    def __call__(self, path: Path) -> Sampled:
+        contents = read_finite(path, self.columns, self.floats_per_point)[0]
+        return self.of(path, as_measured(path, contents) if self.convert_units else contents)
 
-    def of(self, path: Path, contents: Contents) -> tuple[np.ndarray, list[str]]:
-        """[points, 3 + features], and the names of the features. The file's name is the seed."""
+    def of(self, path: Path, contents: Contents) -> Sampled:
         pos, x, names = upright(path, contents, self.features, self.up)
         cloud = np.hstack([pos, x])
-        rng = np.random.default_rng(zlib.crc32(path.name.encode(errors="replace")))
+        seed = zlib.crc32(path.name.encode(errors="replace")) if self.seed_by_name else _SEED
+        rng = np.random.default_rng(seed)
         if contents.faces is None:
             cloud = cloud[rng.permutation(len(cloud))[: self.points]]
         else:
             cloud = sample_surface(cloud, contents.faces, self.points, rng)
         cloud[:, :3] = to_unit_ball(cloud[:, :3])
         # Features are yet to be standardised, and may need all their digits for it.
-        return cloud if names else cloud.astype(np.float32), names
+        cloud = cloud if names else cloud.astype(np.float32)
+        ranges = ranges_of(x, names, contents.attributes)
+        return Sampled(cloud, names, ranges, signature(pos, x, contents.faces))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,14 +87,19 @@ class ShapePreparation(Preparation):
     max_points: int | None
     view: View
     voxels: int
+    # The defaults are those of a file in format 1, which has none of these.
+    convert_units: bool = False
+    seed_by_name: bool = True
+    ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The `Range` that colours and each intensity were brought to."""
+    full_scale: float | None = None
 
 
 def sample_surface(
     vertices: np.ndarray, faces: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Points uniform by area. Columns after the first three are interpolated with them."""
-    a, b, c = (vertices[corner, :3] for corner in faces.T)
-    areas = np.linalg.norm(np.cross(b - a, c - a), axis=1)
+    areas = face_areas(vertices, faces)
     # Where no face has an area, the faces still trace the shape's edges.
     chosen = rng.choice(len(faces), count, p=areas / areas.sum() if areas.any() else None)
     return np.einsum("nc,ncd->nd", rng.dirichlet(np.ones(3), count), vertices[faces[chosen]])

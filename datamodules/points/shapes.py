@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -38,7 +39,7 @@ class Shapes:
     """Each is [points, 3 + features]: coordinates with z up, then features."""
     labels: np.ndarray
     splits: np.ndarray
-    """Of each cloud: "train", "test" or, where the data brings its own, "val"."""
+    """Of each cloud: "train", "test", "val" where the data brings its own, or "" if unused."""
     class_names: tuple[str, ...]
     features: tuple[str, ...] = ()
     sampling: Sampling | None = None
@@ -46,6 +47,13 @@ class Shapes:
     feature_mean: Sequence[float] = ()
     feature_std: Sequence[float] = ()
     """What the features were standardised by, if they were."""
+    ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    full_scale: float | None = None
+    """As `ShapePreparation` has them."""
+    groups: np.ndarray | None = None
+    """A number for each cloud, which copies share. Without it, validation is drawn at random."""
+    sources: Sequence[Path | str] | None = None
+    """As `DataModule.sources` gives them."""
 
     def kept(self, index: int, count: int | None, rng: np.random.Generator) -> np.ndarray | slice:
         """A file's points are in random order already, and `zoo predict` takes the first too."""
@@ -94,7 +102,7 @@ class ShapeDataModule(PointDataModule):
 
     def load(self) -> Splits:
         shapes = self.read()
-        self._preparation = self._prepared(shapes)
+        self._preparation, self._sources = self._prepared(shapes), shapes.sources
         pool, given_val, test = (
             np.flatnonzero(part)[stratified_order(shapes.labels[part], self._rng())]
             for part in (shapes.splits == split for split in ("train", "val", "test"))
@@ -105,7 +113,8 @@ class ShapeDataModule(PointDataModule):
         else:
             pool = np.concatenate([pool, given_val])
             pool = pool[stratified_order(shapes.labels[pool], self._rng())]
-            train, val = (pool[part.numpy()].tolist() for part in self.hold_out(len(pool)))
+            strata = () if shapes.groups is None else (shapes.groups[pool], shapes.labels[pool])
+            train, val = (pool[part.numpy()].tolist() for part in self.hold_out(len(pool), *strata))
         serve = self._stacked if self._can_stack(shapes) else self._one_by_one
         scored, augmented = serve(shapes, train)
         return Splits(
@@ -120,12 +129,17 @@ class ShapeDataModule(PointDataModule):
         _ = self.splits
         return self._preparation
 
+    def sources(self) -> Sequence[Path | str] | None:
+        return self._sources
+
     def _prepared(self, shapes: Shapes) -> ShapePreparation:
         sampling = shapes.sampling or Sampling(max(map(len, shapes.clouds)), "z", shapes.features)
         return ShapePreparation(
             **asdict(sampling),
             feature_mean=shapes.feature_mean or [0.0] * len(shapes.features),
             feature_std=shapes.feature_std or [1.0] * len(shapes.features),
+            ranges=shapes.ranges,
+            full_scale=shapes.full_scale,
             max_points=self.max_points,
             view=self.view,
             voxels=self.voxels,

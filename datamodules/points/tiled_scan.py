@@ -10,11 +10,14 @@ import numpy as np
 from datamodules.base import DataError
 from datamodules.points import labels
 from datamodules.points.cache import cached, fetch_array
+from datamodules.points.copies import signature, sketch
 from datamodules.points.crops import tile
 from datamodules.points.features import standardised, upright
 from datamodules.points.listing import files_of
 from datamodules.points.placing import Axis
+from datamodules.points.ranges import ranges_of
 from datamodules.points.readers.files import read_finite
+from datamodules.points.readers.las import as_measured
 from datamodules.points.readers.raw import require_same_count
 from datamodules.points.segmentation import Points
 
@@ -31,13 +34,15 @@ class Reading:
     up: Axis
     columns: Sequence[str] | None
     floats_per_point: int | None
+    convert_units: bool
 
     def prepare(
         self, scans: Collection[Path], tile_points: int, cache_dir: str | Path | None
-    ) -> dict[Path, Path]:
-        """Each scan's entry in the cache."""
+    ) -> tuple[dict[Path, Path], list[Path]]:
+        """Each scan's entry in the cache, and all the files that they come from."""
         beside = {} if self.label_field else labels.find_label_files(scans, self.label_suffix)
-        return {scan: self._entry(scan, beside.get(scan), tile_points, cache_dir) for scan in scans}
+        entries = {s: self._entry(s, beside.get(s), tile_points, cache_dir) for s in scans}
+        return entries, [*(file for scan in scans for file in files_of(scan)), *beside.values()]
 
     def _entry(
         self, scan: Path, beside: Path | None, tile_points: int, cache_dir: str | Path | None
@@ -57,6 +62,10 @@ class Reading:
             if field.lower() in map(str.lower, self.features):
                 raise DataError(f"{scan}: {field!r} holds the labels, so it cannot be a feature")
             ids = labels.read_label_field(scan, contents, field)
+        in_file, contents = (
+            contents.pos,
+            as_measured(scan, contents) if self.convert_units else contents,
+        )
         pos, x, names = upright(scan, contents, self.features, self.up)
         tiles = tile(pos, tile_points)
         order, (present, y) = np.concatenate(tiles), np.unique(ids, return_inverse=True)
@@ -64,6 +73,10 @@ class Reading:
             **Points(pos, x, y.astype(np.int32), point_id).take(order)._asdict(),
             "ids": present,  # y counts along these
             "features": np.array(names, str),
+            "ranges": np.array(ranges_of(x, names, contents.attributes), float).reshape(-1, 2),
+            "signature": signature(pos, x),
+            "sketch": sketch(in_file, x),
+            "is_converted": np.array([not np.array_equal(in_file, contents.pos)]),
             "edges": np.cumsum([0, *map(len, tiles)]),
             "boxes": np.array([(pos[part].min(0), pos[part].max(0)) for part in tiles]),
         }

@@ -20,6 +20,8 @@ from zoo import tasks
 from zoo.cli import main
 from zoo.pretrained.exporting import formats
 from zoo.pretrained.exporting.choosing import graph_of
+from zoo.pretrained.exporting.graph import Scale
+from zoo.pretrained.exporting.points import Scans
 from zoo.tasks.bare import Bare
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
@@ -78,6 +80,16 @@ def test_a_large_graph_is_delivered_with_its_weights(monkeypatch):
     Path("out").rename("moved")
     assert [path.name for path in Path().iterdir()] == ["moved"]
     assert_near(run("moved/large.onnx", x=x), model.task.predict((x,)))
+
+
+def test_a_feature_of_points_on_a_large_offset_goes_in_as_float64():
+    network = zoo.models.PCCNSegmentation(2, 2, width=4, voxels=(1,), k=4)
+    task = tasks.Segmentation(network, 2).eval()
+    graph = Scans(task, Scale(np.r_[1.7e9, 3], np.r_[1e-3, 0]), 2).eval()
+    inputs, expected = graph.example(1, 2)
+    assert (inputs["x"].dtype, graph.facts["x_type"]) == (torch.float64, "float64")
+    assert graph.scale(inputs["x"]).std(0).tolist() == pytest.approx([1, 0], abs=0.3)
+    assert_near(graph(**inputs), expected)
 
 
 def test_a_table_goes_in_and_comes_out_in_its_own_units():

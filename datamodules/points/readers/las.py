@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from datamodules.base import DataError
 from datamodules.points.readers.contents import Contents, require_all, require_room
+from datamodules.points.readers.las_units import metres_per_unit
 
+LAS_SUFFIXES = (".las", ".laz")
 CHUNK = 1_000_000
 
 
@@ -27,6 +30,28 @@ def las_chunks(path: Path) -> Iterator[Contents]:
 def las_header(path: Path) -> Any:
     with _opened(path) as reader:
         return reader.header
+
+
+def as_measured(path: Path, contents: Contents) -> Contents:
+    """A LAS file's points in metres, with NaN for "no data". Other formats tell neither."""
+    if path.suffix.lower() not in LAS_SUFFIXES or path.is_dir():
+        return contents
+    header = las_header(path)
+    return replace(with_gaps(contents, header), pos=contents.pos * metres_per_unit(path, header))
+
+
+def with_gaps(contents: Contents, header: Any) -> Contents:
+    """With NaN where an extra dimension holds the value that the header sets for "no data"."""
+    attributes = dict(contents.attributes)
+    for record in header.vlrs.get("ExtraBytesVlr"):
+        for extra in record.extra_bytes_structs:
+            name = extra.format_name()
+            if extra.data_type and extra.no_data is not None and name in attributes:
+                mark = extra.no_data if extra.scale is None else extra.no_data * extra.scale
+                mark = mark if extra.offset is None else mark + extra.offset
+                if (is_gap := attributes[name] == mark).any():
+                    attributes[name] = np.where(is_gap, np.nan, attributes[name])
+    return replace(contents, attributes=attributes)
 
 
 def las_records(path: Path) -> Iterator[Any]:

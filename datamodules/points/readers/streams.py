@@ -32,7 +32,7 @@ class Stream(NamedTuple):
 def stream(path: Path, columns: Sequence[str] | None) -> Stream | None:
     """None for a file that has to be read whole."""
     suffix = path.suffix.lower()
-    if suffix in (".las", ".laz"):
+    if suffix in las.LAS_SUFFIXES:
         return Stream(las.las_header(path).point_count, partial(las.las_chunks, path))
     found = _npy(path, columns) if suffix == ".npy" else _ply(path) if suffix == ".ply" else None
     return found if found and found.points > las.CHUNK else None

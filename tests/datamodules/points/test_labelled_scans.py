@@ -126,7 +126,7 @@ def test_classes_that_a_split_lacks_are_named(tmp_path, caplog):
     np.savetxt(tmp_path / "test/b.labels", np.resize([2, 9, 0], COUNT))
     LabelledScans(root=tmp_path, ignore=0).load()
     assert "No train scan has the classes ['9']" in caplog.text
-    assert "No test scan has the classes ['6'], so they count as 0" in caplog.text
+    assert "No test scan has the classes ['6'], so they are not scored" in caplog.text
 
 
 def test_a_scan_whose_labels_are_all_ignored_and_changed_labels(tmp_path):

@@ -4,12 +4,15 @@ All the arithmetic is in the graph: centring, centroids, descriptors and the fea
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 
+from datamodules.statistics import has_offset
+from datamodules.tensors import INPUT_OFFSET
 from zoo.layers.points.blocks import MaxPool, mean_by
 from zoo.layers.points.pyramid import FarthestPoints, Pyramid, Voxels
 from zoo.pretrained.exporting.graph import Example, Graph, Scale
@@ -42,6 +45,10 @@ class _Points(Graph):
         self.scale, self.builder = scale, model.geometry.builder
         self.channels, self.dim = model.geometry.in_channels, model.geometry.dim
         self.model, model.geometry = model, _Given()
+        # A feature such as GPS time would lose its digits before the graph centres it.
+        is_far = has_offset(scale.mean, scale.std, INPUT_OFFSET).any()
+        self.draw = partial(scale.raw, dtype=torch.float64 if is_far else torch.float32)
+        self.facts["x_type"] = "float64" if is_far else "float32"
 
     def _features(self, pos: Tensor, x: Tensor | None) -> Tensor:
         ones = torch.ones_like(pos[..., :1], dtype=torch.float32)
@@ -58,7 +65,7 @@ class Shapes(_Points):
         pools: Any = self.model.pools
         self.model.pools = nn.ModuleList(_Pool(isinstance(pool, MaxPool)) for pool in pools)
         k, self.output = self.builder.k, ("batch", classes)
-        self.facts = {"k": k, "points": self.builder.counts}
+        self.facts |= {"k": k, "points": self.builder.counts}
         self.inputs = {"pos": ("batch", "points", self.dim)}
         if self.channels:
             self.inputs["x"] = ("batch", "points", self.channels)
@@ -89,7 +96,7 @@ class Shapes(_Points):
 
     def example(self, batch: int, size: int) -> Example:
         points = self.builder.counts[0] * size // 12 + 2
-        pos, x = torch.randn(batch, points, self.dim), self.scale.raw(batch, points, self.channels)
+        pos, x = torch.randn(batch, points, self.dim), self.draw(batch, points, self.channels)
         pos = pos / pos.norm(dim=2, keepdim=True) * (1 + torch.rand(batch, 1, self.dim)) / 2
         tables = self.builder.stacked({"pos": pos})["pyramid"]
         inputs = {name.replace(" ", "_"): table.contiguous() for name, table in tables.items()}
@@ -108,7 +115,7 @@ class Scans(_Points):
     def __init__(self, task: Task, scale: Scale, outputs: int) -> None:
         super().__init__(task, scale)
         k, self.inputs, self.output = self.builder.k, {}, ("points", outputs)
-        self.facts = {"k": k, "voxels": self.builder.sizes}
+        self.facts |= {"k": k, "voxels": self.builder.sizes}
         self.is_pairs = len(self.builder.scans) > 1
         for scan in self.builder.scans:
             below = f"{scan}points"
@@ -170,7 +177,7 @@ class Scans(_Points):
             pos = torch.randn(points + 3 * i, self.dim)
             pos = pos / pos.abs().amax(1, keepdim=True) + 0.01 * torch.randn_like(pos) + 0.05 * i
             scans[f"{scan}pos"] = pos * self.builder.sizes[-1]
-            scans[f"{scan}x"] = self.scale.raw(len(pos), self.channels)
+            scans[f"{scan}x"] = self.draw(len(pos), self.channels)
         return Data(**scans)
 
 

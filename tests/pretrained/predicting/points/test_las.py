@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from laspy.vlrs.vlrlist import VLRList
 
-from datamodules import LabelledScans
+import zoo
+from datamodules import DataError, LabelledScans
 from zoo.models import PCCNSegmentation
 from zoo.pretrained.predicting import write_predictions
 from zoo.pretrained.trained import TrainedModel
@@ -94,8 +95,8 @@ def test_classify_writes_asprs_codes_and_keeps_the_old_ones(streets, scan):
 
 def test_an_id_that_five_bits_cannot_hold_is_refused(scan):
     Path("scans").mkdir()
-    for name in "ab":
-        rows = np.c_[scan[:, :3], np.repeat([2, 64], 200)]
+    for height, name in enumerate("ab", 1):
+        rows = np.c_[scan[:, :3] * [1, 1, height], np.repeat([2, 64], 200)]
         np.savetxt(f"scans/{name}.txt", rows, header="x y z label")
     network = PCCNSegmentation(0, 2, width=4, voxels=(1,), k=4)
     model = TrainedModel.of(Segmentation(network, 2), LabelledScans(root="scans", val_fraction=0))
@@ -127,10 +128,52 @@ def test_other_formats_become_las_and_las_becomes_others(streets, scan, monkeypa
     assert list(table.label_id) == list(streets.predict("b.las", **OPTIONS).label_id)
 
 
-def test_feet_are_warned_of(streets, scan):
-    survey("a.las", scan, wkt=WKT.replace(b"metre", b"US survey foot"))
-    with pytest.warns(match="in feet.*--scale 0.3048"):
-        streets.predict("a.las", **OPTIONS)
+FEET = b'COMPD_CS["c",PROJCS["p",UNIT["foot",0.3048]],VERT_CS["v",UNIT["metre",1]]]\0'
+
+
+def in_feet(path, scan):
+    """x and y are, and z is in metres."""
+    las = laspy.create(point_format=6)
+    las.header.scales = [1e-7] * 3
+    las.header.vlrs.append(laspy.VLR("LASF_Projection", 2112, "", FEET))
+    las.xyz, las.intensity = scan[:, :3] / [0.3048, 0.3048, 1], scan[:, 3] * 65535
+    las.write(path)
+    return np.c_[las.xyz * [0.3048, 0.3048, 1], las.intensity / 65535]
+
+
+def test_feet_are_converted_and_the_output_keeps_them(streets, flow, scan):
+    first, second = in_feet("a.las", scan), in_feet("b.las", scan + np.r_[0.1, 0, 0.05, 0])
+    (path,) = write_predictions(streets, ["a.las"], Path("out")).written
+    found, expected = laspy.read(path), streets.predict(first)
+    np.testing.assert_array_equal(found.xyz, laspy.read("a.las").xyz)
+    np.testing.assert_allclose(found.probability, expected.probability, atol=1e-5)
+    in_metres = flow.predict(("a.las", "b.las")) * [0.3048, 0.3048, 1]
+    np.testing.assert_allclose(in_metres, flow.predict((first, second)), atol=1e-5)
+    told = streets.predict("a.las", scale=0.3048)  # in the header's place, and not on top of it
+    expected = streets.predict(first * [1, 1, 0.3048, 1])
+    np.testing.assert_allclose(told.probability, expected.probability, atol=1e-5)
+
+
+def test_a_users_model_takes_the_unit_and_the_scale_that_it_was_trained_in(scan):
+    Path("scans").mkdir()
+    for height in (1, 2):
+        rows = np.c_[scan * [1, 1, height, 1], np.arange(400) % 2]
+        np.savetxt(f"scans/{height}.txt", rows, header="x y z intensity label")
+    task = Segmentation(PCCNSegmentation(1, 2, width=4, voxels=(1,), k=4), 2)
+    options = {"root": "scans", "features": ["intensity"]}
+    TrainedModel.of(task, LabelledScans(**options)).save("model.safetensors")
+    model, rows = zoo.load("model.safetensors"), in_feet("a.las", scan)
+    expected = model.predict(rows).probability
+    np.testing.assert_allclose(model.predict("a.las").probability, expected, atol=1e-5)
+    twelve_bits = rows * [1, 1, 1, 4095]
+    with pytest.raises(DataError, match="--features intensity=column_3/DIVISOR"):
+        model.predict(twelve_bits)
+    told = TrainedModel.of(task, LabelledScans(full_scale=4095, **options))
+    for found in (
+        model.predict(twelve_bits, features="intensity=column_3/4095"),
+        told.predict(twelve_bits),
+    ):
+        np.testing.assert_allclose(found.probability, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["cut.las", "cut.laz"])

@@ -215,10 +215,12 @@ def test_scans_of_one_name_and_pointcept_folders(local):
 def test_another_sensor_unit_axis_and_place_give_the_same_labels(streets, scan):
     scan[:, 3] = (levels := (scan[:, 3] * 255).round()) / 255
     expected, pos = streets.predict(scan), scan[:, :3].astype(float)
-    with pytest.warns(match="divided by 255"):
-        assert_same(streets.predict(np.c_[pos, levels], columns="x,y,z,intensity"), expected)
-    with pytest.warns(match="divided by 65535"):
-        assert_same(streets.predict(np.c_[pos, levels * 257]), expected)
+    frame = pd.DataFrame(pos, columns=[*"xyz"])
+    for intensity in (levels.astype(np.uint8), (levels * 257).astype(">u2")):
+        assert_same(streets.predict(frame.assign(intensity=intensity)), expected)
+    for brightest in (levels[0], 256, 65535):
+        with pytest.raises(DataError, match="remission=intensity/FULL_SCALE"):
+            streets.predict(frame.assign(intensity=np.r_[brightest, levels[1:]].astype(np.uint16)))
     other = np.c_[levels * 4, pos[:, [1, 2, 0]] * 1000 + UTM]
     options = {"up": "y", "scale": 0.001, "sensor": UTM, "features": "remission=echo/1020"}
     assert_same(streets.predict(other, columns="echo,x,y,z", **options), expected)
@@ -245,8 +247,25 @@ def test_input_unlike_the_training_data_is_warned_of(streets, scan, change, mess
 
 
 def test_a_feature_on_another_scale_is_warned_of(local):
-    with pytest.warns(match="its intensity is 7.* and the training data's 1.99e"):
-        local.predict(field(1500) / [1, 1, 1, 256])
+    with pytest.warns(match="its intensity is 1.*e.04.* and the training data's 1.99e"):
+        local.predict(field(1500) * [1, 1, 1, 7])
+
+
+def test_masked_and_big_endian_arrays(local, flow, scan):
+    rows = field(300)
+    np.save("big.npy", rows.astype(">f8"))
+    np.save("named.npy", np.rec.fromarrays(rows.T, [(k, ">f8") for k in (*"xyz", "intensity")]))
+    for format in ("csv", "ply"):
+        job = write_predictions(
+            local, ["big.npy", "named.npy"], Path("out"), format=format, columns="x,y,z,intensity"
+        )
+        assert not job.failures
+        for path in job.written:
+            assert_same(read_points(path), local.predict(rows))
+    masked = np.ma.array(scan)
+    masked[5, 3] = np.ma.masked
+    with pytest.warns(match="1 of its points have a NaN"):
+        assert list(np.flatnonzero(flow.predict((masked, scan)).flow_x.isna())) == [5]
 
 
 def test_bad_input_names_its_cause(streets, scan):

@@ -80,6 +80,14 @@ def test_unit_place_and_up_axis_do_not_matter(model):
     assert not np.allclose(probabilities(model.predict("turned")), expected, atol=1e-3)
 
 
+def test_a_mesh_is_predicted_by_its_content_alone(model):
+    for name in ("a.stl", "b.stl"):
+        trimesh.creation.box([1, 2, 1.5]).export(name)
+    for each in (model, zoo.load("modelnet10/pccn")):
+        first, *others = probabilities(each.predict(["a.stl", "b.stl", read_points("a.stl")]))
+        np.testing.assert_allclose(others, [first, first], atol=1e-6)
+
+
 def test_data_in_memory(model):
     clouds = np.random.default_rng(0).normal(size=(3, 100, 3)).astype("f4")
     batch = Batch.from_data_list([Data(pos=torch.from_numpy(cloud)) for cloud in clouds])

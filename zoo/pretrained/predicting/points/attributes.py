@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datamodules.base import DataError
 from datamodules.points.features import attribute
+from datamodules.points.ranges import INTENSITIES, Range, bands_of, may_share_a_scale
 from datamodules.points.readers.contents import Contents
 from zoo.pretrained.predicting.points.doubts import Doubts
 from zoo.pretrained.predicting.points.sources import Source
@@ -16,7 +17,6 @@ from zoo.pretrained.predicting.points.sources import Source
 Features = str | Mapping[str, str | float] | None
 """As in "remission=intensity/255,range=0.3" or {"remission": "intensity/255", "range": 0.3}."""
 
-_REMISSION = ("intensity", "reflectance", "reflectivity", "scalar_intensity", "i")
 _UNNAMED = re.compile(r"column_\d+")
 
 
@@ -47,7 +47,9 @@ class Attributes:
     def match(self, source: Source, contents: Contents) -> dict[str, Choice]:
         has = {name.lower() for name in (*"xyz", *contents.attributes)}
         found = {name: Choice(name) for name in self.names if name.lower() in has}
-        if "remission" in self.names and (alias := next((n for n in _REMISSION if n in has), None)):
+        if "remission" in self.names and (
+            alias := next((n for n in INTENSITIES if n in has), None)
+        ):
             found.setdefault("remission", Choice(alias))
         found |= self.chosen
         missing = [name for name in self.names if name not in found]
@@ -76,6 +78,33 @@ def renamed(source: Source, contents: Contents, choices: dict[str, Choice]) -> C
             values = attribute(source.path, contents, field)
             features[name] = values if number is None else values / number
     return Contents(contents.pos, features, contents.faces)
+
+
+def scale_factors(
+    source: Source,
+    trained: Any,
+    choices: dict[str, Choice],
+    columns: Sequence[str],
+    ranges: Sequence[Range],
+) -> np.ndarray:
+    """For each column, what brings a colour or an intensity to the training data's scale."""
+    factors = np.ones(len(columns))
+    for (name, band), own in zip(bands_of(columns).items(), ranges, strict=True):
+        features = dict.fromkeys(columns[i].partition("[")[0] for i in band)
+        is_divided = any(choices[feature].number is not None for feature in features)
+        if name not in trained.ranges or is_divided or not own.reach:
+            continue
+        own, usual = own.given(trained.full_scale), Range(*trained.ranges[name])
+        if own.full and usual.full:
+            factors[band] = usual.full / own.full
+        elif not may_share_a_scale([own, usual]):
+            mend = ",".join(f"{feature}={choices[feature].field}/DIVISOR" for feature in features)
+            raise DataError(
+                f"{source.path} has {name} values {own}, and the training data's are {usual}. Give "
+                f"the divisor between the two scales, even if it is 1: --features {mend}. "
+                "From 16 bits to 8 it is 257."
+            )
+    return factors
 
 
 def require_columns(source: Source, found: Sequence[str], trained: int) -> None:

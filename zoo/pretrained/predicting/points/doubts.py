@@ -1,6 +1,5 @@
 """Warnings that an input is plainly unlike a model's training data."""
 
-import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -12,8 +11,6 @@ from zoo.pretrained.predicting.points.sources import Source
 
 _REPEATS = 3
 _SPACING_FACTOR = 5
-_WKT_FEET = re.compile(r'UNIT\s*\[\s*"[^"]*f(oo|ee)t', re.IGNORECASE)
-_GEO_UNITS_KEY, _GEO_FEET = 3076, (9002, 9003)
 
 
 class Doubts:
@@ -39,19 +36,12 @@ class Doubts:
                 "from millimetres to metres). For another density, fine-tune the model.",
             )
 
-    def about_feet(self, source: Source) -> None:
-        records = [*source.header.vlrs, *(source.header.evlrs or ())] if source.header else []
-        keys = [key for record in records for key in getattr(record, "geo_keys", ())]
-        if any(_WKT_FEET.search(getattr(record, "string", "")) for record in records) or any(
-            key.id == _GEO_UNITS_KEY and key.value_offset in _GEO_FEET for key in keys
-        ):
-            message = "its coordinate system is in feet, and the model's in metres."
-            self.tell("feet", source, f"{message} Give --scale 0.3048.")
-
     def about_feature(
         self, source: Source, name: str, values: np.ndarray, usual: Sequence[float], limit: float
     ) -> None:
         """`usual` is the training mean and deviation, and `limit` a shift in those deviations."""
+        if not usual[1]:  # it was constant, and the model ignores it
+            return
         mean, std = values.mean(dtype=float), values.std(dtype=float)
         shift, width = abs(mean - usual[0]) / usual[1], std / usual[1]
         if shift > limit or width > 10 or (width < 0.1 and shift > 0.5):

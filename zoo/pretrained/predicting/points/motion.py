@@ -13,6 +13,7 @@ import pandas as pd
 from datamodules.base import DataError
 from datamodules.points.clouds import as_data
 from datamodules.points.readers.files import SUFFIXES
+from datamodules.points.readers.las import LAS_SUFFIXES
 from datamodules.points.scan_preparation import PairPreparation
 from zoo.pretrained.predicting.handler import Handler
 from zoo.pretrained.predicting.job import Job
@@ -21,7 +22,6 @@ from zoo.pretrained.predicting.points.attributes import Features
 from zoo.pretrained.predicting.points.reading import PLACE, Reader, Scan
 from zoo.pretrained.predicting.points.running import run
 from zoo.pretrained.predicting.points.sources import (
-    LAS_SUFFIXES,
     Opener,
     Source,
     clouds_among,
@@ -99,7 +99,7 @@ class Motion(Handler):
         for part, vectors in zip(("flow", "std"), run(self.model, [pair]), strict=True):
             if vectors is not None:
                 filled = np.full((first.count, 3), np.nan, np.float32)
-                filled[places] = self.reader.as_in_file(vectors.numpy())
+                filled[places] = scan.as_in_file(vectors.numpy())
                 columns |= {f"{part}_{axis}": filled[:, at] for at, axis in enumerate("xyz")}
         return pd.DataFrame(columns)
 

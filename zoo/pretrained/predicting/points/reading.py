@@ -14,13 +14,18 @@ import pandas as pd
 from datamodules.base import DataError
 from datamodules.points.features import standardised, upright
 from datamodules.points.placing import box_centre, require_axis
+from datamodules.points.ranges import Range, ranges_of
 from datamodules.points.readers.contents import Contents
+from datamodules.points.readers.files import explained
+from datamodules.points.readers.las import with_gaps
+from datamodules.points.readers.las_units import metres_per_unit
 from datamodules.points.scan_preparation import Scanned, sensor_features
 from zoo.pretrained.predicting.points.attributes import (
     Attributes,
     Features,
     renamed,
     require_columns,
+    scale_factors,
 )
 from zoo.pretrained.predicting.points.doubts import Doubts
 from zoo.pretrained.predicting.points.sources import Source
@@ -28,7 +33,6 @@ from zoo.pretrained.predicting.points.sources import Source
 PLACE, POS, FEATURES = 0, slice(1, 4), slice(4, None)
 
 _SAMPLE = 100_000
-_FULL_SCALES = (1, 255, 65535)
 _FAR_FROM_SENSOR = 50
 """Metres. Half of a KITTI scan's points are within about 10."""
 _SENSOR_HEIGHT, _GROUND_CELL, _GROUND_QUANTILE = 1.73, 16, 0.1
@@ -58,17 +62,22 @@ class Reader:
         stored = [name for name in trained.features if name not in self.of_sensor]
         self.attributes = Attributes(stored, features, self.doubts)
 
-    def as_in_file(self, vectors: np.ndarray) -> np.ndarray:
-        """From the model's axes and unit to the file's."""
-        return np.roll(vectors, "xyz".index(self.up) - 2, axis=-1) / (self.scale or 1)
-
 
 class Scan:
     """One scan as it is read. `served` and `review` need `rows` to have run to its end."""
 
     def __init__(self, reader: Reader, source: Source) -> None:
         self.reader, self.source, self.trained = reader, source, reader.trained
-        self._full_scale, self._has_sensor = 1, True
+        self._has_sensor = True
+        self._is_converted = source.header and (self.trained.is_kitti or self.trained.convert_units)
+        self._scale: float | np.ndarray = reader.scale or 1
+        if self._is_converted and reader.scale is None:
+            with explained(source.path):
+                self._scale = metres_per_unit(source.path, source.header)
+
+    def as_in_file(self, vectors: np.ndarray) -> np.ndarray:
+        """From the model's axes and unit to the file's."""
+        return np.roll(vectors, "xyz".index(self.reader.up) - 2, axis=-1) / self._scale
 
     def rows(self) -> Iterator[np.ndarray]:
         """The points that have no NaN, a part at a time."""
@@ -90,16 +99,22 @@ class Scan:
             reader.doubts.tell("NaN", source, lost)
         self.sample = np.concatenate(samples)
         """Rows from all over the scan."""
+        x = np.vstack([self.sample[:, FEATURES], *ends])
+        ranges = ranges_of(x, self._columns, self._stored)
         if self.trained.is_kitti:
-            self._settle_remission(np.ravel(ends))
+            self._factors: float | np.ndarray = self._remission_factor(x, ranges)
             self._settle_sensor()
+        else:
+            self._factors = scale_factors(
+                source, self.trained, self._choices, self._columns, ranges
+            )
 
     def served(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`pos`, not yet centred, and `x`."""
-        trained, pos = self.trained, rows[:, POS]
+        trained, pos, x = self.trained, rows[:, POS], rows[:, FEATURES] * self._factors
         if not trained.is_kitti:
-            return pos, standardised(rows[:, FEATURES], trained.feature_mean, trained.feature_std)
-        points = np.column_stack([pos, rows[:, FEATURES] / self._full_scale]).astype(np.float32)
+            return pos, standardised(x, trained.feature_mean, trained.feature_std)
+        points = np.column_stack([pos, x]).astype(np.float32)
         x = sensor_features(points, trained.features)
         for column, name in enumerate(trained.features):
             if name in self.reader.of_sensor and not self._has_sensor:
@@ -116,10 +131,8 @@ class Scan:
         """Warn of what is unlike the training data. `pos` is a typical input of the model."""
         trained, doubts = self.trained, self.reader.doubts
         doubts.about_spacing(self.source, pos, trained)
-        if trained.is_kitti and self.reader.scale is None:
-            doubts.about_feet(self.source)
         # A user's scans may differ among themselves far more than KITTI's do.
-        names, x, limit = self._columns, self.sample[:, FEATURES], 4.0
+        names, x, limit = self._columns, self.sample[:, FEATURES] * self._factors, 4.0
         if trained.is_kitti:
             names, x, limit = list(trained.features), self.served(self.sample)[1], 1.5
         usual = zip(trained.feature_mean, trained.feature_std, strict=True)
@@ -131,9 +144,11 @@ class Scan:
         reader, pos = self.reader, contents.pos.astype(np.float64)
         if reader.sensor is not None:
             pos -= reader.sensor
-        pos *= reader.scale or 1
+        pos *= self._scale
+        if self._is_converted:
+            contents = with_gaps(contents, self.source.header)
         contents = renamed(self.source, replace(contents, pos=pos), self._choices)
-        arrays = contents.attributes
+        arrays = self._stored = contents.attributes
         finite = np.ones(len(pos), bool)
         for values in (pos, *arrays.values()):
             finite &= np.isfinite(values).reshape(len(pos), -1).all(1)
@@ -146,19 +161,18 @@ class Scan:
         require_columns(self.source, self._columns, wanted)
         return np.column_stack([places.start + np.flatnonzero(finite), pos, x])
 
-    def _settle_remission(self, ends: np.ndarray) -> None:
-        """KITTI's goes from 0 to 1. Other sensors store 8 or 16 bits."""
-        if not len(ends) or (choice := self._choices["remission"]).number is not None:
-            return
-        low, high = ends.min(), ends.max()
-        has = f"its {choice.field} goes from {low:g} to {high:g}, and the model's from 0 to 1"
-        mend = f"--features remission={choice.field}/DIVISOR"
-        if low < 0 or high > _FULL_SCALES[-1]:
-            raise DataError(f"{self.source.path}: {has}. Scale it yourself, or give {mend}.")
-        self._full_scale = next(full for full in _FULL_SCALES if high <= full)
-        if self._full_scale > 1:
-            message = f"{has}, so it is divided by {self._full_scale}. {mend} sets another divisor."
-            self.reader.doubts.tell("remission", self.source, message)
+    def _remission_factor(self, values: np.ndarray, ranges: list[Range]) -> float:
+        """KITTI's goes from 0 to 1. Other sensors store 8 to 16 bits."""
+        if not ranges or (choice := self._choices["remission"]).number is not None:
+            return 1
+        low, high, full = values.min(), values.max(), ranges[0].full
+        if low < 0 or (high > 1 and not full):
+            raise DataError(
+                f"{self.source.path}: its {choice.field} goes from {low:g} to {high:g}, and the "
+                "model's from 0 to 1. Nothing tells its full scale. Give the sensor's, such as "
+                f"255, 4095 or 65535, as --features remission={choice.field}/FULL_SCALE."
+            )
+        return 1 / (full or 1)
 
     def _settle_sensor(self) -> None:
         reader, distance = self.reader, np.median(np.linalg.norm(self.sample[:, POS], axis=1))

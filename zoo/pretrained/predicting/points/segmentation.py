@@ -13,6 +13,7 @@ from tqdm import tqdm
 from datamodules.base import DataError, require_counts
 from datamodules.points.clouds import as_data
 from datamodules.points.readers.files import SUFFIXES
+from datamodules.points.readers.las import LAS_SUFFIXES
 from datamodules.points.scan_preparation import ScanPreparation
 from zoo.pretrained.predicting.handler import Handler
 from zoo.pretrained.predicting.job import Job
@@ -20,7 +21,7 @@ from zoo.pretrained.predicting.points import kitti, las_output, writing
 from zoo.pretrained.predicting.points.attributes import Features
 from zoo.pretrained.predicting.points.reading import PLACE, POS, Reader, Scan
 from zoo.pretrained.predicting.points.running import run
-from zoo.pretrained.predicting.points.sources import LAS_SUFFIXES, Opener, Source, clouds_among
+from zoo.pretrained.predicting.points.sources import Opener, Source, clouds_among
 from zoo.pretrained.predicting.points.tiles import Tiles, tiled
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from datamodules.base import DataError
 from datamodules.points.features import standardised
 from datamodules.points.placing import require_axis
 from datamodules.points.readers.files import SUFFIXES, finite_part
+from datamodules.points.readers.las import as_measured
 from datamodules.points.shape_preparation import (
     Sampling,
     ShapePreparation,
@@ -24,6 +25,7 @@ from zoo.pretrained.predicting.points.attributes import (
     Features,
     renamed,
     require_columns,
+    scale_factors,
 )
 from zoo.pretrained.predicting.points.doubts import Doubts
 from zoo.pretrained.predicting.points.running import run
@@ -51,7 +53,12 @@ class Shapes(Handler):
         trained, self.doubts = self.preparation, Doubts()
         self.open = Opener(trained, columns)
         self.attributes = Attributes(trained.features, features, self.doubts)
-        self.sampling = Sampling(trained.points, require_axis(up or trained.up), trained.features)
+        self.sampling = Sampling(
+            trained.points,
+            require_axis(up or trained.up),
+            trained.features,
+            seed_by_name=trained.seed_by_name,
+        )
 
     def predict(self, raw: Any) -> pd.DataFrame:
         rows = [self._row(self.open(shape, "The shape")) for shape in _each_shape(raw)]
@@ -81,11 +88,15 @@ class Shapes(Handler):
 
     def _sample(self, source: Source) -> Any:
         trained, contents = self.preparation, finite_part(source.path, source.whole())[0]
-        contents = renamed(source, contents, self.attributes.match(source, contents))
+        if trained.convert_units:
+            contents = as_measured(source.path, contents)
+        choices = self.attributes.match(source, contents)
+        contents = renamed(source, contents, choices)
         if (contents.pos == contents.pos[0]).all():
             raise DataError(f"{source.path} is no shape: all its points are in one place")
-        cloud, names = self.sampling.of(source.path, contents)
+        cloud, names, ranges, _ = self.sampling.of(source.path, contents)
         require_columns(source, names, len(trained.feature_mean))
+        cloud[:, 3:] *= scale_factors(source, trained, choices, names, ranges)
         usual = zip(trained.feature_mean, trained.feature_std, strict=True)
         for name, values, moments in zip(names, cloud.T[3:], usual, strict=True):
             self.doubts.about_feature(source, name, values, moments, limit=4)

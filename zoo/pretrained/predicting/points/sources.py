@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamodules.arrays import unmasked
 from datamodules.base import DataError
 from datamodules.points.labels import LABEL_FOLDER
 from datamodules.points.listing import SPLIT_NAMES, holds_points
@@ -16,10 +17,10 @@ from datamodules.points.readers import las
 from datamodules.points.readers.arrays import from_array
 from datamodules.points.readers.contents import Contents
 from datamodules.points.readers.files import explained, read_contents
+from datamodules.points.readers.las import LAS_SUFFIXES
 from datamodules.points.readers.streams import stream
 from zoo.pretrained.predicting.finding import is_path
 
-LAS_SUFFIXES = (".las", ".laz")
 _POINTCEPT = "coord.npy"
 
 
@@ -114,7 +115,9 @@ def is_data(raw: Any) -> bool:
 
 
 def as_array(raw: Any) -> np.ndarray:
-    return raw.detach().cpu().numpy() if isinstance(raw, torch.Tensor) else np.asarray(raw)
+    return (
+        raw.detach().cpu().numpy() if isinstance(raw, torch.Tensor) else np.asarray(unmasked(raw))
+    )
 
 
 def clouds_among(files: list[Path]) -> list[Path]:

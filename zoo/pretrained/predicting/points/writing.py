@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from datamodules.points.readers.files import TEXT_SUFFIXES
+from datamodules.points.readers.las import LAS_SUFFIXES
 from datamodules.points.readers.streams import PLY_TYPES
 from zoo.pretrained.predicting.points.columns import beside, flat, numbers_only, plain_names
 from zoo.pretrained.predicting.points.las_output import write_las
-from zoo.pretrained.predicting.points.sources import LAS_SUFFIXES, Source
+from zoo.pretrained.predicting.points.sources import Source
 from zoo.pretrained.predicting.sheets import inert
 
 SUFFIXES = (".ply", ".csv", ".npy", *LAS_SUFFIXES)
