@@ -23,7 +23,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     for name, axes in shapes.items():
         print(f"{name:<{max(map(len, shapes))}}  [{', '.join(map(str, axes))}]")
     print(
-        f"Wrote {arguments.out}. At other sizes than the traced one, it is within "
+        f"Wrote {' and '.join(facts['files'])}. At other sizes than the traced one, it is within "
         f"{facts['difference']:.0e} of PyTorch's largest output."
     )
     return 0

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
-from zoo.tasks.classification import centred_one_hot, total_weight, weighted
+from datamodules import DataModule
+from zoo.tasks.classification import centred_one_hot, weighted
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
 
@@ -21,7 +22,8 @@ class Segmentation(Task):
 
     Args:
         num_classes: Number of classes. By default that of `class_names`.
-        class_names: The names under which each class's IoU is given. By default 0, 1 and so on.
+        class_names: The names under which each class's IoU is given. By default our datamodule's,
+            or else 0, 1 and so on.
         class_weights: Weight of each class in the cross-entropy. The twin does not use them.
         mean_over: The classes that mIoU averages: those "present" among the scored points' labels,
             or "all", where an absent one counts as 0. By default "present", unless the datamodule
@@ -40,21 +42,37 @@ class Segmentation(Task):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
-        self.class_names = tuple(map(str, class_names or range(num_classes or 0)))
-        self.num_classes = num_classes or len(self.class_names)
+        self.num_classes = num_classes or len(class_names or ())
         if self.num_classes < 1:
             raise ValueError("Segmentation needs num_classes or class_names")
-        if not len(set(self.class_names)) == len(self.class_names) == self.num_classes:
+        names = [str(name) for name in class_names or range(self.num_classes)]
+        if not len(set(names)) == len(names) == self.num_classes:
             raise ValueError(f"class_names must be {self.num_classes} different names")
         if mean_over not in (None, *get_args(MeanOver)):
             raise ValueError(f"mean_over must be 'present' or 'all', not {mean_over!r}")
-        self.class_weights, self.mean_over = class_weights, mean_over
-        if class_weights is not None:
+        self.mean_over = mean_over
+        self._mean_over_of_data: MeanOver = "present"
+        self.class_weights: Sequence[float] | None = None
+        self.take(class_names=class_names, class_weights=class_weights)
+
+    def configure_data(
+        self, class_names: Sequence[str] = (), class_weights: Sequence[float] | None = None
+    ) -> None:
+        fits = len(class_names) == self.num_classes  # a model may know more classes than its data
+        self.class_names = tuple(map(str, class_names if fits else range(self.num_classes)))
+        if class_weights is not None and self.class_weights is None:
             self.loss = weighted(self.loss, class_weights, self.num_classes)
+            self.class_weights = class_weights
+
+    def meet(self, data: Any, stage: str) -> None:
+        super().meet(data, stage)
+        # No weight depends on it, so a trained task follows new data too.
+        arguments = data.description.task_arguments if isinstance(data, DataModule) else {}
+        self._mean_over_of_data = arguments.get("mean_over", "present")
 
     def arguments(self) -> dict[str, Any]:
         own = {"class_names": self.class_names, "class_weights": self.class_weights}
-        return own | super().arguments()
+        return own | {"mean_over": self.mean_over} | super().arguments()
 
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.CrossEntropyLoss()
@@ -82,7 +100,7 @@ class Segmentation(Task):
 
     def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
         labels = targets_of(batch).long()
-        return total_weight(self.loss, labels[labels != IGNORED])
+        return self.accumulation.weight_of_labels(self.loss, prediction, labels[labels != IGNORED])
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         labels = self._labels(batch)
@@ -90,7 +108,7 @@ class Segmentation(Task):
         return inputs_of(batch), targets.masked_fill(labels[:, None] == IGNORED, math.nan)
 
     def new_metric(self) -> Metric:
-        return Overlap(self.class_names, self.mean_over or "present")
+        return Overlap(self.class_names, self.mean_over or self._mean_over_of_data)
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
         metric.update(prediction, self._labels(batch, prediction))

@@ -3,9 +3,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pytorch_lightning import Trainer
 
 from datamodules import DataError, LabelledScans
 from datamodules.points.crops import tile
+from zoo.tasks import Segmentation
 
 COUNT = 230
 
@@ -164,3 +166,15 @@ def test_a_cache_among_the_scans_is_not_taken_for_more_of_them(tmp_path):
         data = LabelledScans(root=tmp_path, cache_dir=tmp_path / "cache")
         assert data.description.class_names
         assert [file.stem for file in data.files] == list("abcd")
+
+
+def test_a_perfect_prediction_scores_1_where_the_scans_lack_classes(tmp_path):
+    class Oracle(torch.nn.Module):
+        def forward(self, cloud):
+            return torch.eye(4)[(cloud.pos[:, 2] + cloud.origin[0, 2] > 2).long()]
+
+    data = LabelledScans(root=write(tmp_path), class_map={"a": 2, "b": 6, "c": 7, "d": 8})
+    trainer = Trainer(logger=False, enable_progress_bar=False)
+    for mean_over, expected in {None: 1, "all": 0.5}.items():
+        task = Segmentation(Oracle(), 4, mean_over=mean_over)
+        assert trainer.test(task, data, verbose=False)[0]["test_miou"] == expected

@@ -88,6 +88,13 @@ def test_a_kitti_scan_is_predicted_as_the_datamodule_serves_it(
     assert table.label.nunique() > 1
 
 
+def test_a_task_built_by_hand_scores_semantickitti_as_its_benchmark_does(streets, street_data):
+    trainer = pl.Trainer(logger=False, enable_progress_bar=False)
+    (found,) = trainer.test(Segmentation(streets.model, 19), street_data, verbose=False)
+    assert found["test_miou"] == pytest.approx(found["test_present_miou"] * 2 / 19)
+    assert found["test_miou"] > 0
+
+
 def test_without_overlap_a_survey_is_predicted_as_the_datamodule_serves_it(survey_data):
     network = PCCNSegmentation(1, 3, width=4, voxels=(0.5, 2), k=4)
     model, expected = TrainedModel.of(Segmentation(network, 3), survey_data), np.zeros((1500, 3))

@@ -99,10 +99,9 @@ class Scan:
             reader.doubts.tell("NaN", source, lost)
         self.sample = np.concatenate(samples)
         """Rows from all over the scan."""
-        x = np.vstack([self.sample[:, FEATURES], *ends])
-        ranges = ranges_of(x, self._columns, self._stored)
+        ranges = ranges_of(self.sample[:, FEATURES], self._columns, self._stored)
         if self.trained.is_kitti:
-            self._factors: float | np.ndarray = self._remission_factor(x, ranges)
+            self._factors: float | np.ndarray = self._remission_factor(np.ravel(ends), ranges)
             self._settle_sensor()
         else:
             self._factors = scale_factors(
@@ -161,18 +160,18 @@ class Scan:
         require_columns(self.source, self._columns, wanted)
         return np.column_stack([places.start + np.flatnonzero(finite), pos, x])
 
-    def _remission_factor(self, values: np.ndarray, ranges: list[Range]) -> float:
+    def _remission_factor(self, ends: np.ndarray, ranges: list[Range]) -> float:
         """KITTI's goes from 0 to 1. Other sensors store 8 to 16 bits."""
         if not ranges or (choice := self._choices["remission"]).number is not None:
             return 1
-        low, high, full = values.min(), values.max(), ranges[0].full
-        if low < 0 or (high > 1 and not full):
+        low, high, full = ends.min(), ends.max(), ranges[0].full or 1
+        if low < 0 or high > full:
             raise DataError(
                 f"{self.source.path}: its {choice.field} goes from {low:g} to {high:g}, and the "
                 "model's from 0 to 1. Nothing tells its full scale. Give the sensor's, such as "
                 f"255, 4095 or 65535, as --features remission={choice.field}/FULL_SCALE."
             )
-        return 1 / (full or 1)
+        return 1 / full
 
     def _settle_sensor(self) -> None:
         reader, distance = self.reader, np.median(np.linalg.norm(self.sample[:, POS], axis=1))
