@@ -20,7 +20,9 @@ def main(store: str) -> None:
     kernel, exact = zoo.infinite_width(task.model), None
     zoo.GramStore(store).compute(kernel, x)
     for solver in ("cholesky", "cg", "nystrom"):
-        gp = zoo.KernelRegressor(kernel, ridge=0, store=store, solver=solver, landmarks=LANDMARKS)
+        gp = zoo.KernelRegressor(
+            kernel, ridge=0, fit_intercept=False, store=store, solver=solver, landmarks=LANDMARKS
+        )
         start = time.process_time()
         gp.fit(x, centred_one_hot(y, 10))
         seconds, outputs = time.process_time() - start, gp.predict(x_test)

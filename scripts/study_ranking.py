@@ -99,7 +99,7 @@ def solve_twin(build: Build, data: Data) -> dict[str, float]:
     gram, cross = kernel(data.train.x), kernel(data.test.x, data.train.x)
     targets, scores = centred_one_hot(data.train.y, CLASSES), {}
     for kind in ("ntk", "nngp"):
-        regressor = zoo.KernelRegressor("precomputed", kind).fit(gram, targets)
+        regressor = zoo.KernelRegressor("precomputed", kind, fit_intercept=False).fit(gram, targets)
         scores[kind] = accuracy(regressor.predict(cross), data.test)
     size = sum(weight.numel() for weight in model.parameters())
     return scores | {"parameters": size, "seconds": time.process_time() - start}

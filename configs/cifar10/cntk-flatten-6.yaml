@@ -13,3 +13,4 @@ data:
   batch_size: 512
 twin:
   ridge: 0
+  fit_intercept: false

@@ -14,3 +14,4 @@ data:
   batch_size: 512
 twin:
   ridge: 0
+  fit_intercept: false

@@ -55,7 +55,8 @@ def test_endless_training_is_the_regressors_ensemble():
     kernel = zoo.infinite_width(model)
     x, y = torch.cat([x, x[:1]]), torch.cat([y, y[:1]])  # a duplicate
     ended = zoo.TrainingDynamics(kernel).fit(x, y).predict(x_new, math.inf, 0.01, return_cov=True)
-    solved = zoo.KernelRegressor(kernel, ridge=0).fit(x, y).predict(x_new, return_cov=True)
+    plain = zoo.KernelRegressor(kernel, ridge=0, fit_intercept=False, calibrate=False)
+    solved = plain.fit(x, y).predict(x_new, return_cov=True)
     torch.testing.assert_close(ended, solved, rtol=1e-4, atol=1e-6)
 
 

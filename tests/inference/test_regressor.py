@@ -16,6 +16,7 @@ from zoo.inference import regressor
 from zoo.models import MLP, ContinuousMLP, ConvNet
 
 KINDS = ["ntk", "nngp"]
+PLAIN = {"fit_intercept": False, "calibrate": False}
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_the_mean_is_the_dense_formula(kernel, kind, monkeypatch):
     x, y = problem(27)
     k = getattr(kernel(x), kind)
     expected = k[20:, :20] @ shifted(k[:20, :20], 1e-3).inverse() @ y[:20]
-    gp = zoo.KernelRegressor(kernel, kind, 1e-3)
+    gp = zoo.KernelRegressor(kernel, kind, 1e-3, **PLAIN)
     torch.testing.assert_close(gp.fit(x[:20], y[:20]).predict(x[20:]), expected)
     torch.testing.assert_close(gp.fit(x[:20], y[:20, 0]).predict(x[20:]), expected[:, 0])
 
@@ -47,7 +48,9 @@ def test_the_nngp_deviation_is_the_posteriors(kernel):
     x, y = problem(25)
     k = kernel(x).nngp
     covariance = k[20:, 20:] - k[20:, :20] @ shifted(k[:20, :20], 1e-2).inverse() @ k[:20, 20:]
-    _, std = zoo.KernelRegressor(kernel, "nngp", 1e-2).fit(x[:20], y[:20]).predict(x[20:], True)
+    _, std = (
+        zoo.KernelRegressor(kernel, "nngp", 1e-2, **PLAIN).fit(x[:20], y[:20]).predict(x[20:], True)
+    )
     torch.testing.assert_close(std, covariance.diagonal().sqrt()[:, None].expand(5, 2))
 
 
@@ -67,7 +70,9 @@ def test_the_ntk_deviation_is_that_of_trained_networks():
         assert loss < 1e-3 * members
         outputs.append(model(x[4:]).detach())
     ensemble = torch.cat(outputs, 1)
-    mean, std = zoo.KernelRegressor(kernel, "ntk", 0).fit(x[:4], y[:, 0]).predict(x[4:], True)
+    mean, std = (
+        zoo.KernelRegressor(kernel, "ntk", 0, **PLAIN).fit(x[:4], y[:, 0]).predict(x[4:], True)
+    )
     assert ((ensemble.mean(1) - mean).abs() < 0.25 * std).all()
     assert ((ensemble.std(1) / std - 1).abs() < 0.15).all()
 
@@ -78,7 +83,11 @@ def test_the_ntk_deviation_with_a_ridge_is_that_of_corrected_prior_draws(kernel)
     starts = torch.linalg.cholesky(k.nngp) @ torch.randn(15, 40_000, dtype=torch.float64)
     gain = k.ntk[10:, :10] @ shifted(k.ntk[:10, :10], 0.1).inverse()
     ends = starts[10:] + gain @ (y[:10, :1] - starts[:10])
-    _, std = zoo.KernelRegressor(kernel, "ntk", 0.1).fit(x[:10], y[:10, 0]).predict(x[10:], True)
+    _, std = (
+        zoo.KernelRegressor(kernel, "ntk", 0.1, **PLAIN)
+        .fit(x[:10], y[:10, 0])
+        .predict(x[10:], True)
+    )
     torch.testing.assert_close(std, ends.std(1), rtol=0.015, atol=0)
 
 
@@ -95,7 +104,7 @@ def test_the_ridge_is_the_best_by_leave_one_out(kernel, noise):
         return total.sum()
 
     best = min(np.logspace(-9, 1.5, 22), key=left_out_error)
-    assert zoo.KernelRegressor(kernel, "nngp").fit(x, y).ridge_ == pytest.approx(best)
+    assert zoo.KernelRegressor(kernel, "nngp", **PLAIN).fit(x, y).ridge_ == pytest.approx(best)
 
 
 def test_scikit_learn_takes_it(kernel):

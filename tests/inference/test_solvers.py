@@ -70,7 +70,8 @@ def test_exact_solvers_agree_on_the_mean_and_the_deviation(kernel, kind, method,
 def test_the_residual_is_the_true_one(kernel, tolerance, held):
     x, y = problem(70)
     gp = zoo.KernelRegressor(kernel, noise=1e-4, solver="cg", tolerance=tolerance, **held).fit(x, y)
-    left = kernel(x).ntk @ gp.dual_coef_ + 1e-4 * gp.dual_coef_ - y
+    left = kernel(x).ntk @ gp.dual_coef_ + 1e-4 * gp.dual_coef_ + gp.intercept_ - y
+    y = y - y.mean(0)
     assert gp.residual_ == pytest.approx((left.norm(dim=0) / y.norm(dim=0)).max().item(), rel=1e-3)
     assert tolerance / 100 < gp.residual_ <= tolerance
 
@@ -121,14 +122,20 @@ def test_points_without_a_target_are_left_out_of_a_stored_matrix(method, tmp_pat
     torch.testing.assert_close(gp.fit(x, y).predict(x, return_std=True), expected)
 
 
-def test_nystrom_is_the_subset_of_regressors(kernel, held):
-    (x, y), new = problem(70), problem(5)[0]
-    gp = zoo.KernelRegressor(kernel, noise=0.01, solver="nystrom", landmarks=20, **held).fit(x, y)
-    assert (gp.approximate_, len(gp.x_)) == (True, 20)
-    across, own = kernel(x, gp.x_).ntk, kernel(gp.x_).ntk
-    weights = torch.linalg.solve(across.T @ across + 0.01 * own, across.T @ y)
-    torch.testing.assert_close(gp.predict(new), kernel(new, gp.x_).ntk @ weights, atol=1e-5, rtol=0)
-    exact = zoo.KernelRegressor(kernel, noise=0.01).fit(x, y).predict(new)
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_nystrom_is_the_subset_of_regressors(kernel, held, fit_intercept):
+    (x, y), new, options = problem(70), problem(5)[0], {"fit_intercept": fit_intercept}
+    gp = zoo.KernelRegressor(kernel, noise=0.01, solver="nystrom", landmarks=20, **held, **options)
+    assert (gp.fit(x, y + 3).approximate_, len(gp.x_)) == (True, 20)
+    across, own, beyond = (kernel(side, gp.x_).ntk for side in (x, gp.x_, new))
+    offset = 0
+    if fit_intercept:  # weights that sum to zero, on columns less their means
+        basis, offset = torch.eye(20).double()[:, 1:] - 1 / 20, (y + 3).mean(0)
+        across, beyond = ((k - across.mean(0)) @ basis for k in (across, beyond))
+        own = basis.T @ own @ basis
+    weights = torch.linalg.solve(across.T @ across + 0.01 * own, across.T @ (y := y + 3))
+    torch.testing.assert_close(gp.predict(new), beyond @ weights + offset, atol=1e-5, rtol=0)
+    exact = zoo.KernelRegressor(kernel, noise=0.01, **options).fit(x, y).predict(new)
     whole = gp.set_params(landmarks=1000).fit(x, y).predict(new)
     torch.testing.assert_close(whole, exact, atol=1e-5, rtol=0)
 
@@ -148,7 +155,6 @@ def test_generalised_cross_validation_is_its_formula(kernel):
         ({"solver": "lu"}, "solver must be"),
         ({"tolerance": 0}, "tolerance must be"),
         ({"landmarks": 0}, "landmarks"),
-        ({"solver": "nystrom", "fit_intercept": True}, "intercept"),
         ({"solver": "nystrom"}, "no deviation"),
     ],
 )

@@ -22,7 +22,8 @@ _ENTRY_BYTES = 8  # at least: both kernels, in float32
 
 def prepare_twin(setup: Setup, options: Any, kinds: Sequence[Kind], folder: Path) -> KernelBaseline:
     """Raises now what would otherwise end the run after the networks' training."""
-    names = "ridge", "rank", "assume_wide", "store", "solver", "tolerance", "landmarks"
+    names = ["ridge", "fit_intercept", "rank", "assume_wide"]
+    names += ["store", "solver", "tolerance", "landmarks"]
     twin = KernelBaseline(setup.task, kinds[0], kinds=kinds, **{n: options[n] for n in names})
     twin.default_store = folder / "grams"
     kernel, solver, x = twin.predictor.kernel, twin.predictor.solver, _first_inputs(setup)

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo import batches
-from zoo.kernels.inputs import as_input, as_targets
+from zoo.inference.checks import Snapshot, columns_of, require_columns, settings_of
+from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
+from zoo.inference.rows import needs_float64
+from zoo.kernels.eigen import eigh
+from zoo.kernels.inputs import as_input, as_targets, as_tensor
 from zoo.kernels.memory import require_memory
 
 
@@ -17,6 +21,7 @@ class TrainingDynamics:
 
     With A = T*D T^-1 (I - (I - eta T)^steps), the mean is A y and the covariance is
     K** - A KD* - K*D A^T + A K A^T. Gradient flow has exp(-eta steps T) in place of the power.
+    Predictions are differentiable in the targets and in the new samples.
 
     Args:
         kernel: A twin from `infinite_width`, for a model whose outputs are vectors.
@@ -28,26 +33,31 @@ class TrainingDynamics:
             raise ValueError(f"loss must be 'sum' or 'mean', not {loss!r}")
         self.kernel, self.loss = kernel, loss
 
-    @torch.no_grad()
     def fit(self, x: Any, y: Any) -> Self:
-        self._x = batches.map_tensors(Tensor.clone, as_input(x, "x"))
-        if self.kernel.output_positions(self._x) != ():
+        """Decompose the training samples' NTK. A change of the kernel needs another fit."""
+        columns, x = columns_of(x), batches.map_tensors(Tensor.clone, as_input(x, "x"))
+        self._require_constant(batches.tensors_of(x))
+        if self.kernel.output_positions(x) != ():
             raise ValueError("Training dynamics take a model whose outputs have no positions")
-        count, device = batches.count(self._x), batches.values_of(self._x).device
-        self._y = as_targets(y, count, device)
+        count, device = batches.count(x), batches.values_of(x).device
+        y = as_tensor(y, "y")
+        targets = as_targets(y, count, device).clone()
         require_memory(5 * 8 * count**2, device, f"The dynamics of {count:,} samples")
-        self._nngp, ntk = self.kernel(self._x, dtype=torch.float64)
-        spectrum, self._vectors = torch.linalg.eigh(ntk)
+        nngp, ntk = self.kernel(x, dtype=torch.float64)
+        spectrum, self._vectors = eigh(ntk)
+        self._x, self._y, self._nngp, self._columns = x, targets, nngp, columns
         self._spectrum = spectrum.where(spectrum > 1e-13 * spectrum[-1], 0)
-        self._scale = 1.0 if self.loss == "sum" else 2 / self._y.numel()
+        self._scale = 1.0 if self.loss == "sum" else 2 / targets.numel()
+        self._dtype = torch.float64 if needs_float64(y) else torch.float32
+        self._snapshot = Snapshot(self._options)
         return self
 
     @property
     def max_learning_rate(self) -> float:
         """2 over the loss's largest curvature. Above it, gradient descent diverges."""
+        self._snapshot.require_same(self._options)
         return 2 / (self._scale * self._spectrum[-1].item())
 
-    @torch.no_grad()
     def predict(
         self,
         x: Any,
@@ -61,6 +71,9 @@ class TrainingDynamics:
 
         `steps` may be `math.inf`, or a sequence, which adds a first axis.
         """
+        self._snapshot.require_same(self._options)
+        require_columns(x, self._columns)
+        self._require_constant([steps, learning_rate])
         times = torch.as_tensor(steps, dtype=torch.float64, device=self._y.device)
         if not (learning_rate > 0 and (times >= 0).all()):
             raise ValueError("learning_rate must be positive, and steps not negative")
@@ -71,6 +84,7 @@ class TrainingDynamics:
             )
         x = as_input(x, "x")
         nngp, ntk = self.kernel(x, self._x, dtype=torch.float64)
+        require_graph(batches.tensors_of(x), [nngp, ntk] if return_cov else [ntk])
         prior = self.kernel(x, dtype=torch.float64).nngp if return_cov else None
         rotated, means, covariances = ntk @ self._vectors, [], []
         for time in times.flatten().tolist():
@@ -79,13 +93,22 @@ class TrainingDynamics:
             if prior is not None:
                 a = weighted @ self._vectors.T
                 covariances.append(prior - a @ nngp.T - nngp @ a.T + a @ self._nngp @ a.T)
-        dtype = torch.promote_types(batches.values_of(x).dtype, torch.float32)
+        dtype = torch.promote_types(batches.values_of(x).dtype, self._dtype)
         results = [
             torch.stack(r).view(*times.shape, *r[0].shape).to(dtype)
             for r in (means, covariances)
             if r
         ]
         return tuple(results) if return_cov else results[0]
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"kernel": self.kernel, "loss": self.loss}
+
+    def _require_constant(self, values: list[Any]) -> None:
+        if wants_gradient([*values, *settings_of(self.kernel).values()]):
+            what = "training dynamics, except to the targets and the new samples"
+            raise cannot_pass(what, "Detach the rest, use a KernelRegressor")
 
     def _filter(self, time: float, rate: float, flow: bool) -> Tensor:
         """The share of each eigendirection that has been learned, over its eigenvalue."""

@@ -1,5 +1,6 @@
 """Conjugate gradients, for a Gram matrix that is never in memory as a whole."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -9,7 +10,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from zoo.inference.nystrom import Features, landmarks_among
-from zoo.kernels.grams import conjugate_gradients
+from zoo.kernels.grams import Inverse, conjugate_gradients
+from zoo.kernels.store.gram import Among
 from zoo.kernels.tiling import bar_options
 
 STEPS = 2000
@@ -17,6 +19,37 @@ STEPS = 2000
 
 def preconditioner_rank(rows: int, landmarks: int) -> int:
     return min(landmarks, rows // 4 + 1)
+
+
+class Centred:
+    """H K H plus a constant of its own size, which keeps it definite. H is I - 1 1^T / n.
+
+    The constant of K is taken off each entry, as it would otherwise round the products.
+    """
+
+    def __init__(self, gram: Any) -> None:
+        self.shape = gram.shape
+        ones = torch.ones(gram.shape[0], dtype=torch.float64, device=gram.device)
+        self._rest = _less(gram, (gram @ ones).mean().item() / len(ones))
+        self._means = self._rest @ ones / len(ones)
+        self._constant = self._rest.diagonal().mean().clamp(min=0) + self._means.mean()
+
+    def __matmul__(self, y: Tensor) -> Tensor:
+        sums = (self._constant - self._means[:, None]) * y.sum(0)
+        return self._rest @ y - self._means @ y + sums
+
+    def __getitem__(self, where: tuple[Any, Any]) -> Tensor:
+        rows, columns = where
+        return self._rest[where] - self._means[rows, None] + (self._constant - self._means[columns])
+
+    def diagonal(self) -> Tensor:
+        return self._rest.diagonal() - 2 * self._means + self._constant
+
+
+def _less(gram: Any, constant: float) -> Any:
+    if isinstance(gram, Among):
+        return replace(gram, whole=_less(gram.whole, constant))
+    return gram - constant if isinstance(gram, Tensor) else replace(gram, offset=constant)
 
 
 class Iterative:
@@ -27,7 +60,10 @@ class Iterative:
         picked = landmarks_among(count, preconditioner_rank(count, landmarks))
         self.features = Features(gram[:, picked], picked)
         left_out = gram.diagonal().sum() - self.features.spectrum.sum()
-        self.floor = max(left_out.item() / count, 1e-8 * self.features.scale)
+        self.floor = max(left_out.item() / count, 1e-8 * self.features.scale.size)
+
+    def inverse(self, noise: float) -> Inverse:
+        return partial(self.solve, noise)
 
     def solve(self, noise: float, y: Tensor) -> Tensor:
         """Until each column's residual is within the tolerance, relative to that column of y."""

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.inference.scale import Scale
+from zoo.kernels.eigen import eigh
+
 _ROWS = 2048
-_ROUNDING = 1e-6  # of the mean eigenvalue: below it, a float32 kernel's are noise
 
 
 def landmarks_among(count: int, landmarks: int) -> Tensor:
@@ -16,23 +18,36 @@ def landmarks_among(count: int, landmarks: int) -> Tensor:
     return order[:landmarks].sort().values
 
 
+def centred(gram: Tensor) -> Tensor:
+    """Return H K H, with H = I - 1 1^T / n: the kernel of features less their mean."""
+    rest = gram - gram.mean(0)
+    return rest.sub_(rest.mean(1, keepdim=True))
+
+
 class Features:
-    """F = K_nm `basis`, with F F^T the approximation and F^T F = diag(`spectrum`).
+    """F = (K_nm - `means`) `basis`, with F F^T the approximation and F^T F = diag(`spectrum`).
 
     Args:
         columns: K_nm, in memory or stored.
         landmarks: Their rows in it.
+        has_intercept: Centre the features, and let the landmarks' weights sum to zero.
     """
 
-    def __init__(self, columns: Any, landmarks: Tensor) -> None:
-        self.columns, own = columns, columns[landmarks]
-        self.scale = own.diagonal().mean().item() or 1.0
-        sizes, vectors = torch.linalg.eigh(own)
-        kept = sizes > _ROUNDING * self.scale
+    def __init__(self, columns: Any, landmarks: Tensor, has_intercept: bool = False) -> None:
+        self.columns, self.has_intercept, own = columns, has_intercept, columns[landmarks]
+        self.scale = Scale(own.diagonal().mean(), own.mean(), has_intercept)
+        self.means = torch.zeros_like(own[0])
+        if has_intercept:
+            self.means = sum(band.sum(0) for band in self._bands()) / columns.shape[0]
+        sizes, vectors = eigh(centred(own) if has_intercept else own)
+        # Below the first a float32 kernel's eigenvalues are rounding, which a negative one shows.
+        kept = sizes > max(self.scale.negligible(1e-6, 1e-3), -2 * sizes[0].item())
         whitening = vectors[:, kept] / sizes[kept].sqrt()
+        if has_intercept:  # exactly, since the kernel's constant multiplies what is left
+            whitening -= whitening.mean(0)
         # Whitened first: K_mn K_nm itself would square the condition number.
         moments = sum(part.T @ part for part in self._parts(whitening))
-        self.spectrum, rotation = torch.linalg.eigh(moments)
+        self.spectrum, rotation = eigh(moments)
         self.basis = whitening @ rotation
 
     def project(self, y: Tensor) -> Tensor:
@@ -42,7 +57,8 @@ class Features:
 
     def weights(self, projected: Tensor, noise: float) -> Tensor:
         """Of the landmarks' columns, in ridge regression on the features."""
-        return self.basis @ (projected / (self.spectrum[:, None] + noise))
+        weights = self.basis @ (projected / (self.spectrum[:, None] + noise))
+        return weights - weights.mean(0) if self.has_intercept else weights
 
     def cross_validation_error(self, projected: Tensor, y: Tensor, noise: float) -> float:
         """Generalised: |y - H y|^2 / (n - tr H)^2, with H the map from targets to fits."""
@@ -50,10 +66,12 @@ class Features:
         fitted = projected.square().sum(1) @ ((2 - shrunk) / (self.spectrum + noise))
         total = y.square().sum()
         error = (total - fitted).clamp(min=1e-10 * total)  # or rounding would win
-        return (error / (len(y) - shrunk.sum()) ** 2).item()
+        return (error / (len(y) - self.has_intercept - shrunk.sum()) ** 2).item()
 
     def _bands(self) -> Iterator[Tensor]:
-        return (self.columns[at : at + _ROWS] for at in range(0, self.columns.shape[0], _ROWS))
+        for at in range(0, self.columns.shape[0], _ROWS):
+            band = self.columns[at : at + _ROWS]
+            yield band - self.means if self.has_intercept else band
 
     def _parts(self, basis: Tensor) -> Iterator[Tensor]:
         return (band @ basis for band in self._bands())

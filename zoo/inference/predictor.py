@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from zoo import batches
-from zoo.inference.regressor import KernelRegressor, Kind, if_small
+from zoo.inference.checks import require_signal
+from zoo.inference.regressor import KernelRegressor, Kind, fitted_attributes
 from zoo.inference.ridge import Solution, solve
 from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solver import Solver
@@ -22,15 +23,22 @@ Example = tuple[Any, Tensor]
 """A batch of inputs, and its targets shaped as the model's output."""
 
 _LONG_WORK = 6e10  # a minute of one core, or so
+_SAVED_ROWS = 2048  # a matrix of 34 MB
 
 
 class TwinPredictor:
     """It remembers its outputs for each batch, so scoring the second kind costs nothing."""
 
     def __init__(
-        self, kernel: Kernel, kinds: Sequence[Kind], ridge: float | None, solver: Solver
+        self,
+        kernel: Kernel,
+        kinds: Sequence[Kind],
+        ridge: float | None,
+        solver: Solver,
+        fit_intercept: bool = True,
     ) -> None:
         self.kernel, self.kinds, self.ridge, self.solver = kernel, kinds, ridge, solver
+        self.fit_intercept = fit_intercept
         self.solutions: dict[str, Solution] = {}
         self._outputs: dict[bytes, dict[str, Tensor]] = {}
 
@@ -64,7 +72,8 @@ class TwinPredictor:
         pairs = [(other, self.support) for other in inputs[1:]]
         grams = self.solver.matrices(self.kernel, x, self.support, pairs, store, leave_one_out)
         self._has_target = ~y.isnan().any(1).cpu()
-        self._grams = None if self.solver.is_approximate else if_small(grams[0])
+        is_saved = not self.solver.is_approximate and len(y) <= _SAVED_ROWS
+        self._grams = grams[0] if is_saved else None
         self.reused = 0.0 if store is None else store._reused
 
         def solved() -> tuple[dict[str, Solution], list[dict[str, Tensor]]]:
@@ -72,9 +81,12 @@ class TwinPredictor:
             for kind in self.kinds:
                 own, *crosses = (getattr(both, kind) for both in grams)
                 held_out = (crosses[0], to_rows(targets[1])) if validation else None
-                found = solve(own, y, self.ridge, self.solver, held_out)
+                found = solve(own, y, self.ridge, self.solver, held_out, None, self.fit_intercept)
+                require_signal(kind, found.signal, x, y)
                 solutions[kind] = found._replace(
-                    coefficients=found.coefficients.cpu(), inverse=None
+                    coefficients=found.coefficients.cpu(),
+                    intercept=found.intercept.cpu(),
+                    factored=None,
                 )
                 del found  # its factor, before the next is made
             shapes = (target.shape[2:] for target in targets)
@@ -96,20 +108,20 @@ class TwinPredictor:
         """One of the two, on the CPU, as if it had been fitted by itself."""
         if not self.solutions:
             raise RuntimeError("The twin is not solved yet: call Trainer.fit first")
-        solution, solver = self.solutions[kind], self.solver
-        options: dict[str, Any] = {"tolerance": solver.tolerance, "landmarks": solver.landmarks}
-        fitted = KernelRegressor(self.kernel, kind, self.ridge, solver=solver.method, **options)
-        fitted.x_ = batches.map_tensors(Tensor.cpu, self.support)
-        fitted.n_features_in_ = batches.values_of(self.support)[0].numel()
-        fitted.ridge_, fitted.dual_coef_, fitted.solver_, _, fitted.residual_ = solution
-        fitted.intercept_ = torch.zeros_like(solution.coefficients[0])
-        fitted.approximate_, fitted.has_target_ = solver.is_approximate, self._has_target
-        fitted.has_channels_, fitted.grams_ = (
-            True,
-            costly_grams(self.kernel, self.support, self._grams),
+        regressor = KernelRegressor(
+            self.kernel,
+            kind,
+            self.ridge,
+            fit_intercept=self.fit_intercept,
+            solver=self.solver.method,
+            tolerance=self.solver.tolerance,
+            landmarks=self.solver.landmarks,
         )
-        fitted.constant_ = fitted.inverse_ = fitted.nngp_ = None
-        return fitted
+        support = batches.map_tensors(Tensor.cpu, self.support)
+        return regressor._adopt(
+            **fitted_attributes(self.solutions[kind], support, self._has_target, has_channels=True),
+            grams_=costly_grams(self.kernel, self.support, self._grams),
+        )
 
     def _remember(self, examples: Sequence[Example], means: dict[str, Tensor]) -> None:
         start = 0
@@ -119,13 +131,13 @@ class TwinPredictor:
 
 
 def costly_grams(kernel: Any, x: Any, grams: Kernels | None) -> Kernels | None:
-    """Dense and on the CPU, if computing them again would take more than some seconds."""
-    if grams is None or not isinstance(kernel, Kernel):
+    """Dense and on the CPU, if they are small and computing them again takes some seconds."""
+    if grams is None or grams.ntk.shape[0] > _SAVED_ROWS or not isinstance(kernel, Kernel):
         return None
     job = kernel._job(x, None)
     if job.bases or job.tiling.work(job.rows, job.rows) < _LONG_WORK / 10:
         return None
-    return Kernels(*((k if isinstance(k, Tensor) else k.dense()).cpu() for k in grams))
+    return Kernels(*((k if isinstance(k, Tensor) else k.dense()).detach().cpu() for k in grams))
 
 
 def _means(
@@ -135,7 +147,8 @@ def _means(
     means = {}
     for kind, solution in solutions.items():
         cross = getattr(crosses, kind)
-        means[kind] = from_rows(cross @ solution.coefficients.to(cross.device), positions).cpu()
+        rows = (cross @ solution.coefficients.to(cross.device)).cpu() + solution.intercept
+        means[kind] = from_rows(rows, positions)
     return means
 
 

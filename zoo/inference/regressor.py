@@ -4,43 +4,61 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from contextlib import contextmanager
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from zoo import batches
-from zoo.inference.ridge import inverse_of, solve
-from zoo.inference.rows import from_rows, to_rows
+from zoo.inference.calibration import Calibration, calibrate
+from zoo.inference.checks import (
+    Snapshot,
+    columns_of,
+    require_columns,
+    require_signal,
+    settings_of,
+)
+from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
+from zoo.inference.posterior import Factored, Posterior, dense, factor
+from zoo.inference.ridge import Solution, solve
+from zoo.inference.rows import from_rows, needs_float64, to_rows
 from zoo.inference.solver import Method, Solver
-from zoo.kernels.grams import ModalGram
+from zoo.inference.system import System
+from zoo.kernels.grams import DenseGram, ModalGram
 from zoo.kernels.inputs import as_input, as_tensor
 from zoo.kernels.kernel import Kernels
-from zoo.kernels.store import GramStore, StoredGram
+from zoo.kernels.store import GramStore
 from zoo.kernels.store.store import gram_matrices
 
 Kind = Literal["ntk", "nngp"]
 
 _CROSS_ENTRIES = 2**24  # of the kernel between new and training samples, held at once
-_KEPT_ROWS = 2048  # a matrix of 34 MB
 
 _log = logging.getLogger(__name__)
 
 
 class KernelRegressor(RegressorMixin, BaseEstimator):
-    """The mean is k(x, X) (k(X, X) + ridge)^-1 y, solved in float64.
+    """Kernel ridge regression with a twin: b + k(x, X) (k(X, X) + penalty I)^-1 (y - b).
+
+    It is solved in float64, and is differentiable in the inputs, the targets and the priors. Once
+    the kernel or an option has changed, it must be fitted again before it predicts.
 
     Args:
         kernel: A twin from `infinite_width`. Or "precomputed": then each `x` is a kernel to the
             training samples, as one matrix or as the pair that a twin gives.
         kind: "nngp" for the GP posterior, "ntk" for the ensemble of networks trained to the end.
-        ridge: Relative to the Gram matrix's mean diagonal. By default it is chosen on the
-            training data.
-        noise: The targets' noise variance: an absolute ridge, in place of `ridge`.
-        fit_intercept: Add a constant that is not penalised. Otherwise the prior's mean is zero.
+        ridge: The penalty, relative to the mean diagonal of the Gram matrix, which an intercept
+            centres first. By default it is chosen on the training data.
+        noise: The targets' noise variance in the prior's units: the penalty, in place of `ridge`.
+        fit_intercept: Fit the constant b of each output, which is not penalised. Otherwise it is
+            zero, as in the plain regression of the papers.
+        calibrate: Fit each output's amplitude and noise, so that a standard deviation is that of a
+            new target. Otherwise it is the function's under the prior, without noise. By default
+            they are fitted unless `noise` is given.
         store: A `GramStore` or its folder, to hold the Gram matrices in place of memory.
         solver: "cholesky"; "cg" for conjugate gradients; "auto" for the first while it fits in
             memory; or "nystrom", which is approximate.
@@ -49,6 +67,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
 
     Attributes:
         ridge_: The relative ridge that was used.
+        penalty_: The absolute one.
         dual_coef_: The weights of the Gram matrix's rows.
         intercept_: The constant of each output.
         solver_: The method that was used.
@@ -60,17 +79,18 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         self,
         kernel: Any,
         kind: Kind = "ntk",
-        ridge: float | None = None,
+        ridge: float | Tensor | None = None,
         *,
-        noise: float | None = None,
-        fit_intercept: bool = False,
+        noise: float | Tensor | None = None,
+        fit_intercept: bool = True,
+        calibrate: bool | None = None,
         store: GramStore | str | os.PathLike | None = None,
         solver: Method = "auto",
         tolerance: float = Solver.tolerance,
         landmarks: int = Solver.landmarks,
     ) -> None:
         self.kernel, self.kind, self.ridge = kernel, kind, ridge
-        self.noise, self.fit_intercept = noise, fit_intercept
+        self.noise, self.fit_intercept, self.calibrate = noise, fit_intercept, calibrate
         self.store, self.solver = store, solver
         self.tolerance, self.landmarks = tolerance, landmarks
 
@@ -79,9 +99,8 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         tags.input_tags.pairwise = self.kernel == "precomputed"
         return tags
 
-    @torch.no_grad()
     def fit(self, x: Any, y: Any) -> Self:
-        """For targets shaped as the model's output, or without its channel axis for one channel.
+        """Solve for targets shaped as the model's output, or without the axis of a single channel.
 
         To classify, give one-hot targets. Where the outputs have positions, NaN marks one without
         a target, such as padding.
@@ -90,210 +109,316 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             raise ValueError(f"kind must be 'ntk' or 'nngp', not {self.kind!r}")
         if self.ridge is not None and self.noise is not None:
             raise ValueError("Give a relative ridge or an absolute noise, but not both")
-        solver = Solver(self.solver, self.tolerance, self.landmarks)
-        if solver.is_approximate and (self.fit_intercept or self.kernel == "precomputed"):
-            raise ValueError("solver='nystrom' takes neither an intercept nor a precomputed kernel")
+        solver, columns, y = self._solver, columns_of(x), as_tensor(y, "y")
+        precision = torch.float64
         if self.kernel == "precomputed":
-            grams = self._given(x)
+            if solver.is_approximate:
+                raise ValueError("solver='nystrom' takes no precomputed kernel")
+            grams, precision = self._given(x)
+            self._require_direct([getattr(grams, self.kind)])
+            grams = Kernels(*(k if k is None else k.clone() for k in grams))
             gram = getattr(grams, self.kind)
             if gram.shape[0] != gram.shape[1] or not torch.allclose(gram, gram.T, 1e-4):
                 raise ValueError("A precomputed kernel of the training samples must be symmetric")
-            self.x_, targets = None, self._targets(y, gram, ())
+            x = support = None
+            targets, has_channels = _targets(y, gram, ())
         else:
             x = batches.map_tensors(Tensor.clone, as_input(x, "x"))
-            targets = self._targets(y, x, self.kernel.output_positions(x))
-            self.x_ = solver.support(self.kernel, x)
+            self._require_direct(sources := self._sources(x))
+            targets, has_channels = _targets(y, x, self.kernel.output_positions(x))
+            support = solver.support(self.kernel, x)
             leave_one_out = self.ridge is None and self.noise is None
-            (grams,) = solver.matrices(self.kernel, x, self.x_, [], self._store, leave_one_out)
-            gram = getattr(grams, self.kind)
+            (grams,) = solver.matrices(self.kernel, x, support, [], self._store, leave_one_out)
+            require_graph(sources, [gram := getattr(grams, self.kind)])
+            if isinstance(gram, ModalGram) and wants_gradient([gram, self.ridge, self.noise]):
+                grams = Kernels(*(DenseGram(k.dense(), k.rows, k.rows) for k in grams))
+                gram = getattr(grams, self.kind)
         if len(targets) != gram.shape[0]:
             raise ValueError(f"y has {len(targets)} rows for {gram.shape[0]} output points")
 
-        centre = targets.nanmean(0) * self.fit_intercept
-        self.ridge_, self.dual_coef_, self.solver_, self.inverse_, self.residual_ = solve(
-            gram, targets - centre, self.ridge, solver, noise=self.noise
+        solution = solve(gram, targets, self.ridge, solver, None, self.noise, self.fit_intercept)
+        require_signal(self.kind, solution.signal, x, targets, precision)
+        # Nothing is set before this, so a fit that fails leaves the last one whole.
+        self._adopt(
+            **fitted_attributes(solution, support, ~targets.isnan().any(1), has_channels),
+            grams_=None if solver.is_approximate else grams,
+            is_float64_=needs_float64(y),
+            columns_=columns,
         )
-        self.approximate_, self.has_target_ = solver.is_approximate, ~targets.isnan().any(1)
-        self.constant_, self.intercept_ = None, centre
-        if self.fit_intercept:  # generalised least squares, which makes the weights sum to zero
-            assert self.inverse_ is not None
-            self.constant_ = self.inverse_(torch.ones_like(targets[:, :1]))
-            rest = self.dual_coef_.sum(0) / self.constant_.sum()
-            self.dual_coef_, self.intercept_ = (
-                self.dual_coef_ - self.constant_ * rest,
-                centre + rest,
-            )
-        self.nngp_ = grams.nngp if self.kind == "ntk" and not self.approximate_ else None
-        self.grams_ = None if self.approximate_ else if_small(grams)
-        self.n_features_in_ = (
-            len(targets) if self.x_ is None else batches.values_of(self.x_)[0].numel()
-        )
+        self._factored = solution.factored
         return self
 
-    @torch.no_grad()
     def predict(
         self, x: Any, return_std: bool = False, return_cov: bool = False, *, prior: Any = None
     ) -> Any:
-        """The mean, shaped as y was. Tensors give tensors, and arrays give arrays.
+        """Predict the targets of new samples. Tensors give tensors, and arrays give arrays.
 
-        On request it gives the deviation in the same shape, or the covariance of one output
-        between all rows. Both are the function's, without noise, in the units of the prior. With a
-        precomputed kernel they need `prior`, the NNGP of the new samples with themselves.
+        Args:
+            x: Samples like those of `fit`. A DataFrame must have the same columns, in order.
+            return_std: Also return the standard deviation, in the shape of the mean.
+            return_cov: Also return the covariance between all rows, `[rows, rows]`. Several
+                calibrated outputs each have their own, on a last axis.
+            prior: The NNGP of the new samples with themselves, which either of the two needs with
+                a precomputed kernel.
+
+        Returns:
+            The mean, shaped as y was, in float64 if the inputs or the targets were.
         """
-        check_is_fitted(self)
+        self._require_unchanged()
+        require_columns(x, self.columns_)
         if return_std and return_cov:
             raise ValueError("Ask for the deviation or for the covariance, but not both")
-        as_array, spread = not batches.tensors_of(x), return_std or return_cov
-        if spread and self.approximate_:
-            raise ValueError("solver='nystrom' gives no deviation: its own would be too small")
+        as_array = not batches.tensors_of(x)
+        with torch.set_grad_enabled(not as_array and self._has_graph(x, prior)):
+            results = self._predict(x, return_std, return_cov, prior)
+        given_back = [result.cpu().numpy() if as_array else result for result in results]
+        return tuple(given_back) if return_std or return_cov else given_back[0]
+
+    def _predict(self, x: Any, return_std: bool, return_cov: bool, prior: Any) -> list[Tensor]:
+        spread, sources = return_std or return_cov, [] if self.x_ is None else self._sources(x)
+        posterior = self._posterior() if spread else None
         crosses: Iterable[Kernels]
         if self.x_ is None:
-            crosses, positions = [given := self._given(x, columns=len(self.dual_coef_))], ()
-            dtype = (batches.tensors_of(x) or [given.ntk])[0].dtype
-            prior = self._given_prior(prior, given, return_cov) if spread else None
+            given, dtype = self._given(x, columns=len(self.dual_coef_))
+            crosses, positions = [given], ()
+            prior = _given_prior(prior, given, return_cov) if spread else None
         else:
             x = as_input(x, "x")
             positions, dtype = self.kernel.output_positions(x), batches.values_of(x).dtype
             crosses = self._crosses(x, whole=return_cov)
             if spread:
-                self._factor()
                 own = self.kernel if return_cov else self.kernel.diagonal
-                prior = _dense(own(x, dtype=torch.float64).nngp)
+                prior = dense(own(x, dtype=torch.float64).nngp)
+                require_graph(sources, [prior])
 
         means, explained = [], []
         for cross in crosses:
+            require_graph(sources, cross if spread else [getattr(cross, self.kind)])
             means.append(getattr(cross, self.kind) @ self.dual_coef_ + self.intercept_)
-            if return_cov:
-                explained.append(self._explained(Kernels(*map(_dense, cross)), whole=True))
-            elif return_std:
-                explained += self._explained_variances(cross)
+            if posterior and return_cov:
+                explained.append(posterior.explained_covariance(cross))
+            elif posterior:
+                explained.append(posterior.explained_variances(cross))
 
-        def given_back(result: Tensor, is_rows: bool = True) -> Any:
-            result = result.to(torch.promote_types(dtype, torch.float32))
-            if is_rows:
-                result = from_rows(result, positions)
-                result = result if self.has_channels_ else result[:, 0]
-            return result.cpu().numpy() if as_array else result
+        dtype = torch.promote_types(dtype, torch.float64 if self.is_float64_ else torch.float32)
 
-        mean = torch.cat(means)
-        if not spread:
-            return given_back(mean)
-        posterior = prior - torch.cat(explained)
+        def shaped(rows: Tensor) -> Tensor:
+            outputs = from_rows(rows, positions)
+            return outputs if self.has_channels_ else outputs[:, 0]
+
+        results = [shaped(torch.cat(means))]
         if return_std:
-            return given_back(mean), given_back(
-                posterior.clamp(min=0).sqrt()[:, None].repeat(1, mean.shape[1])
-            )
-        posterior.diagonal().clamp_(min=0)
-        return given_back(mean), given_back((posterior + posterior.T) / 2, is_rows=False)
+            results.append(shaped(self._deviation(prior - torch.cat(explained))))
+        elif return_cov:
+            results.append(self._covariance(prior - torch.cat(explained)))
+        return [result.to(dtype) for result in results]
+
+    def calibration(self) -> Calibration:
+        """Return each output's `amplitude` and `noise`, which are fitted when first needed.
+
+        A new target's variance is the amplitude times the variance under the prior, plus the
+        noise. Without `calibrate` they are 1 and 0.
+        """
+        self._require_unchanged()
+        if not self._calibrates:
+            ones = torch.ones_like(self.intercept_)
+            return Calibration(ones, 0 * ones)
+        if self._calibration is None:
+            with self._as_in_fit():
+                self._calibration = calibrate(self._posterior(), self.dual_coef_, self._sizes())
+        return self._calibration
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the columns, where `fit` was given a DataFrame."""
+        if self.columns_ is None:
+            raise AttributeError("feature_names_in_ is only known after a fit on a DataFrame")
+        return np.array(self.columns_, dtype=object)
+
+    def _adopt(
+        self,
+        *,
+        x_: Any,
+        grams_: Kernels | None,
+        ridge_: float,
+        penalty_: Any,
+        dual_coef_: Tensor,
+        intercept_: Tensor,
+        solver_: str,
+        residual_: float | None,
+        has_target_: Tensor,
+        has_channels_: bool,
+        is_float64_: bool = False,
+        columns_: list[str] | None = None,
+    ) -> Self:
+        """Take a solution for the present options, from `fit`, a comparison or a file."""
+        self.x_, self.grams_, self.ridge_, self.penalty_ = x_, grams_, ridge_, penalty_
+        self.dual_coef_, self.intercept_ = dual_coef_, intercept_
+        self.solver_, self.residual_, self.approximate_ = solver_, residual_, solver_ == "nystrom"
+        self.has_target_, self.has_channels_ = has_target_, has_channels_
+        self.is_float64_, self.columns_ = is_float64_, columns_
+        self.n_features_in_ = len(dual_coef_) if x_ is None else batches.values_of(x_)[0].numel()
+        self._snapshot = Snapshot(self._options)
+        self._factored: Factored | None = None
+        self._found: Posterior | None = None
+        self._calibration: Calibration | None = None
+        return self
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Those that the solution depends on."""
+        options = self.get_params(deep=False)
+        return {name: options[name] for name in options if name not in ("store", "calibrate")}
+
+    @property
+    def _calibrates(self) -> bool:
+        return self.noise is None if self.calibrate is None else self.calibrate
+
+    @property
+    def _solver(self) -> Solver:
+        return Solver(self.solver, self.tolerance, self.landmarks)
 
     @property
     def _store(self) -> GramStore | None:
         return self.store if isinstance(self.store, GramStore | None) else GramStore(self.store)
 
-    def _factor(self) -> None:
-        """A regressor from a file has no factor, until a deviation needs it."""
-        if self.inverse_ is None:
-            solver = Solver(self.solver, self.tolerance, self.landmarks)
-            if (grams := self.grams_) is None:
-                _log.info("The deviation needs the twin's Gram matrix, which is computed once more")
-                (grams,) = solver.matrices(self.kernel, self.x_, self.x_, [], self._store, False)
-            self.nngp_ = grams.nngp if self.kind == "ntk" else None
-            gram = getattr(grams, self.kind)
-            self.inverse_ = inverse_of(gram, self.has_target_, self.ridge_, solver)
+    def _require_unchanged(self) -> None:
+        check_is_fitted(self)
+        self._snapshot.require_same(self._options)
+
+    def _sources(self, x: Any) -> list[Any]:
+        """Return all that a gradient of the kernel on these samples may be wanted in."""
+        return [*batches.tensors_of(x), *settings_of(self.kernel).values()]
+
+    def _require_direct(self, sources: list[Any]) -> None:
+        is_direct = self.solver in ("auto", "cholesky") and self.store is None
+        if not is_direct and wants_gradient([*sources, self.ridge, self.noise]):
+            raise cannot_pass(
+                "a Gram store, or the solvers 'cg' and 'nystrom', except to the targets",
+                "Use solver='cholesky' without a store",
+            )
+
+    def _has_graph(self, x: Any, prior: Any) -> bool:
+        """Tell whether to record a prediction. Priors get all of their gradient or none of it."""
+        if self.dual_coef_.requires_grad or not wants_gradient(settings_of(self.kernel).values()):
+            return torch.is_grad_enabled()
+        if wants_gradient([*batches.tensors_of(x), prior]):
+            raise cannot_pass(
+                "a solution that was found without them, to the kernel's priors",
+                "Fit again with gradients on, give the priors as numbers",
+            )
+        return False
+
+    @contextmanager
+    def _as_in_fit(self) -> Iterator[None]:
+        """What is computed once and kept has a graph if the solution has, whoever asks first."""
+        with torch.inference_mode(False), torch.set_grad_enabled(self.dual_coef_.requires_grad):
+            yield
+
+    def _posterior(self) -> Posterior:
+        """A regressor from a file has no factor, until a standard deviation needs it."""
+        if self.approximate_:
+            raise ValueError("solver='nystrom' gives no deviation: its own would be too small")
+        if self._found is None:
+            with self._as_in_fit():
+                if (grams := self.grams_) is None:
+                    _log.info("The deviation needs the twin's Gram matrix, which is computed again")
+                    x, store = self.x_, self._store
+                    (grams,) = self._solver.matrices(self.kernel, x, x, [], store, False)
+                if grams.nngp is None:
+                    raise ValueError("That needs `prior`, and for 'ntk' both kernels throughout")
+                factored = self._factored or self._factor(getattr(grams, self.kind))
+                self._found = Posterior(factored, grams.nngp if self.kind == "ntk" else None)
+        return self._found
+
+    def _factor(self, gram: Any) -> Factored:
+        system = System(gram, self.has_target_, self._solver, self.fit_intercept)
+        # A file of format 1 has only the ridge, which was relative to the uncentred diagonal.
+        return factor(system, self.penalty_ or self.ridge_ * system.scale.size)
+
+    def _deviation(self, variances: Tensor) -> Tensor:
+        amplitude, noise = self.calibration()
+        variances = variances.clamp(min=0)[:, None] * amplitude + noise
+        is_positive = variances > 0  # elsewhere the root's gradient would be NaN
+        return variances.where(is_positive, 1).sqrt() * is_positive
+
+    def _covariance(self, covariance: Tensor) -> Tensor:
+        covariance = (covariance + covariance.T) / 2
+        covariance = covariance.diagonal_scatter(covariance.diagonal().clamp(min=0))
+        if not self._calibrates:
+            return covariance
+        amplitude, noise = self.calibration()
+        identity = torch.eye(len(covariance)).to(covariance)
+        return (covariance[..., None] * amplitude + identity[..., None] * noise).squeeze(2)
 
     def _crosses(self, x: Any, whole: bool) -> Iterable[Kernels]:
         """The kernel from x to the support, in parts that fit in memory or from the store."""
-        if self._store is not None:
+        if self._store is not None and not wants_gradient(self._sources(x)):
             return gram_matrices(self.kernel, [(x, self.x_)], self._store)
         parts = [x] if whole else batches.split(x, self._samples_at_once())
         return (self.kernel(part, self.x_, dtype=torch.float64) for part in parts)
 
-    def _given_prior(self, prior: Any, cross: Kernels, whole: bool) -> Tensor:
-        if prior is None or cross.nngp is None or (self.kind == "ntk" and self.nngp_ is None):
-            raise ValueError("That needs `prior`, and for kind='ntk' both kernels throughout")
-        prior = as_tensor(prior, "prior").double()
-        return prior.diagonal() if prior.ndim == 2 and not whole else prior
-
-    def _targets(self, y: Any, x: Any, positions: tuple[int, ...] | None) -> Tensor:
-        y, count = (
-            as_tensor(y, "y").to(batches.values_of(x).device, torch.float64),
-            batches.count(x),
-        )
-        self.has_channels_ = y.ndim != 1 + len(positions or ())
-        y = y if self.has_channels_ else y[:, None]
-        if (
-            y.ndim < 2
-            or y.shape[2:] != (positions or ())
-            or (positions is not None and len(y) != count)
-        ):
-            axes = "points" if positions is None else count, "outputs", *(positions or ())
-            raise ValueError(
-                f"y must have the shape [{', '.join(map(str, axes))}], not {list(y.shape)}"
-            )
-        as_input(y if positions == () else y.nan_to_num(posinf=math.inf, neginf=-math.inf), "y")
-        return to_rows(y)
-
-    def _given(self, x: Any, columns: int | None = None) -> Kernels:
-        """A single matrix is the kernel of this `kind`."""
+    def _given(self, x: Any, columns: int | None = None) -> tuple[Kernels, torch.dtype]:
+        """Return precomputed kernels in float64, and their own dtype. One is of this `kind`."""
         pair: Any = x if isinstance(x, Kernels) else (x if self.kind == "nngp" else None, x)
-        nngp, ntk = pair[0], as_input(pair[1], "The kernel").double()
+        nngp, ntk = pair[0], as_input(pair[1], "The kernel")
         nngp = nngp if nngp is None else as_input(nngp, "The kernel").double()
         if ntk.ndim != 2 or ntk.shape[1] != (columns or ntk.shape[1]):
             raise ValueError(
                 f"The kernel must have a column for each training sample: {list(ntk.shape)}"
             )
-        return Kernels(nngp, ntk)
+        return Kernels(nngp, ntk.double()), ntk.dtype if ntk.is_floating_point() else torch.float64
+
+    def _sizes(self) -> list[int]:
+        """Return the number of each training sample's rows."""
+        rows = len(self.dual_coef_)
+        if self.x_ is not None and self.kernel.output_positions(self.x_) is None:
+            return batches.cloud_sizes(self.x_)
+        count = rows if self.x_ is None else batches.count(self.x_)
+        return [rows // count] * count
 
     def _samples_at_once(self) -> int:
         rows_a_sample = math.ceil(len(self.dual_coef_) / batches.count(self.x_))
         return max(_CROSS_ENTRIES // (len(self.dual_coef_) * rows_a_sample), 16)
 
-    def _explained_variances(self, cross: Kernels) -> list[Tensor]:
-        """An output with fewer modes than points has them from the covariance of its modes."""
-        basis = cross.ntk.left if isinstance(cross.ntk, ModalGram) else None
-        if basis is None or self.constant_ is not None or len(basis) <= basis.shape[1]:
-            return [self._explained(part, whole=False) for part in _dense_parts(cross)]
-        modes = torch.eye(basis.shape[1]).to(basis)
-        parts = _dense_parts(Kernels(*(replace(k, left=modes) for k in cross)))
-        return [(basis @ self._explained(part, whole=True) * basis).sum(1) for part in parts]
 
-    def _explained(self, cross: Kernels, whole: bool) -> Tensor:
-        """What the data takes off the prior: K*D (K + ridge)^-1 KD* for the NNGP.
-
-        For the NTK, with A = T*D (T + ridge)^-1, it is A KD* + K*D A^T - A K A^T: a trained network
-        is its initial function plus A times the initial residual (Lee et al., 2019).
-        """
-
-        def product(left: Tensor, right: Tensor) -> Tensor:
-            return left.T @ right if whole else (left * right).sum(0)
-
-        assert self.inverse_ is not None
-        a, k = self.inverse_(getattr(cross, self.kind).T), cross.nngp.T
-        if self.constant_ is not None:
-            missing = 1 - a.sum(0, keepdim=True)  # the intercept's weight in the prediction
-            if self.nngp_ is None:
-                return product(a, k) - product(missing, missing) / self.constant_.sum()
-            a = a + self.constant_ * missing / self.constant_.sum()
-        if self.nngp_ is None:
-            return product(a, k)
-        return product(a, k) + product(k, a) - product(a, self.nngp_ @ a)
+def fitted_attributes(
+    solution: Solution, support: Any, has_target: Tensor, has_channels: bool
+) -> dict[str, Any]:
+    """Return a solution under the names that a fitted regressor has for it."""
+    return {
+        "x_": support,
+        "ridge_": solution.ridge,
+        "penalty_": solution.penalty,
+        "dual_coef_": solution.coefficients,
+        "intercept_": solution.intercept,
+        "solver_": solution.method,
+        "residual_": solution.residual,
+        "has_target_": has_target,
+        "has_channels_": has_channels,
+    }
 
 
-def if_small(grams: Kernels) -> Kernels | None:
-    """Small matrices are kept, since a file may hold them."""
-    return grams if grams.ntk.shape[0] <= _KEPT_ROWS else None
+def _targets(y: Tensor, x: Any, positions: tuple[int, ...] | None) -> tuple[Tensor, bool]:
+    """Return the targets as [rows, outputs], and whether they came with an axis of channels."""
+    y, count = y.to(batches.values_of(x).device, torch.float64), batches.count(x)
+    has_channels = y.ndim != 1 + len(positions or ())
+    y = y if has_channels else y[:, None]
+    if (
+        y.ndim < 2
+        or y.shape[2:] != (positions or ())
+        or (positions is not None and len(y) != count)
+    ):
+        axes = "points" if positions is None else count, "outputs", *(positions or ())
+        raise ValueError(
+            f"y must have the shape [{', '.join(map(str, axes))}], not {list(y.shape)}"
+        )
+    as_input(y if positions == () else y.nan_to_num(posinf=math.inf, neginf=-math.inf), "y")
+    return to_rows(y), has_channels
 
 
-def _dense(k: Any) -> Any:
-    return k if isinstance(k, Tensor | None) else k.dense()
-
-
-def _dense_parts(cross: Kernels) -> Iterator[Kernels]:
-    if isinstance(cross.ntk, Tensor):
-        yield cross
-    elif isinstance(cross.ntk, StoredGram):
-        for rows in torch.arange(cross.ntk.shape[0]).split(cross.ntk.rows):
-            yield Kernels(*(k[rows] for k in cross))
-    else:
-        for at in range(len(cross.ntk.rows)):
-            yield Kernels(*(k.between(slice(at, at + 1), slice(None)).dense() for k in cross))
+def _given_prior(prior: Any, cross: Kernels, whole: bool) -> Tensor:
+    if prior is None or cross.nngp is None:
+        raise ValueError("That needs `prior`, and for 'ntk' both kernels throughout")
+    prior = as_tensor(prior, "prior").double()
+    return prior.diagonal() if prior.ndim == 2 and not whole else prior

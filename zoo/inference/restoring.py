@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from zoo import batches
@@ -15,14 +14,15 @@ from zoo.kernels.sign import SignKernel
 from zoo.kernels.tracing import Trace
 
 _FITTED = (
-    *("ridge_", "dual_coef_", "intercept_", "constant_", "solver_", "residual_"),
-    *("approximate_", "has_channels_", "has_target_", "n_features_in_"),
+    *("ridge_", "penalty_", "dual_coef_", "intercept_", "solver_", "residual_"),
+    *("has_channels_", "has_target_", "is_float64_", "columns_"),
 )
+_FORMAT_1 = {"penalty_": None, "is_float64_": False, "columns_": None}
 
 
 def network_of(regressor: KernelRegressor) -> nn.Module | None:
     """The model whose twin it is, without the weights' values. A `SignKernel` has none."""
-    check_is_fitted(regressor)
+    regressor._require_unchanged()
     if type(regressor.kernel) is SignKernel:
         return None
     if not isinstance(regressor.kernel, Kernel):
@@ -36,12 +36,12 @@ def network_of(regressor: KernelRegressor) -> nn.Module | None:
 
 def describe(regressor: KernelRegressor) -> dict[str, Any]:
     model, kernel = network_of(regressor), regressor.kernel
-    x: Any = regressor.x_
+    x = batches.map_tensors(Tensor.detach, regressor.x_)
     options = regressor.get_params(deep=False)
     return {
         "kernel": {"delta": kernel.delta} if model is None else _describe_twin(kernel, model, x),
-        "options": {k: value for k, value in options.items() if k not in ("kernel", "store")},
-        "fitted": {name: getattr(regressor, name) for name in _FITTED},
+        "options": {k: _plain(v) for k, v in options.items() if k not in ("kernel", "store")},
+        "fitted": {name: _plain(getattr(regressor, name)) for name in _FITTED},
         "samples": x.to_dict() if batches.is_clouds(x) else x,
         "are_clouds": batches.is_clouds(x),
         "grams": costly_grams(kernel, x, regressor.grams_),
@@ -58,12 +58,17 @@ def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
     elif isinstance(x, dict):  # a grid's axes are a tuple
         x = {key: tuple(value) if isinstance(value, list) else value for key, value in x.items()}
     kernel = SignKernel(options["delta"]) if model is None else _twin(options, model, x)
-    regressor = KernelRegressor(kernel, store=None, **saved["options"])  # no file names a path
-    for name in _FITTED:
-        setattr(regressor, name, saved["fitted"][name])
-    regressor.x_, regressor.inverse_, regressor.nngp_ = x, None, None
-    regressor.grams_ = saved["grams"] and Kernels(*saved["grams"])
-    return regressor
+    # Format 1 knew no calibration, and no file names a store's path.
+    regressor = KernelRegressor(kernel, store=None, **{"calibrate": False} | saved["options"])
+    fitted = _FORMAT_1 | saved["fitted"]
+    grams = saved["grams"] and Kernels(*saved["grams"])
+    return regressor._adopt(x_=x, grams_=grams, **{name: fitted[name] for name in _FITTED})
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach() if value.ndim else value.item()
 
 
 def _describe_twin(kernel: Kernel, model: nn.Module, x: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model's outputs as the rows of a Gram matrix: by sample, then by position."""
 
+import torch
 from torch import Tensor
 
 
@@ -10,3 +11,10 @@ def to_rows(outputs: Tensor) -> Tensor:
 
 def from_rows(rows: Tensor, positions: tuple[int, ...] | None) -> Tensor:
     return rows.unflatten(0, (-1, *positions)).movedim(-1, 1) if positions else rows
+
+
+def needs_float64(targets: Tensor) -> bool:
+    """Tell whether predictions in float32 could lose digits that the targets have."""
+    return targets.dtype == torch.float64 or (
+        not targets.is_floating_point() and targets.double().abs().max().item() >= 2**16
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 from zoo import batches
 from zoo.errors import require_positive
 from zoo.inference.cholesky import factor_bytes, inverse_by_panels
-from zoo.inference.iterative import Iterative, preconditioner_rank
+from zoo.inference.iterative import Centred, Iterative, preconditioner_rank
 from zoo.inference.nystrom import landmarks_among
 from zoo.kernels.grams import DenseGram, Gram, Inverse, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels
@@ -79,8 +79,11 @@ class Solver:
         pairs = [(x, None if support is x else support), *others]
         return gram_matrices(kernel, pairs, store, partial(self._cost, rows, device))
 
-    def inverses(self, gram: Gram) -> tuple[str, Callable[[float], Inverse | None]]:
-        """The method that is used, and its inverse for each noise."""
+    def inverses(self, gram: Gram, centre: bool) -> tuple[str, Callable[[Any], Inverse | None]]:
+        """The method that is used, and its inverse for each noise.
+
+        With `centre`, conjugate gradients invert the centred matrix.
+        """
         if isinstance(gram, ModalGram):
             return "modes", gram.inverse
         is_held = isinstance(gram, DenseGram)
@@ -89,8 +92,9 @@ class Solver:
         method = self.require_memory(gram.shape[0], gram.device)
         if method == "cholesky":
             return method, partial(inverse_by_panels, gram)
-        iterative = Iterative(gram.dense() if is_held else gram, self.tolerance, self.landmarks)
-        return method, lambda noise: partial(iterative.solve, noise)
+        matrix = gram.dense() if is_held else gram
+        iterative = Iterative(Centred(matrix) if centre else matrix, self.tolerance, self.landmarks)
+        return method, iterative.inverse
 
     def require_memory(self, rows: int, device: torch.device) -> str:
         """For a stored matrix. It gives the method that fits."""
@@ -118,7 +122,7 @@ class Solver:
         """Both Gram matrices, and a factor or an eigendecomposition with its workspace."""
         if self.is_approximate:
             return 16 * rows * min(self.landmarks, rows) + self._bytes(self.method, rows)
-        return (5 if leave_one_out else 4) * 8 * rows**2
+        return (6 if leave_one_out else 4) * 8 * rows**2
 
     def _bytes(self, method: str, rows: int) -> int:
         if method == "cholesky":

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from zoo.kernels.eigen import eigh
 from zoo.kernels.memory import require_memory
 
 Inverse = Callable[[Tensor], Tensor]
@@ -89,8 +90,11 @@ class DenseGram(Gram):
     def inverse(self, noise: float) -> Inverse | None:
         factor = self.matrix.clone().T  # the order that LAPACK factors in place
         factor.diagonal().add_(noise)
-        failed = torch.empty((), dtype=torch.int32, device=factor.device)
-        torch.linalg.cholesky_ex(factor, out=(factor, failed))
+        if factor.requires_grad:
+            factor, failed = torch.linalg.cholesky_ex(factor)
+        else:
+            failed = torch.empty((), dtype=torch.int32, device=factor.device)
+            torch.linalg.cholesky_ex(factor, out=(factor, failed))
         return None if failed else partial(_by_cholesky, factor)
 
     def between(self, left: slice, right: slice) -> Self:
@@ -139,6 +143,11 @@ class ModalGram(Gram):
         own = self.samples.diagonal(dim1=1, dim2=2).expand(self.left.shape[1], -1)
         return (own.T @ (self.left * self.right).T).flatten()
 
+    def variance(self) -> Tensor:
+        """Return the mean diagonal, once each position is centred over the samples."""
+        centred = self.samples.diagonal(dim1=1, dim2=2).mean(1) - self.samples.mean((1, 2))
+        return (centred * (self.left * self.right).mean(0)).sum()
+
     def between(self, left: slice, right: slice) -> Self:
         return replace(self, samples=self.samples[:, left, right])
 
@@ -157,7 +166,7 @@ class ModalGram(Gram):
 
     @cached_property
     def _eigen(self) -> tuple[Tensor, Tensor]:
-        return torch.linalg.eigh(self.samples)
+        return eigh(self.samples)
 
     @cached_property
     def _svd(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ class SignKernel:
     """E[sign(w.x + b) sign(w.y + b)] = 1 - c |x - y|, for w on the unit sphere and |b| <= delta.
 
     In d dimensions c = Gamma(d/2) / (delta sqrt(pi) Gamma((d+1)/2)). Only the output weights have
-    gradients, so the NTK is the NNGP. Use it with `KernelRegressor(..., fit_intercept=True)`.
+    gradients, so the NTK is the NNGP.
 
     Args:
         delta: The offsets are uniform up to this size, which no input's norm may exceed.

@@ -26,11 +26,12 @@ class KernelBaseline(Scored):
     Args:
         task: A task whose network is not trained yet.
         kind: The predictor that is scored. It may be changed afterwards, to any of `kinds`.
-        ridge: Relative to the Gram matrix's mean diagonal. By default it is chosen on the
-            validation split, or by leave-one-out where there is none.
+        ridge: As in `KernelRegressor`. By default it is chosen on the validation split, or by
+            leave-one-out where there is none.
         rank: Of the approximation to each continuous convolution. By default it is exact.
         assume_wide: Take a narrow hidden layer to widen too, and do not refuse it.
         kinds: The predictors that are fitted.
+        fit_intercept: Fit an unpenalised constant. Otherwise it is the papers' plain regression.
         store: The folder of the Gram matrices. By default a job that is long, or large, or on
             several ranks has one in the Trainer's folder.
         solver: How they are solved. It, `tolerance` and `landmarks` are as in `KernelRegressor`.
@@ -45,6 +46,7 @@ class KernelBaseline(Scored):
         assume_wide: bool = False,
         *,
         kinds: Sequence[Kind] = ("ntk", "nngp"),
+        fit_intercept: bool = True,
         store: str | os.PathLike | None = None,
         solver: Method = "auto",
         tolerance: float = Solver.tolerance,
@@ -59,7 +61,9 @@ class KernelBaseline(Scored):
         kernel = infinite_width(
             copy.deepcopy(task.model).eval(), rank=rank, assume_wide=assume_wide
         )
-        self.predictor = TwinPredictor(kernel, kinds, ridge, Solver(solver, tolerance, landmarks))
+        self.predictor = TwinPredictor(
+            kernel, kinds, ridge, Solver(solver, tolerance, landmarks), fit_intercept
+        )
         self.automatic_optimization = False
 
     def predict(self, batch: Any) -> Tensor:

@@ -11,7 +11,9 @@ class Twin:
     """How `zoo compare` solves the twin.
 
     Args:
-        ridge: Relative to the Gram matrix's mean diagonal. By default chosen on validation data.
+        ridge: Relative to the mean diagonal of the Gram matrix, which an intercept centres first.
+            By default it is chosen on validation data.
+        fit_intercept: Fit an unpenalised constant. Otherwise it is the papers' plain regression.
         max_train_samples: Solve the twin on at most this many samples, and train a network on them.
             Each window of a trajectory counts as one.
         max_test_samples: Test those two on at most this many samples.
@@ -28,6 +30,7 @@ class Twin:
     """
 
     ridge: float | None = None
+    fit_intercept: bool = True
     max_train_samples: int | None = None
     max_test_samples: int | None = None
     max_points: int | None = None

@@ -64,9 +64,9 @@ def coverage() -> Evidence:
     model = MLP(1, outputs, 1024, depth=1, activation="tanh", w_std=2, b_std=2).double()
     functions = _draws(model, x, networks).transpose(1, 0, 2).reshape(len(x), -1)
     seen = functions[:known] + noise**0.5 * torch.randn(known, networks * outputs).numpy()
-    gp = KernelRegressor(infinite_width(model, progress=False), "nngp", noise=noise).fit(
-        x[:known], seen
-    )
+    gp = KernelRegressor(
+        infinite_width(model, progress=False), "nngp", noise=noise, fit_intercept=False
+    ).fit(x[:known], seen)
     mean, std = (part.numpy() for part in gp.predict(x[known:], return_std=True))
     scores = ((functions[known:] - mean) / std).reshape(len(grid), networks, outputs)
 

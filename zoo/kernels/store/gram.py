@@ -26,6 +26,8 @@ class StoredGram(Gram):
     index: Index
     kind: str
     read_to: torch.device
+    offset: float = 0.0
+    """It is taken off every entry that is read."""
 
     @property
     def device(self) -> torch.device:
@@ -85,7 +87,8 @@ class StoredGram(Gram):
         if self.index.symmetric and row > column:
             return self._tile(column, row).T
         values = self.index.tile(self.store, row, column).read(self.kind)
-        return torch.from_numpy(values[0]).to(self.device).double()
+        tile = torch.from_numpy(values[0]).to(self.device).double()
+        return tile - self.offset if self.offset else tile
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,113 @@
+"""The amplitude and the noise that turn a prior's variance into that of a new target.
+
+Training rows are predicted without their own sample. A row's residual r is taken to be
+N(0, amplitude (v + ratio)), where v is the twin's variance for that prediction. For each ratio the
+likeliest amplitude is the mean of r^2 / (v + ratio), so one search gives both.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from zoo.inference.nystrom import landmarks_among
+from zoo.inference.posterior import Posterior, factor
+from zoo.inference.system import System, times
+from zoo.kernels.kernel import Kernels
+
+_ROWS, _COSTLY_ROWS = 1024, 256  # that are predicted: each is a right-hand side of the system
+_LARGE = 2**15  # rows of a system in which those are costly
+_ENTRIES = 2**23  # of the right-hand sides that are held at once
+
+Residuals = Iterator[tuple[Tensor, Tensor]]
+"""Parts of the residuals, [rows, outputs], with the twin's variances for them, [rows]."""
+
+
+class Calibration(NamedTuple):
+    """A new target's variance is `amplitude` times the twin's, plus `noise`. Each is [outputs]."""
+
+    amplitude: Tensor
+    noise: Tensor
+
+
+def calibrate(posterior: Posterior, coefficients: Tensor, sizes: list[int]) -> Calibration:
+    """Fit both for each output. It needs no targets, since the coefficients determine them.
+
+    `sizes` has the number of each sample's rows.
+    """
+    system = posterior.system
+    y = system.targets(coefficients, posterior.penalty)
+    spread = y[system.kept].var(0, correction=0)
+    # One point of a function is easily told from its neighbours, so whole samples are left out.
+    if max(sizes) > 1 and (held := system.last_samples(sizes)) is not None:
+        parts = list(_held_out(posterior, y, held))
+    else:
+        parts = list(_left_out(posterior, coefficients, spread))
+    residuals, variances = (torch.cat(part) for part in zip(*parts, strict=True))
+    if not (variances > 0).any():  # all samples are alike, so nothing speaks against the prior
+        return Calibration(torch.ones_like(spread), spread)
+    return _likeliest(residuals, variances.clamp(min=0))
+
+
+def _likeliest(residuals: Tensor, variances: Tensor) -> Calibration:
+    ratios = variances.mean() * torch.logspace(-6, 4, 101).to(variances)
+    shapes, count = variances + ratios[:, None], len(variances)
+    amplitudes = shapes.reciprocal() @ residuals.square() / count
+    best = (amplitudes.log() + shapes.log().mean(1, keepdim=True)).argmin(0)
+    # The variance of Student's t, since an amplitude from few residuals is uncertain itself.
+    amplitude = amplitudes.gather(0, best[None])[0] * count / max(count - 2, 1)
+    return Calibration(amplitude, amplitude * ratios[best])
+
+
+def _held_out(posterior: Posterior, y: Tensor, held: Tensor) -> Residuals:
+    """Predict some rows of the `held` samples from the other samples."""
+    system, nngp = posterior.system.without(held), posterior.nngp
+    rest = Posterior(factor(system, posterior.penalty), nngp)
+    coefficients = rest.inverse(y)
+    intercept = system.intercept(y, coefficients)
+    priors = (system.whole if nngp is None else nngp).diagonal()
+    for rows, units in _picked(system, held):
+        own = times(system.whole, units).T
+        cross = Kernels(own if nngp is None else times(nngp, units).T, own)
+        residuals = y[rows] - own @ coefficients - intercept
+        yield residuals, priors[rows] - rest.explained_variances(cross)
+
+
+def _left_out(posterior: Posterior, coefficients: Tensor, spread: Tensor) -> Residuals:
+    """Predict some rows, each without itself and its copies, whose mask is u.
+
+    The residual of their mean target is w^T y, with w = P u / (u^T P u).
+    """
+    system, penalty = posterior.system, posterior.penalty
+    diagonal, scale = system.whole.diagonal(), system.scale
+    for rows, units in _picked(system, system.kept):
+        distances = diagonal[:, None] + diagonal[rows] - 2 * times(system.whole, units)
+        copies = ((distances <= scale.negligible(1e-7, 1e-6)) & system.kept[:, None]) | (units > 0)
+        has_others = copies.sum(0) < system.kept.sum()
+        rows, masks = rows[has_others], copies[:, has_others].double()
+        if not len(rows):
+            yield coefficients[:0], diagonal[:0]
+            continue
+        solved, sizes = posterior.inverse(masks), masks.sum(0)
+        own, sums = (masks * solved).sum(0), masks.T @ coefficients
+        if posterior.nngp is None:
+            variances = 1 / own - penalty / sizes
+        else:
+            variances = (solved * times(posterior.nngp, solved)).sum(0) / own**2
+        within = penalty * (coefficients[rows] - sums / sizes[:, None])  # y less its copies' mean
+        yield sums / own[:, None] + within, variances
+
+        # Copies with targets of their own are repeated measurements, which show the noise alone.
+        differs = (sizes > 1) & (within.square() > 1e-8 * spread).any(1)
+        repeats = sizes[differs, None]
+        yield within[differs] * (repeats / (repeats - 1)).sqrt(), 0 * variances[differs]
+
+
+def _picked(system: System, among: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield parts of a fixed random choice of a mask's rows, each with its unit vectors."""
+    rows, total = among.nonzero()[:, 0], len(among)
+    count = _COSTLY_ROWS if system.method == "cg" or total > _LARGE else _ROWS
+    for part in rows[landmarks_among(len(rows), count)].split(max(_ENTRIES // total, 1)):
+        yield part, F.one_hot(part, total).T.double()

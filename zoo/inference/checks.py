@@ -1,0 +1,93 @@
+"""What a fitted predictor refuses: other columns, changed settings, and a kernel without signal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo import batches
+from zoo.inference.scale import ROUNDING
+from zoo.kernels.kernel import Kernel
+
+
+def columns_of(x: Any) -> list[str] | None:
+    """Return the names of a DataFrame's columns, or None for anything else."""
+    is_frame = hasattr(x, "to_numpy") and hasattr(x, "columns")
+    return [str(name) for name in x.columns] if is_frame else None
+
+
+def require_columns(x: Any, fitted: list[str] | None) -> None:
+    """Refuse a DataFrame whose columns are not those of the training data, in their order."""
+    given = columns_of(x)
+    if given is None or fitted is None or given == fitted:
+        return
+    if sorted(given) == sorted(fitted):
+        raise ValueError(f"The columns are in another order than in fit. Order them as {fitted}.")
+    if [str(at) for at in range(len(fitted))] not in (given, fitted):  # those are no names
+        raise ValueError(f"The columns' names are {given}, and in fit they were {fitted}")
+
+
+def settings_of(kernel: Any) -> dict[str, Any]:
+    """Return the numbers and tensors by which a kernel may change after it was made."""
+    if isinstance(kernel, torch.nn.Module):
+        return dict(kernel.state_dict(keep_vars=True))
+    holder = kernel._trace.priors if isinstance(kernel, Kernel) else kernel
+    found = getattr(holder, "__dict__", {}).items()
+    return {
+        name: value
+        for name, value in found
+        if isinstance(value, Tensor | int | float) and not name.startswith("_")
+    }
+
+
+class Snapshot:
+    """The options of a fit and the settings of its kernel, with each tensor's values."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._values = {
+            name: value.detach().clone() if isinstance(value, Tensor) else value
+            for name, value in self._named(options).items()
+        }
+
+    def require_same(self, options: Mapping[str, Any]) -> None:
+        """Refuse to use the old solution with anything that was since set or stepped."""
+        now = self._named(options)
+        for name, old in self._values.items():
+            if not _is_same(old, now.get(name)):
+                raise ValueError(f"{name} has changed since the solution was found: fit again")
+
+    @staticmethod
+    def _named(options: Mapping[str, Any]) -> dict[str, Any]:
+        settings = settings_of(options["kernel"]).items()
+        return {**options, **{f"The kernel's {name}": value for name, value in settings}}
+
+
+def require_signal(
+    kind: str, signal: float, x: Any, y: Tensor, dtype: torch.dtype = torch.float64
+) -> None:
+    """Refuse a Gram matrix that is constant but for rounding, unless samples or targets are too."""
+    if signal > ROUNDING * torch.finfo(dtype).eps:
+        return
+    y = y[~y.isnan().any(1)]
+    if (y != y[0]).any() and (x is None or not _are_alike(x)):
+        raise ValueError(
+            f"The {kind.upper()} cannot tell these samples apart: it varies by {abs(signal):.0e} of "
+            f"its size, which is lost in {str(dtype).removeprefix('torch.')}'s rounding. Centre and "
+            "scale the inputs, use fewer layers, or use larger weights, such as Kaiming's."
+        )
+
+
+def _are_alike(x: Any) -> bool:
+    first = batches.tensors_of(batches.take(x, slice(1)))
+    return all(all(map(torch.equal, first, batches.tensors_of(one))) for one in batches.split(x, 1))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, Tensor) or isinstance(new, Tensor):
+        return torch.equal(_plain(old), _plain(new))
+    return old is new or old == new
+
+
+def _plain(value: Any) -> Tensor:
+    return torch.as_tensor(torch.nan if value is None else value).detach().cpu().double()

@@ -1,0 +1,102 @@
+"""The variance of a twin's prediction, in the units of its prior.
+
+A prediction is a^T y, with weights a that depend on the new sample. With K the NNGP, the data take
+2 a^T K_D* - a^T S a off the prior's variance. For the NNGP's posterior, S = K_DD + penalty I. For
+the NTK, S = K_DD: a trained network is its initial function plus a^T times the initial residual
+(Lee et al., 2019).
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo.inference.system import System, times
+from zoo.kernels.grams import Inverse, ModalGram
+from zoo.kernels.kernel import Kernels
+from zoo.kernels.store import StoredGram
+
+
+class Factored(NamedTuple):
+    """A system with its penalty, ready to solve."""
+
+    system: System
+    penalty: Any
+    inverse: Inverse
+
+
+def factor(system: System, penalty: Any) -> Factored:
+    """Factor a system at the penalty that an earlier solve used."""
+    if (inverse := system.inverse(penalty)) is None:
+        raise ValueError(f"The Gram matrix is too near singular for a noise of {penalty:g}")
+    return Factored(system, penalty, inverse)
+
+
+class Posterior:
+    """The weights are a = P k + `base`, where `base` are the weights of the intercept.
+
+    Args:
+        factored: The system of the kernel that predicts.
+        nngp: The training samples' NNGP, if that kernel is the NTK.
+    """
+
+    def __init__(self, factored: Factored, nngp: Any) -> None:
+        self.system, self.penalty, self.inverse = factored
+        self.nngp, system = nngp, self.system
+        self.base = self._spread = system.means.new_zeros(len(system.kept), 1)
+        if system.has_intercept:
+            means = self.base.index_put((system.kept,), system.means[:, None])
+            self.base = system.kept[:, None].double() / len(system.means) - self.inverse(means)
+            self._spread = (
+                system.targets(self.base, self.penalty) if nngp is None else times(nngp, self.base)
+            )
+        self._own = (self.base * self._spread).sum()
+
+    def explained_variances(self, cross: Kernels) -> Tensor:
+        """Return what the data take off the variance of each row of a kernel to the support."""
+        basis = cross.ntk.left if isinstance(cross.ntk, ModalGram) else None
+        if basis is None or len(basis) <= basis.shape[1]:
+            terms = [self._terms(part, whole=False) for part in _dense_parts(cross)]
+        else:  # an output with fewer modes than points has them from the covariance of its modes
+            modes = torch.eye(basis.shape[1]).to(basis)
+            parts = _dense_parts(Kernels(*(replace(k, left=modes) for k in cross)))
+            terms = [
+                ((basis @ square * basis).sum(1), basis @ line)
+                for square, line in (self._terms(part, whole=True) for part in parts)
+            ]
+        return torch.cat([square + 2 * line for square, line in terms]) - self._own
+
+    def explained_covariance(self, cross: Kernels) -> Tensor:
+        """Return what the data take off the covariance between all its rows."""
+        square, line = self._terms(Kernels(*map(dense, cross)), whole=True)
+        return square + line[:, None] + line - self._own
+
+    def _terms(self, cross: Kernels, whole: bool) -> tuple[Tensor, Tensor]:
+        """Return the parts that are quadratic and linear in the kernel to the support."""
+
+        def product(left: Tensor, right: Tensor) -> Tensor:
+            return left.T @ right if whole else (left * right).sum(0)
+
+        k, base = cross.nngp.T, self.base[:, 0]
+        if self.nngp is None:
+            return product(self.inverse(k), k), base @ k
+        a = self.inverse(cross.ntk.T)
+        square = product(a, k) + product(k, a) - product(a, times(self.nngp, a))
+        return square, base @ k - self._spread[:, 0] @ a
+
+
+def dense(k: Any) -> Any:
+    return k if isinstance(k, Tensor | None) else k.dense()
+
+
+def _dense_parts(cross: Kernels) -> Iterator[Kernels]:
+    if isinstance(cross.ntk, Tensor):
+        yield cross
+    elif isinstance(cross.ntk, StoredGram):
+        for rows in torch.arange(cross.ntk.shape[0]).split(cross.ntk.rows):
+            yield Kernels(*(k[rows] for k in cross))
+    else:
+        for at in range(len(cross.ntk.rows)):
+            yield Kernels(*(k.between(slice(at, at + 1), slice(None)).dense() for k in cross))

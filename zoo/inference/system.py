@@ -1,0 +1,111 @@
+"""The linear system of kernel ridge regression, in float64.
+
+With an unpenalised intercept b it is (K + penalty I) c + b = y, where the coefficients c sum to
+zero. A constant that is added to K or to y then changes nothing but b.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.inference.gradients import self_adjoint
+from zoo.inference.scale import Scale
+from zoo.inference.solver import Solver
+from zoo.kernels.grams import DenseGram, Gram, Inverse, ModalGram
+from zoo.kernels.memory import require_memory
+from zoo.kernels.store.gram import Among, StoredGram
+
+_HELD_OUT = 0.2
+
+
+class System:
+    """A Gram matrix, of which only the rows that are `kept` take part.
+
+    Every tensor that goes in or comes out has all rows. Coefficients are zero on the others.
+    """
+
+    def __init__(
+        self, gram: Tensor | Gram, kept: Tensor, solver: Solver, has_intercept: bool
+    ) -> None:
+        if not kept.any():
+            raise ValueError("No training sample has a target")
+        self.whole, self.kept, self.solver, self.has_intercept = gram, kept, solver, has_intercept
+        self.gram = _among(gram, kept)
+        count = self.gram.shape[0]
+        self.means = self.gram @ torch.ones(count, dtype=torch.float64, device=kept.device) / count
+        variance = self.gram.variance() if isinstance(self.gram, ModalGram) else None
+        self.scale = Scale(self.gram.diagonal().mean(), self.means.mean(), has_intercept, variance)
+        self.method, self._inverse = solver.inverses(self.gram, has_intercept)
+        self.is_costly = isinstance(gram, StoredGram) or self.method == "cg"
+
+    def without(self, rows: Tensor) -> "System":
+        """Return the system that leaves out the rows of a further mask."""
+        return System(self.whole, self.kept & ~rows, self.solver, self.has_intercept)
+
+    def inverse(self, penalty: Any) -> Inverse | None:
+        """Return the symmetric map P from targets to coefficients, or None if it is singular.
+
+        P is A = (K + penalty I)^-1, or with an intercept A - A 1 1^T A / (1^T A 1).
+        """
+        if (inverse := self._inverse(penalty)) is None:
+            return None
+        if self.is_costly or self.method == "modes":
+            inverse = partial(self_adjoint, inverse)
+        if self.has_intercept:
+            ones = torch.ones_like(self.means[:, None])
+            # Conjugate gradients solve the centred matrix, of which 1 is an eigenvector.
+            constant = ones if self.method == "cg" else inverse(ones)
+            inverse = partial(_summing_to_zero, inverse, constant / constant.sum())
+        return inverse if self.kept.all() else partial(_on_rows, inverse, self.kept)
+
+    def intercept(self, y: Tensor, coefficients: Tensor) -> Tensor:
+        """Return the constant of each output, which makes the residuals' mean zero."""
+        if not self.has_intercept:
+            return torch.zeros_like(y[0])
+        return y[self.kept].mean(0) - self.means @ coefficients[self.kept]
+
+    def targets(self, coefficients: Tensor, penalty: Any) -> Tensor:
+        """Return the targets that have these coefficients, less their intercept."""
+        return _on_rows(partial(times, self.gram), self.kept, coefficients) + penalty * coefficients
+
+    def last_samples(self, sizes: list[int]) -> Tensor | None:
+        """Return a mask of the last fifth of the samples, or None if either part has no target.
+
+        `sizes` has the number of each sample's rows.
+        """
+        first = sum(sizes[: len(sizes) - math.ceil(_HELD_OUT * len(sizes))])
+        held = self.kept & (torch.arange(len(self.kept), device=self.kept.device) >= first)
+        return held if held.any() and self.kept[:first].any() else None
+
+
+def times(gram: Any, y: Tensor) -> Tensor:
+    """Multiply by a symmetric matrix. A gradient keeps none of a stored one's tiles in memory."""
+    return self_adjoint(gram.__matmul__, y) if isinstance(gram, StoredGram | Among) else gram @ y
+
+
+def _among(gram: Tensor | Gram, kept: Tensor) -> Gram:
+    if kept.all():
+        return DenseGram(gram, [], []) if isinstance(gram, Tensor) else gram
+    rows = kept.nonzero()
+    if isinstance(gram, StoredGram):
+        return Among(gram, rows[:, 0].cpu())
+    if isinstance(gram, ModalGram):
+        by_sample = kept.view(len(gram.rows), -1)
+        if torch.equal(samples := by_sample.all(1), by_sample.any(1)):
+            return replace(gram, samples=gram.samples[:, samples][:, :, samples])
+    what = f"Solving {len(rows):,} of a Gram matrix's rows"
+    require_memory(2 * 8 * len(rows) ** 2, kept.device, what)
+    return DenseGram((gram if isinstance(gram, Tensor) else gram.dense())[rows, rows.T], [], [])
+
+
+def _summing_to_zero(inverse: Inverse, weights: Tensor, y: Tensor) -> Tensor:
+    coefficients = inverse(y - y.mean(0))
+    return coefficients - weights * coefficients.sum(0)
+
+
+def _on_rows(function: Inverse, kept: Tensor, y: Tensor) -> Tensor:
+    return torch.zeros_like(y).index_put((kept,), function(y[kept]))
