@@ -72,9 +72,9 @@ def require_signal(
     y = y[~y.isnan().any(1)]
     if (y != y[0]).any() and (x is None or not _are_alike(x)):
         raise ValueError(
-            f"The {kind.upper()} cannot tell these samples apart: it varies by {abs(signal):.0e} of "
-            f"its size, which is lost in {str(dtype).removeprefix('torch.')}'s rounding. Centre and "
-            "scale the inputs, use fewer layers, or use larger weights, such as Kaiming's."
+            f"The {kind.upper()} cannot tell these samples apart: it varies by {abs(signal):.0e} "
+            f"of its size, which is lost in {str(dtype).removeprefix('torch.')}'s rounding. Centre "
+            "and scale the inputs, use fewer layers, or use larger weights, such as Kaiming's."
         )
 
 
