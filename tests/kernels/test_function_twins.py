@@ -150,8 +150,8 @@ def test_the_posterior_leaves_out_positions_without_a_target(inputs):
     gram, cross = kernel(x).nngp.dense(), kernel(new, x).nngp.dense()
     y = torch.randn(len(gram)).double()
     y[1] = torch.nan
-    gp = zoo.KernelRegressor(kernel, "nngp", 1e-2).fit(x, y.view(4, 1, -1))
-    mean, std = gp.predict(new, return_std=True)
+    gp = zoo.KernelRegressor(kernel, "nngp", 1e-2, fit_intercept=False, calibrate=False)
+    mean, std = gp.fit(x, y.view(4, 1, -1)).predict(new, return_std=True)
 
     kept = ~y.isnan()
     gram, cross = gram[kept][:, kept], cross[:, kept]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -16,6 +17,7 @@ from zoo.inference.predictor import Example, TwinPredictor
 from zoo.inference.regressor import Kind
 from zoo.inference.solver import Method, Solver
 from zoo.kernels import GramStore, infinite_width
+from zoo.tasks.hooks import BatchHooks
 from zoo.tasks.scored import Scored
 from zoo.tasks.task import Task
 
@@ -110,5 +112,6 @@ class KernelBaseline(Scored):
         checkpoint["is_twin"] = True  # its network's weights are random, and must not be loaded
 
     def _examples(self, loader: Iterable[Any] | None) -> list[Example]:
-        on_device = self.trainer.strategy.batch_to_device
-        return [self.task.twin_example(on_device(batch)) for batch in loader or ()]
+        hooks = BatchHooks(getattr(self.trainer, "datamodule", None), self.task)
+        served = (move_data_to_device(hooks(batch), self.device) for batch in loader or ())
+        return list(map(self.task.twin_example, served))

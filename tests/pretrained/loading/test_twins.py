@@ -98,7 +98,7 @@ def test_a_twins_lightning_checkpoint_is_not_taken_for_a_model(digits, tmp_path)
         zoo.load(tmp_path / "a.ckpt", model=twin)
 
 
-def test_a_baselines_deviation_is_the_posteriors_in_the_datas_units(file):
+def test_a_baselines_deviation_is_the_calibrated_one_in_the_datas_units(file):
     x = torch.randn(40, 3)
     data, model = Tensors((x, 500 + 20 * x.sum(1).sin())), zoo.models.MLP(3, 1)
     task = Regression(model, **data.description.task_arguments)
@@ -107,11 +107,9 @@ def test_a_baselines_deviation_is_the_posteriors_in_the_datas_units(file):
     mean, std = zoo.load(file).outputs(batch := batch_of(data))
     assert torch.equal(mean, twin.predict(batch))
 
-    train = next(iter(data.loader(data.splits.train)))[0]
-    k = zoo.infinite_width(model)(torch.cat([train, batch[0]]), dtype=torch.float64).nngp
-    gram, cross, own = k[: (n := len(train)), :n], k[n:, :n], k[n:, n:]
-    inverse = (gram + 0.01 * gram.diagonal().mean() * torch.eye(n)).inverse()
-    expected = (own - cross @ inverse @ cross.T).diagonal().sqrt() * task.target_std
+    train = next(iter(data.loader(data.splits.train)))
+    gp = zoo.KernelRegressor(zoo.infinite_width(model), "nngp", 0.01).fit(train[0], train[1])
+    expected = gp.predict(batch[0], return_std=True)[1].flatten().double()
     assert task.target_std > 5
     torch.testing.assert_close(std[:, 0], expected, rtol=1e-5, atol=0)
 
@@ -197,7 +195,7 @@ def test_a_twin_too_large_to_save_leaves_a_note_and_its_scores(digits, tmp_path,
 
 def test_zoo_predict_writes_a_twins_deviation_unless_told_not_to(in_scratch, tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.comparison.experiment.draw", lambda *_, **__: [])
-    rows = "".join(f"{at},{at % 2},{300 * at}\n" for at in range(30))
+    rows = "".join(f"{at},{at % 2},{300 * at}\n" for at in [7 * n % 23 for n in range(30)])
     (tmp_path / "t.csv").write_text(f"size,odd,price\n{rows}")
     (tmp_path / "new.csv").write_text("size,odd\n10.5,0\n200,0\n")
     words = "compare table/continuous-mlp --data.path t.csv --predictors [nngp] --out run"
