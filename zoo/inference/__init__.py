@@ -1,6 +1,7 @@
 """Predictions from kernels."""
 
-from zoo.inference.dynamics import TrainingDynamics, linearize, log_marginal_likelihood
+from zoo.inference.dynamics import TrainingDynamics, log_marginal_likelihood
 from zoo.inference.regressor import KernelRegressor
+from zoo.kernels.linearized import linearize
 
 __all__ = ["KernelRegressor", "TrainingDynamics", "linearize", "log_marginal_likelihood"]

@@ -1,11 +1,10 @@
 """How an ensemble of infinitely wide networks moves under gradient descent (Lee et al., 2019)."""
 
-import copy
 import math
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zoo import batches
 from zoo.inference.checks import Snapshot, columns_of, require_columns, settings_of
@@ -121,39 +120,6 @@ class TrainingDynamics:
             slow = -(time * (-speeds.clamp(max=0.5)).log1p()).expm1()
             learned = slow.where(speeds < 0.5, 1 - (1 - speeds) ** time)
         return (learned / self._spectrum).where(self._spectrum > 0, 0)
-
-
-class Linearized(nn.Module):
-    """f(x; w0) + df/dw (w - w0). Its NTK is the model's at w0, and never moves."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = copy.deepcopy(model).eval()
-        self.view = getattr(model, "view", None)
-        trained = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
-        self._names = list(trained)
-        self.changes = nn.ParameterList(torch.zeros_like(weight) for weight in trained.values())
-        self.model.requires_grad_(False)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.model.eval()  # a function of the weights alone, without dropout or batch statistics
-        return self
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        def output(*weights: Tensor) -> Tensor:
-            named = dict(zip(self._names, weights, strict=True))
-            return torch.func.functional_call(self.model, named, args, kwargs)
-
-        start = tuple(self.model.get_parameter(name) for name in self._names)
-        with torch.inference_mode(False):
-            value, change = torch.func.jvp(output, start, tuple(self.changes))[:2]
-        return value + change
-
-
-def linearize(model: nn.Module) -> nn.Module:
-    """A trainable copy that is linear in its weights, about their present values."""
-    return Linearized(model)
 
 
 def log_marginal_likelihood(gram: Tensor, y: Any, noise: float | Tensor) -> Tensor:

@@ -195,11 +195,11 @@ def test_a_twin_too_large_to_save_leaves_a_note_and_its_scores(digits, tmp_path,
 
 def test_zoo_predict_writes_a_twins_deviation_unless_told_not_to(in_scratch, tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.comparison.experiment.draw", lambda *_, **__: [])
-    rows = "".join(f"{at},{at % 2},{300 * at}\n" for at in [7 * n % 23 for n in range(30)])
+    rows = "".join(f"{at},{at % 2},{300 * at}\n" for at in range(30))
     (tmp_path / "t.csv").write_text(f"size,odd,price\n{rows}")
     (tmp_path / "new.csv").write_text("size,odd\n10.5,0\n200,0\n")
     words = "compare table/continuous-mlp --data.path t.csv --predictors [nngp] --out run"
-    assert main(words.split()) == 0
+    assert main([*words.split(), "--data.numeric", "[size]"]) == 0
     assert main(["predict", "run", "new.csv", "--out", "both"]) == 0
     assert main(["predict", "run", "new.csv", "--out", "mean", "--mean-only"]) == 0
     both, mean = (pd.read_csv(next((tmp_path / out).iterdir())) for out in ("both", "mean"))
