@@ -69,7 +69,7 @@ def as_levels(images: Any, shape: Sequence[int], white: int, given: float | None
             raise DataError(f"its pixels go up to {peaks.max():g}, and white is to be {full:g}")
         stack = np.minimum(stack, np.float32(full))
     if is_negative:
-        stack = np.abs(np.float32([full, full, full, 0][: stack.shape[3]]) - stack)
+        stack = np.abs(np.array([full, full, full, 0], np.float32)[: stack.shape[3]] - stack)
     fitted = np.stack([_fitted(image, full, *shape) for image in stack])
     return torch.from_numpy((fitted.clip(0, 1) * white).round().astype(np.uint8))
 

@@ -74,11 +74,11 @@ class PointDataModule(DataModule):
         """The splits that a user has given, with "" for a copy of a cloud that is held out."""
         kept = splits.copy()
         for split, later in (("train", ["val", "test"]), ("val", ["test"])):
-            rows, others = (np.flatnonzero(np.isin(splits, part)) for part in (split, later))
-            kept[rows] = ""
-            kept[self.without_copies(*map(torch.from_numpy, (rows, others)), groups).numpy()] = (
-                split
+            rows, others = (
+                torch.from_numpy(np.flatnonzero(np.isin(splits, part))) for part in (split, later)
             )
+            kept[splits == split] = ""
+            kept[self.without_copies(rows, others, groups).numpy()] = split
         return kept
 
     def _last_steps(self) -> list[Callable | None]:

@@ -81,7 +81,8 @@ def overlap_links(sketches: Sequence[np.ndarray]) -> np.ndarray:
     order = np.argsort(hashes, kind="stable")
     owners = np.repeat(np.arange(len(sketches)), list(map(len, sketches)))[order]
     shared = np.flatnonzero(np.diff(hashes[order]) == 0)
-    pairs, counts = np.unique(owners[shared[:, None] + [0, 1]], axis=0, return_counts=True)
+    ends = np.column_stack([owners[shared], owners[shared + 1]])
+    pairs, counts = np.unique(ends, axis=0, return_counts=True)
 
     def compared(a: int, b: int) -> int:
         """Of the smaller scan's points, those that both sketches would have kept."""

@@ -27,7 +27,7 @@ from datamodules.points.listing import (
     split_of,
 )
 from datamodules.points.placing import Axis, box_centre, require_axis
-from datamodules.points.ranges import on_one_scale, require_full_scale
+from datamodules.points.ranges import Range, on_one_scale, require_full_scale
 from datamodules.points.readers.contents import read_text
 from datamodules.points.scan_splits import covering, least_missed
 from datamodules.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
@@ -114,7 +114,8 @@ class LabelledScans(SegmentationDataModule):
         classes = [np.array([self.class_of[raw] for raw in own], np.int64) for own in ids.values()]
         has = np.array([np.isin(np.arange(len(class_names)), own) for own in classes])
         columns = _same_features(entries)
-        factors, self._ranges = np.ones((len(entries), len(columns))), {}
+        factors = np.ones((len(entries), len(columns)))
+        self._ranges: dict[str, Range] = {}
         if self.reading.convert_units:
             ranges = np.array(stored("ranges"))
             factors, self._ranges = on_one_scale(self.files, ranges, columns, self.full_scale)

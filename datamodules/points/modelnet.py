@@ -1,7 +1,6 @@
 """ModelNet10 and ModelNet40, from the official meshes or PointNet's HDF5 files."""
 
 import logging
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -122,7 +121,10 @@ def _read_hdf5(folder: Path, up: Axis | None) -> Shapes:
         up = _up_axis([clouds[i] for i in np.flatnonzero(is_table & (splits == "train"))], folder)
     if up != "z":
         clouds = [to_z_up(cloud, up) for cloud in clouds]
-    return Shapes(clouds, labels, splits, names, sources=[names_file, *chain(*files)])
+    sources: list[Path | str] = [names_file]
+    for file, split in files:
+        sources += [file, split]
+    return Shapes(clouds, labels, splits, names, sources=sources)
 
 
 def _listed(folder: Path, split: str) -> list[Path]:

@@ -15,7 +15,8 @@ import torch
 from datamodules.base import DataError
 from datamodules.points.readers.arrays import read_kitti, read_npy, read_pointcept
 from datamodules.points.readers.contents import Contents
-from datamodules.points.readers.las import read_las
+from datamodules.points.readers.las import LAS_SUFFIXES, las_header, read_las
+from datamodules.points.readers.las_units import metres_per_unit
 from datamodules.points.readers.meshes import read_obj, read_off, read_stl
 from datamodules.points.readers.pcd import read_pcd
 from datamodules.points.readers.ply import read_ply
@@ -57,11 +58,13 @@ def read_points(
         `pos` [points, 3], float64 where float32 would lose detail; `face` [3, triangles] for a
         mesh; and each attribute of the points under its name in the file. Points with a NaN or
         infinite coordinate are left out: `point_id` is the place of each remaining one among the
-        `points_in_file`.
+        `points_in_file`. A LAS file's `pos` is in its own unit, and `metres_per_unit` gives that
+        for x, y and z, or NaN if it is no known length.
     """
     from torch_geometric.data import Data
 
-    contents, point_id, total = read_finite(Path(path).expanduser(), columns, floats_per_point)
+    path = Path(path).expanduser()
+    contents, point_id, total = read_finite(path, columns, floats_per_point)
     cloud = Data(pos=_tensor(_narrowed(contents.pos)))
     if contents.faces is not None:
         cloud.face = _tensor(contents.faces.T)
@@ -69,6 +72,11 @@ def read_points(
         key = f"file_{name}" if name in _TAKEN_NAMES else name
         cloud[key] = _tensor(values) if values.dtype.kind in "fiub" else values
     cloud.point_id, cloud.points_in_file = _tensor(point_id), total
+    if path.suffix.lower() in LAS_SUFFIXES and path.is_file():
+        try:
+            cloud.metres_per_unit = tuple(metres_per_unit(path, las_header(path)).tolist())
+        except ValueError:
+            cloud.metres_per_unit = (np.nan,) * 3
     return cloud
 
 

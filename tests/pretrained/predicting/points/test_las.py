@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from laspy.vlrs.vlrlist import VLRList
+from torch_geometric.data import Batch
 
 import zoo
-from datamodules import DataError, LabelledScans
+from datamodules import DataError, LabelledScans, read_points
 from zoo.models import PCCNSegmentation
 from zoo.pretrained.predicting import write_predictions
 from zoo.pretrained.trained import TrainedModel
@@ -147,6 +148,8 @@ def test_feet_are_converted_and_the_output_keeps_them(streets, flow, scan):
     found, expected = laspy.read(path), streets.predict(first)
     np.testing.assert_array_equal(found.xyz, laspy.read("a.las").xyz)
     np.testing.assert_allclose(found.probability, expected.probability, atol=1e-5)
+    in_memory = streets.predict(Batch.from_data_list([read_points("a.las")]))
+    np.testing.assert_allclose(in_memory.probability, expected.probability, atol=1e-4)
     in_metres = flow.predict(("a.las", "b.las")) * [0.3048, 0.3048, 1]
     np.testing.assert_allclose(in_metres, flow.predict((first, second)), atol=1e-5)
     told = streets.predict("a.las", scale=0.3048)  # in the header's place, and not on top of it

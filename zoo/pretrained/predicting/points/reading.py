@@ -16,9 +16,6 @@ from datamodules.points.features import standardised, upright
 from datamodules.points.placing import box_centre, require_axis
 from datamodules.points.ranges import Range, ranges_of
 from datamodules.points.readers.contents import Contents
-from datamodules.points.readers.files import explained
-from datamodules.points.readers.las import with_gaps
-from datamodules.points.readers.las_units import metres_per_unit
 from datamodules.points.scan_preparation import Scanned, sensor_features
 from zoo.pretrained.predicting.points.attributes import (
     Attributes,
@@ -69,11 +66,8 @@ class Scan:
     def __init__(self, reader: Reader, source: Source) -> None:
         self.reader, self.source, self.trained = reader, source, reader.trained
         self._has_sensor = True
-        self._is_converted = source.header and (self.trained.is_kitti or self.trained.convert_units)
-        self._scale: float | np.ndarray = reader.scale or 1
-        if self._is_converted and reader.scale is None:
-            with explained(source.path):
-                self._scale = metres_per_unit(source.path, source.header)
+        self._is_converted = self.trained.is_kitti or self.trained.convert_units
+        self._scale = reader.scale or (source.metres_per_unit() if self._is_converted else 1)
 
     def as_in_file(self, vectors: np.ndarray) -> np.ndarray:
         """From the model's axes and unit to the file's."""
@@ -145,7 +139,7 @@ class Scan:
             pos -= reader.sensor
         pos *= self._scale
         if self._is_converted:
-            contents = with_gaps(contents, self.source.header)
+            contents = self.source.with_gaps(contents)
         contents = renamed(self.source, replace(contents, pos=pos), self._choices)
         arrays = self._stored = contents.attributes
         finite = np.ones(len(pos), bool)

@@ -1,6 +1,7 @@
 """A class for each mesh or cloud."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ from datamodules.base import DataError
 from datamodules.points.features import standardised
 from datamodules.points.placing import require_axis
 from datamodules.points.readers.files import SUFFIXES, finite_part
-from datamodules.points.readers.las import as_measured
 from datamodules.points.shape_preparation import (
     Sampling,
     ShapePreparation,
@@ -89,7 +89,9 @@ class Shapes(Handler):
     def _sample(self, source: Source) -> Any:
         trained, contents = self.preparation, finite_part(source.path, source.whole())[0]
         if trained.convert_units:
-            contents = as_measured(source.path, contents)
+            contents = replace(
+                source.with_gaps(contents), pos=contents.pos * source.metres_per_unit()
+            )
         choices = self.attributes.match(source, contents)
         contents = renamed(source, contents, choices)
         if (contents.pos == contents.pos[0]).all():

@@ -1,7 +1,7 @@
 """A user's cloud, from a file or from memory, with every point in its own place."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from datamodules.points.readers.arrays import from_array
 from datamodules.points.readers.contents import Contents
 from datamodules.points.readers.files import explained, read_contents
 from datamodules.points.readers.las import LAS_SUFFIXES
+from datamodules.points.readers.las_units import metres_per_unit
 from datamodules.points.readers.streams import stream
 from zoo.pretrained.predicting.finding import is_path
 
@@ -35,6 +36,19 @@ class Source:
     header: Any = None
     """laspy's, for a LAS file."""
     is_file: bool = True
+    unit: Sequence[float] = (1, 1, 1)
+    """For data in memory: the metres in one unit of x, y and z, as `read_points` found them."""
+
+    def metres_per_unit(self) -> np.ndarray:
+        if self.header:
+            with explained(self.path):
+                return metres_per_unit(self.path, self.header)
+        if np.isnan(self.unit).any():
+            raise DataError(f"{self.path} is in degrees or an unknown unit. Convert it to metres.")
+        return np.array(self.unit)
+
+    def with_gaps(self, contents: Contents) -> Contents:
+        return las.with_gaps(contents, self.header) if self.header else contents
 
     def chunks(self) -> Iterator[tuple[slice, Contents]]:
         """The points a part at a time, with the rows that each part is."""
@@ -64,8 +78,10 @@ class Opener:
         if is_path(raw):
             return self._file(Path(raw).expanduser())
         name = Path(called)
-        contents = self._data(name, raw) if is_data(raw) else self._array(name, raw)
-        return _counted(name, contents, is_file=False)
+        if not is_data(raw):
+            return _counted(name, self._array(name, raw), is_file=False)
+        source = _counted(name, self._data(name, raw), is_file=False)
+        return replace(source, unit=raw.get("metres_per_unit", source.unit))
 
     def _file(self, path: Path) -> Source:
         if path.name == _POINTCEPT:
