@@ -3,7 +3,6 @@ model:
   class_path: OperatorNetwork
   width: 24
   depth: 4
-  modes: 12
   w_std: 0.5
 data:
   class_path: FunctionPairs

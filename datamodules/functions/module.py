@@ -1,12 +1,15 @@
 """What the datamodules of function pairs share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, cast
+
+from torch import Tensor
 
 from datamodules.base import DataModule, Description, Splits
 from datamodules.functions.preparation import FunctionPreparation, place_of, same_points
-from datamodules.functions.samples import Batch, Pairs
+from datamodules.functions.samples import Batch, Pairs, Sampling
 from datamodules.functions.statistics import pair_statistics
 from datamodules.functions.views import in_view
 
@@ -29,6 +32,15 @@ class FunctionData(DataModule):
             len(self.description.task_arguments["target_mean"]),
         )
 
+    @property
+    def resolutions(self) -> list[list[int]] | None:
+        """The training points along each axis, of the inputs and of the targets."""
+        train = cast(Pairs, self.splits.train)
+        return [resolution_of(side, len(train)) for side in (train.points, train.queries)]
+
+    def sources(self) -> Sequence[Path | str]:
+        return []
+
     def collate(self, samples: Any) -> Batch:
         return samples  # The data sets cut whole batches.
 
@@ -38,8 +50,8 @@ class FunctionData(DataModule):
             self.transform, None if self.view == "points" else self.model_transform
         )
         train, val = (
-            replace(pairs, samples=pairs.samples[part], transforms=transforms)
-            for part in self.hold_out(len(pairs.samples))
+            replace(pairs, samples=samples, transforms=transforms)
+            for samples in self.training_and_validation(pairs.samples)
         )
         tests = {
             name: replace(
@@ -58,6 +70,9 @@ class FunctionData(DataModule):
         description, tests = in_view(self.view, description, pairs, tests)
         return Splits(description, train, val, dict(tests), self.augmented(train))
 
+    def training_and_validation(self, samples: Tensor) -> list[Tensor]:
+        return [samples[part] for part in self.hold_out(len(samples))]
+
     def task_arguments(self, train: Pairs) -> dict[str, Any]:
         return pair_statistics(train)
 
@@ -65,6 +80,14 @@ class FunctionData(DataModule):
         if self.train_transform is None:
             return None
         return replace(train, transforms=(self.train_transform, *train.transforms))
+
+
+def resolution_of(sampling: Sampling, samples: int) -> list[int]:
+    """Scattered points count as a grid of as many, with those of all samples if they differ."""
+    if isinstance(points := sampling.points, tuple):
+        return list(map(len, points))
+    count, dim = points.shape[-1] * min(points.shape[0], samples), len(sampling.domain)
+    return [round(count ** (1 / (sampling.dimension or dim)))] * dim
 
 
 def present(*transforms: Callable | None) -> tuple[Callable, ...]:

@@ -4,21 +4,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, ClassVar, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from datamodules.base import DataError, Splits, require_counts
+from datamodules.functions.copies import Overlaps, cut_off_end
 from datamodules.functions.files.archive import open_parts
-from datamodules.functions.files.checks import require_finite, require_same_placing, warn_of_slips
+from datamodules.functions.files.checks import (
+    require_finite,
+    require_same_placing,
+    warn_of_unused_parameters,
+)
+from datamodules.functions.files.fields import held
 from datamodules.functions.files.keys import Keys
 from datamodules.functions.files.reading import Options, PairFile
 from datamodules.functions.module import FunctionData
-from datamodules.functions.preparation import FunctionPreparation
+from datamodules.functions.preparation import FunctionPreparation, same_points
 from datamodules.functions.quadrature import Domain, Spacing
 from datamodules.functions.samples import Pairs, Sampling
-from datamodules.functions.statistics import trajectory_statistics
+from datamodules.functions.statistics import trajectory_statistics, weight_scale
 from datamodules.functions.trajectories import Trajectories
 
 Names = str | list[str] | None
@@ -26,7 +33,7 @@ Intervals = Sequence[tuple[float, float]] | None
 
 
 class FunctionPairs(FunctionData):
-    """Pairs or trajectories from .pt, .npz, .mat or .h5 files.
+    """Pairs or trajectories from .pt, .npz, .mat, .h5 or .nc files.
 
     An array is named as `key`, or as `key:axes` with one letter an axis (n: samples, t: time,
     c: channels, x y z: grid, p: scattered points), such as `u:nxyt`. Keys, axes and coordinates
@@ -35,11 +42,12 @@ class FunctionPairs(FunctionData):
     Args:
         path: The training file.
         test_path: The test file, or several: the first is "test", the others "test_<points>".
-        inputs: Arrays of the input functions, stacked as channels. With trajectories, of the
-            functions that do not move.
+        inputs: Arrays of the input functions, stacked as channels. With trajectories, one that has
+            their axis of time is a forcing, and any other does not move.
         targets: Arrays of the target functions, stacked as channels.
         trajectories: Arrays of frames in time, in place of targets.
-        parameters: Arrays of each sample's scalars, which become constant input channels.
+        parameters: Arrays of each sample's scalars, which become constant input channels. With
+            trajectories, they may have an axis of time.
         points: The inputs' coordinates: one vector for each axis of a grid, or scattered points
             [points, dim] or [samples, points, dim].
         queries: The targets' coordinates, if they are not the inputs'.
@@ -52,7 +60,8 @@ class FunctionPairs(FunctionData):
         domain: (low, high) for each axis. By default from the coordinates, or else the unit cube.
         out_domain: The targets' domain, if it is not the inputs'.
         spacing: How an even grid lies in its domain: "open" (i/n), "closed" (both ends are points)
-            or "centred". By default from the coordinates or the file's layout, or else "open".
+            or "centred". By default from the coordinates or the file's layout. Without any of
+            these, only grids of the training file's size are taken.
         equal_weights: Weigh all points alike, as the plain relative L2 of most papers does.
         stride: Keep one point in this many along each axis of a grid.
         max_points: Raise the stride until the training grid has at most this many points.
@@ -63,8 +72,13 @@ class FunctionPairs(FunctionData):
         window_stride: Frames between the starts of two training windows.
         frame_interval: Time between two frames of the file, if it holds no times.
         test_fraction: Share of the samples that is held out for testing, without a test file.
-        memory_gb: A file whose arrays take more than this as float32 is read batch by batch.
+        memory_gb: A file whose arrays take more than this is read batch by batch.
+        reader_version: Runs of version 1 have 1, which reads and scores a file as they began:
+            packed and missing values as stored, a forcing frozen, and all in float32.
     """
+
+    is_benchmark: ClassVar[bool] = False
+    """A benchmark keeps its published splits, and the papers' plain relative L2 error."""
 
     def __init__(
         self,
@@ -97,6 +111,7 @@ class FunctionPairs(FunctionData):
         frame_interval: float | None = None,
         test_fraction: float = 0.2,
         memory_gb: float = 2.0,
+        reader_version: Literal[1, 2] = 2,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -122,6 +137,7 @@ class FunctionPairs(FunctionData):
             (*frames, time_stride),
             history,
             memory_gb,
+            reader_version,
         )
         self.stride, self.max_points, self.test_fraction = stride, max_points, test_fraction
         self.rollout, self.window_stride = rollout, window_stride
@@ -142,6 +158,7 @@ class FunctionPairs(FunctionData):
     def preparation(self) -> FunctionPreparation:
         general, train = super().preparation(), self.splits.train
         points, queries = self._grids
+        forcing = train.forcing if isinstance(train, Trajectories) else None
         return replace(
             general,
             points=general.points | points,
@@ -152,9 +169,18 @@ class FunctionPairs(FunctionData):
             time_step=self.time_step,
             frames=list(self.options.frames),
             equal_weights=self.options.equal_weights,
+            forcing_frames=forcing.frames if forcing else 0,
             given_domain=self.options.domain is not None,
             **self._layout,
         )
+
+    @property
+    def resolutions(self) -> list[list[int]] | None:
+        return super().resolutions if self.options.reader_version > 1 else None
+
+    def sources(self) -> Sequence[Path | str]:
+        _ = self.splits
+        return self._sources
 
     def locate(self, path: str | Path) -> Path:
         return Path(path).expanduser()
@@ -162,8 +188,9 @@ class FunctionPairs(FunctionData):
     def load(self) -> Splits:
         if self.path is None:
             raise DataError("No file was given. Pass a .pt, .npz, .mat or .h5 file as --data.path.")
-        parts = open_parts(self.locate(self.path))
-        others = [open_parts(self.locate(path)) for path in self.test_paths]
+        decoded = self.options.reader_version > 1
+        parts = open_parts(self.locate(self.path), decoded)
+        others = [open_parts(self.locate(path), decoded) for path in self.test_paths]
         archives = [other.get("test", other["train"]) for other in others]
         archives = archives or [parts[name] for name in parts if name == "test"]
         source = PairFile(parts["train"], self.keys, self.options)
@@ -172,23 +199,21 @@ class FunctionPairs(FunctionData):
         for file in test_sources:
             require_same_placing(source, file)
 
-        stride = self.stride_for(source)
-        whole = source.pairs(stride)
-        self._target_frames = source.target_frames()
-        self._layout: dict[str, Any] = source.layout() | {"stride": stride}
-        self._grids = source.grids(whole)
-        pairs = replace(whole, samples=self.shuffled(source.count))  # Files are often sorted.
-        tested = [(test, test.pairs(stride, like=whole)) for test in test_sources]
-        if not tested:
-            held = math.ceil(round(source.count * self.test_fraction, 6))
-            if held >= source.count:
-                raise DataError(
-                    f"{self.path} has too few samples to hold some out. Give test_path."
-                )
-            tested = [(source, replace(whole, samples=pairs.samples[:held]))]
-            pairs = replace(pairs, samples=pairs.samples[held:])
+        stride, limit = self.stride_for(source), self.options.memory_gb * 1e9
+        stored = source.pairs(stride)
+        whole = held(stored, limit)
+        tested = [(test, held(test.pairs(stride, like=stored), limit)) for test in test_sources]
+        self.remember(source, test_sources, whole, stride)
 
-        require_finite(source, pairs, pairs.samples[torch.cat(self.hold_out(len(pairs.samples)))])
+        self._overlaps = self.overlaps([(source, whole), *tested], stride)
+        if tested:
+            pairs = replace(whole, samples=self.apart_from_tests(source.count))
+        else:
+            rest, test_samples = self.training_and_test(source.count)
+            pairs = replace(whole, samples=rest)
+            tested = [(source, replace(whole, samples=test_samples))]
+
+        require_finite(source, pairs, torch.cat(self.training_and_validation(pairs.samples)))
         tests: dict[str, Pairs] = {}
         for file, test in tested:
             if signature(test) != signature(whole):
@@ -205,11 +230,57 @@ class FunctionPairs(FunctionData):
             points=covering(pairs.points, [test.points for test in tests.values()]),
             queries=covering(pairs.queries, [test.queries for test in tests.values()]),
         )
-        warn_of_slips(source, pairs)
+        warn_of_unused_parameters(source)
         return self.splits_of(pairs, tests, ", ".join(entry.key for entry in source.targets))
 
-    def shuffled(self, count: int) -> Tensor:
-        return torch.randperm(count, generator=torch.Generator().manual_seed(self.seed))
+    def remember(self, source: PairFile, tests: list[PairFile], whole: Pairs, stride: int) -> None:
+        """Keep what the preparation and a run's identity need to know of the files."""
+        self._target_frames, self._grids = source.target_frames(), source.grids(whole)
+        self._has_weights = bool(source.keys.weights) or source.points.coordinates.scattered
+        self._sources = list(dict.fromkeys(path for f in (source, *tests) for path in f.sources()))
+        sides = ["points"] if same_points(whole.points, whole.queries) else ["points", "queries"]
+        self._layout: dict[str, Any] = source.layout() | {
+            "stride": stride,
+            "unplaced": [side for side in sides if side in source.unplaced()],
+            "dimension": whole.points.dimension,
+        }
+
+    def overlaps(self, files: list[tuple[PairFile, Pairs]], stride: int) -> Overlaps | None:
+        if self.is_benchmark or self.split == "random" or self.options.reader_version == 1:
+            return None
+        train, *tests = (file.digests(pairs, stride) for file, pairs in files)
+        # Among several test files, the training file itself is there for comparison.
+        others = [test for test in tests if not np.array_equal(test.inputs, train.inputs)]
+        return Overlaps.of([train, *(others or tests)])
+
+    def apart_from_tests(self, count: int) -> Tensor:
+        """The training file's samples, without those that share data with a test file."""
+        samples = self.shuffled(count)  # Files are often sorted.
+        if self._overlaps is None:
+            return samples
+        tests = torch.arange(count, self._overlaps.count)
+        is_test = torch.arange(self._overlaps.count) >= count
+        is_shared = self._overlaps.touching(tests) & self._overlaps.touching(samples)
+        samples = self.without_copies(samples, tests, is_test.long().masked_fill(is_shared, 2))
+        self._overlaps = self._overlaps.among(samples)
+        return samples
+
+    def training_and_test(self, count: int) -> tuple[Tensor, Tensor]:
+        if math.ceil(round(count * self.test_fraction, 6)) >= count:
+            raise DataError(f"{self.path} has too few samples to hold some out. Give test_path.")
+        overlaps = self._overlaps
+        if overlaps and overlaps.stages is not None:
+            return cut_off_end(self.shuffled(count), overlaps.stages, self.test_fraction)
+        return self.split_off_test(count, self.test_fraction, overlaps.groups if overlaps else None)
+
+    def training_and_validation(self, samples: Tensor) -> list[Tensor]:
+        if (overlaps := self._overlaps) is None:
+            return super().training_and_validation(samples)
+        if overlaps.stages is None:
+            return [samples[part] for part in self.hold_out(len(samples), overlaps.groups[samples])]
+        rest, val = cut_off_end(samples, overlaps.stages, self.val_fraction)
+        train = rest[: self.max_train_samples]
+        return [train, val[: math.ceil(len(val) * len(train) / len(rest))]]
 
     def stride_for(self, source: PairFile) -> int:
         stride, shapes = self.stride, (source.points.shape, source.queries.shape)
@@ -240,8 +311,16 @@ class FunctionPairs(FunctionData):
 
     def task_arguments(self, train: Pairs) -> dict[str, Any]:
         if isinstance(train, Trajectories):
-            return trajectory_statistics(train) | {"history": train.history}
-        return super().task_arguments(train)
+            arguments: dict[str, Any] = trajectory_statistics(train) | {"history": train.history}
+            if train.forcing:
+                arguments["forcing_channels"] = train.forcing.channels
+        else:
+            arguments = super().task_arguments(train)
+        if self.is_benchmark or self.options.reader_version == 1:
+            return arguments
+        if self._has_weights:
+            arguments["weight_scale"] = weight_scale(train)
+        return arguments | {"error": "standardised"}
 
     def augmented(self, train: Pairs) -> Pairs | None:
         if not isinstance(train, Trajectories):
@@ -278,8 +357,9 @@ def checked_domain(name: str, intervals: Any) -> Domain | None:
 def signature(pairs: Pairs) -> str:
     """What a model is built for."""
     timed = isinstance(pairs, Trajectories)
+    forced = pairs.forcing.channels if isinstance(pairs, Trajectories) and pairs.forcing else 0
     return (
-        f"{sum(field.shape[1] for field in pairs.inputs)} input channels in "
+        f"{sum(field.shape[1] for field in pairs.inputs) + forced} input channels in "
         f"{len(pairs.points.domain)}-D and {pairs.targets.shape[1 + timed]} "
         f"{'moving' if timed else 'target'} channels in {len(pairs.queries.domain)}-D"
     )

@@ -1,8 +1,8 @@
 """What a model of functions knows of its training data: its arrays' roles, and its points."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class FunctionPreparation(Preparation):
     keys: dict[str, list[str]]
     """The training file's arrays as "key:axes", by the roles that `FunctionPairs` names."""
     channels: dict[str, list[int]]
-    """Of each array in the roles "trajectories", "inputs" and "parameters"."""
+    """Of each array in the roles "trajectories", "inputs", "parameters" and "forcings"."""
     points: Place
     queries: Place | None
     """None if the targets were known at the inputs' points."""
@@ -48,6 +48,59 @@ class FunctionPreparation(Preparation):
     """False if the domain is only the box around the training points."""
     unused: list[str] = field(default_factory=list)
     """The training file's other arrays."""
+    unplaced: list[str] = field(default_factory=list)
+    """"points" and "queries", if nothing told how that grid lies in its domain. It is put at i/n,
+    which says nothing of where a grid of another resolution belongs."""
+    forcing_frames: int = 0
+    """The frames of its forcing that a stepper sees at once."""
+    dimension: int | None = None
+    """1 or 2 if the points lay on a curve or a surface, and their weights were estimated."""
+
+    @property
+    def is_on_whole_grid(self) -> bool:
+        """Whether the inputs lay on a grid without a mask or weights."""
+        return self.points["axes"] is not None and not {"mask", "weights"} & self.keys.keys()
+
+    def placed(self, spacing: Spacing) -> Self:
+        """The preparation as it would be if training had known its grids' spacing."""
+        changes: dict[str, Any] = {"unplaced": []}
+        for side in self.unplaced:
+            place = getattr(self, side)
+            spacings = [spacing] * len(place["shape"])
+            axes = map(even_axis, place["shape"], domain_of(place), spacings)
+            kept = [axis[:: self.stride] for axis in axes]
+            changes[side] = place | {"axes": kept, "spacing": spacings}
+        return replace(self, **changes)
+
+
+def domain_of(place: Place) -> Domain:
+    return tuple((low, high) for low, high in place["domain"])
+
+
+def has_shape(place: Place, shape: Sequence[int]) -> bool:
+    """Whether a grid is as large as training's, before its stride or after it."""
+    return bool(place["axes"]) and list(shape) in (place["shape"], list(map(len, place["axes"])))
+
+
+def grid_on(
+    place: Place, shape: Sequence[int], spacing: Spacing | None = None
+) -> tuple[Tensor, ...] | None:
+    """The axes that a grid of that shape stands for, or None if training's were uneven."""
+    trained = place["axes"]
+    if not spacing and trained and list(shape) == list(map(len, trained)):
+        return tuple(axis.double() for axis in trained)
+    if not (spacings := [spacing] * len(shape) if spacing else place["spacing"]):
+        return None
+    return tuple(map(even_axis, shape, domain_of(place), spacings))
+
+
+def unplaced_grid(shape: Sequence[int], mend: str) -> str:
+    """The message that refuses other points than a grid whose spacing training did not know."""
+    return (
+        f"the training file had no coordinates, so only its own grid of "
+        f"{'x'.join(map(str, shape))} points has a known place. {mend} open (i/n), "
+        "closed (both ends are points) or centred (cell centres)."
+    )
 
 
 def place_of(sampling: Sampling) -> Place:

@@ -10,6 +10,8 @@ from datamodules.functions.pairs import FunctionPairs
 class OperatorFiles(FunctionPairs):
     """Files in `<root>/operators`, or in the root itself."""
 
+    is_benchmark = True
+
     def locate(self, path: str | Path) -> Path:
         for folder in (self.root / "operators", self.root):
             if (folder / path).is_file():

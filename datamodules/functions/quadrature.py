@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from datamodules.base import DataError
+from datamodules.functions.manifolds import intrinsic_dimension, manifold_weights, stand_ins
 
 Interval = tuple[float, float]
 Domain = tuple[Interval, ...]
@@ -21,10 +23,30 @@ MARGINS = {"closed": (0.0, 0.0), "open": (0.0, 1.0), "centred": (0.5, 0.5)}
 TOLERANCE = 0.01
 
 
+def coordinate_dtype(domain: Sequence[Sequence[float]]) -> torch.dtype:
+    """float32, unless the domain lies so far from zero that this would move its points."""
+    is_far = any(max(abs(low), abs(high)) > 64 * (high - low) > 0 for low, high in domain)
+    return torch.float64 if is_far else torch.float32
+
+
+def bounding_box(points: Tensor) -> Domain:
+    """The (low, high) of each coordinate of `[count, dim]` points."""
+    low, high = points.aminmax(dim=0)
+    return tuple(zip(low.tolist(), high.tolist(), strict=True))
+
+
 def even_axis(count: int, interval: Interval, spacing: Spacing) -> Tensor:
     (low, high), (before, after) = interval, MARGINS[spacing]
     steps = torch.arange(count, dtype=torch.float64) + before
     return low + (high - low) * steps / max(count - 1 + before + after, 1)
+
+
+def same_axes(ours: Sequence[Tensor], theirs: Sequence[Tensor], domain: Domain) -> bool:
+    """Whether two grids are one, up to the rounding of their coordinates."""
+    return list(map(len, ours)) == list(map(len, theirs)) and all(
+        (a.cpu() - b.cpu()).abs().max() <= TOLERANCE * (high - low) / len(a)
+        for a, b, (low, high) in zip(ours, theirs, domain, strict=True)
+    )
 
 
 def uniform_step(axis: Tensor) -> float | None:
@@ -76,41 +98,53 @@ def grid_weights(axes: tuple[Tensor, ...], domain: Domain) -> Tensor:
     return functools.reduce(lambda product, factor: product[..., None] * factor, factors).float()
 
 
-def scattered_weights(points: Tensor) -> Tensor:
-    """Weights for points [count, dim], exact for linear functions on their triangulation.
+def scattered_weights(points: Tensor, dimension: int | None = None) -> Tensor:
+    """Each of the points' `[count, dim]` share of the region, surface or curve that they sample.
+
+    Args:
+        dimension: 1 for a curve, 2 for a surface, or dim. By default the points tell.
+    """
+    nodes, owners = np.unique(points.double().numpy(), axis=0, return_inverse=True)
+    (count, dim), owners = nodes.shape, owners.ravel()
+    dimension = dimension or intrinsic_dimension(nodes)
+    if count <= dimension or np.count_nonzero(np.ptp(nodes, axis=0)) < dimension:
+        raise DataError(f"its points do not fill {dimension} dimensions")
+    if dimension < dim:
+        distinct, owners = np.unique(stand_ins(nodes)[owners], return_inverse=True)
+        weights = manifold_weights(nodes[distinct], dimension)
+    elif dim == 1:
+        gaps = np.diff(nodes[:, 0])
+        weights = (np.append(gaps, 0) + np.append(0, gaps)) / 2
+    else:
+        weights, nearest = simplex_weights(nodes)
+        owners = nearest[owners]
+    return torch.from_numpy(weights[owners] / np.bincount(owners)[owners]).float()
+
+
+def simplex_weights(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights that are exact for linear functions on the triangulation, and each node's stand-in.
 
     Each Delaunay simplex gives its corners equal shares of its volume. One that is far longer than
     the spacing at its corners bridges a hole or a bay, and is left out.
     """
     from scipy.spatial import Delaunay, QhullError, cKDTree
 
-    nodes, owners = np.unique(points.double().numpy(), axis=0, return_inverse=True)
-    (count, dim), owners = nodes.shape, owners.ravel()
-    flat = DataError(f"its points do not fill {dim} dimensions")
-    if count <= dim or not np.ptp(nodes, axis=0).all():
-        raise flat
-    if dim == 1:
-        gaps = np.diff(nodes[:, 0])
-        weights = (np.append(gaps, 0) + np.append(0, gaps)) / 2
-    else:
-        extent = np.ptp(nodes, axis=0)
-        nodes = (nodes - nodes.min(0)) / extent  # The axes may have different units.
-        try:
-            mesh = Delaunay(nodes)
-        except QhullError:
-            raise flat from None
-        corners = nodes[mesh.simplices]
-        volumes = abs(np.linalg.det(corners[:, 1:] - corners[:, :1])) / math.factorial(dim)
-        longest = np.linalg.norm(corners[:, :, None] - corners[:, None], axis=-1).max((1, 2))
-        spacing = cKDTree(nodes).query(nodes, [min(count, 4 * dim)])[0][:, 0]
-        inside = longest <= 2 * spacing[mesh.simplices].max(1)
-        kept, every = (
-            np.bincount(mesh.simplices.ravel(), part.repeat(dim + 1), count)
-            for part in (volumes * inside, volumes)
-        )
-        weights = np.where(kept > 0, kept, every) * extent.prod() / (dim + 1)
-        # Qhull skips a point that all but coincides with another.
-        nearest = np.arange(count)
-        nearest[mesh.coplanar[:, 0]] = mesh.coplanar[:, 2]
-        owners = nearest[owners]
-    return torch.from_numpy(weights[owners] / np.bincount(owners)[owners]).float()
+    (count, dim), extent = nodes.shape, np.ptp(nodes, axis=0)
+    nodes = (nodes - nodes.min(0)) / extent  # The axes may have different units.
+    try:
+        mesh = Delaunay(nodes)
+    except QhullError:
+        raise DataError(f"its points do not fill {dim} dimensions") from None
+    corners = nodes[mesh.simplices]
+    volumes = abs(np.linalg.det(corners[:, 1:] - corners[:, :1])) / math.factorial(dim)
+    longest = np.linalg.norm(corners[:, :, None] - corners[:, None], axis=-1).max((1, 2))
+    spacing = cKDTree(nodes).query(nodes, [min(count, 4 * dim)])[0][:, 0]
+    inside = longest <= 2 * spacing[mesh.simplices].max(1)
+    kept, every = (
+        np.bincount(mesh.simplices.ravel(), part.repeat(dim + 1), count)
+        for part in (volumes * inside, volumes)
+    )
+    # Qhull skips a point that all but coincides with another.
+    nearest = np.arange(count)
+    nearest[mesh.coplanar[:, 0]] = mesh.coplanar[:, 2]
+    return np.where(kept > 0, kept, every) * extent.prod() / (dim + 1), nearest

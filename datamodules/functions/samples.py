@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from datamodules.base import DataError
-from datamodules.functions.quadrature import Domain, grid_weights
+from datamodules.functions.quadrature import Domain, coordinate_dtype, grid_weights
 
 Points = tuple[Tensor, ...] | Tensor
 Batch = tuple[dict[str, Any], Tensor, Tensor]
@@ -49,11 +49,14 @@ class Sampling:
     """[samples or 1, 1, *shape], 0 at the points to leave out."""
     plain: bool = False
     """A whole grid with its own cells for weights, which a model works out for itself."""
+    dimension: int | None = None
+    """1 or 2 if the weights were estimated for a curve or a surface in more dimensions."""
 
     @classmethod
     def grid(cls, axes: tuple[Tensor, ...], domain: Domain) -> Self:
         weights = grid_weights(axes, domain)[None, None]
-        return cls(tuple(axis.float() for axis in axes), domain, weights, plain=True)
+        dtype = coordinate_dtype(domain)
+        return cls(tuple(axis.to(dtype) for axis in axes), domain, weights, plain=True)
 
     def nodes(self, samples: Tensor) -> Nodes:
         weights = rows(self.weights, samples)
@@ -67,7 +70,7 @@ class Sampling:
         used = int(weights.any(0)[0].nonzero().max()) + 1
         weights = weights[..., :used].expand(len(samples), -1, -1)
         # Padding sits at a corner of the domain, where every basis function is finite.
-        corner = torch.tensor([low for low, _ in self.domain])
+        corner = torch.tensor([low for low, _ in self.domain], dtype=points.dtype)
         return Nodes(points[:, :used].where(weights.mT > 0, corner), weights)
 
 
@@ -124,7 +127,7 @@ class Pairs(Dataset):
         return x
 
     def transformed(self, values: Tensor) -> Tensor:
-        shape = values.shape[1:]
+        shape, dtype = values.shape[1:], values.dtype
         for transform in self.transforms:
             values = transform(values)
         if values.shape[1:] != shape:
@@ -132,7 +135,7 @@ class Pairs(Dataset):
                 f"A transform turned values on {tuple(shape)} points into {tuple(values.shape)}. "
                 "It must return [channels, *points] on the same points; use stride to coarsen."
             )
-        return values.float()
+        return values.to(dtype)
 
 
 def rows(field: Field, samples: Tensor) -> Tensor:

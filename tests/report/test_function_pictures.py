@@ -89,7 +89,8 @@ def test_each_frame_has_its_own_error(tmp_path, space, stepped):
         keys = {"trajectories": f"u:nt{space}", "frame_interval": 0.5}
     data = from_file(tmp_path, {"a": u[:, 0], "u": u}, **keys)
     gains = torch.tensor([1.1, 1.2, 1.4]).view(3, *[1] * (len(space) + stepped))
-    outcomes = [outcome(data, spoil=lambda y: y * gains)]
+    mean = torch.tensor(data.description.task_arguments["target_mean"]).view(-1, *[1] * len(space))
+    outcomes = [outcome(data, spoil=lambda y: mean + (y - mean) * gains)]
     ((_, figure),) = function_errors.against_time(outcomes)
     times, errors = figure.axes[0].lines[0].get_data()
     np.testing.assert_allclose(times, [0.5, 1, 1.5] if stepped else [1, 2, 3])
@@ -135,6 +136,7 @@ def test_the_report_names_every_test_set_and_counts_the_zero_targets(tmp_path):
     files = [str(tmp_path / f"{name}.pt") for name in ("train", "fine")]
     data = {"path": files[0], "test_path": files, "inputs": "x:nxy", "targets": "y:nxy"}
     settings = {f"data.{key}": value for key, value in data.items()}
+    settings |= {"data.spacing": "open", "task.error": "relative"}
     settings |= {"predictors": ["network"], "trainer.max_epochs": 1, "model.depth": 1}
     zoo.compare("pairs/operator", out=tmp_path / "out", **settings)
     (row,) = json.loads((tmp_path / "out/results.json").read_text())["rows"]

@@ -222,7 +222,11 @@ def test_training_warns_of_output_modes_that_the_grid_cannot_see(basis, modes, w
 
 @pytest.mark.parametrize(
     ("mean", "std", "warns"),
-    [([1e5, 0.0], [1e4, 2.0], True), ([0.0, 0.0], [50.0, 2.0], False), (0.0, [1e-4, 1.0], False)],
+    [
+        ([1e5, 0.0], [1e4, 2.0], True),
+        ([0.0, 0.0], [50.0, 2.0], False),
+        ([0.0, 1e3], [1e-4, 0.0], False),
+    ],
 )
 def test_training_warns_of_a_channel_that_the_norm_drowns(mean, std, warns, recwarn):
     OperatorRegression(Formula(), target_mean=mean, target_std=std).on_train_batch_start(({},), 0)
@@ -239,8 +243,8 @@ def test_mistakes_are_named():
         OperatorRegression(Formula()).predict(({"values": values}, values[..., :1], None))
     with pytest.raises(ValueError, match="complex"):
         OperatorRegression(Formula())(values * 1j)
-    with pytest.raises(ValueError, match="input_std must be above 0"):
-        OperatorRegression(Formula(), input_std=0.0)
+    with pytest.raises(ValueError, match="input_std must not be negative"):
+        OperatorRegression(Formula(), input_std=-1.0)
     with pytest.raises(ValueError, match="needs a task for trajectories"):
         OperatorRegression(Formula()).rollout(values, 2)
     with pytest.raises(ValueError, match="known at the points only"):

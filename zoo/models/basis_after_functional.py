@@ -19,6 +19,7 @@ class BasisAfterFunctional(nn.Module):
         width: Length of the hidden vector.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" (learned).
         modes: Basis functions along each axis of the input.
+            By default 12, and in a recipe no more than the training points hold.
         out_basis: The output's basis, by default the same.
         out_modes: Basis functions along each axis of the output, by default the same.
         degree: A grid without weights is integrated as its interpolant of this degree.
@@ -31,6 +32,7 @@ class BasisAfterFunctional(nn.Module):
     """
 
     view = "grid"
+    default_modes = 12
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class BasisAfterFunctional(nn.Module):
         out_domain: Domain | None = None,
         width: int = 256,
         basis: BasisName = "cosine",
-        modes: Modes = 12,
+        modes: Modes | None = None,
         out_basis: BasisName | None = None,
         out_modes: Modes | None = None,
         degree: int = 1,
@@ -53,6 +55,7 @@ class BasisAfterFunctional(nn.Module):
     ) -> None:
         super().__init__()
         require_positive(width=width)
+        modes = self.default_modes if modes is None else modes
         prior = Prior(parameterization, w_std, b_std)
         out_domain = domain if out_domain is None else out_domain
         self.output_points = OutputPoints(domain, out_domain)

@@ -22,6 +22,7 @@ class OperatorAfterOperator(nn.Module):
         width: Channels of the hidden function.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" (learned).
         modes: Basis functions along each axis of the input and of the hidden function.
+            By default 8, and in a recipe no more than the training points hold.
         mixing: T's form: "dense", "diagonal", "axial", "symmetric" or "convolution".
         out_basis: The output's basis, by default the same.
         out_modes: Basis functions along each axis of the output, by default the same.
@@ -36,6 +37,7 @@ class OperatorAfterOperator(nn.Module):
     """
 
     view = "grid"
+    default_modes = 8
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class OperatorAfterOperator(nn.Module):
         out_domain: Domain | None = None,
         width: int = 32,
         basis: BasisName = "cosine",
-        modes: Modes = 8,
+        modes: Modes | None = None,
         mixing: MixingName = "dense",
         out_basis: BasisName | None = None,
         out_modes: Modes | None = None,
@@ -60,6 +62,7 @@ class OperatorAfterOperator(nn.Module):
     ) -> None:
         super().__init__()
         require_positive(width=width)
+        modes = self.default_modes if modes is None else modes
         prior = Prior(parameterization, w_std, b_std)
         out_domain = domain if out_domain is None else out_domain
         shared: dict[str, Any] = {

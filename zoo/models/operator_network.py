@@ -24,6 +24,7 @@ class OperatorNetwork(nn.Module):
         depth: Number of residual blocks. With no blocks and no decoder the network is affine.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" for an MLP of (t, s).
         modes: Basis functions along each axis of the input.
+            By default 12, and in a recipe no more than the training points hold.
         mixing: The blocks' form: "dense", "diagonal", "axial", "symmetric" or "convolution".
         out_basis: The output's basis, by default the same.
         out_modes: Basis functions along each axis of the output, by default the same.
@@ -44,6 +45,7 @@ class OperatorNetwork(nn.Module):
     """
 
     view = "grid"
+    default_modes = 12
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class OperatorNetwork(nn.Module):
         width: int = 32,
         depth: int = 4,
         basis: BasisName = "cosine",
-        modes: Modes = 12,
+        modes: Modes | None = None,
         mixing: MixingName = "axial",
         out_basis: BasisName | None = None,
         out_modes: Modes | None = None,
@@ -70,6 +72,7 @@ class OperatorNetwork(nn.Module):
     ) -> None:
         super().__init__()
         require_positive(width=width)
+        modes = self.default_modes if modes is None else modes
         if not isinstance(depth, int) or depth < 0:
             raise ValueError(f"depth must be an integer, 0 or more, not {depth!r}")
         prior = Prior(parameterization, w_std, b_std)

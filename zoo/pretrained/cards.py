@@ -12,6 +12,7 @@ _METRICS = {
     "miou": "mIoU",
     "rmse": "RMSE",
     "relative_l2": "relative L2",
+    "standardised_l2": "standardised L2",
     "epe": "end-point error",
 }
 _WIDTH = 100

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from zoo.report.results import Results, Section
 from zoo.tasks.flow import OUTLIER_METRES
+from zoo.tasks.relative_l2 import LEAST_NORM
 
 
 class _Names(dict[str, str]):
@@ -141,8 +142,13 @@ def definitions(section: Section) -> str:
 def caption(section: Section) -> str:
     first = section.rows[0]
     errors = f", with its standard error over {error_sources(first)}" * ("test_stderr" in first)
+    too_small = "zero everywhere, and are measured against a typical one"
+    if first["metric"] == "standardised_l2":
+        too_small = (
+            f"almost the training mean, and count as {LEAST_NORM} standard deviations off it"
+        )
     zeros = "".join(
-        f"; {count} targets in {name} are zero everywhere, and are measured against a typical one"
+        f"; {count} targets in {name} are {too_small}"
         for name, count in _zero_targets(section).items()
         if count
     )
@@ -214,7 +220,7 @@ def _seeds(row: dict[str, Any]) -> str:
 
 
 def _zero_targets(section: Section) -> dict[str, int]:
-    """Each test set of functions, with its number of targets that are zero everywhere."""
+    """Each test set of functions, with its number of targets that are too small to divide by."""
     suffix, first = "_zero_targets", section.rows[0]
     return {key.removesuffix(suffix): int(first[key]) for key in first if key.endswith(suffix)}
 

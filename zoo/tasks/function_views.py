@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from datamodules.functions.quadrature import coordinate_dtype
 from zoo.layers.functions.sampling import Box, Domain, Points
 from zoo.layers.points.pyramid import Builder
 
@@ -91,7 +92,10 @@ class AsClouds(AsFunctions):
         used = torch.ones_like(values[:, 0], dtype=torch.bool)
         if isinstance(weights, Tensor):
             used = used & (weights != 0)
-        low, high = places.new_tensor(box.bounds).T
+        low, high = torch.tensor(box.bounds, dtype=torch.float64).T
+        if coordinate_dtype(box.bounds) == torch.float64:  # float32 would merge such points
+            low, high = torch.zeros_like(low), high - low
+        low, high = low.to(places), high.to(places)
         pos = (low + (places + 1) / 2 * (high - low)).expand(len(values), -1, -1)
         features = torch.cat([values.flatten(2).mT, places.expand_as(pos)], 2)
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,40 +14,51 @@ from torchmetrics import Metric
 
 from datamodules.base import Splits
 from datamodules.functions.trajectories import Trajectories
+from datamodules.statistics import has_offset, standardise
 from zoo import batches
 from zoo.errors import require_positive
 from zoo.layers.functions.bases import Expansion
 from zoo.layers.functions.sampling import Points, Weights, as_real, require_channels
+from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
-from zoo.tasks.relative_l2 import MeanRelativeL2, relative_l2
+from zoo.tasks.relative_l2 import MeanRelativeL2, MeanStandardisedL2, relative_l2, standardised_l2
 from zoo.tasks.task import Task
 
 Model = Callable[[Any], Tensor]
 ByChannel = float | Sequence[float]
+Error = Literal["standardised", "relative"]
+
+_FAR_OFFSET = 1024
+"""In standard deviations. A mean that is farther from zero is kept, and subtracted, in float64."""
 
 
 class OperatorRegression(Task):
     """The model works in standard units. The task takes and gives the data's own, at any points.
 
     Loss and metric are the mean over samples of |prediction - target| / |target|, in the
-    quadrature's L2 norm over all channels and steps. A target that is zero everywhere has no
-    relative error: it is measured against the training targets' root mean square instead, and
-    counted as `<split>_zero_targets`.
+    quadrature's L2 norm over all channels and steps. For `standardised_l2` both are first put in
+    standard units, channel by channel. The papers' `relative_l2` is in the data's own. Targets that
+    are too small to divide by are counted as `<split>_zero_targets`.
 
     Another `loss` is given the prediction and the target in the data's units, both 0 at padding,
     and the quadrature weights too if it has a parameter `weights`.
 
     Args:
         input_mean: The training inputs' mean, for each channel. Checkpoints hold all four.
-        input_std: Their deviation.
+        input_std: Their standard deviation. A channel with 0 was constant, and is ignored.
         target_mean: The training targets' mean, for each channel.
-        target_std: Their deviation.
+        target_std: Their standard deviation. A channel with 0 is predicted to be its mean.
         history: For trajectories, the frames that the first input channels hold.
         increments: For trajectories, the model gives a step's change, and not the next frame.
-        view: For a model of vectors or of clouds, how a function becomes one. The data gives it.
+        view: For a model of vectors or of clouds, how a function becomes one.
+        error: "standardised", the default for a user's files, or "relative", for all other data.
+        forcing_channels: For trajectories, how many of the last input channels hold a forcing.
+        weight_scale: The factor that turns the quadrature weights into the model's.
+
+    The data gives each of these that is None.
     """
 
-    saved_as, metric = "operator", "relative_l2"
+    saved_as = "operator"
     input_mean: Tensor
     input_std: Tensor
     target_mean: Tensor
@@ -56,33 +67,67 @@ class OperatorRegression(Task):
     def __init__(
         self,
         model: nn.Module,
+        input_mean: ByChannel | None = None,
+        input_std: ByChannel | None = None,
+        target_mean: ByChannel | None = None,
+        target_std: ByChannel | None = None,
+        history: int | None = None,
+        increments: bool = True,
+        view: dict[str, Any] | None = None,
+        error: Error | None = None,
+        forcing_channels: int | None = None,
+        weight_scale: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, **kwargs)
+        self._wants_increments, self._loss_takes_weights = increments, _takes_weights(self.loss)
+        self.take(
+            input_mean=input_mean,
+            input_std=input_std,
+            target_mean=target_mean,
+            target_std=target_std,
+            history=history,
+            view=view,
+            error=error,
+            forcing_channels=forcing_channels,
+            weight_scale=weight_scale,
+        )
+
+    def configure_data(
+        self,
         input_mean: ByChannel = 0.0,
         input_std: ByChannel = 1.0,
         target_mean: ByChannel = 0.0,
         target_std: ByChannel = 1.0,
         history: int | None = None,
-        increments: bool = True,
         view: dict[str, Any] | None = None,
-        **kwargs: Any,
+        error: Error = "relative",
+        forcing_channels: int = 0,
+        weight_scale: float = 1.0,
     ) -> None:
-        super().__init__(model, **kwargs)
         if history is not None:
             require_positive(history=history)
-        self.history, self.increments = history, increments and history is not None
+        if error not in ("standardised", "relative"):
+            raise ValueError(f"error must be 'standardised' or 'relative', not {error!r}")
+        self.history, self.increments = history, self._wants_increments and history is not None
+        self.error, self.metric = error, f"{error}_l2"
+        self.forcing_channels, self.weight_scale = forcing_channels, weight_scale
+        usual = torch.promote_types(torch.get_default_dtype(), cast(torch.dtype, self.dtype))
         for side, mean, std in (
             ("input", input_mean, input_std),
             ("target", target_mean, target_std),
         ):
-            mean_, std_ = (torch.tensor(v, dtype=torch.get_default_dtype()) for v in (mean, std))
-            if not (std_ > 0).all():
-                raise ValueError(f"{side}_std must be above 0, not {std}")
-            self.register_buffer(f"{side}_mean", mean_)
-            self.register_buffer(f"{side}_std", std_)
-        self._view, self._layout = view_for(model, view), view
-        self._loss_takes_weights = _takes_weights(self.loss)
+            mean_, std_ = (torch.tensor(v, dtype=torch.float64) for v in (mean, std))
+            if not (std_ >= 0).all():
+                raise ValueError(f"{side}_std must not be negative, but is {std}")
+            dtype = torch.float64 if has_offset(mean_, std_, _FAR_OFFSET).any() else usual
+            self.register_buffer(f"{side}_mean", mean_.to(self.device, dtype))
+            self.register_buffer(f"{side}_std", std_.to(self.device, usual))
+        self._view, self._layout = view_for(self.model, view), view
 
     def arguments(self) -> dict[str, Any]:
-        own = {"history": self.history, "increments": self.increments, "view": self._layout}
+        names = "history", "increments", "error", "forcing_channels", "weight_scale"
+        own = {name: getattr(self, name) for name in names} | {"view": self._layout}
         return own | super().arguments()
 
     def forward(
@@ -92,13 +137,21 @@ class OperatorRegression(Task):
         queries: Points | None = None,
         weights: Weights | None = None,
     ) -> Tensor:
-        """Raw [batch, in_channels, *points] to [batch, out_channels, *queries]: one step."""
-        if self.increments and queries is not None and not _same(points, queries):
+        """Raw [batch, in_channels, *points] to [batch, out_channels, *queries]: one step.
+
+        Without `points`, the values lie on a grid that is spaced as training's was.
+        """
+        x = self._arguments(self._raw(values), points, queries, weights)
+        if self.increments and queries is not None and not _same(x.get("points"), queries):
             raise ValueError(
                 "A step's change is added to the last frame, which is known at the points only. "
                 "Leave out queries, or train with increments=False."
             )
-        return self._step(_inputs(values, points, queries, weights), self.network)
+        if (detour := self._detour(x)) is None:
+            return self._step(x, self.network)
+        if self.increments or queries is None:
+            return detour.back(self._step(detour.there(x), self.network))
+        return self._step(detour.there(x) | {"queries": queries}, self.network)
 
     def rollout(
         self,
@@ -106,12 +159,17 @@ class OperatorRegression(Task):
         steps: int,
         points: Points | None = None,
         weights: Weights | None = None,
+        forcing: Tensor | None = None,
     ) -> Tensor:
-        """The next frames, [batch, steps, channels, *points], each from the ones before it."""
+        """The next frames, [batch, steps, channels, *points], each from the ones before it.
+
+        `forcing` is [batch, steps, forcing_channels, *points], as in a batch of the datamodule.
+        """
         if self.history is None:
             raise ValueError("A rollout needs a task for trajectories, which has a history")
         require_positive(steps=steps)
-        return self._roll(_inputs(values, points, points, weights), steps, self.network)
+        x = self._arguments(values, points, points, weights)
+        return self._roll(x if forcing is None else x | {"forcing": forcing}, steps, self.network)
 
     def predict(self, batch: Any, model: Model | None = None) -> Tensor:
         x, y, _ = batch
@@ -126,7 +184,8 @@ class OperatorRegression(Task):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self.global_step == batch_idx == 0:
             _warn_of_unseen_modes(self.model, batch[0].get("queries"))
-            _warn_of_drowned_channels(self.target_mean, self.target_std)
+            if self.error == "relative" and not self._has_own_loss:
+                _warn_of_drowned_channels(self.target_mean, self.target_std)
 
     def default_loss(self) -> Callable[..., Tensor]:
         return self._mean_error
@@ -135,32 +194,51 @@ class OperatorRegression(Task):
         _, y, weights = batch
         weights = weights.unsqueeze(1) if self.history else weights
         extra = {"weights": weights} if self._loss_takes_weights else {}
-        return self.loss(prediction.where(weights > 0, 0), y, **extra)
+        return self.loss(prediction.where(weights > 0, 0), y.to(prediction.dtype), **extra)
 
     def errors(self, prediction: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
-        """Each sample's relative L2 error, and whether its target is zero everywhere."""
+        """Each sample's error, and whether its target is too small to divide by."""
         _, y, weights = batch
-        weights = weights.unsqueeze(1) if self.history else weights
-        return relative_l2(prediction, y, weights, self.target_size)
+        return self.errors_of(prediction, y, weights.unsqueeze(1) if self.history else weights)
+
+    def errors_of(
+        self, prediction: Tensor, target: Tensor, weights: Tensor, channels: slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
+        """As `errors`, for some of the `channels`, with weights that broadcast against them."""
+        if self.error == "relative":
+            return relative_l2(prediction, target, weights, self.target_size)
+        frame = target[:, 0] if self.history else target
+        mean, std = (
+            _by_channel(statistic[channels] if statistic.ndim else statistic, frame)
+            for statistic in (self.target_mean, self.target_std)
+        )
+        return standardised_l2(prediction, target, weights, mean, std)
 
     def new_metric(self) -> Metric:
-        return MeanRelativeL2(self.metric)
+        return (MeanRelativeL2 if self.error == "relative" else MeanStandardisedL2)(self.metric)
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
-        metric.update(*self.errors(prediction, batch))
+        scores: tuple[Tensor, ...] = self.errors(prediction, batch)
+        if isinstance(metric, MeanStandardisedL2):
+            weights = batch[2].unsqueeze(1) if self.history else batch[2]
+            scores += relative_l2(prediction, batch[1], weights, self.target_size)[:1]
+        metric.update(*scores)
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         x, y, weights = batch
         y = y[:, 0] if self.history else y
-        target = (y - self._origin(x["values"], y)) / _by_channel(self.target_std, y)
-        return self._view.example(self._standardised(x), target.where(weights > 0, torch.nan))
+        target = standardise(y, self._origin(x["values"], y), _by_channel(self.target_std, y))
+        target = target.to(self._precision).where(weights > 0, torch.nan)
+        return self._view.example(self._standardised(x), target)
 
     def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
         """In a rollout it is each step's own, which takes the frames before it as true."""
-        x, answers = self._standardised(batch[0]), iter(stds)
+        detour, answers = self._detour(batch[0]), iter(stds)
+        x = self._standardised(detour.there(batch[0]) if detour else batch[0])
         shaped = [self._view.call(lambda _: next(answers), x) for _ in stds]
         steps = [std * _by_channel(self.target_std, std) for std in shaped]
-        return torch.stack(steps, 1) if self.history else steps[0]
+        std = torch.stack(steps, 1) if self.history else steps[0]
+        return detour.back(std).clamp(min=0) if detour else std
 
     def twin_samples(self, splits: Splits) -> Dataset:
         """For trajectories, one step from the start of each training window."""
@@ -171,12 +249,48 @@ class OperatorRegression(Task):
 
     @property
     def target_size(self) -> Tensor:
-        """The training targets' root mean square."""
-        sizes = torch.hypot(self.target_mean, self.target_std).double()
-        return sizes.square().mean().sqrt().to(self.target_std.dtype)
+        """The training targets' root mean square, or 1 if they are all zero."""
+        size = torch.hypot(self.target_mean, self.target_std).double().square().mean().sqrt()
+        return size.where(size > 0, 1).to(self.target_std.dtype)
+
+    @property
+    def _precision(self) -> torch.dtype:
+        """The type of values in standard units."""
+        weight = next(self.model.parameters(), self.input_std)
+        return torch.promote_types(weight.dtype, self.input_std.dtype)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if "blueprint" in checkpoint:  # its weights were trained with these, whatever the data says
+            saved = checkpoint["blueprint"]["task"]["arguments"]
+            for name, default in ("error", "relative"), ("weight_scale", 1.0):
+                if name not in self._given:
+                    self._adopted[name] = saved.get(name, default)
+            self.configure_data(**self._adopted, **self._given)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix = args[:2]
+        for side in "input", "target":
+            mean, std = (state.get(f"{prefix}{side}_{name}") for name in ("mean", "std"))
+            if mean is not None and std is not None:
+                own = self.get_buffer(f"{side}_std")
+                dtype = own.dtype if mean.dtype == std.dtype else mean.dtype
+                setattr(self, f"{side}_mean", own.new_empty(mean.shape, dtype=dtype))
+        super()._load_from_state_dict(*args, **kwargs)
 
     def _mean_error(self, prediction: Tensor, target: Tensor, weights: Tensor) -> Tensor:
-        return relative_l2(prediction, target, weights, self.target_size)[0].mean()
+        return self.errors_of(prediction, target, weights)[0].mean().to(self._precision)
+
+    def _arguments(
+        self, values: Tensor, points: Points | None, queries: Points | None, weights: Weights | None
+    ) -> Inputs:
+        if points is None:
+            points = usual_points(preparation_in(self.trained_on), values)
+        given = {"values": values, "points": points, "queries": queries, "weights": weights}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _detour(self, x: Inputs) -> Detour | None:
+        return Detour.of(preparation_in(self.trained_on), x, self.model) if self.history else None
 
     def _raw(self, values: Tensor) -> Tensor:
         """Real values, with their axis of channels."""
@@ -189,14 +303,19 @@ class OperatorRegression(Task):
 
     def _standardised(self, x: Inputs) -> Inputs:
         values = self._raw(x["values"])
-        values = values - _by_channel(self.input_mean, values)
-        values = values / _by_channel(self.input_std, values)
+        mean, std = (_by_channel(part, values) for part in (self.input_mean, self.input_std))
+        values = standardise(values, mean, std).to(self._precision)
         weights, shape = x.get("weights"), values.shape[2:]
         if isinstance(weights, Tensor) and weights.shape == (
             shape if weights.ndim == len(shape) else (values.shape[0], *shape)
         ):
             values = values.where(weights.unsqueeze(-1 - len(shape)) != 0, 0)
-        return {**x, "values": values}
+        x = {name: x[name] for name in x if name != "forcing"} | {"values": values}
+        if weights is None or self.weight_scale == 1:
+            return x
+        if isinstance(weights, Tensor):
+            return x | {"weights": weights * self.weight_scale}
+        return x | {"weights": (weights[0] * self.weight_scale, *weights[1:])}
 
     def _origin(self, values: Tensor, frame: Tensor) -> Tensor:
         """What an output of zero stands for: the last frame, or the mean."""
@@ -205,6 +324,8 @@ class OperatorRegression(Task):
         return self._raw(values).narrow(1, (self.history - 1) * frame.shape[1], frame.shape[1])
 
     def _step(self, x: Inputs, model: Model) -> Tensor:
+        if self.raw_units and model == self.network:
+            return self._view.call(model, {name: x[name] for name in x if name != "forcing"})
         output = self._view.call(model, self._standardised(x))
         if self.target_std.ndim and output.shape[1] != len(self.target_std):
             raise ValueError(
@@ -214,19 +335,25 @@ class OperatorRegression(Task):
 
     def _roll(self, x: Inputs, steps: int, model: Model) -> Tensor:
         assert self.history is not None
-        values, frames = self._raw(x["values"]), []
-        for _ in range(steps):
+        forcing = x.get("forcing")
+        given = (steps, 0) if forcing is None else forcing.shape[1:3]
+        if given[0] < steps or given[1] != self.forcing_channels:
+            raise ValueError(
+                f"A rollout of {steps} steps needs a forcing of {self.forcing_channels} channels "
+                "for each: forcing=[batch, steps, channels, *points]"
+            )
+        x = x | {"values": self._raw(x["values"])}
+        detour = self._detour(x)
+        x = detour.there(x) if detour else x
+        values, frames = x["values"], []
+        for step in range(steps):
+            if forcing is not None:
+                values = torch.cat([values[:, : -self.forcing_channels], x["forcing"][:, step]], 1)
             frames.append(frame := self._step({**x, "values": values}, model))
             moving = self.history * frame.shape[1]
             values = torch.cat([values[:, frame.shape[1] : moving], frame, values[:, moving:]], 1)
-        return torch.stack(frames, 1)
-
-
-def _inputs(
-    values: Tensor, points: Points | None, queries: Points | None, weights: Weights | None
-) -> Inputs:
-    given = {"values": values, "points": points, "queries": queries, "weights": weights}
-    return {name: value for name, value in given.items() if value is not None}
+        rollout = torch.stack(frames, 1)
+        return detour.back(rollout) if detour else rollout
 
 
 def _warn_of_unseen_modes(model: nn.Module, queries: Points | None) -> None:
@@ -247,12 +374,12 @@ def _warn_of_unseen_modes(model: nn.Module, queries: Points | None) -> None:
 def _warn_of_drowned_channels(mean: Tensor, std: Tensor) -> None:
     """One norm over all channels is blind to a channel in much smaller units."""
     sizes = torch.hypot(mean, std)
-    varying = sizes[(std != 1).expand_as(sizes)]  # a deviation of 1 stands in for a constant's
+    varying = sizes[(std > 0).expand_as(sizes)]
     if len(varying) and varying.max() > 100 * varying.min():
         warnings.warn(
             f"The target's channels range in size from {varying.min():.3g} to {varying.max():.3g}, "
             "so the relative L2 error, as loss and as score, all but ignores the small ones. "
-            "If they matter, save the channels in units that make them alike.",
+            "If they matter, set task.error to standardised.",
             stacklevel=1,
         )
 

@@ -1,18 +1,21 @@
-"""The relative L2 error of sampled functions."""
+"""The relative L2 errors of sampled functions."""
 
 import torch
 from torch import Tensor
 
 from zoo.tasks.metrics import SampleMean
 
+LEAST_NORM = 0.1
+"""In standard deviations. A target that is nearer to the mean would have a boundless error."""
+
 
 def relative_l2(
-    prediction: Tensor, target: Tensor, weights: Tensor, size: Tensor
+    prediction: Tensor, target: Tensor, weights: Tensor, size: Tensor, least: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """sqrt(sum w (prediction - target)^2 / sum w target^2) for each sample, and where that is 0/0.
 
     `weights` broadcast against the target. `size` is a typical target value, and stands in for a
-    target that is zero everywhere.
+    target that is zero everywhere. No target counts as smaller than `least` times `size`.
     """
     weights = weights.expand(len(weights), *target.shape[1:]).flatten(1)
     # In these units no square leaves float32's range, and a typical target's norm is 1.
@@ -21,13 +24,29 @@ def relative_l2(
         torch.linalg.vector_norm(values.flatten(1).where(weights > 0, 0) * factors, dim=1)
         for values in (prediction - target, target)
     )
+    if least:
+        return error / norm.clamp(min=least), norm < least
     is_zero = norm == 0
     return error / norm.masked_fill(is_zero, 1), is_zero
 
 
-class MeanRelativeL2(SampleMean):
-    """It also counts the targets that are zero everywhere."""
+def standardised_l2(
+    prediction: Tensor, target: Tensor, weights: Tensor, mean: Tensor, std: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`relative_l2` of (values - mean) / std, which no channel's unit or offset changes.
 
+    Predicting the mean scores 1. `mean` and `std` broadcast against the target. A channel that was
+    constant in training is measured against its value.
+    """
+    scale = std.where(std > 0, mean.abs().where(mean != 0, 1))
+    prediction, target = ((values - mean) / scale for values in (prediction, target))
+    return relative_l2(prediction, target, weights, weights.new_ones(()), LEAST_NORM)
+
+
+class MeanRelativeL2(SampleMean):
+    """It also counts the targets that are too small to measure an error against."""
+
+    higher_is_better = False
     zero_targets: Tensor
 
     def __init__(self, name: str) -> None:
@@ -40,3 +59,20 @@ class MeanRelativeL2(SampleMean):
 
     def compute(self) -> dict[str, Tensor]:
         return super().compute() | {"zero_targets": self.zero_targets}
+
+
+class MeanStandardisedL2(MeanRelativeL2):
+    """It also gives the plain `relative_l2`, to be compared with papers."""
+
+    plain: Tensor
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.add_state("plain", torch.tensor(0, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, scores: Tensor, is_zero: Tensor, plain: Tensor) -> None:  # type: ignore[override]
+        super().update(scores, is_zero)
+        self.plain = self.plain + plain.detach().double().sum()
+
+    def compute(self) -> dict[str, Tensor]:
+        return super().compute() | {"relative_l2": self.plain / self.moments[0]}

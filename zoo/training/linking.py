@@ -9,6 +9,7 @@ from datamodules import DataModule
 from datamodules.base import View
 from zoo import tasks
 from zoo.tasks.task import Task
+from zoo.training.modes import with_fitting_modes
 
 TASKS: dict[str, type[Task]] = {
     "classification": tasks.Classification,
@@ -63,4 +64,4 @@ def sized(model: type[nn.Module], arguments: dict[str, Any], data: DataModule) -
                 f"{model.__name__} needs {name}, which {type(data).__name__} does not give in "
                 f"its {data.view!r} view. Choose another model, or set model.{name}."
             )
-    return arguments
+    return with_fitting_modes(model, arguments, data)

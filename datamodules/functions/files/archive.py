@@ -37,6 +37,8 @@ class Entry:
             values = self.array.read(index)
         except MemoryError:
             raise self.error("does not fit in memory. Save it as .h5.") from None
+        except DataError:
+            raise
         except Exception as error:  # Damage past the header shows only now.
             raise unreadable(self.path, error) from error
         if values.dtype.kind not in "biuf":
@@ -69,10 +71,10 @@ def split_spec(spec: str) -> tuple[str, str]:
     return PART.sub("", key.strip().lstrip("/")), axes.strip()
 
 
-def open_parts(path: Path) -> dict[str, Archive]:
+def open_parts(path: Path, decoded: bool = True) -> dict[str, Archive]:
     """The file as "train", or as "train" and "test" if it has keys like x_train and x_test."""
     parts: dict[str, dict[str, Array]] = defaultdict(dict)
-    for key, array in read_arrays(path).items():
+    for key, array in read_arrays(path, decoded).items():
         tag = PART.search(key)
         parts[(tag[1] or tag[2]).lower() if tag else ""][PART.sub("", key)] = array
     shared = parts.pop("", {})

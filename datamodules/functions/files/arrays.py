@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class Array:
     """Takes a slice for each axis, or () for the whole."""
     members: Sequence["Array"] = ()
     """If each sample is an array of its own, these. Smaller ones are read padded with zeros."""
+    files: Sequence[Path] = ()
+    """The other files that hold its data, such as a virtual array's sources."""
 
     @property
     def is_vector(self) -> bool:
@@ -46,7 +49,7 @@ class Deferred:
         return dict(leaves(self.load()))
 
     def read(self, key: str, index: Index) -> np.ndarray:
-        return self.leaves[key][index]
+        return native(self.leaves[key][index])
 
     def array(self, key: str, shape: tuple[int, ...]) -> Array:
         return Array(shape, partial(self.read, key))
@@ -55,12 +58,20 @@ class Deferred:
         return {key: self.array(key, leaf.shape) for key, leaf in self.leaves.items()}
 
 
+def native(values: Any) -> np.ndarray:
+    """The values in this machine's byte order, which is the only one that torch takes."""
+    values = np.asarray(values)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
 def leaves(tree: Any, *path: str) -> Iterator[tuple[str, np.ndarray]]:
     """The numeric arrays in nested containers, under keys such as "meshes/3/nodes"."""
     if isinstance(tree, Record):
         tree = tree.rebuilt()
     if isinstance(tree, torch.Tensor):
         tree = (tree.float() if tree.dtype == torch.bfloat16 else tree).numpy(force=True)
+    if np.ma.is_masked(tree) and tree.dtype.kind in "biuf":
+        tree = tree.astype(float).filled(np.nan)
     if isinstance(tree, np.ndarray) and tree.dtype.names and tree.size == 1:  # A MATLAB struct.
         tree = dict(zip(tree.dtype.names, tree.item(), strict=True))
     if isinstance(tree, np.ndarray) and tree.dtype.hasobject:  # MATLAB cells.
@@ -77,7 +88,8 @@ def leaves(tree: Any, *path: str) -> Iterator[tuple[str, np.ndarray]]:
 
 def stack(members: Sequence[Array]) -> Array:
     largest = tuple(map(max, zip(*(member.shape for member in members), strict=True)))
-    return Array((len(members), *largest), partial(read_stack, members, largest), members)
+    files = [file for member in members for file in member.files]
+    return Array((len(members), *largest), partial(read_stack, members, largest), members, files)
 
 
 def read_stack(members: Sequence[Array], largest: tuple[int, ...], index: Index) -> np.ndarray:

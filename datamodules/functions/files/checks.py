@@ -4,13 +4,16 @@ import math
 import warnings
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from datamodules.base import DataError
 from datamodules.functions.files.archive import Entry
 from datamodules.functions.files.coordinates import Side
 from datamodules.functions.files.reading import PairFile
+from datamodules.functions.preparation import unplaced_grid
 from datamodules.functions.samples import Pairs, Sampling, batches, rows
+from datamodules.functions.trajectories import Forcing, Trajectories
 
 
 def require_finite(file: PairFile, pairs: Pairs, samples: Tensor) -> None:
@@ -24,6 +27,15 @@ def require_finite(file: PairFile, pairs: Pairs, samples: Tensor) -> None:
             require_values(nodes.restrict(rows(field, batch)), batch, [entry])
         targets = pairs.targets[batch].flatten(1, 2 if file.timed else 1)
         require_values(queries.restrict(targets), batch, file.targets)
+        if isinstance(pairs, Trajectories) and pairs.forcing:
+            require_forcing(pairs.forcing, pairs.steps, pairs.points, batch, file.forcings)
+
+
+def require_forcing(
+    forcing: Forcing, steps: int, points: Sampling, samples: Tensor, entries: Sequence[Entry]
+) -> None:
+    values = forcing.at(samples, torch.zeros_like(samples), steps, points.nodes(samples))
+    require_values(values, samples, entries)
 
 
 def require_weights(
@@ -40,9 +52,9 @@ def require_weights(
 
 
 def require_values(values: Tensor, samples: Tensor, entries: Sequence[Entry]) -> None:
-    fault = "has NaN, or a value too large for float32,"
+    fault = "has NaN, a missing value, or one too large for float32,"
     mend = " Fill it in, or leave the point out with mask."
-    require(values.isfinite(), samples, entries, fault, mend)
+    require(values.float().isfinite(), samples, entries, fault, mend)
 
 
 def require(
@@ -64,24 +76,22 @@ def require_same_placing(train: PairFile, test: PairFile) -> None:
                 f"it has no {role}, but {other.archive.path} has them as {', '.join(keys)}. "
                 "Save them in both, or pass --data.spacing for an even grid."
             )
+    for role in train.unplaced() | test.unplaced():
+        ours, theirs = (getattr(file, role).shape for file in (train, test))
+        if ours != theirs and len(ours) == len(theirs):
+            mend = "Save the coordinates in both files, or pass --data.spacing"
+            raise DataError(
+                f"{test.archive.path} has a grid of {'x'.join(map(str, theirs))} points, but "
+                + unplaced_grid(ours, mend)
+            )
 
 
-def warn_of_slips(file: PairFile, pairs: Pairs) -> None:
-    """Either would leave a model that trains badly, for no cause that it could show."""
-    path = file.archive.path
+def warn_of_unused_parameters(file: PairFile) -> None:
+    """They may be the samples' numbers, or they may be what the targets depend on."""
     for entry in file.entries(() if file.keys.parameters else (*file.keys.unused(file.archive),)):
         if entry.array.is_vector and math.prod(entry.array.shape) == file.count:
             warnings.warn(
-                f"{path}: {entry} has a number for each sample, and is not used. "
+                f"{file.archive.path}: {entry} has a number for each sample, and is not used. "
                 "If the targets depend on it, name it in parameters.",
-                stacklevel=1,
-            )
-    if file.points.weights:
-        total = float(pairs.points.nodes(pairs.samples[:1]).weights.sum())
-        volume = math.prod(high - low for low, high in pairs.points.domain)
-        if not 0.01 < total / volume < 10:
-            warnings.warn(
-                f"{path}: {file.points.weights} sums to {total:.3g} on a domain of size "
-                f"{volume:.3g}. A model integrates with them: scale them to about that size.",
                 stacklevel=1,
             )

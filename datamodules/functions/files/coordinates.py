@@ -12,9 +12,12 @@ from datamodules.base import DataError
 from datamodules.functions.files.archive import Entry
 from datamodules.functions.files.axes import STILL, Shape, length, only, readings, space, space_axes
 from datamodules.functions.files.fields import Stored, in_memory
+from datamodules.functions.manifolds import intrinsic_dimension
 from datamodules.functions.quadrature import (
     Domain,
     Spacing,
+    bounding_box,
+    coordinate_dtype,
     even_axis,
     interval_of,
     scattered_weights,
@@ -67,7 +70,10 @@ def grid_axis(entry: Entry) -> Tensor | None:
     for steps, fault in [
         (axis.diff() == 0, "repeats a coordinate"),
         (axis.diff() < 0, "is not in rising order"),
-        (axis.float().diff() == 0, "repeats a coordinate once rounded to float32"),
+        (
+            axis.to(coordinate_dtype(bounding_box(axis[:, None]))).diff() == 0,
+            "repeats a coordinate once rounded to float32",
+        ),
     ]:
         if steps.any():
             at = int(steps.nonzero()[0]) + 1
@@ -106,6 +112,8 @@ class Side:
     mask: Entry | None = None
     weights: Entry | None = None
     counts: Entry | None = None
+    dimension: int | None = None
+    """What scattered points sample: 1 for a curve, 2 for a surface. By default they tell."""
 
     def sampling(
         self, domain: Domain | None, spacing: Spacing | None, stride: int, equal_weights: bool
@@ -159,45 +167,52 @@ class Side:
     def mesh(
         self, domain: Domain | None, mask: Stored | None, given: Stored | None, equal_weights: bool
     ) -> Sampling:
-        points = Stored(self.coordinates.entries, scattered=True)
+        points = Stored(self.coordinates.entries, scattered=True, dtype=torch.float64)
         sizes, positions = self.node_counts(mask, given), torch.arange(points.shape[-1])
         varies = [field.shape[0] > 1 for field in (points, mask, given, sizes) if field is not None]
         weights = torch.zeros(self.count if any(varies) else 1, 1, len(positions))
         corners: list[Tensor] = []
+        dimension = self.dimension
         for samples in batches(torch.arange(len(weights)), points):
             valid = (positions < rows(sizes, samples)[:, None]).expand(len(samples), -1)
             if mask is not None:
                 valid = valid & (rows(mask, samples)[:, 0] != 0)
             nodes = rows(points, samples).mT.expand(len(samples), -1, -1)
-            if not nodes[valid].isfinite().all():
+            if not nodes[valid].float().isfinite().all():
                 raise self.coordinates.entries[0].error("has NaN or infinite coordinates.")
             if valid.any():
-                corners += nodes[valid].aminmax(dim=0)
+                nodes = nodes.to(coordinate_dtype(bounding_box(nodes[valid])))
+                corners += nodes[valid].double().aminmax(dim=0)
             if given is not None:
                 weights[samples, 0] = rows(given, samples)[:, 0].where(valid, 0.0)
-            else:
-                for sample, own, kept in zip(samples.tolist(), nodes, valid, strict=True):
-                    weights[sample, 0, kept] = (
-                        equal_share(own[kept], domain)
-                        if equal_weights
-                        else self.estimate(own[kept], sample)
-                    )
+                continue
+            if not (dimension or equal_weights):
+                dimension = usual_dimension(nodes, valid)
+            for sample, own, kept in zip(samples.tolist(), nodes, valid, strict=True):
+                weights[sample, 0, kept] = (
+                    equal_share(own[kept], domain)
+                    if equal_weights
+                    else self.estimate(own[kept], dimension, sample)
+                )
         if not corners:
             raise self.coordinates.entries[0].error("has no point that is not masked.")
-        low, high = torch.stack(corners).aminmax(dim=0)
-        box = tuple(zip(low.tolist(), high.tolist(), strict=True))
+        box = bounding_box(torch.stack(corners))
         if domain:
             self.require_within(domain, box)
-        elif (low == high).any():
+        elif any(low == high for low, high in box):
             raise self.coordinates.entries[0].error("has a constant coordinate. Give the domain.")
+        points = replace(points, dtype=coordinate_dtype(domain or box))
         shared = in_memory(points) if points.shape[0] == 1 else points
         if isinstance(shared, Tensor):  # What no sample uses may be NaN.
-            shared = shared.where((weights > 0).any(0), low[:, None])
-        return Sampling(shared, domain or box, weights, mask)
+            shared = shared.where((weights > 0).any(0), shared.new_tensor(box)[:, :1])
+        is_manifold = dimension is not None and dimension < len(box)
+        return Sampling(
+            shared, domain or box, weights, mask, False, dimension if is_manifold else None
+        )
 
-    def estimate(self, nodes: Tensor, sample: int) -> Tensor:
+    def estimate(self, nodes: Tensor, dimension: int | None, sample: int) -> Tensor:
         try:
-            return scattered_weights(nodes)
+            return scattered_weights(nodes, dimension)
         except DataError as error:
             raise self.coordinates.entries[0].error(
                 f"has no quadrature in sample {sample}: {error}. Give weights or equal_weights."
@@ -232,11 +247,18 @@ class Side:
             )
 
 
+def usual_dimension(nodes: Tensor, valid: Tensor) -> int:
+    """The median over the first meshes: one that is coarse or odd must not decide for all."""
+    meshes = [own[kept] for own, kept in zip(nodes[:5], valid, strict=False) if kept.any()]
+    found = sorted(intrinsic_dimension(mesh.double().numpy()) for mesh in meshes)
+    return found[len(found) // 2] if found else nodes.shape[-1]
+
+
 def equal_share(nodes: Tensor, domain: Domain | None) -> float:
     """Of the domain's volume, or else of the nodes' own box, which no other sample changes."""
     if not len(nodes):
         return 0.0
-    box = domain or torch.stack(nodes.aminmax(dim=0), 1).tolist()
+    box = domain or bounding_box(nodes)
     return math.prod(high - low or 1.0 for low, high in box) / len(nodes)
 
 

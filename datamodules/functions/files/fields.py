@@ -1,4 +1,4 @@
-"""A file's arrays, indexed by sample like float32 tensors [samples, channels, *points]."""
+"""A file's arrays, indexed by sample like tensors [samples, channels, *points]."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from datamodules.functions.files.archive import Entry
 from datamodules.functions.files.axes import space_axes
-from datamodules.functions.samples import Field, Pairs, batches
+from datamodules.functions.samples import Pairs, batches
+from datamodules.functions.trajectories import Trajectories
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Stored:
     timed: bool = False
     """Whether time is an axis before the channels. Otherwise frames are channels too."""
     gain: float = 1.0
+    dtype: torch.dtype = torch.float32
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -73,14 +75,15 @@ class Stored:
         kept = [r[cuts.get(a, slice(None))] for a, r in zip(axes, self.ranges(entry), strict=True)]
         values = entry.read(tuple(slice(r.start, r.stop, r.step) for r in kept))
         lead = [i for letter in "_ntc" for i, other in enumerate(axes) if other == letter]
+        dtype = np.float64 if self.dtype == torch.float64 else np.float32
         with np.errstate(over="ignore"):  # What overflows is reported as infinite.
-            values = np.array(values.transpose(lead + space_axes(axes)), np.float32, order="C")
+            values = np.array(values.transpose(lead + space_axes(axes)), dtype, order="C")
         count = len(kept[axes.index("n")]) if "n" in axes else 1
         return torch.from_numpy(values).view(count, -1, *self.shape_of(entry)[2:]).mul_(self.gain)
 
 
-def in_memory(field: Field) -> Tensor:
-    whole = torch.empty(field.shape)
+def in_memory(field: Stored) -> Tensor:
+    whole = torch.empty(field.shape, dtype=field.dtype)
     # Large pieces, since a compressed chunk of a MATLAB file may span every sample.
     for samples in batches(torch.arange(field.shape[0]), field, numbers=2**25):
         whole[samples] = field[samples]
@@ -91,8 +94,10 @@ def held(pairs: Pairs, limit: float) -> Pairs:
     """The pairs in memory if they fit within `limit` bytes, and as they are if not."""
     sides = (pairs.points, pairs.queries)
     parts = [part for side in sides for part in (side.points, side.weights, side.mask)]
-    stored = {id(f): f for f in (*pairs.inputs, pairs.targets, *parts) if isinstance(f, Stored)}
-    if sum(4 * math.prod(field.shape) for field in stored.values()) > limit:
+    forcing = pairs.forcing if isinstance(pairs, Trajectories) else None
+    parts += [*pairs.inputs, pairs.targets, *(forcing.fields if forcing else ())]
+    stored = {id(field): field for field in parts if isinstance(field, Stored)}
+    if sum(field.dtype.itemsize * math.prod(field.shape) for field in stored.values()) > limit:
         return pairs
     tensors = {key: in_memory(field) for key, field in stored.items()}
 
@@ -103,6 +108,8 @@ def held(pairs: Pairs, limit: float) -> Pairs:
         replace(side, points=hold(side.points), weights=hold(side.weights), mask=hold(side.mask))
         for side in sides
     )
+    if forcing and isinstance(pairs, Trajectories):
+        pairs = replace(pairs, forcing=replace(forcing, fields=list(map(hold, forcing.fields))))
     return replace(
         pairs,
         inputs=[hold(field) for field in pairs.inputs],

@@ -1,4 +1,4 @@
-"""The numeric arrays of a .pt, .npz, .npy, .mat or .h5 file, left on disk where they can be."""
+"""The numeric arrays of a .pt, .npz, .npy, .mat, .h5 or .nc file, left on disk if possible."""
 
 import pickle
 import struct
@@ -12,17 +12,20 @@ import numpy as np
 import torch
 
 from datamodules.base import DataError
-from datamodules.functions.files.arrays import Array, Deferred, Index
+from datamodules.functions.files.arrays import Array, Deferred
+from datamodules.functions.files.hdf5 import hdf5_arrays
 from datamodules.pickles import unpickle
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
+def read_arrays(path: Path, decoded: bool = True) -> dict[str, Array]:
+    """The arrays by key. Without `decoded`, HDF5's packed and missing values stay as stored."""
     if not path.is_file():
         raise DataError(f"{path} is not a file. Name a {', '.join(READERS)} file.")
     if path.suffix.lower() not in READERS:
         raise DataError(f"{path} has an unknown format. Name a {', '.join(READERS)} file.")
     try:
-        arrays = READERS[path.suffix.lower()](path)
+        reader = READERS[path.suffix.lower()]
+        arrays = hdf5_arrays(path, decoded=decoded) if reader is hdf5_arrays else reader(path)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     except Exception as error:  # Each library has its own errors for a broken file.
@@ -113,35 +116,6 @@ def matlab_arrays(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def hdf5_arrays(path: Path, matlab: bool = False) -> dict[str, Array]:
-    import h5py
-
-    arrays: dict[str, Array] = {}
-
-    def add(key: str, node: Any) -> None:
-        if not isinstance(node, h5py.Dataset) or key.startswith("#") or node.shape is None:
-            return
-        if matlab and h5py.check_ref_dtype(node.dtype):
-            for position, cell in enumerate(node[()].T.ravel()):
-                add(f"{key}/{position}", node.file[cell])
-        elif node.dtype.kind in "biufcV" and node.attrs.get("MATLAB_class") != b"char":
-            shape = node.shape[::-1] if matlab else node.shape
-            arrays[key] = Array(shape, partial(read_hdf5, path, node.name, matlab))
-
-    with h5py.File(path, "r") as file:
-        file.visititems(add)
-    return arrays
-
-
-def read_hdf5(path: Path, name: str, matlab: bool, index: Index) -> np.ndarray:
-    import h5py
-
-    # Opening takes a fraction of a millisecond, and leaves no handle for a fork to share.
-    with h5py.File(path, "r") as file:
-        # MATLAB writes the axes in reverse.
-        return np.asarray(file[name][index[::-1]]).T if matlab else np.asarray(file[name][index])
-
-
 READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
     ".pt": torch_arrays,
     ".pth": torch_arrays,
@@ -149,5 +123,6 @@ READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
     ".mat": matlab_arrays,
     ".h5": hdf5_arrays,
     ".hdf5": hdf5_arrays,
+    ".nc": hdf5_arrays,
     ".npy": npy_arrays,
 }

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.functions.files import axes
-from datamodules.functions.files.archive import Archive, Entry
+from datamodules.base import DataError
+from datamodules.functions.files import axes, forcings
+from datamodules.functions.files.archive import Archive, Entry, split_spec
 from datamodules.functions.files.arrays import Array
-from datamodules.functions.files.checks import require_values, require_weights
+from datamodules.functions.files.checks import require_forcing, require_values, require_weights
 from datamodules.functions.files.coordinates import (
     Coordinates,
     Side,
@@ -21,9 +22,19 @@ from datamodules.functions.files.coordinates import (
 from datamodules.functions.files.fields import Stored, in_memory
 from datamodules.functions.files.matching import frames_for, match_axes, match_keys
 from datamodules.functions.files.reading import may_locate, parameter_rows
-from datamodules.functions.preparation import FunctionPreparation, Place
-from datamodules.functions.quadrature import Domain, Spacing, even_axis, uniform_step
+from datamodules.functions.preparation import (
+    FunctionPreparation,
+    Place,
+    domain_of,
+    grid_on,
+    has_shape,
+    unplaced_grid,
+)
+from datamodules.functions.quadrature import Spacing, uniform_step
 from datamodules.functions.samples import Field, Pairs, Sampling, batches, rows
+from datamodules.functions.trajectories import Forcing
+
+SAY_SPACING = "For other points, say with --spacing how that grid lay:"
 
 
 class InputFile:
@@ -32,6 +43,7 @@ class InputFile:
     Args:
         inputs: The arrays to use, as "key" or "key:axes". By default `match_keys` finds them.
         spacing: Of an even grid without coordinates. By default as in training.
+        dtype: The type of the values that are served.
     """
 
     def __init__(
@@ -40,10 +52,11 @@ class InputFile:
         trained: FunctionPreparation,
         inputs: Sequence[str] = (),
         spacing: Spacing | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.archive, self.trained = archive, trained
+        self.archive, self.trained, self.dtype = archive, trained, dtype
         self.keys, published = match_keys(archive, trained, inputs)
-        self.spacing = spacing or published
+        self.spacing = spacing or (None if trained.unplaced else published)
         self._is_told = {"spacing": bool(spacing), "axes": any(":" in spec for spec in inputs)}
         for role in "mask", "weights":
             if role in trained.keys and not getattr(self.keys, role):
@@ -64,8 +77,12 @@ class InputFile:
         self.functions = [*self.moving, *self.still]
         parameters = [archive[spec] for spec in self.keys.parameters]
         sizes = trained.channels.get("parameters", [])
+        self.forcings = self._forcings()
+        counted = [entry for entry in self.forcings if "n" in entry.axes]
         self.is_single = not any("n" in entry.axes for entry in self.functions)
         self.count = 1 if self.is_single else axes.sample_count(self.functions)
+        if self.is_single and counted:  # one start under many forcings
+            self.is_single, self.count = False, axes.length(counted[0], "n")
         if self.is_single and parameters:  # one function, or none, under many parameters
             counts = (math.prod(e.array.shape) // k for e, k in zip(parameters, sizes, strict=True))
             self.count = max(1, *counts)
@@ -73,8 +90,12 @@ class InputFile:
         self.parameters = list(map(self._parameter, parameters, sizes))
         self.points, self.stride = self._sampling(coordinates)
         self.scattered = coordinates.scattered
+        if trained.points["shape"] and self.functions and not self.scattered:
+            self._require_one_reading()
+            self._require_whole_domain()
         self.start = 0.0
         """The time of the last frame that the model is given."""
+        self.forcing: Forcing | None = None
         self.fields = [*self._history(), *map(self._field, range(len(self.still)))]
 
     def own_queries(self) -> Sampling | None:
@@ -85,6 +106,9 @@ class InputFile:
         coordinates = read_coordinates([self.archive[spec] for spec in keys.queries], self.count)
         shape, mask = coordinates.shape, self._entry("query_mask")
         assert shape is not None
+        if trained.unplaced[-1:] == ["queries" if trained.queries else "points"]:
+            self._require_usual(trained.queries or trained.points, coordinates, shape)
+            return None
         side = Side([], coordinates, shape, self.count, mask)
         stride = (
             trained.stride if trained.queries and list(shape) == trained.queries["shape"] else 1
@@ -98,7 +122,7 @@ class InputFile:
         inputs = [*self.fields, *self.parameters]
         return Pairs(inputs, zeros, self.points, queries, torch.arange(self.count))
 
-    def require_finite(self) -> None:
+    def require_finite(self, steps: int) -> None:
         named = [self.moving] * bool(self.moving) + [[entry] for entry in self.still]
         for batch in batches(torch.arange(self.count), *self.fields, self.points.weights):
             require_weights(self._side, self.points, batch, self.functions)
@@ -106,39 +130,32 @@ class InputFile:
                 require_values(
                     self.points.nodes(batch).restrict(rows(field, batch)), batch, entries
                 )
+            if self.forcing:
+                require_forcing(self.forcing, steps, self.points, batch, self.forcings)
 
     def reading(self) -> str:
         """For the user to check."""
-        specs = [f"{entry.key}:{entry.axes}" for entry in self.functions]
+        specs = [f"{entry.key}:{entry.axes}" for entry in (*self.functions, *self.forcings)]
         size = "x".join(map(str, self.points.weights.shape[2:]))
         size = "scattered" if self.scattered else size
         samples = "one sample" if self.is_single else "samples"
         return f"{', '.join([*specs, *self.keys.parameters])} as {samples} on {size} points"
 
     def doubts(self) -> Iterator[str]:
-        """A model takes any grid, so it would answer a misread one without complaint."""
+        """What is unusual about a grid that has only one reading."""
         place = self.trained.points
         if not (place["shape"] and self.functions and isinstance(self.points.points, tuple)):
             return
         if self.keys.points:
-            for name, axis, known in zip("xyz", self.points.points, place["axes"], strict=False):
-                span = axis[-1] - axis[0]
-                if span + 2 * span / max(len(axis) - 1, 1) < 0.9 * (known[-1] - known[0]):
-                    yield (
-                        f"its {name} spans only {axis[0]:g} to {axis[-1]:g}, and the model answers "
-                        f"for a function on all of {place['domain']}. Check its unit."
-                    )
             return
-        usual, first = place["shape"], self.functions[0]
-        ratios = np.divide(axes.space(first), usual)
-        is_stretched = ratios.max() > 1.1 * ratios.min()
-        is_transposed = len(usual) == 1 and self.count == usual[0] and ratios[0] != 1
-        if (is_stretched or is_transposed) and not self._is_told["axes"]:
-            space = "xyz"[: len(usual)]
+        if (
+            is_stretched(axes.space(self.functions[0]), place["shape"])
+            and not self._is_told["axes"]
+        ):
             yield (
-                f"it is read as {self.reading()}, and training had {'x'.join(map(str, usual))}. "
-                f"Name the axes with --inputs, such as :n{space} for samples first, or :{space}n "
-                "for samples last. A flattened grid must be reshaped."
+                f"it is read as {self.reading()}, which covers the domain in other proportions "
+                f"than training's {'x'.join(map(str, place['shape']))}. If that is meant, name "
+                "the axes with --inputs."
             )
         trained = (place["spacing"] or [self.spacing])[0]
         if self.spacing not in (None, trained) and not self._is_told["spacing"]:
@@ -147,9 +164,69 @@ class InputFile:
                 f"read as such. If its grid lies as training's did, give --spacing {trained}."
             )
 
+    def _require_one_reading(self) -> None:
+        """A model takes any grid, so it would answer a misread one without complaint."""
+        usual, first = self.trained.points["shape"], self.functions[0]
+        if (
+            self.keys.points
+            or self._is_told["axes"]
+            or (shape := axes.space(first)) == tuple(usual)
+        ):
+            return
+        if len(usual) == 1:
+            is_doubtful = self.count == usual[0]
+        else:
+            last = (self.count, *shape[:-1])  # the grid, if the samples come last
+            is_flattened = shape[-1] == math.prod(usual)
+            is_doubtful = is_stretched(shape, usual) and (
+                is_flattened or not is_stretched(last, usual)
+            )
+        if is_doubtful:
+            space = "xyz"[: len(usual)]
+            raise DataError(
+                f"{self.archive.path} would be read as {self.reading()}, and training had "
+                f"{'x'.join(map(str, usual))}. Name the axes with --inputs, such as :n{space} for "
+                f"samples first, or :{space}n for samples last. A flattened grid must be reshaped."
+            )
+
+    def _require_whole_domain(self) -> None:
+        place = self.trained.points
+        assert isinstance(self.points.points, tuple)
+        for name, axis, known in zip("xyz", self.points.points, place["axes"], strict=False):
+            span = axis[-1] - axis[0]
+            if self.keys.points and span * (1 + 2 / max(len(axis) - 1, 1)) < 0.9 * (
+                known[-1] - known[0]
+            ):
+                raise DataError(
+                    f"{self.archive.path}: its {name} spans only {axis[0]:g} to {axis[-1]:g}, and "
+                    f"the model takes a function on all of {place['domain']}. Check its unit."
+                )
+
     def _entry(self, role: str) -> Entry | None:
         specs = getattr(self.keys, role)
         return self.archive[specs[0]] if specs else None
+
+    def _forcings(self) -> list[Entry]:
+        trained = self.trained
+        return [
+            forcings.matched(
+                self.archive[spec],
+                split_spec(trained.keys["forcings"][position])[1],
+                trained.channels["forcings"][position],
+                axes.space(self.moving[0]),
+            )
+            for position, spec in enumerate(self.keys.forcings)
+        ]
+
+    def _require_usual(self, place: Place, coordinates: Coordinates, shape: axes.Shape) -> None:
+        """A grid of unknown spacing stands only for an even grid of its own size."""
+        is_even = not coordinates.scattered and all(map(uniform_step, coordinates.axes))
+        if not (is_even and has_shape(place, shape)):
+            size = "x".join(map(str, shape))
+            raise DataError(
+                f"{self.archive.path} has {size} points of its own, but "
+                + unplaced_grid(place["shape"], SAY_SPACING)
+            )
 
     def _coordinates(self) -> Coordinates:
         entries = [self.archive[spec] for spec in self.keys.points]
@@ -186,6 +263,10 @@ class InputFile:
         stride = trained.stride if list(shape) == place["shape"] else 1
         if not coordinates.entries:
             self._require_no_stray_coordinates(shape)
+        if "points" in trained.unplaced:
+            self._require_usual(place, coordinates, shape)
+            coordinates = Coordinates()
+        if not coordinates.entries:
             grid = grid_on(place, shape, self.spacing)
             if grid is None:
                 raise self.archive.error(
@@ -199,8 +280,9 @@ class InputFile:
         ):
             raise coordinates.entries[0].error(f"are not the points of {self.count} samples.")
         mask, weights, counts = map(self._entry, ("mask", "weights", "counts"))
+        dimension = trained.dimension or len(place["domain"])
         self._side = side = Side(
-            self.functions, coordinates, shape, self.count, mask, weights, counts
+            self.functions, coordinates, shape, self.count, mask, weights, counts, dimension
         )
         stride = 1 if coordinates.scattered else stride
         domain = domain_of(place) if trained.given_domain or not coordinates.scattered else None
@@ -221,8 +303,8 @@ class InputFile:
         if math.prod(entry.array.shape) == size:  # one row for all
             row = np.reshape(entry.read(), (1, size))
             entry = replace(entry, array=Array(row.shape, row.__getitem__))
-            return parameter_rows(entry, 1)
-        values = parameter_rows(entry, self.count)
+            return parameter_rows(entry, 1, self.dtype)
+        values = parameter_rows(entry, self.count, self.dtype)
         if values.shape[1] != size:
             raise entry.error(f"is not {size} parameters for each of {self.count} samples.")
         return values
@@ -231,7 +313,7 @@ class InputFile:
         entry = self.still[position]
         frames = frames_for(entry, self.trained, self.trained.channels["inputs"][position])
         assert frames is not None
-        return Stored([entry], self.stride, frames, self.scattered)
+        return Stored([entry], self.stride, frames, self.scattered, dtype=self.dtype)
 
     def _history(self) -> list[Field]:
         """A stepper's first frames as channels. Of a longer trajectory, those of training."""
@@ -247,34 +329,45 @@ class InputFile:
                 f"has {len(held)} frames, of which training's frames and time_stride keep "
                 f"{len(used)}. Give just the {history} that the model takes."
             )
-        if "t" in first.axes and (entry := self._entry("times")):
-            self._read_times(entry, len(held), used)
+        # The frames of history are a step apart, and a forcing has those between them too.
+        spaced = range(used[0], used[0] + history * self._time_stride, self._time_stride)
+        if entry := self._entry("times"):
+            self._read_times(entry, len(held), used, spaced)
         frames = used[0], used[-1] + 1, used.step
-        stored = Stored(self.moving, self.stride, frames, self.scattered, timed=True)
+        stored = Stored(self.moving, self.stride, frames, self.scattered, True, dtype=self.dtype)
+        if self.forcings:
+            self.forcing = forcings.forcing_of(
+                [forcings.checked(entry, self.count) for entry in self.forcings],
+                replace(stored, frames=(None, None, spaced.step)),
+                spaced.start,
+                self.trained.forcing_frames,
+            )
         return [in_memory(stored).flatten(1, 2)]
 
-    def _read_times(self, entry: Entry, frames: int, used: range) -> None:
-        times = shared_vector(entry)
-        if times is None or len(times) - frames not in (0, 1):
+    @property
+    def _time_stride(self) -> int:
+        return self.trained.frames[2] or 1
+
+    def _read_times(self, entry: Entry, frames: int, used: range, spaced: range) -> None:
+        """The times are those of the state's frames, or those of the forcing's."""
+        times, wanted = shared_vector(entry), self.trained.time_step
+        count = 0 if times is None else len(times)
+        if self.forcings and count - axes.length(self.forcings[0], "t") in (0, 1):
+            used, checked = spaced, range(spaced.start, count, spaced.step)
+        elif "t" not in self.moving[0].axes:
+            return
+        elif count - frames in (0, 1):
+            checked = used
+        else:
             raise entry.error(f"is not one list of the times of {frames} frames.")
-        self.start, wanted = float(times[used[-1]]), self.trained.time_step
-        if wanted and len(used) > 1:
-            step = uniform_step(times[list(used)])
+        assert times is not None
+        self.start = float(times[min(used[-1], count - 1)])
+        if wanted and len(checked) > 1:
+            step = uniform_step(times[list(checked)])
             if not (step and math.isclose(step, wanted, rel_tol=1e-3)):
                 raise entry.error(f"does not rise by {wanted:g} a frame, as the model's steps do.")
 
 
-def domain_of(place: Place) -> Domain:
-    return tuple((low, high) for low, high in place["domain"])
-
-
-def grid_on(
-    place: Place, shape: Sequence[int], spacing: Spacing | None = None
-) -> tuple[Tensor, ...] | None:
-    """The axes that a grid of that shape stands for, or None if training's were uneven."""
-    trained = place["axes"]
-    if not spacing and trained and list(shape) == list(map(len, trained)):
-        return tuple(axis.double() for axis in trained)
-    if not (spacings := [spacing] * len(shape) if spacing else place["spacing"]):
-        return None
-    return tuple(map(even_axis, shape, domain_of(place), spacings))
+def is_stretched(shape: Sequence[int], usual: Sequence[int]) -> bool:
+    ratios = np.divide(shape, usual)
+    return bool(ratios.max() > 1.1 * ratios.min())

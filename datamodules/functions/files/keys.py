@@ -1,5 +1,6 @@
 """Which array plays which role: as the user says, or as the file's names leave no doubt."""
 
+import re
 from dataclasses import astuple, dataclass, fields, replace
 
 from datamodules.functions.files.archive import Archive, split_spec
@@ -18,6 +19,8 @@ PAIR_NAMES = [
     ("inputs", "targets"),
 ]
 AXIS_NAMES = ["{}-coordinate", "grid/{}", "{}"]
+NEURALOPERATOR_FILE = re.compile(r".+_(train|test)_\d+\.pt")
+"""Its keys x and y are those of many other files too, so only its name tells its grid."""
 _PAIR = "--data.inputs and --data.targets"
 ROLE_NAMES = {
     "points": ["points", "pos", "nodes", "coords", "coordinates", "grid"],
@@ -46,6 +49,8 @@ class Keys:
     query_mask: Specs = ()
     query_weights: Specs = ()
     times: Specs = ()
+    forcings: Specs = ()
+    """The inputs and parameters that turn out to lie on the trajectories' time axis."""
 
     def specs(self) -> list[str]:
         return [spec for role in astuple(self) for spec in role]
@@ -72,7 +77,7 @@ def infer_keys(archive: Archive, given: Keys) -> tuple[Keys, Spacing | None]:
 
 
 def published_layout(archive: Archive) -> tuple[Keys, Spacing | None]:
-    """The layouts of the FNO paper, PDEBench and DeepXDE."""
+    """The layouts of the FNO paper, PDEBench, DeepXDE and neuraloperator."""
     shapes = {key: array.shape for key, array in (archive.ungathered | archive.arrays).items()}
     keys = shapes.keys()
     if {"coeff", "sol"} <= keys and len(shapes["sol"]) == 3:
@@ -101,7 +106,8 @@ def published_layout(archive: Archive) -> tuple[Keys, Spacing | None]:
             if shapes[branch][1:] == shapes["y"][1:]:
                 return Keys((branch,), ("y",), points=(trunk,)), None
             return Keys((branch,), ("y",), queries=(trunk,)), "closed"
-    return Keys(), None
+    is_neuraloperator = {"x", "y"} <= keys and NEURALOPERATOR_FILE.fullmatch(archive.path.name)
+    return Keys(), "open" if is_neuraloperator else None
 
 
 def with_known(given: Keys, known: Keys) -> Keys:

@@ -14,7 +14,7 @@ from datamodules.functions.files.keys import ROLE_NAMES, Keys, infer_keys, with_
 from datamodules.functions.preparation import FunctionPreparation
 from datamodules.functions.quadrature import Spacing
 
-FED = ("trajectories", "inputs", "parameters")
+FED = ("trajectories", "inputs", "parameters", "forcings")
 """The roles that become the model's channels, in their order."""
 PLACING = ("points", "queries", "mask", "weights", "counts", "query_mask", "query_weights", "times")
 
@@ -87,7 +87,7 @@ def _named(archive: Archive, name: str, role: str) -> str:
     if len(found) != 1:
         return ""
     # Many training files call their input x, and many other files their coordinates.
-    is_axis = role != "parameters" and name in "xyz" and len(archive.arrays) > 1
+    is_axis = role not in ("parameters", "forcings") and name in "xyz" and len(archive.arrays) > 1
     return "" if is_axis and _rises(archive[found[0]]) else found[0]
 
 

@@ -3,23 +3,30 @@
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.functions.files import axes
+from datamodules.functions.copies import Digests, combined, digests
+from datamodules.functions.files import axes, forcings
 from datamodules.functions.files.archive import Archive, Entry
 from datamodules.functions.files.coordinates import Side, read_coordinates, shared_vector
-from datamodules.functions.files.fields import Stored, held
+from datamodules.functions.files.fields import Stored
 from datamodules.functions.files.keys import Keys, Specs, infer_keys
 from datamodules.functions.preparation import Place, place_of
 from datamodules.functions.quadrature import Domain, Spacing, uniform_step
 from datamodules.functions.samples import Field, Pairs, Sampling
-from datamodules.functions.trajectories import Trajectories
+from datamodules.functions.statistics import needs_float64
+from datamodules.functions.trajectories import Forcing, Trajectories
 
 log = logging.getLogger(__name__)
+
+Frames = tuple[int | None, int | None, int]
+EVERY_FRAME: Frames = (None, None, 1)
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,10 @@ class Options:
     out_domain: Domain | None
     spacing: Spacing | None
     equal_weights: bool
-    frames: tuple[int | None, int | None, int]
+    frames: Frames
     history: int
     memory_gb: float
+    reader_version: int
 
 
 class PairFile:
@@ -56,6 +64,13 @@ class PairFile:
         dim, out_dim = (len(d) if d else None for d in (options.domain, options.out_domain))
         still = [axes.readings(entry, axes.STILL) for entry in inputs]
         found = [self.target_readings(entry) for entry in targets]
+        may_be_forced = self.timed and options.reader_version > 1
+        if may_be_forced:
+            lengths = forcings.frame_counts(found[0])
+            still = [
+                own + forcings.moving_readings(entry, lengths)
+                for entry, own in zip(inputs, still, strict=True)
+            ]
         ours = axes.Functions(inputs, still, points.shape, dim)
         theirs = axes.Functions(targets, found, queries.shape, out_dim or dim)
         if self.timed or not inputs:
@@ -63,7 +78,11 @@ class PairFile:
             shape, out_shape = axes.settle(both, both)
         else:
             shape, out_shape = axes.settle(ours, theirs)
+        if may_be_forced:
+            first = theirs.on(out_shape)[0]
+            ours = replace(ours, options=[forcings.likeliest(own, first) for own in still])
         self.inputs, self.targets = ours.on(shape), theirs.on(out_shape)
+        self.forcings = self.take_forcings() if may_be_forced else []
 
         mask, weights, counts, query_mask, query_weights = (
             archive[specs[0]] if specs else None
@@ -76,7 +95,8 @@ class PairFile:
         if self.timed and (queries is not points or query_mask or query_weights):
             raise archive.error("trajectories stay on their points, so they take no queries.")
         if queries is points and shape == out_shape:
-            functions = [*self.inputs, *self.targets]
+            fields = [entry for entry in self.forcings if axes.space(entry)]
+            functions = [*self.inputs, *self.targets, *fields]
             self.points = replace(self.points, functions=functions)
             own = replace(self.points, mask=query_mask or mask, weights=query_weights or weights)
             self.queries = own if query_mask or query_weights else self.points
@@ -84,6 +104,39 @@ class PairFile:
 
     def entries(self, specs: Specs) -> list[Entry]:
         return [self.archive[spec] for spec in specs]
+
+    def take_forcings(self) -> list[Entry]:
+        """Take those of the inputs and the parameters that lie on the time axis out of them."""
+        lengths = forcings.frame_counts(self.targets[:1])
+        scalars = [
+            forcings.parameter_reading(entry, self.count, lengths)
+            for entry in self.entries(self.keys.parameters)
+        ]
+        moving = [
+            forcings.checked(e, self.count) for e in (*self.inputs, *scalars) if "t" in e.axes
+        ]
+        frames = axes.length(self.targets[0], "t")
+        for entry in moving:
+            if axes.length(entry, "t") not in (frames, frames - 1):
+                raise entry.error(
+                    f"has {axes.length(entry, 't')} frames, and the trajectories have {frames}. A "
+                    "forcing has one for each frame, or for each step. If that axis is not their "
+                    "time, name it c."
+                )
+        self.inputs = [entry for entry in self.inputs if "t" not in entry.axes]
+        self.keys = replace(
+            self.keys,
+            parameters=tuple(entry.key for entry in scalars if "t" not in entry.axes),
+            forcings=tuple(f"{entry.key}:{entry.axes}" for entry in moving),
+        )
+        return moving
+
+    def unplaced(self) -> dict[str, Side]:
+        """The sides that have neither coordinates nor a known spacing, by their roles."""
+        if self.spacing or self.options.reader_version == 1:
+            return {}
+        sides = {"points": self.points, "queries": self.queries}
+        return {role: side for role, side in sides.items() if not side.coordinates.entries}
 
     def target_readings(self, entry: Entry) -> list[Entry]:
         found = axes.readings(entry, axes.MOVING if self.timed else axes.STILL)
@@ -112,7 +165,7 @@ class PairFile:
                 )
 
     def pairs(self, stride: int, like: Pairs | None = None) -> Pairs:
-        """The whole file. A grid lies on the domain of `like`, which is the training file."""
+        """The whole file, left on disk, with the domain and type of the training file `like`."""
         options = self.options
         if stride > 1 and any(side.coordinates.scattered for side in (self.points, self.queries)):
             raise self.archive.error(
@@ -122,6 +175,11 @@ class PairFile:
         def sampled(side: Side, domain: Domain | None, trained: Sampling | None) -> Sampling:
             if trained and not side.coordinates.scattered:
                 domain = trained.domain
+            elif trained:
+                side = replace(side, dimension=trained.dimension or len(trained.domain))
+            elif options.reader_version == 1:
+                dim = sum(axes.length(entry, "c") for entry in side.coordinates.entries)
+                side = replace(side, dimension=dim)
             return side.sampling(domain, self.spacing, stride, options.equal_weights)
 
         points = queries = sampled(self.points, options.domain, like.points if like else None)
@@ -134,20 +192,70 @@ class PairFile:
                 self.queries, domain if fits else None, like.queries if like else None
             )
 
-        scattered = self.points.coordinates.scattered, self.queries.coordinates.scattered
-        inputs: list[Field] = [
-            Stored([e], stride, options.frames, scattered[0]) for e in self.inputs
-        ]
-        targets = Stored(self.targets, stride, options.frames, scattered[1], self.timed)
-        self.require_frames(targets)
-        inputs += self.parameters()
-        pairs = Pairs(inputs, targets, points, queries, torch.arange(self.count))
-        if self.timed:
-            pairs = Trajectories(
-                inputs, targets, points, queries, pairs.samples, (), options.history
-            )
         log.info("%s: %s; domain %s", self.archive.path, self.reading(), points.domain)
-        return held(pairs, options.memory_gb * 1e9)
+        pairs = partial(self.pairs_on, points, queries, stride)
+        if like is not None:
+            return pairs(cast(Stored, like.targets).dtype)
+        if options.reader_version > 1 and needs_float64(exact := pairs(torch.float64)):
+            return exact
+        return pairs(torch.float32)
+
+    def pairs_on(
+        self, points: Sampling, queries: Sampling, stride: int, dtype: torch.dtype
+    ) -> Pairs:
+        *functions, targets = self.fields(stride, self.options.frames, dtype)
+        self.require_frames(targets)
+        inputs: list[Field] = [*functions, *self.parameters(dtype)]
+        pairs = inputs, targets, points, queries, torch.arange(self.count)
+        if not self.timed:
+            return Pairs(*pairs)
+        return Trajectories(*pairs, history=self.options.history, forcing=self.forcing(targets))
+
+    def fields(self, stride: int, frames: Frames, dtype: torch.dtype) -> list[Stored]:
+        """Each input function, and last the targets."""
+        stored = partial(Stored, stride=stride, frames=frames, dtype=dtype)
+        return [
+            *(stored([e], scattered=self.points.coordinates.scattered) for e in self.inputs),
+            stored(self.targets, scattered=self.queries.coordinates.scattered, timed=self.timed),
+        ]
+
+    def forcing(self, trajectories: Stored) -> Forcing | None:
+        if not self.forcings:
+            return None
+        frames = axes.length(self.targets[0], "t")
+        kept = range(frames)[slice(*self.options.frames)]
+        # A step may be driven by the forcing at its start or at its end, so it is given both.
+        has_end = all(axes.length(entry, "t") == frames for entry in self.forcings)
+        span = self.options.history * kept.step + has_end
+        return forcings.forcing_of(self.forcings, trajectories, kept.start, span)
+
+    def digests(self, pairs: Pairs, stride: int) -> Digests:
+        """What tells copies and overlapping windows among the file's `pairs`."""
+        given, targets = list(map(digests, pairs.inputs)), digests(pairs.targets)
+        frames = [*given[: len(self.inputs)], targets]
+        if (
+            self.options.frames != EVERY_FRAME
+        ):  # Windows may also overlap in frames that are skipped.
+            frames = list(map(digests, self.fields(stride, EVERY_FRAME, torch.float64)))
+        if isinstance(pairs, Trajectories):
+            given += [targets[:, : pairs.history]]
+            given += map(digests, pairs.forcing.fields if pairs.forcing else ())
+            frames = frames[-1:]
+        for side in pairs.points, pairs.queries:
+            own = [
+                field for field in (side.points, side.mask) if not isinstance(field, tuple | None)
+            ]
+            given += map(digests, own)
+
+        def joined(parts: list[np.ndarray]) -> np.ndarray:
+            return np.hstack([np.broadcast_to(p, (self.count, p.shape[1])) for p in parts])
+
+        return Digests(combined(joined(given)), combined(targets), joined(frames))
+
+    def sources(self) -> list[Path]:
+        """This file, and the others that hold data of the arrays in use."""
+        entries = self.entries(tuple(self.keys.specs()))
+        return [self.archive.path, *(file for entry in entries for file in entry.array.files)]
 
     def roles(self) -> dict[str, list[str]]:
         """Each role that has arrays, with the functions' axes."""
@@ -166,7 +274,8 @@ class PairFile:
         channels = {
             "trajectories": [axes.length(entry, "c") for entry in moving],
             "inputs": [Stored([entry], frames=frames).shape[1] for entry in self.inputs],
-            "parameters": [rows.shape[1] for rows in self.parameters()],
+            "parameters": [rows.shape[1] for rows in self.parameters(torch.float64)],
+            "forcings": [axes.length(entry, "c") for entry in self.forcings],
         }
         return {
             "keys": self.roles(),
@@ -189,7 +298,7 @@ class PairFile:
         """Every role, in the words of the options that would give it."""
         roles = self.roles()
         if not self.keys.points:
-            roles["spacing"] = [self.spacing or "open"]
+            roles["spacing"] = [self.spacing or "not known"]
         return "; ".join(f"{role} {', '.join(specs)}" for role, specs in roles.items())
 
     def require_frames(self, targets: Stored) -> None:
@@ -204,8 +313,9 @@ class PairFile:
                 "Lower history or time_stride, or widen frames."
             )
 
-    def parameters(self) -> list[Tensor]:
-        return [parameter_rows(entry, self.count) for entry in self.entries(self.keys.parameters)]
+    def parameters(self, dtype: torch.dtype) -> list[Tensor]:
+        entries = self.entries(self.keys.parameters)
+        return [parameter_rows(entry, self.count, dtype) for entry in entries]
 
     def target_frames(self) -> int:
         """Several arrays lie side by side, so their channels are not in the order of time."""
@@ -228,8 +338,8 @@ class PairFile:
         return step
 
 
-def parameter_rows(entry: Entry, count: int) -> Tensor:
-    values = torch.from_numpy(np.array(entry.read(), np.float32))
+def parameter_rows(entry: Entry, count: int, dtype: torch.dtype) -> Tensor:
+    values = torch.from_numpy(np.array(entry.read(), np.float64)).to(dtype)
     if values.numel() == 1 or (entry.array.is_vector and values.numel() == count):
         values = values.reshape(-1, 1)
     elif len(values) != count or len({m.shape for m in entry.array.members}) > 1:

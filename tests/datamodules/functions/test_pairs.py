@@ -183,7 +183,9 @@ def test_splits_are_disjoint_seeded_and_capped_without_bias(save):
 
 def test_test_files_at_other_resolutions(save, random):
     paths = [save({"x": random(6, n, n), "y": random(6, n, n)}, prefix=str(n)) for n in (12, 24)]
-    data = FunctionPairs(paths[0], paths)
+    with pytest.raises(DataError, match=r"24x24 points.*--data\.spacing"):
+        FunctionPairs(paths[0], paths).load()
+    data = FunctionPairs(paths[0], paths, spacing="open")
     assert list(data.splits.tests) == ["test", "test_24"]
     tests = data.capped(max_points=40).splits.tests
     assert {name: test[0][1].shape[-1] for name, test in tests.items()} == {
@@ -231,14 +233,14 @@ def test_queries_on_another_domain(save, random):
 
 def test_parameters_constant_channels_and_zero_targets(save, random, any_format):
     viscosity = random(6)
-    arrays = {"a": 1e4 + random(6, 8), "u": np.zeros((6, 8)), "nu": viscosity, "g": np.array(0.1)}
+    arrays = {"a": 1e2 + random(6, 8), "u": np.zeros((6, 8)), "nu": viscosity, "g": np.array(0.1)}
     path = save(arrays, any_format)
     data = FunctionPairs(path, path, parameters=["nu", "g"], val_fraction=0)
     values = whole(data.splits.tests["test"])[0]["values"]
     same(values[:, 1:], np.stack([viscosity, np.full(6, 0.1)], 1)[..., None].repeat(8, 2))
     arguments = data.description.task_arguments
-    assert arguments["input_std"] == pytest.approx([arrays["a"].std(), viscosity.std(), 1], 1e-3)
-    assert (arguments["target_mean"], arguments["target_std"]) == ([0], [1])
+    assert arguments["input_std"] == pytest.approx([arrays["a"].std(), viscosity.std(), 0], 1e-3)
+    assert (arguments["target_mean"], arguments["target_std"]) == ([0], [0])
 
 
 def test_parameters_alone_as_inputs(save, served, random):
@@ -340,22 +342,15 @@ def test_coordinates_in_one_file_only(save, random):
     same(test.points.points[0], np.linspace(0, 1, 8))
 
 
-@pytest.mark.parametrize(
-    ("extra", "message"),
-    [
-        ({"viscosity": np.arange(5)}, r"viscosity \[5\] has a number for each sample"),
-        ({"weights": np.ones(20)}, "sums to 20 on a domain of size 1"),
-    ],
-)
-def test_likely_slips_are_warned_of(save, random, extra, message):
-    with pytest.warns(UserWarning, match=message):
-        FunctionPairs(save({"a": random(5, 20), "u": random(5, 20)} | extra)).load()
+def test_an_unused_number_for_each_sample_is_warned_of(save, random):
+    with pytest.warns(UserWarning, match=r"viscosity \[5\] has a number for each sample"):
+        FunctionPairs(save({"a": random(5, 20), "u": random(5, 20), "viscosity": random(5)})).load()
 
 
 def test_the_log_names_every_inferred_role(save, random, caplog):
     caplog.set_level("INFO", "datamodules")
     FunctionPairs(save({"a": random(5, 8), "u": random(5, 8, 2), "mask": np.ones(8)})).load()
-    assert "inputs a:nx; targets u:nxc; mask mask; spacing open" in caplog.text
+    assert "inputs a:nx; targets u:nxc; mask mask; spacing not known" in caplog.text
 
 
 ONES, STEPS = np.ones((5, 8)), np.arange(8.0)
@@ -375,7 +370,7 @@ HOLED = np.where(np.arange(40).reshape(5, 8) == 27, np.nan, 1)
         ({"u": ONES * 1j}, {}, "not real"),
         ({"x": STEPS[::-1]}, {}, "not in rising order: 7, then 6"),
         ({"x": STEPS // 2}, {}, "repeats a coordinate"),
-        ({"x": STEPS + 1e9}, {}, "rounded to float32"),
+        ({"x": np.array([*STEPS[:7], 6 + 1e-9])}, {}, "rounded to float32"),
         ({"x": HOLED[3]}, {}, "NaN or infinite coordinates"),
         ({"x": STEPS[:7]}, {}, r"does not fit points of shape \[7\]"),
         ({"x": STEPS}, {"domain": [[0, 1]]}, "not within the domain"),
@@ -386,7 +381,7 @@ HOLED = np.where(np.arange(40).reshape(5, 8) == 27, np.nan, 1)
         ({"weights": -ONES}, {}, "negative"),
         ({"params": STEPS}, {}, "one row of parameters"),
         ({"params": HOLED}, {}, "NaN or infinite parameters"),
-        ({"pos": np.stack([STEPS, STEPS], 1)}, {}, "do not fill 2 dimensions"),
+        ({"pos": np.ones((8, 2))}, {}, "do not fill 2 dimensions"),
         ({"pos": np.eye(8)[:, :2]}, {"stride": 2}, "scattered"),
         ({"pos": [np.eye(n)[:, :2] for n in (8, 7, 8, 8, 8)]}, {}, "numbers of points in sample 1"),
         ({"a": [np.ones(n) for n in (8, 7, 8, 8, 8)]}, {}, "not on one grid"),

@@ -90,7 +90,8 @@ def test_trajectories_on_meshes_of_their_own(save, random):
 
 def test_caps_count_trajectories_and_noise_is_for_training_inputs(save):
     path = save({"u": np.zeros((10, 6, 8))})
-    data = FunctionPairs(path, trajectories="u:ntx", max_train_samples=3, train_transform=torch.exp)
+    options = {"max_train_samples": 3, "train_transform": torch.exp, "split": "random"}
+    data = FunctionPairs(path, trajectories="u:ntx", **options)
     x, y, _ = next(iter(data.train_dataloader()))
     assert (len(data.splits.train), len(y), data.time_step) == (3, 15, None)
     assert (x["values"] == 1).all()
@@ -104,7 +105,11 @@ def test_caps_count_trajectories_and_noise_is_for_training_inputs(save):
         ({}, {"trajectories": "u"}, "u:ntx or u:nxt"),
         ({}, {"trajectories": "u:nxy"}, "t for trajectories"),
         ({}, {"history": 6}, "6 frames left, but needs 7"),
-        ({}, {"rollout": 6}, "too few for a rollout of 6"),
+        ({}, {"rollout": 6, "split": "random"}, "too few for a rollout of 6"),
+        ({"f": np.ones((5, 4, 8))}, {"inputs": "f:ntx"}, "4 frames, and the trajectories have 6"),
+        ({"f": np.ones((5, 5, 8))}, {"inputs": "f"}, "f:ntx or f:ncx"),
+        ({"c": np.ones((5, 5))}, {"parameters": "c"}, "c:nt or c:nc"),
+        ({"f": np.full((5, 6, 8), np.nan)}, {"inputs": "f", "split": "random"}, "f .* has NaN"),
         ({}, {"transform": abs}, "feeds predictions back"),
         ({"t": np.arange(6.0) ** 2}, {}, "even steps"),
         ({"t": np.arange(4.0)}, {}, "times of 6 frames"),
@@ -116,6 +121,40 @@ def test_bad_trajectories(save, arrays, options, message):
     path = save({"u": np.ones((5, 6, 8))} | arrays)
     with pytest.raises(DataError, match=message):
         FunctionPairs(path, **{"trajectories": "u:ntx"} | options).load()
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+@pytest.mark.parametrize("frames", [12, 11])
+def test_a_step_gets_the_forcing_from_its_oldest_frame_to_its_end(save, random, frames, memory_gb):
+    u, f, valve = random(3, 12, 8), random(3, frames, 8), random(3, frames)
+    tide, bed = random(frames, 8), random(3, 8)
+    path = save({"u": u, "f": f, "valve": valve, "tide": tide, "bed": bed}, "data.h5")
+    options = {"inputs": ["f", "bed", "tide:tx"], "parameters": "valve", "memory_gb": memory_gb}
+    options |= {"frames": (1, None), "time_stride": 2, "history": 2, "rollout": 2}
+    data = FunctionPairs(path, path, trajectories="u:ntx", val_fraction=0, **options)
+    x, y, _ = whole(data.splits.augmented)
+    span = 4 + (frames == 12)
+    windows = [(i, start) for i in data.splits.train.samples.tolist() for start in (1, 3, 5)]
+    assert len(y) == len(windows)
+    for row, (i, start) in enumerate(windows):
+        assert_allclose(y[row, :, 0], u[i, [start + 4, start + 6]], 1e-6)
+        for step in range(2):
+            times = range(start + 2 * step, start + 2 * step + span)
+            given = [part for t in times for part in (f[i, t], tide[t], np.full(8, valve[i, t]))]
+            assert_allclose(x["forcing"][row, step], given, 1e-6)
+        first = [u[i, start], u[i, start + 2], bed[i], *x["forcing"][row, 0].numpy()]
+        assert_allclose(x["values"][row], first, 1e-6)
+    arguments = data.description.task_arguments
+    assert arguments["forcing_channels"] == 3 * span == data.description.sizes["in_channels"] - 3
+    stds = [f[:, 1:].std(), tide[1:].std(), valve[:, 1:].std()]
+    assert_allclose(arguments["input_std"][3:], stds * span, 1e-5)
+
+
+def test_a_run_of_version_1_keeps_its_frozen_forcing(save, random):
+    path = save({"u": random(5, 9, 16), "f": random(5, 9, 16)})
+    data = FunctionPairs(path, trajectories="u:ntx", inputs="f:ntx", reader_version=1)
+    assert data.description.sizes["in_channels"] == 10
+    assert "error" not in data.description.task_arguments
 
 
 def test_a_test_file_with_another_time_step(save):

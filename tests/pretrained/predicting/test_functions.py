@@ -128,7 +128,7 @@ def test_generated_meshes_are_taken_with_their_nodes(tmp_path):
 @pytest.fixture(scope="module")
 def square(tmp_path_factory):
     arrays = {"x": noise(COUNT, 8, 8), "y": noise(COUNT, 1, 8, 8)}
-    return trained_on(tmp_path_factory.mktemp("square"), arrays)[0], arrays["x"]
+    return trained_on(tmp_path_factory.mktemp("square"), arrays, spacing="open")[0], arrays["x"]
 
 
 def test_the_output_has_the_resolution_that_is_asked_for(square):
@@ -184,7 +184,8 @@ def test_each_format_holds_the_prediction(square, tmp_path, format):
 
 def test_a_stepper_takes_any_number_of_steps(tmp_path):
     u = noise(COUNT, 4, 8)
-    model, _ = trained_on(tmp_path, {"u": u, "t": np.arange(4) / 2}, trajectories="u:ntx")
+    arrays = {"u": u, "t": np.arange(4) / 2}
+    model, _ = trained_on(tmp_path, arrays, trajectories="u:ntx", spacing="open")
     fields = model.predict(u[:, 0], steps=7)
     close(fields, model.task.rollout(torch.from_numpy(u[:, 0]), 7)[:, :, 0].detach())
     close(fields.coordinates["t"], np.arange(1, 8) / 2)
@@ -206,7 +207,7 @@ def test_interpolation_follows_a_smooth_function(periodic):
 def test_a_twin_gives_its_deviation(tmp_path):
     arrays = {"a": noise(COUNT, 9), "u": noise(COUNT, 1, 9)}
     arguments = {"twin": True, "modes": 4}
-    model, data = trained_on(tmp_path, arrays, BasisAfterFunctional, arguments)
+    model, data = trained_on(tmp_path, arrays, BasisAfterFunctional, arguments, spacing="open")
     assert not run(model, data.path, out=tmp_path / "out")
     written, (mean, std) = np.load(tmp_path / "out/train.npz"), served(model, data)
     close(written["prediction"], mean[:, 0])
@@ -216,19 +217,19 @@ def test_a_twin_gives_its_deviation(tmp_path):
 
 def test_a_model_of_vectors_takes_its_own_grid_alone(tmp_path):
     arrays = {"a": noise(COUNT, 9), "u": noise(COUNT, 1, 9)}
-    model, data = trained_on(tmp_path, arrays, MLP, {"width": 8})
+    model, data = trained_on(tmp_path, arrays, MLP, {"width": 8}, spacing="open")
     close(model.predict(arrays["a"], resolution=18)[:, ::2], served(model, data)[0][:, 0])
     with pytest.raises(DataError, match=r"knows only the grid \[9\]"):
         model.predict(noise(COUNT, 18))
 
 
-def test_a_grid_that_may_be_misread_draws_a_warning_until_it_is_named():
+def test_a_grid_that_may_be_misread_is_refused_until_it_is_named():
     darcy, line = zoo.load("darcy/operator"), zoo.load("antiderivative/operator")
     media, functions = noise(20, 16, 16).round(), noise(40, 256)
-    with pytest.warns(UserWarning, match="training had 16x16.*flattened"):
+    with pytest.raises(DataError, match=r"training had 16x16.*flattened"):
         darcy.predict(media.reshape(20, -1))
     for model, first, axes in (darcy, media, ":xyn"), (line, functions, ":xn"):
-        with pytest.warns(UserWarning, match=f"{axes} for samples last"):
+        with pytest.raises(DataError, match=f"{axes} for samples last"):
             model.predict(np.moveaxis(first, 0, -1))
         with warnings.catch_warnings(action="error"):
             named = model.predict(np.moveaxis(first, 0, -1), inputs=axes)
@@ -244,9 +245,9 @@ def test_a_spacing_that_comes_from_the_keys_draws_a_warning_until_it_is_named():
         close(named.values, darcy.predict(media).values)
 
 
-def test_a_grid_on_a_part_of_the_domain_draws_a_warning():
+def test_a_grid_on_a_part_of_the_domain_is_refused():
     darcy, medium, whole = zoo.load("darcy/operator"), noise(16, 16).round(), np.linspace(0, 1, 16)
-    with pytest.warns(UserWarning, match=r"its y spans only 0 to 0\.5"):
+    with pytest.raises(DataError, match=r"its y spans only 0 to 0\.5"):
         darcy.predict({"a": medium, "x": whole, "y": whole / 2})
     with warnings.catch_warnings(action="error"):
         darcy.predict({"a": medium, "x": whole, "y": whole})

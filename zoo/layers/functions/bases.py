@@ -189,6 +189,11 @@ class LearnedBasis(Basis):
         return self.features(sampling.centred()).to(dtype)
 
 
+def modes_held(name: str, points: int) -> int:
+    """The most modes that training on so many points of an axis determines between them too."""
+    return max(1, min(points * 3 // 4, math.isqrt(4 * points) if name == "legendre" else points))
+
+
 def make_basis(
     name: str,
     box: Box,

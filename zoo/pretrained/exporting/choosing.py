@@ -58,7 +58,7 @@ def _operator(task: Task, sizes: dict, known: dict, layout: str | None) -> Graph
         raise ValueError("It sees functions as vectors or as clouds. Export an operator network.")
     if known["kind"] == "functions":
         points, queries = known["points"], known["queries"] or known["points"]
-        is_weighted = known["equal_weights"] or any(map(known["keys"].get, ("mask", "weights")))
+        is_weighted = any(map(known["keys"].get, ("mask", "weights")))
         trained = "weighted-grid" if is_weighted else "grid"
         layout = layout or ("scattered" if points["axes"] is None else trained)
         sizes = sizes or {  # a user's own class

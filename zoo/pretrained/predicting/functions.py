@@ -15,11 +15,19 @@ from datamodules.base import DataError, require_counts
 from datamodules.functions.files.archive import Archive, open_parts
 from datamodules.functions.files.arrays import Deferred
 from datamodules.functions.files.formats import READERS
-from datamodules.functions.files.input_file import InputFile, domain_of, grid_on
-from datamodules.functions.preparation import FunctionPreparation
-from datamodules.functions.quadrature import Spacing
+from datamodules.functions.files.input_file import SAY_SPACING, InputFile
+from datamodules.functions.preparation import (
+    FunctionPreparation,
+    domain_of,
+    grid_on,
+    has_shape,
+    unplaced_grid,
+)
+from datamodules.functions.quadrature import Spacing, same_axes
 from datamodules.functions.samples import Sampling
-from zoo.layers.functions.bases import Expansion
+from datamodules.functions.trajectories import forced
+from datamodules.statistics import standardise
+from zoo.layers.functions.interpolation import is_periodic, regridded
 from zoo.pretrained.predicting.fields import WRITERS, Fields, interpolated
 from zoo.pretrained.predicting.finding import is_path, named_files, naming
 from zoo.pretrained.predicting.handler import FAR, Handler
@@ -62,10 +70,20 @@ class Functions(Handler):
         self.suffix = f".{format.lower().lstrip('.')}"
         if self.suffix not in WRITERS:
             raise ValueError(f"Functions are written as {', '.join(WRITERS)}, not as {format!r}")
+        self.assumed = trained if trained.unplaced and spacing not in (None, "open") else None
+        """Training's preparation, if it put at i/n a grid that is now said to lie otherwise."""
+        if spacing:
+            self.preparation = trained = trained.placed(spacing)
         self.out_place = trained.queries or trained.points
         self.resolution = _shape(resolution, len(self.out_place["domain"]))
+        is_unplaced = ("queries" if trained.queries else "points") in trained.unplaced
+        if self.resolution and is_unplaced and not has_shape(self.out_place, self.resolution):
+            raise DataError(
+                f"The resolution {resolution} is not training's, and "
+                + unplaced_grid(self.out_place["shape"], SAY_SPACING)
+            )
         self.specs = inputs.split(",") if isinstance(inputs, str) else list(inputs)
-        self.steps, self.spacing, self.batch_size = steps or trained.steps, spacing, batch_size
+        self.steps, self.spacing, self.batch_size = steps, spacing, batch_size
 
     def predict(self, raw: Any) -> Fields | list[Fields]:
         if (files := named_files(raw, self.suffixes)) is None:
@@ -89,22 +107,62 @@ class Functions(Handler):
 
     def _fields(self, archive: Archive, job: Job | None = None) -> Fields:
         trained = self.preparation
-        file = InputFile(archive, trained, self.specs, self.spacing)
+        task: Any = self.model.task
+        file = InputFile(archive, trained, self.specs, self.spacing, task.input_mean.dtype)
         queries = answered = self._queries(file)
-        self._require_room(file.count, queries.weights.shape[2:])
-        if trained.history or trained.view != "grid":  # such a model has its own points
+        steps = self._steps(file)
+        self._require_room(file.count * steps, queries.weights.shape[2:])
+        if self.assumed:  # the model knows its own grid, at other coordinates
+            answered = self._training_queries(file, queries)
+            self._require_fitting(file, answered, queries)
+        elif trained.history or trained.view != "grid":  # such a model has its own points
             answered = self._usual_queries(file)
             self._require_fitting(file, answered, queries)
-        file.require_finite()
+        file.require_finite(steps)
         if job:
             job.note(f"Reading {file.reading()}")
         for doubt in file.doubts():
             warnings.warn(f"{archive.path}: {doubt}", stacklevel=1)
-        mean, std = self._outputs(file, answered, job)
+        mean, std = self._outputs(file, answered, steps, job)
         if answered is not queries:
             mean = self._moved(mean, answered, queries)
             std = None if std is None else self._moved(std, answered, queries).clamp(min=0)
         return self._laid_out(file, queries, mean, std)
+
+    def _steps(self, file: InputFile) -> int:
+        if file.forcing is None:
+            return self.steps or self.preparation.steps
+        if (steps := self.steps or max(file.forcing.steps, 1)) > file.forcing.steps:
+            raise file.forcings[0].error(
+                f"lasts for {max(file.forcing.steps, 0)} steps, and not for {steps}. A step takes "
+                f"{file.forcing.frames} of its frames, from the oldest frame of the state on."
+            )
+        return steps
+
+    def _training_queries(self, file: InputFile, asked: Sampling) -> Sampling:
+        axes = self.out_place["axes"]
+        if axes is None or _lies_on(asked, axes):
+            return asked
+        return Sampling.grid(tuple(axes), domain_of(self.out_place))
+
+    def _as_in_training(self, file: InputFile, x: dict[str, Any]) -> dict[str, Any]:
+        """The functions on the training grids, with the coordinates that the model gave those."""
+        assert self.assumed
+        place = self.preparation.points
+        known: dict[str, Any] = {}
+        if "points" in self.assumed.unplaced:
+            known["points"] = tuple(self.assumed.points["axes"])
+            if not _lies_on(file.points, place["axes"]):
+                if not file.points.plain:
+                    raise DataError(
+                        "only a whole grid is interpolated to the one that the model was trained "
+                        "on without coordinates. Train it with data.spacing."
+                    )
+                way = x["points"], place["axes"], domain_of(place), is_periodic(self.model.model)
+                known |= {key: regridded(x[key], *way) for key in ("values", "forcing") if key in x}
+        if ("queries" if self.assumed.queries else "points") in self.assumed.unplaced:
+            known["queries"] = tuple((self.assumed.queries or self.assumed.points)["axes"])
+        return x | known
 
     def _queries(self, file: InputFile) -> Sampling:
         if self.resolution:
@@ -119,6 +177,7 @@ class Functions(Handler):
         if queries["axes"]:
             shape = file.points.weights.shape[2:]
             follows = queries["shape"] == points["shape"] and not file.scattered
+            follows = follows and "queries" not in self.preparation.unplaced
             return self._grid(shape if follows else list(map(len, queries["axes"])))
         if queries["nodes"] is None:
             raise file.archive.error("say where to answer, with an array queries or --resolution.")
@@ -133,7 +192,7 @@ class Functions(Handler):
         return Sampling.grid(axes, domain_of(place))
 
     def _require_room(self, count: int, shape: Sequence[int]) -> None:
-        size = 4 * count * self.steps * self.preparation.out_channels * math.prod(shape)
+        size = 4 * count * self.preparation.out_channels * math.prod(shape)
         if size > (free := psutil.virtual_memory().available) / 8:
             raise DataError(
                 f"the predictions would take {size / 1e9:,.1f} GB, over an eighth of the "
@@ -143,7 +202,7 @@ class Functions(Handler):
     def _require_fitting(self, file: InputFile, answered: Sampling, asked: Sampling) -> None:
         trained, shape = self.preparation, list(file.points.weights.shape[2:])
         grid = trained.points["axes"] and list(map(len, trained.points["axes"]))
-        if trained.view != "grid" and grid and shape != grid:
+        if trained.view != "grid" and grid and shape != grid and not self.assumed:
             raise DataError(
                 f"it has {shape} points, and a model of {trained.view} input knows only the grid "
                 f"{grid}. A function machine, such as OperatorNetwork, takes any."
@@ -155,11 +214,11 @@ class Functions(Handler):
             )
 
     def _outputs(
-        self, file: InputFile, queries: Sampling, job: Job | None
+        self, file: InputFile, queries: Sampling, steps: int, job: Job | None
     ) -> tuple[Tensor, Tensor | None]:
         """[samples, steps, channels, *queries], with NaN at padding and where a mask is 0."""
         trained, shape = self.preparation, queries.weights.shape[2:]
-        frames = self.steps if trained.history else trained.steps
+        frames = steps if trained.history else trained.steps
         pairs = file.pairs(queries, (frames * trained.out_channels,))
         points = max(math.prod(shape), math.prod(file.points.weights.shape[2:]))
         parts = pairs.samples.split(self.batch_size or max(1, POINTS_IN_BATCH // points))
@@ -167,18 +226,21 @@ class Functions(Handler):
         for samples in job.through(parts) if job else parts:
             x, y, weights = pairs.__getitems__(samples.tolist())
             y = y.unflatten(1, (frames, -1))
+            if file.forcing:
+                nodes = file.points.nodes(samples)
+                x = forced(x, file.forcing.at(samples, torch.zeros_like(samples), steps, nodes))
             if not whole:
                 self._warn_of_other_units(file, x["values"], samples)
+            x = self._as_in_training(file, x) if self.assumed else x
             output = self.model.outputs((x, y if trained.history else y.flatten(1, 2), weights))
             _require_finite(output, y.shape, weights, samples)
             known = [part.reshape(y.shape) for part in output if part is not None]
             whole = whole or [
-                part.new_full((file.count, self.steps, y.shape[2], *shape), math.nan)
-                for part in known
+                part.new_full((file.count, steps, y.shape[2], *shape), math.nan) for part in known
             ]
             del whole[len(known) :]  # a twin that runs out of memory gives up its deviation
             for kept, part in zip(whole, known, strict=True):
-                part = part[:, : self.steps].where(weights[:, None] > 0, math.nan)
+                part = part[:, :steps].where(weights[:, None] > 0, math.nan)
                 kept[samples, ..., : part.shape[-1]] = part
         return whole[0], whole[1] if whole[1:] else None
 
@@ -188,7 +250,14 @@ class Functions(Handler):
         mean, std = (
             part.cpu().expand(values.shape[1]) for part in (task.input_mean, task.input_std)
         )
-        distances = ((values.movedim(1, -1)[used] - mean) / std).square().mean(0).sqrt()
+        rows = values.movedim(1, -1)[used]
+        for at in ((std == 0) & ~torch.isclose(rows, mean, 1e-5, 1e-9).all(0)).nonzero()[:1, 0]:
+            warnings.warn(
+                f"{file.archive.path}: input channel {at} was always {mean[at]:.6g} in training, "
+                "so the model ignores that it differs here.",
+                stacklevel=1,
+            )
+        distances = standardise(rows, mean, std).square().mean(0).sqrt()
         if distances.max() > FAR:
             at = int(distances.argmax())
             warnings.warn(
@@ -199,9 +268,7 @@ class Functions(Handler):
             )
 
     def _moved(self, values: Tensor, source: Sampling, target: Sampling) -> Tensor:
-        bases = [part for part in self.model.model.modules() if isinstance(part, Expansion)]
-        periodic = bool(bases) and all(basis.name == "fourier" for basis in bases)
-        return interpolated(values, source, target, periodic)
+        return interpolated(values, source, target, is_periodic(self.model.model))
 
     def _laid_out(
         self, file: InputFile, queries: Sampling, mean: Tensor, std: Tensor | None
@@ -215,7 +282,7 @@ class Functions(Handler):
             space, coordinates["points"] = "p", nodes.squeeze(0).numpy()
         is_timed = bool(trained.history) or trained.steps > 1
         if trained.time_step:
-            coordinates["t"] = file.start + trained.time_step * np.arange(1, self.steps + 1)
+            coordinates["t"] = file.start + trained.time_step * np.arange(1, mean.shape[1] + 1)
         kept = {"n": not file.is_single, "t": is_timed, "c": trained.out_channels > 1}
         index = tuple(slice(None) if is_kept else 0 for is_kept in kept.values())
         return Fields(
@@ -224,6 +291,10 @@ class Functions(Handler):
             "".join(letter for letter, is_kept in kept.items() if is_kept) + space,
             coordinates,
         )
+
+
+def _lies_on(sampling: Sampling, axes: Sequence[Tensor]) -> bool:
+    return isinstance(sampling.points, tuple) and same_axes(sampling.points, axes, sampling.domain)
 
 
 def _open(file: Path) -> Archive:

@@ -12,7 +12,6 @@ from zoo.report.pictures.functions import as_frames, times
 from zoo.report.results import Outcome
 from zoo.report.table import METRIC_NAMES
 from zoo.tasks import OperatorRegression
-from zoo.tasks.relative_l2 import relative_l2
 
 _COUNTED_MESHES = 256
 
@@ -35,7 +34,7 @@ def against_resolution(outcomes: list[Outcome]) -> Figures:
     ax.set(xscale="log", xlabel="points of a test sample")
     ax.set_xticks(list(ticks), list(ticks.values()), rotation=90 * (len(ticks) > 3))
     ax.xaxis.set_minor_locator(NullLocator())
-    _finish(ax)
+    _finish(ax, outcomes[0])
     yield "The same weights on each test set, with standard errors.", figure
 
 
@@ -50,7 +49,7 @@ def against_time(outcomes: list[Outcome]) -> Figures:
         ax.plot(places, errors.mean(0).numpy(), **_style(outcome))
     ax.set_xlabel(name)
     ax.xaxis.set_major_locator(MaxNLocator(integer=name == "frame", steps=[1, 2, 5, 10]))
-    _finish(ax)
+    _finish(ax, outcomes[0])
     rolled = cast(OperatorRegression, outcomes[0].task).history
     how = "Each is predicted from the predictions before it" if rolled else "All come at once"
     yield f"Each frame's error, averaged over the test samples. {how}.", figure
@@ -59,9 +58,17 @@ def against_time(outcomes: list[Outcome]) -> Figures:
 def _by_frame(outcome: Outcome, batch: Any, prediction: Tensor) -> Tensor:
     """Relative to each frame's own norm: [batch, frames]."""
     truth, output = (cast(Tensor, as_frames(outcome, y)) for y in (batch[1], prediction))
-    size = cast(OperatorRegression, outcome.task).target_size.cpu()
-    frames = zip(output.unbind(1), truth.unbind(1), strict=True)
-    return torch.stack([relative_l2(*pair, batch[2], size)[0] for pair in frames], 1)
+    task, width = cast(OperatorRegression, outcome.task).cpu(), truth.shape[2]
+    errors = []
+    for at in range(truth.shape[1]):
+        if task.history:
+            errors.append(
+                task.errors_of(output[:, at, None], truth[:, at, None], batch[2][:, None])
+            )
+        else:
+            channels = slice(at * width, (at + 1) * width)
+            errors.append(task.errors_of(output[:, at], truth[:, at], batch[2], channels))
+    return torch.stack([error for error, _ in errors], 1)
 
 
 def _resolution(samples: Any) -> tuple[float, str]:
@@ -86,8 +93,8 @@ def _style(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _finish(ax: Any) -> None:
-    ax.set_ylabel(METRIC_NAMES["relative_l2"])
+def _finish(ax: Any, outcome: Outcome) -> None:
+    ax.set_ylabel(METRIC_NAMES[outcome.task.metric])
     if ax.dataLim.ymax > 10 * ax.dataLim.ymin > 0:
         ax.set_yscale("log")
         ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))

@@ -29,7 +29,7 @@ class Sample:
     truth: np.ndarray
     predictions: dict[str, np.ndarray]
     errors: dict[str, float]
-    """Each predictor's relative L2 error on the whole sample."""
+    """Each predictor's error on the whole sample."""
     notes: tuple[str, str]
     """Which part of the input, and of the output, this is."""
 
@@ -43,7 +43,7 @@ def examples(outcomes: list[Outcome]) -> Figures:
         whose = f"by the {group[0].label}'s error on {len(order):,} test samples"
         key = (
             "Values and coordinates are in the data's own units. An error is the prediction minus "
-            "the truth; each number is a relative L2 error."
+            f"the truth; each number is a {cast(OperatorRegression, group[0].task).error} L2 error."
         )
         if samples[0].target.is_curve:
             yield f"The median and the worst sample, {whose}. {key}", _curves(samples)
@@ -102,6 +102,7 @@ def _sample(name: str, index: int, group: list[Outcome], errors: dict[str, Tenso
     task = cast(OperatorRegression, first.task)
     # In standard units, or the channel with the largest numbers would always be the one.
     std = task.target_std.cpu().expand(y.shape[2 if task.history else 1])
+    std = std.where(std > 0, torch.inf)
     variances = std.reshape(-1, stack.shape[2]).square().mean(0)
     channel = int((squares.transpose(0, 1).flatten(1).sum(1) / variances).argmax())
     notes = [f"channel {channel}"] * (stack.shape[2] > 1)
