@@ -111,11 +111,17 @@ def load_recipe(source: str | os.PathLike) -> Recipe:
 
 def run_folders_of(path: Path) -> list[Path]:
     """The run folders that hold a file or folder. A comparison's lies two above its networks'."""
-    path = path.expanduser().absolute()
+    path = path.expanduser()
     folder = (path if path.is_dir() else path.parent).resolve()
-    above = [parent for parent in folder.parents[:2] if (parent / "run.json").is_file()]
-    marks = "run.json", "*.ckpt" if path.name == "config.yaml" else "final.ckpt"
-    return [folder, *above] if above or any(any(folder.glob(mark)) for mark in marks) else []
+    above = [parent for parent in folder.parents[:2] if _holds(parent / "run.json", b'"settings"')]
+    # As wandb keeps a run. Only a config that a run has saved spells out all of the Trainer.
+    is_artifact = any(folder.glob("*.ckpt")) and _holds(folder / "config.yaml", b"barebones:")
+    is_run = above or is_artifact or _holds(folder / "run.json", b'"settings"')
+    return [folder, *above] if is_run else []
+
+
+def _holds(file: Path, text: bytes) -> bool:
+    return file.is_file() and text in file.read_bytes()
 
 
 def read_settings(file: Path) -> dict[str, Any]:

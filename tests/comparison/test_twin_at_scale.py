@@ -42,8 +42,8 @@ def test_nystrom_is_marked_everywhere_and_never_stands_in_for_the_exact_twin(tmp
     assert (row["approximate"], row["landmarks"], row["label"]) == (True, 10, "NTK (approximate)")
     assert "Nystrom" in json.dumps(json.loads((tmp_path / "results.json").read_text())["notes"])
     assert "NTK (approximate)" in (tmp_path / "report.html").read_text()
-    with pytest.raises(FileExistsError, match=r"twin\.solver"):
-        compare(out=tmp_path, landmarks=10)
+    assert not compare(out=tmp_path, landmarks=10)["approximate"]
+    assert "approximate" not in (tmp_path / "report.html").read_text()
 
 
 def test_conjugate_gradients_report_their_residual():

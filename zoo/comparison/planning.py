@@ -52,7 +52,7 @@ class Planner:
         self._plan: Plan | None = None
         self._read: tuple[Setup, Setup] | None = None
         self.fingerprints: dict[str, Fingerprint] = {}
-        """Of the network's data and, if that is other, the twin's. None for data from Python."""
+        """Of the network's data and, if that is other, the twin's. Data from Python has none."""
         self.kept = ""
         """How the settings that a continued run keeps differ from those of today's recipe."""
         both = self.settings, self.twin_settings
@@ -85,14 +85,15 @@ class Planner:
             self.settings.recipe, config, lambda r: Settings(r).resolved({}), self._has_objects
         )
 
-    def read(self, run: RunFolder) -> set[tuple[int, int]]:
-        """Read and identify the data, and give the numbers of samples that a row may have."""
+    def read(self, run: RunFolder, is_kept: bool) -> set[tuple[int, int]]:
+        """Read the data, identify it for a run that is kept, and give its numbers of samples."""
         for settings in self._randomly_seeded:
             settings.values.seed_everything = run.seed
         self.release()
         full, like = self._read = self._networks()
         for name, setup in {"network": full, "twin": like}.items():
-            if setup.data_changes is not None and (name == "network" or like is not full):
+            is_new = name == "network" or like is not full
+            if is_kept and is_new and setup.data_changes is not None:
                 arguments = vars(setup.settings.values.data)
                 self.fingerprints[name] = ranks.from_first(fingerprint, setup.data, arguments)
         return {full.samples, like.samples}

@@ -100,9 +100,7 @@ def _isolated(recipes: Sequence[Recipe]) -> Iterator[None]:
         yield
 
 
-def _run_all(
-    planners: dict[str, Planner], run: RunFolder, group: Group, with_pictures: bool
-) -> Results:
+def _run_all(planners: dict[str, Planner], run: RunFolder, group: Group, is_kept: bool) -> Results:
     progresses = [
         Progress(run.path / name, Section(planner.name, planner.description))
         for name, planner in planners.items()
@@ -114,7 +112,7 @@ def _run_all(
             _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
             _warnings_as_notes(progress.section),
         ):
-            progress.require_samples(planner.read(run.part(name)))
+            progress.require_samples(planner.read(run.part(name), is_kept))
             ranks.from_first(run.require_data, name, planner.fingerprints)
             progress.take_up(planner.settings.values.twin if planner.kinds else None)
             if planner.kept:
@@ -131,7 +129,9 @@ def _run_all(
             _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
             _warnings_as_notes(progress.section),
         ):
-            for _ in Experiment(planner, progress, run.part(name), group).run(with_pictures):
+            for _ in Experiment(planner, progress, run.part(name), group).run(
+                with_pictures=is_kept
+            ):
                 ranks.from_first(write_results, results, run.path)
     ranks.from_first(write_results, results, run.path)
     return results

@@ -43,7 +43,7 @@ def fingerprint(data: DataModule, arguments: Mapping[str, Any]) -> Fingerprint:
     that only inherits the list, since it may read more.
     """
     splits, cls = data.splits, type(data)
-    sources = data.sources()
+    sources = cls.sources(data)  # a user's object may have an attribute of that name
     is_listed = sources is not None and (
         cls.__module__.startswith("datamodules.") or "sources" in vars(cls)
     )

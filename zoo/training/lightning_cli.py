@@ -89,6 +89,15 @@ class RecipeCLI(LightningCLI):
     def _run_subcommand(self, subcommand: str) -> None:
         """Likewise."""
 
+    @staticmethod
+    def configure_optimizers(
+        lightning_module: Any, optimizer: Any, lr_scheduler: Any = None
+    ) -> Any:
+        """The task knows when a schedule steps, and which way its score improves."""
+        if lr_scheduler is None:
+            return optimizer
+        return lightning_module.scheduled(optimizer, lr_scheduler)
+
     def resolved(self) -> dict[str, Any]:
         """Every value, as a recipe that repeats the run."""
         self.config[self.stage].weights_only = True

@@ -15,7 +15,6 @@ from zoo.training.run_folder import read_record
 _KEY = "data_fingerprint"
 _SPLIT_KEYS = {"data.seed", "data.split", "data.test_fraction", "data.group", "data.groups"}
 _VALIDATION_KEYS = {"data.val_fraction", "data.val_sequences"}
-_LIMITS = {"data.batch_size", "data.max_train_samples", "data.max_test_samples"}
 
 
 class KeepsFingerprint(Callback):
@@ -50,34 +49,43 @@ def require_same_data(
     )
     # A key that only one side has is an argument of another class or release.
     changed = {key for key in old if key in new and old[key] != new[key]}
-    is_moved = any(is_location(key, new[key], new.get("data.root")) for key in changed)
-    is_split_anew = changed & (_SPLIT_KEYS | (set() if stage == "test" else _VALIDATION_KEYS))
-    is_chosen = is_moved or "data.class_path" in changed
-
+    split_keys = changed & (_SPLIT_KEYS | (set() if stage == "test" else _VALIDATION_KEYS))
+    data_keys = {key for key in changed if key.startswith("data.")} - {"data.batch_size"}
+    is_named = "data.class_path" in changed or any(
+        is_location(key, new[key], new.get("data.root")) for key in changed
+    )
     if before := checkpoint.get(_KEY):
         scored = [n for n in now["splits"] if is_fit or (n == "val") == (stage == "validate")]
         found = changes(before, now, [name for name in scored if name != "train"])
         is_same_source = before["files"] == now["files"]
+        if is_same_source and data_keys <= {"data.max_test_samples"}:
+            is_same_source = not changes(before, now, ["train"])  # its files may be unknown
     else:
         found = _changed_start(file, old, new)
-        is_same_source = not (found or is_chosen)
+        is_same_source = not (found or is_named)
+
     fault = ""
-    if is_same_source and is_split_anew and not now["is_generated"] and (found or not before):
-        fault = differences(*({key: side[key] for key in is_split_anew} for side in (old, new)))
-    elif found and not is_chosen:
-        others = {key for key in changed if key.startswith("data.")} - {"data.batch_size"}
-        is_explained = others - (set() if is_same_source else _LIMITS | is_split_anew)
-        fault = "" if is_explained and (is_same_source or not now["is_listed"]) else found
+    if before and before["classes"] != now["classes"]:
+        fault = "it has other classes"
+    elif is_same_source and split_keys and not now["is_generated"] and (found or not before):
+        fault = _described(split_keys, old, new)
+    elif not is_named and not (is_same_source and data_keys):
+        fault = found
     if fault and not is_meant:
         raise ValueError(
             f"The data is not what {file} was trained with: {fault}. Its training samples may now "
             "be scored. Undo that, or pass --other_data if you mean it."
         )
-    said = differences(*({key: side[key] for key in sorted(changed)} for side in (old, new)))
-    said = "; ".join(filter(None, [said, found and f"the data differs, as {found}"]))
+    said = "; ".join(
+        filter(None, [_described(changed, old, new), found and f"the data differs: {found}"])
+    )
     if said:
         kept = " The optimiser keeps the checkpoint's settings." if is_fit else ""
         warnings.warn(f"Since {file} was saved: {said}.{kept}", stacklevel=1)
+
+
+def _described(keys: set[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    return differences(*({key: side[key] for key in sorted(keys)} for side in (old, new)))
 
 
 def _changed_start(file: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

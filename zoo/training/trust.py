@@ -7,6 +7,7 @@ training, or else come from the user's own project. `--trust_code` lifts both ru
 import importlib
 import inspect
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -44,12 +45,9 @@ _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 
 def imported(name: str, recipe: Recipe) -> Any:
     """The object of an import path, which may lie beside the recipe or in the current folder."""
-    # A console script, unlike `python train.py`, does not look in the current folder.
-    folders = {folder for folder in (recipe.folder, Path.cwd()) if folder}
-    sys.path += sorted({str(f) for f in folders if not _is_data(f, recipe)}.difference(sys.path))
     module, _, attribute = name.rpartition(".")
     try:
-        _require_importable(module, recipe)
+        _prepare_import(name, recipe)
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError) as error:
         raise ValueError(
@@ -68,9 +66,10 @@ def require_harmless(recipe: Recipe, parser: ArgumentParser) -> None:
         if recipe.is_saved and takes_code and isinstance(value, str) and _is_config(key, value):
             raise ValueError(f"The run's config has {key} read from the file {value}. {_MEND}")
         for name in _names(value, takes_code, is_class=key.endswith(".class_path")):
-            found = imported(name, recipe)
-            if recipe.is_saved and not _is_harmless(found):
-                raise _foreign(name)
+            with suppress(ImportError, AttributeError):  # it is mere text, or the parser says so
+                _prepare_import(name, recipe)
+                if recipe.is_saved and not _is_harmless(pkgutil.resolve_name(name)):
+                    raise _foreign(name)
 
 
 def _sections(key: str) -> Iterator[str]:
@@ -114,8 +113,11 @@ def _is_module(name: str) -> bool:
     return name in sys.modules or bool(find_spec(name) or PathFinder.find_spec(name, ["."]))
 
 
-def _require_importable(module: str, recipe: Recipe) -> None:
-    """Look at each package on the way to a module before it is imported, and so run."""
+def _prepare_import(module: str, recipe: Recipe) -> None:
+    """Put the user's folders on the path, and look at each module of a name before it is run."""
+    # A console script, unlike `python train.py`, does not look in the current folder.
+    folders = {folder for folder in (recipe.folder, Path.cwd()) if folder}
+    sys.path += sorted({str(f) for f in folders if not _is_data(f, recipe)}.difference(sys.path))
     if recipe.trust_code:
         return
     for name in reversed(list(_sections(module))):
@@ -124,6 +126,8 @@ def _require_importable(module: str, recipe: Recipe) -> None:
         top, _, inner = name.partition(".")
         if recipe.is_saved and (top in sys.stdlib_module_names or name.endswith("__main__")):
             raise _foreign(module)
+        if inner and not hasattr(importlib.import_module(name.rpartition(".")[0]), "__path__"):
+            return  # the rest are attributes
         spec = find_spec(name)
         if spec is None and not inner:
             near = [Path.cwd(), *recipe.run_folders]
