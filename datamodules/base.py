@@ -114,6 +114,7 @@ class DataModule(LightningDataModule):
         self.max_train_samples, self.max_test_samples = max_train_samples, max_test_samples
         self.transform, self.train_transform = transform, train_transform
         self._training_seed = seed
+        self._fixed_seed: int | None = None
         self.serve(view or self.views[0])
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -281,7 +282,12 @@ class DataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer:
-            self._training_seed = self.trainer.strategy.broadcast(int(torch.randint(2**32, ())))
+            seed = _drawn_seed() if self._fixed_seed is None else self._fixed_seed
+            self._training_seed = self.trainer.strategy.broadcast(seed)
+
+    def fix_training_seed(self) -> None:
+        """Draw now the seed of the order, augmentation and dropout, which `fit` draws otherwise."""
+        self._fixed_seed = _drawn_seed()
 
     def state_dict(self) -> dict[str, Any]:
         return {"training_seed": self._training_seed}
@@ -335,6 +341,10 @@ class DataModule(LightningDataModule):
 
 def _held(count: int, fraction: float) -> int:
     return min(math.ceil(round(count * fraction, 6)), count - 1)
+
+
+def _drawn_seed() -> int:
+    return int(torch.randint(2**32, ()))
 
 
 def _start() -> tuple[int, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning import Trainer
 from torch import nn
 
 import zoo
@@ -59,10 +60,12 @@ def test_repeats_without_a_seed_differ():
     assert rows[0].test[0] != rows[1].test[0]
 
 
-def test_a_recipe_draws_its_weights_from_its_own_seed():
+def test_a_recipe_trains_from_its_own_seed():
     def weights(**overrides):
-        torch.rand(1)
-        task, _ = zoo.from_recipe("digits/convnet", data=FEW, **overrides)
+        few = FEW | {"batch_size": 4}
+        task, data = zoo.from_recipe("digits/convnet", data=few, model={"width": 4}, **overrides)
+        torch.seed()
+        Trainer(logger=False, enable_checkpointing=False, **BRIEF).fit(task, data)
         return next(task.parameters())
 
     assert torch.equal(first := weights(), weights())

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -57,9 +56,9 @@ def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, Data
     """The LightningModule and the LightningDataModule of a recipe, for a Trainer of your own.
 
     Overrides are sections, as in `model={"width": 64}`, or dotted keys. The data is read, since
-    the model's sizes come from it. The weights are drawn from the recipe's seed, and your own
-    generators are left as they were. With `pretrained=SOURCE` the network starts from any source
-    of `zoo.load`, and `freeze_body=True` trains only its ends.
+    the model's sizes come from it. The recipe's seed draws the weights and the random numbers of
+    training, and your own generators are left as they were. With `pretrained=SOURCE` the network
+    starts from any source of `zoo.load`, and `freeze_body=True` trains only its ends.
     """
     for key in overrides:
         if key.partition(".")[0] in ("trainer", "twin", "predictors"):
@@ -71,5 +70,9 @@ def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, Data
         settings = Settings(tuning.with_source(load_recipe(recipe).overridden(overrides)))
         seed = settings.values.seed_everything
         seed = secrets.randbits(28) if seed is True else seed
-        with nullcontext() if seed is False else kept_generators(seed):
+        if seed is False:
             return assemble(settings.recipe, settings.instantiated())
+        with kept_generators(seed):
+            task, data = assemble(settings.recipe, settings.instantiated())
+            data.fix_training_seed()
+        return task, data

@@ -71,7 +71,7 @@ class Request:
         self.values, self.digests = binding(config), _digests(recipe, has_objects)
         written = {*recipe.written(), *(plain_key(flag.rstrip("+")) for flag in flags)}
         shipped = recipe.name if recipe.name in shipped_recipes() else None
-        self.origin = {"recipe": shipped, "written": sorted(written - {"version"})}
+        self.origin: dict[str, Any] = {"recipe": shipped, "written": sorted(written - {"version"})}
 
     def adopt(self, saved: dict, origin: dict[str, Any], folder: Path, is_named: bool) -> dict:
         """The settings with which a saved run goes on, in today's format.

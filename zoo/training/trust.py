@@ -134,7 +134,7 @@ def _prepare_import(module: str, recipe: Recipe) -> None:
             spec = PathFinder.find_spec(name, [str(f) for f in near if _is_data(f, recipe)])
         if spec is None:
             return
-        for folder in spec.submodule_search_locations or [Path(spec.origin or "/").parent]:
+        for folder in spec.submodule_search_locations or [str(Path(spec.origin or "/").parent)]:
             if _is_data(Path(folder), recipe) and not _is_installed(Path(folder)):
                 raise ValueError(f"{module!r} is code that lies in a run folder, {folder}. {_MEND}")
 

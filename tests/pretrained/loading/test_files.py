@@ -112,8 +112,8 @@ def test_a_changed_model_or_a_subclass_is_not_rebuilt_as_the_original(file):
             zoo.load(file)
 
 
-def test_a_given_model_of_other_arguments_is_warned_of(saved):
-    with pytest.warns(UserWarning, match="activation was 'relu' and is 'tanh'"):
+def test_a_given_model_of_other_arguments_is_refused(saved):
+    with pytest.raises(ValueError, match="activation was 'relu' and is 'tanh'"):
         zoo.load(saved.file, model=zoo.models.MLP(64, 10, 6, activation="tanh"))
 
 
@@ -130,7 +130,10 @@ def test_a_users_transform_is_never_silently_left_out(file):
 
 
 def test_mismatched_shapes_are_listed_and_nothing_is_loaded(saved):
-    model = zoo.models.MLP(64, 10, 7, depth=3)
+    class Own(zoo.models.MLP):
+        pass
+
+    model = Own(64, 10, 7, depth=3)
     before = [weight.clone() for weight in model.parameters()]
     with pytest.raises(ValueError, match="do not fit") as error:
         zoo.load(saved.file, model=model)
