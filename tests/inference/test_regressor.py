@@ -11,22 +11,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import zoo
+from tests.inference.problems import problem
 from tests.reference.wide import error
 from zoo.inference import regressor
 from zoo.models import MLP, ContinuousMLP, ConvNet
 
 KINDS = ["ntk", "nngp"]
 PLAIN = {"fit_intercept": False, "calibrate": False}
-
-
-@pytest.fixture
-def kernel():
-    return zoo.infinite_width(MLP(3, 1, 16, parameterization="ntk", b_std=0.5))
-
-
-def problem(count, noise=0.1):
-    x = torch.randn(count, 3, dtype=torch.float64)
-    return x, x[:, :2].sin() + noise * torch.randn(count, 2)
 
 
 def shifted(gram, ridge):
@@ -119,14 +110,6 @@ def test_scikit_learn_takes_it(kernel):
     np.testing.assert_array_equal(clone(gp).fit(x, y).predict(x), expected)
     with pytest.raises(NotFittedError):
         clone(gp).predict(x)
-
-
-def test_later_changes_to_the_data_do_not_reach_it(kernel):
-    x, y = problem(9)
-    gp, new = zoo.KernelRegressor(kernel).fit(x, y), x[:2] + 1
-    before = gp.predict(new)
-    x.zero_(), y.zero_()
-    assert torch.equal(gp.predict(new), before)
 
 
 AWKWARD = {

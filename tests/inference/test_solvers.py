@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zoo
+from tests.inference.problems import problem
 from tests.kernels import test_point_twins as points
 from zoo.inference import cholesky, iterative, nystrom, solver
 from zoo.inference.ridge import solve
 from zoo.kernels.store import store
-from zoo.models import MLP
 
 
 @pytest.fixture(autouse=True)
@@ -23,19 +23,9 @@ def _small_is_large(monkeypatch):
     monkeypatch.setattr(nystrom, "_ROWS", 25)
 
 
-@pytest.fixture
-def kernel():
-    return zoo.infinite_width(MLP(3, 1, 16, parameterization="ntk", b_std=0.5))
-
-
 @pytest.fixture(params=["memory", "store"])
 def held(request, tmp_path):
     return {"store": zoo.GramStore(tmp_path, block=32) if request.param == "store" else None}
-
-
-def problem(count, noise=0.1):
-    x = torch.randn(count, 3, dtype=torch.float64)
-    return x, x[:, :2].sin() + noise * torch.randn(count, 2)
 
 
 @given(st.integers(1, 30), st.floats(1e-6, 1))
