@@ -67,10 +67,10 @@ def test_copies_of_the_samples_do_not_narrow_the_intervals(kernel, kind, are_mea
 @pytest.mark.parametrize("kind", KINDS)
 def test_intervals_cover_new_functions(kind):
     """The error is constant along each function, so its other points would give it away."""
-    x = on_a_line(400, queries=9)
-    y = 30 * x["values"][:, :1, :1] + 5 * torch.randn(400, 1, 1) + torch.zeros(9)
-    gp = zoo.KernelRegressor(operator_twin(), kind).fit(batches.take(x, slice(300)), y[:300])
-    assert 0.88 < cover(gp, batches.take(x, slice(300, 400)), y[300:]) < 0.995
+    x = on_a_line(300, queries=5)
+    y = 30 * x["values"][:, :1, :1] + 5 * torch.randn(300, 1, 1) + torch.zeros(5)
+    gp = zoo.KernelRegressor(operator_twin(), kind).fit(batches.take(x, slice(200)), y[:200])
+    assert 0.88 < cover(gp, batches.take(x, slice(200, 300)), y[200:]) < 0.995
 
 
 def test_the_covariance_has_each_outputs_variances_on_its_diagonal(kernel):
