@@ -100,6 +100,15 @@ def test_a_lightning_module_ends_as_under_a_trainer_of_its_own(cls, tmp_path):
     assert {"own_loss", "own_error", "val_rmse"} <= set(header.split(","))
 
 
+def test_a_modules_own_loss_gets_targets_in_the_shape_and_type_that_were_given():
+    class Checked(Own):
+        def training_step(self, batch):
+            assert (batch[1].ndim, batch[1].dtype) == (1, torch.float32)
+            return super().training_step(batch)
+
+    assert zoo.compare(Checked(), (X.numpy(), Y.double().numpy()), **NETWORK).steps[0] == 3
+
+
 def test_the_twin_of_a_lightning_module_is_that_of_its_network():
     own, plain = (zoo.compare(model, PARTS, predictors=["ntk"]) for model in (Own(), network()))
     assert own.test[0] == pytest.approx(plain.test[0], rel=1e-4)

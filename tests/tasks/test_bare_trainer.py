@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import LambdaCallback
+from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
 import zoo
-from datamodules import Digits
+from datamodules import Digits, Tensors
 from zoo.tasks import Classification, KernelBaseline, Regression
 
 
@@ -81,6 +81,47 @@ def test_the_schedule_sets_each_steps_learning_rate(options, expected):
     data = Digits(view="vector", max_train_samples=8, batch_size=4)
     trainer(max_epochs=2, callbacks=record).fit(task, data)
     assert rates == pytest.approx([0.01 * rate for rate in expected])
+
+
+def offset_data(offset):
+    x = torch.randn(40, 3)
+    return Tensors((x, offset + 100 * x[:, 0]))
+
+
+def test_a_task_takes_the_statistics_that_it_was_not_given_and_keeps_them_once_trained():
+    data, task = offset_data(5e4), Regression(zoo.models.MLP(3, 1, 8), target_std=7.0)
+    trainer(max_epochs=1, callbacks=EMAWeightAveraging()).fit(task, data)
+    mean = data.description.task_arguments["target_mean"]
+    assert (task.target_mean.tolist(), task.target_std.item()) == (pytest.approx(mean), 7)
+
+    loaded = Regression(zoo.models.MLP(3, 1, 8))
+    loaded.load_state_dict(dict(task.state_dict()))
+    for trained in task, loaded:
+        trainer(max_epochs=1).fit(trained, offset_data(0))
+        assert trained.target_mean.tolist() == pytest.approx(mean)
+
+
+def test_weights_that_were_trained_on_plain_loaders_stay_in_raw_units():
+    data, task = offset_data(5e4), Regression(zoo.models.MLP(3, 1, 8))
+    trainer(max_epochs=1).fit(task, data.train_dataloader())
+    trainer().test(task, data, verbose=False)
+    assert (task.target_mean.item(), task.target_std.item()) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("digits/continuous-mlp", {"model.width": 8}),
+        ("antiderivative/operator", {}),
+    ],
+)
+def test_the_twin_of_a_task_built_by_hand_is_that_of_its_recipe(recipe, options):
+    task, data = zoo.from_recipe(recipe, data={"max_train_samples": 30}, **options)
+    batch, predictions = next(iter(data.test_dataloader())), []
+    for twin in KernelBaseline(task), KernelBaseline(type(task)(task.model)):
+        trainer(max_epochs=1).fit(twin, data)
+        predictions.append(twin.predict(batch))
+    torch.testing.assert_close(*predictions)
 
 
 def test_a_regression_checkpoint_predicts_in_the_datas_units():

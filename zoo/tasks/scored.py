@@ -65,7 +65,8 @@ class Scored(LightningModule):
         data, task = getattr(self.trainer, "datamodule", None), self._task
         task.meet(data, stage)
         if task is not self and not isinstance(data, Hooked):
-            vars(self).update({name: getattr(task, name) for name in hooks_of(task)})
+            for name in hooks_of(task):  # a twin's batches go through its task's hooks
+                vars(self).setdefault(name, getattr(task, name))
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             monitor = str(getattr(callback, "monitor", None))
             is_lowest = getattr(callback, "mode", "") == "min"
