@@ -117,7 +117,7 @@ def test_weights_that_were_trained_on_plain_loaders_stay_in_raw_units():
 )
 def test_the_twin_of_a_task_built_by_hand_is_that_of_its_recipe(recipe, options):
     task, data = zoo.from_recipe(recipe, data={"max_train_samples": 30}, **options)
-    batch, predictions = next(iter(data.test_dataloader())), []
+    batch, predictions = next(iter(data.val_dataloader())), []
     for twin in KernelBaseline(task), KernelBaseline(type(task)(task.model)):
         trainer(max_epochs=1).fit(twin, data)
         predictions.append(twin.predict(batch))

@@ -126,8 +126,9 @@ def test_a_run_that_starts_from_anothers_checkpoint_has_its_own_best():
 
 def test_a_stochastic_weight_average_is_what_a_run_ends_with_even_after_a_stop():
     np.savetxt("t.csv", np.random.default_rng(0).normal(size=(80, 9)), delimiter=",")
+    planned = PLANNED.replace("callbacks ", "callbacks+=")
     swa = (
-        f"{FIT} --trainer.max_epochs 5 --data.batch_size 16 {PLANNED.replace('callbacks ', 'callbacks+=')} "
+        f"{FIT} --trainer.max_epochs 5 --data.batch_size 16 {planned} "
         "--trainer.callbacks+=StochasticWeightAveraging --trainer.callbacks.swa_lrs=0.01 "
         "--trainer.callbacks.swa_epoch_start=2"
     )

@@ -17,6 +17,7 @@ from datamodules.in_memory import Samples, through
 from datamodules.preparation import Preparation
 from zoo.state import kept_generators
 from zoo.tasks.hooks import BatchHooks, hooks_of, idle_trainer
+from zoo.training.quiet import quiet_lightning
 
 _PROBED = 256
 """So many samples are read a second time, to see whether they are drawn at random."""
@@ -27,7 +28,7 @@ def as_datamodule(data: Any) -> DataModule:
     if isinstance(data, DataModule):
         return data
     if isinstance(data, LightningDataModule):
-        with kept_generators():
+        with kept_generators(), quiet_lightning():
             return _from_loaders(data)
     parts = data if isinstance(data, tuple | list) else ()
     is_split = len(parts) == 2 and all(isinstance(part, tuple | Dataset) for part in parts)

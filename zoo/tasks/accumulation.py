@@ -71,22 +71,15 @@ class Accumulation:
         """What a loss of classes divides by: the sum of their weights, without ignored labels."""
         if labels.is_floating_point():
             return len(labels)
-        if type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
-            return total_weight(loss, labels)
+        if type(loss) is nn.CrossEntropyLoss or type(loss) is nn.NLLLoss:
+            counted = labels != loss.ignore_index
+            return counted.sum() if loss.weight is None else loss.weight[labels[counted]].sum()
         if not self.is_split or isinstance(loss, nn.MSELoss):
             return len(labels)
         if self._label_weights is None:
             self._label_weights = _measured_weights(loss, logits)
         is_class = (labels >= 0) & (labels < len(self._label_weights))
         return self._label_weights[labels[is_class]].sum()
-
-
-def total_weight(loss: Any, labels: Tensor) -> Tensor | int:
-    """A cross-entropy divides by the sum of the class weights of the labels that it counts."""
-    if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-        return len(labels)
-    counted = labels != loss.ignore_index
-    return counted.sum() if loss.weight is None else loss.weight[labels[counted]].sum()
 
 
 def _measured_weights(loss: Loss, like: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def assemble(
     else:
         model = link(network, _arguments(values, "model"), data)
         task = _new_task(recipe, values, model, data)
-    hand_over(task)
+        hand_over(task)
     if values.pretrained:
         if not (isinstance(recipe, FineTuning) and recipe.start):
             raise ValueError(f"This command cannot start from pretrained={values.pretrained!r}")

@@ -15,8 +15,8 @@ from pytorch_lightning.callbacks import StochasticWeightAveraging
 from zoo.signals import Interrupted
 from zoo.tasks.task import Task
 from zoo.training import checkpoints, ranks
+from zoo.training.identity import differences
 from zoo.training.metrics_file import MetricsFile
-from zoo.training.run_folder import differences
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +54,9 @@ class Resumable(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if checkpoint.get("run_id") != cast(Task, pl_module).origin["run_id"]:
+            for stopper in trainer.early_stopping_callbacks:  # its best score is another run's
+                checkpoint["callbacks"].pop(stopper.state_key, None)
         self._loaded = checkpoint.get("progress")
         if self._loaded and (changes := differences(self._loaded["conditions"], self.conditions)):
             raise ValueError(
