@@ -88,6 +88,11 @@ def test_a_plateau_schedule_seeks_the_highest_accuracy(schedule):
     assert (scheduler.mode, scheduler.best) == ("max", max(seen))
 
 
+def test_a_cycle_that_is_shorter_than_the_run_is_refused_before_it():
+    with pytest.raises(ValueError, match="the run has 8"):
+        run({"schedule": partial(lr_scheduler.OneCycleLR, max_lr=1, total_steps=5)}, max_epochs=2)
+
+
 def test_a_plateau_schedule_that_would_seek_the_highest_loss_is_refused():
     with pytest.raises(ValueError, match="highest train_loss"):
         run({"schedule": partial(ReduceLROnPlateau, monitor="train_loss", mode="max")})

@@ -62,7 +62,7 @@ class Hooked(DataModule):
     _hooks: BatchHooks
 
     @property
-    def collate(self) -> Any:  # type: ignore[override]
+    def collate(self) -> Any:
         return partial(_collated, self._unhooked, self._hooks)
 
     def preparation(self) -> None:
@@ -87,7 +87,7 @@ def unhooked(data: DataModule) -> DataModule:
     """What `hooked` was given, for a Trainer that runs the hooks itself."""
     if not isinstance(data, Hooked):
         return data
-    source = copy.copy(data)
+    source: Any = copy.copy(data)
     source.__class__ = type(data._unhooked)
     return source
 

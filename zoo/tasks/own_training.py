@@ -59,7 +59,7 @@ def _call(task: Task, name: str, *args: Any, **kwargs: Any) -> Any:
     module: Any = task.model
     hook = getattr(module, name)
     if name in ("training_step", "validation_step"):
-        data = getattr(task.trainer, "datamodule", None)
+        data: Any = getattr(task.trainer, "datamodule", None)
         batch = data.as_given(args[0]) if hasattr(data, "as_given") else args[0]
         args = (batch, *args[1:2])[: 1 + is_param_in_hook_signature(hook, "batch_idx", min_args=2)]
     # `self.log` asks which hook is running, which Lightning tells only the module that it runs.

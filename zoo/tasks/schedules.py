@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
@@ -52,10 +53,23 @@ def config_of(scheduler: LRScheduler, task: "Task") -> dict[str, Any]:
 
 def _interval(scheduler: LRScheduler, trainer: Trainer) -> str:
     """PyTorch defines its cyclic schedules in steps, and all others in epochs."""
-    if isinstance(scheduler, OneCycleLR) and scheduler.total_steps == trainer.max_epochs:
-        return "epoch"
+    if isinstance(scheduler, OneCycleLR):
+        if scheduler.total_steps == trainer.max_epochs:
+            return "epoch"
+        _require_length(scheduler, trainer)
     parts = getattr(scheduler, "_schedulers", [scheduler])  # of a SequentialLR or a chain
     return "step" if any(isinstance(part, OneCycleLR | CyclicLR) for part in parts) else "epoch"
+
+
+def _require_length(cycle: OneCycleLR, trainer: Trainer) -> None:
+    """It would fail at its end, in the midst of the run."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    may_be_fewer = any(isinstance(c, GradientAccumulationScheduler) for c in callbacks)
+    if cycle.total_steps < (steps := trainer.estimated_stepping_batches) and not may_be_fewer:
+        raise ValueError(
+            f"OneCycleLR has {cycle.total_steps} steps, and the run has {steps}. "
+            "Give it that many as total_steps, or set schedule_interval to epoch."
+        )
 
 
 def _plateau(scheduler: ReduceLROnPlateau, task: "Task") -> dict[str, Any]:

@@ -100,7 +100,7 @@ class KeepBest(Callback):
             for leaf in tree_leaves(batch.to_dict() if batches.is_clouds(batch) else batch):
                 if isinstance(leaf, Tensor):
                     content = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-                    self._samples = zlib.crc32(content, self._samples or 0)
+                    self._samples = zlib.crc32(content.data, self._samples or 0)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not (_is_in_fit(trainer) and "val" in pl_module.scores):

@@ -13,6 +13,7 @@ from pytorch_lightning import Callback, Trainer
 from datamodules import DataModule
 from datamodules.dealing import is_filler
 from zoo import batches
+from zoo.tasks.hooks import hooked
 from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.truth import inputs_of
 from zoo.training import callbacks, checkpoints, files, ranks
@@ -51,7 +52,7 @@ class Training(Callback):
         self.run, self.folder, self.best_file = run, folder, folder / _BEST
         self._monitoring: Any = None
         """The recipe's ModelCheckpoint, if it has a best of its own. That becomes final.ckpt."""
-        self.previews = Previews(data, "val" if data.splits.val else "train")
+        self.previews = Previews(hooked(data), "val" if data.splits.val else "train")
         self._epoch, self._previewed, self._best = 0.0, 0.0, math.inf
         self._batches, self._samples, self._seconds = 0, 0, 0.0
 
