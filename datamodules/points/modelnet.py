@@ -1,6 +1,7 @@
 """ModelNet10 and ModelNet40, from the official meshes or PointNet's HDF5 files."""
 
 import logging
+import math
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from datamodules import download
 from datamodules.base import DataError, require_counts
+from datamodules.functions.files.hdf5 import hdf5_arrays
 from datamodules.points.placing import Axis, require_axis, to_z_up
 from datamodules.points.readers.contents import read_text
 from datamodules.points.shape_files import read_class_folders
@@ -111,19 +113,21 @@ def _read_hdf5(folder: Path, up: Axis | None) -> Shapes:
     if not names_file.is_file():
         raise DataError(f"{names_file} is missing. It names the classes, one a line.")
     names = tuple(read_text(names_file).split())
-    files = [(file, split) for split in ("train", "test") for file in _listed(folder, split)]
-    parts = [(*_read_part(file, len(names)), split) for file, split in files]
-    clouds = [cloud for data, _, _ in parts for cloud in data]
-    labels = np.concatenate([label for _, label, _ in parts])
-    splits = np.concatenate([np.full(len(label), split) for _, label, split in parts])
+    clouds: list[np.ndarray] = []
+    sources: list[Path | str] = [names_file]
+    parts = []
+    for split in ("train", "test"):
+        for file in _listed(folder, split):
+            data, label, files = _read_part(file, len(names))
+            clouds.extend(data)
+            sources += [*files, split]
+            parts.append((label, np.full(len(label), split)))
+    labels, splits = map(np.concatenate, zip(*parts, strict=True))
     if up is None:
         is_table = np.array(names)[labels] == "table"
         up = _up_axis([clouds[i] for i in np.flatnonzero(is_table & (splits == "train"))], folder)
     if up != "z":
         clouds = [to_z_up(cloud, up) for cloud in clouds]
-    sources: list[Path | str] = [names_file]
-    for file, split in files:
-        sources += [file, split]
     return Shapes(clouds, labels, splits, names, sources=sources)
 
 
@@ -136,26 +140,26 @@ def _listed(folder: Path, split: str) -> list[Path]:
     return [folder / PurePosixPath(line).name for line in lines if line]
 
 
-def _read_part(file: Path, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    import h5py
-
+def _read_part(file: Path, classes: int) -> tuple[np.ndarray, np.ndarray, list[Path]]:
+    """The points, the labels, and the files that hold them."""
     try:
-        with h5py.File(file) as part:
-            data, label = part["data"], part["label"]
-            if data.ndim != 3 or data.shape[2] < 3 or not 0 < data.size <= 2**31:
-                raise DataError(f"{file}: data is {list(data.shape)}, not [shapes, points, 3]")
-            if label.size != len(data):
-                raise DataError(f"{file} has {label.size} labels, but {len(data)} shapes")
-            data, label = data[:][..., :3], label[:].ravel().astype(np.int64)
+        arrays = hdf5_arrays(file)
+        points, labels = arrays["data"], arrays["label"]
+        shape, count = points.shape, math.prod(labels.shape)
+        if len(shape) != 3 or shape[2] < 3 or not 0 < math.prod(shape) <= 2**31:
+            raise DataError(f"{file}: data is {list(shape)}, not [shapes, points, 3]")
+        if count != shape[0]:
+            raise DataError(f"{file} has {count} labels, but {shape[0]} shapes")
+        data, label = points.read(())[..., :3], labels.read(()).ravel()
     except (OSError, KeyError) as error:
         raise DataError(
             f"{file} is missing, cut off, or no HDF5 file with 'data' and 'label': {error}"
         ) from error
     if not np.isfinite(data).all():
-        raise DataError(f"{file} is damaged: some of its points are NaN")
+        raise DataError(f"{file} is damaged: some of its points are NaN, or marked as missing")
     if not 0 <= label.min() <= label.max() < classes:
         raise DataError(f"{file} has labels outside 0 to {classes - 1}, the classes that are named")
-    return data, label
+    return data, label.astype(np.int64), [file, *points.files, *labels.files]
 
 
 def _up_axis(tables: list[np.ndarray], folder: Path) -> Axis:

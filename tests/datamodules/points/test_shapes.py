@@ -104,6 +104,18 @@ def test_hdf5_with_y_up_gives_the_same_unit_shapes(tmp_path):
     assert z.norm(dim=1).max() == pytest.approx(1)
 
 
+def test_hdf5_fill_values_are_no_points_and_packed_labels_are_unpacked(tmp_path):
+    write_hdf5(folder := tmp_path / "modelnet10_hdf5")
+    with h5py.File(folder / "ply_data_test0.h5", "r+") as file:
+        file["label"][:] = 2 * file["label"][:]
+        file["label"].attrs["scale_factor"] = 0.5
+    assert np.bincount(ModelNet(root=tmp_path).read().labels).tolist() == [14] * 10
+    with h5py.File(folder / "ply_data_test0.h5", "r+") as file:
+        file["data"][0, 0] = file["data"].attrs["_FillValue"] = -9999
+    with pytest.raises(DataError, match="marked as missing"):
+        ModelNet(root=tmp_path).read()
+
+
 def test_hdf5_wins_unless_meshes_are_asked_for(tmp_path):
     write_hdf5(tmp_path / "modelnet10_hdf5")
     write_meshes(tmp_path / "ModelNet10")
