@@ -101,6 +101,7 @@ def test_the_columns_decide_so_that_all_matrices_fit_together():
     new = torch.cat([x[:1], torch.randn(4, 3, 4, 4)])  # which alone would take float32
     assert kernel(new).ntk.dtype == torch.float32
     assert torch.equal(kernel(new, x).ntk[0], kernel(x).ntk[0])
+    assert kernel(new, against=x).ntk[0, 0] == kernel(x).ntk[0, 0]
     assert kernel.diagonal(new, against=x).ntk[0] == kernel(x).ntk[0, 0]
     assert kernel(x[:1]).ntk.item() == kernel(x[[0, 0]]).ntk[0, 1] == kernel(x).ntk[0, 0]
 

@@ -204,5 +204,7 @@ def test_monte_carlo_is_the_mean_of_the_networks_as_they_train(name):
     torch.testing.assert_close(torch.stack(kernel.diagonal(X)), torch.stack(ours).diagonal(0, 1, 2))
     if name != "by hand":
         torch.testing.assert_close(torch.stack(kernel(X[:1], X)), torch.stack(ours)[:, :1])
+        own = torch.stack(kernel(X[:2], against=X))
+        torch.testing.assert_close(own, torch.stack(ours)[:, :2, :2])
         own = torch.stack(kernel.diagonal(X[:1], against=X))
         torch.testing.assert_close(own, torch.stack(ours)[:, :1, 0])

@@ -43,7 +43,8 @@ def empirical_ntk(model: nn.Module, x1: Any, x2: Any = None, *, block: bool = Fa
     x1, x2 = as_inputs(x1, x2)
     with differentiating():
         replica = Replica(model, x1 if x2 is None else max(x1, x2, key=batches.count))
-        return TangentKernels(replica).between(x1, x2, block)[0]
+        sides = [x1] if x2 is None else [x1, x2]
+        return TangentKernels(replica).between(sides, sides[-1], block)[0]
 
 
 @contextmanager
@@ -83,15 +84,21 @@ class TangentKernels:
         """Whether a sample's output depends on the others in its batch."""
         return self._gradients.is_coupled
 
-    def between(self, x1: Any, x2: Any, block: bool = False) -> Tensor:
-        """Return `[kernels, n1, n2]`, and with `block` two more axes for the outputs."""
-        sides = self._sides(x1, x2)
-        counts = batches.count(x1), batches.count(x1 if x2 is None else x2)
-        return self._retried(partial(self._contracted, *sides, *counts, block))
+    def between(self, sides: Sequence[Any], reference: Any, block: bool = False) -> Tensor:
+        """Return `[kernels, n1, n2]`, and with `block` two more axes for the outputs.
 
-    def diagonal(self, x: Any, against: Any) -> Tensor:
-        """Return `[kernels, n]`, for the batch statistics of `against`, or else of x."""
-        side, count, parts = self._sides(x, against)[0], batches.count(x), []
+        Args:
+            sides: The rows' samples, then the columns' unless they are the same.
+            reference: The samples that give the batch statistics.
+            block: Pair all outputs, in place of the mean over matching ones.
+        """
+        found = self._sides(sides, reference)
+        counts = batches.count(sides[0]), batches.count(sides[-1])
+        return self._retried(partial(self._contracted, found[0], found[-1], *counts, block))
+
+    def diagonal(self, x: Any, reference: Any) -> Tensor:
+        """Return `[kernels, n]`, for the batch statistics of `reference`."""
+        (side,), count, parts = self._sides([x], reference), batches.count(x), []
         for start in range(0, count, _DIAGONAL_SAMPLES):
             part, size = partial(_from, side, start), min(_DIAGONAL_SAMPLES, count - start)
             square = self._retried(partial(self._contracted, part, part, size, size, False))
@@ -104,18 +111,16 @@ class TangentKernels:
         self._gradients.forget_layers()
         return contract()
 
-    def _sides(self, x1: Any, x2: Any) -> tuple[_Side, _Side]:
-        """The rows' and the columns', which are one object if there is no x2."""
+    def _sides(self, sides: Sequence[Any], reference: Any) -> list[_Side]:
         gradients = self._gradients
-        wholes = self._replica.outputs(x1, x2) if self.is_coupled else (x1, x2)
+        wholes = self._replica.outputs(sides, reference) if self.is_coupled else sides
 
         def factors(whole: Any, samples: slice, outputs: range) -> list[Factors]:
             if self.is_coupled:
                 return gradients.of_outputs(whole[samples], outputs)
             return gradients.of(batches.take(whole, samples), outputs)
 
-        left = partial(factors, wholes[0])
-        return left, left if x2 is None else partial(factors, wholes[1])
+        return [partial(factors, whole) for whole in wholes]
 
     def _contracted(self, rows: _Side, columns: _Side, n1: int, n2: int, block: bool) -> Tensor:
         symmetric, count, size = rows is columns, self._gradients.outputs, self._gradients.size

@@ -1,6 +1,7 @@
 """The twin of a model: its NNGP and NTK at infinite width."""
 
 import logging
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -38,6 +39,8 @@ class Job(NamedTuple):
     rows: Samples
     columns: Samples | None
     """None for a symmetric matrix."""
+    reference: Samples
+    """The samples that the precision is chosen on."""
     bases: tuple[Tensor, Tensor] | None
     has_positions: bool
 
@@ -50,7 +53,7 @@ class Job(NamedTuple):
         """The precision that a stored tile must have. `tiling.dtype` is the arithmetic's."""
         if self.tiling.dtype == torch.float64:
             return torch.float64
-        signal = precision.signal(self.tiling, self.columns or self.rows)
+        signal = precision.signal(self.tiling, self.reference)
         return torch.float32 if signal >= precision.LEAST_IN_TILES else torch.float64
 
     def shaped(self, both: Tensor) -> Kernels:
@@ -71,19 +74,27 @@ class Kernel:
             raise ValueError(f"backend must be 'auto', 'plain' or 'fused', not {backend!r}")
         self._trace, self._backend, self._progress = trace, backend, progress
 
-    def __call__(self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None) -> Kernels:
-        """Both kernels, [len(x1), len(x2)], on the device of x1.
+    def __call__(
+        self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None, against: Any = None
+    ) -> Kernels:
+        """Return the NNGP and the NTK, each `[len(x1), len(x2)]`, on the device of x1.
 
-        By default they have the dtype of x1, or float64 where float32 would round away the
-        differences between samples. That is judged on x2, as is the precision of the compiled
-        loops, so that `kernel(train)` and `kernel(test, train)` fit together.
+        The precision is chosen on the columns, so that `kernel(train)` and `kernel(test, train)`
+        fit together.
+
+        Args:
+            x1: The samples of the rows.
+            x2: The samples of the columns. By default they are x1.
+            dtype: That of the result. By default it is that of x1, or float64 where float32 would
+                round away the differences between samples.
+            against: Samples to choose the precision on, in place of the columns.
         """
-        job = self._job(x1, x2)
+        job = self._job(x1, x2, against)
         is_small = job.tiling.matrix_count * sum(job.rows.rows) ** 2 <= _SMALL_ENTRIES
-        if dtype is None and job.columns is None and is_small:  # it shows its own signal
+        if dtype is None and job.reference is job.rows and is_small:  # it shows its own signal
             both = job.tiling.matrices(job.rows, None, torch.float64, self._progress)
             return job.shaped(narrowed(both, _result_dtype(job.tiling, job.rows.x, job.rows, both)))
-        dtype = dtype or _result_dtype(job.tiling, job.rows.x, job.columns or job.rows)
+        dtype = dtype or _result_dtype(job.tiling, job.rows.x, job.reference)
         return job.shaped(job.tiling.matrices(job.rows, job.columns, dtype, self._progress))
 
     def diagonal(self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None) -> Kernels:
@@ -91,13 +102,11 @@ class Kernel:
 
         With `against`, they fit together with `kernel(x, against)`.
         """
-        x, against = as_inputs(x, against)
-        compiled = Compiled(self._trace, x)
-        is_alike = against is not None and _sample_shape(against) == _sample_shape(x)
-        columns = Compiled(self._trace, against) if is_alike else compiled
-        tiling = self._tiling(compiled, columns, by_position=True)
-        dtype = dtype or _result_dtype(tiling, x, columns.samples(by_mode=True))
-        return Kernels(*tiling.diagonals(x, dtype))
+        compiled = Compiled(self._trace, as_input(x, "x"))
+        reference = self._reference(compiled, against)
+        tiling = self._tiling(compiled, compiled, reference, by_position=True)
+        dtype = dtype or _result_dtype(tiling, compiled.x, reference.samples(by_mode=True))
+        return Kernels(*tiling.diagonals(compiled.x, dtype))
 
     def backend(self, x: Any) -> str:
         """The back end that inputs like x take: "plain", "fused" (Numba) or "triton".
@@ -105,7 +114,7 @@ class Kernel:
         Raises if x does not fit.
         """
         compiled = Compiled(self._trace, as_input(x, "x"))
-        return backend_of(self._tiling(compiled, compiled, is_run=False).plan.steps)
+        return backend_of(self._tiling(compiled, compiled, None).plan.steps)
 
     def approximation_error(self, x: Any) -> float:
         """The largest error that `rank` makes on the first two samples, over the largest entry."""
@@ -124,30 +133,41 @@ class Kernel:
         """The shape of a sample's output channel: () for a vector, None for a cloud's points."""
         return Compiled(self._trace, as_input(x, "x")).positions
 
-    def _job(self, x1: Any, x2: Any) -> Job:
+    def _job(self, x1: Any, x2: Any, against: Any = None) -> Job:
         x1, x2 = as_inputs(x1, x2)
         left = Compiled(self._trace, x1)
         right = left if x2 is None else Compiled(self._trace, x2)
+        reference = self._reference(right, against)
         bases = None if left.basis is None or right.basis is None else (left.basis, right.basis)
         by_mode, program = bases is not None, left.program_against(right)
+        samples = {side: side.samples(by_mode) for side in {left, right, reference}}
         return Job(
             program.inputs[0] if by_mode else program,
-            self._tiling(left, right, by_mode),
-            left.samples(by_mode),
-            None if x2 is None else right.samples(by_mode),
+            self._tiling(left, right, reference, by_mode),
+            samples[left],
+            None if x2 is None else samples[right],
+            samples[reference],
             bases,
             left.positions != (),
         )
+
+    def _reference(self, columns: Compiled, against: Any) -> Compiled:
+        """The samples that decide the precision, which the columns' program must be able to run."""
+        if against is None:
+            return columns
+        against = as_inputs(columns.x, against)[1]
+        is_alike = against is not None and _shapes(against) == _shapes(columns.x)
+        return Compiled(self._trace, against) if is_alike else columns
 
     def _tiling(
         self,
         left: Compiled,
         right: Compiled,
+        reference: Compiled | None,
         by_mode: bool = False,
         by_position: bool = False,
-        is_run: bool = True,
     ) -> Tiling:
-        """One that is not to be run spares the choice of its precision."""
+        """Without a `reference` to choose the precision on, it only tells the back end."""
         needs_gradients = self._trace.priors.is_differentiable or (
             torch.is_grad_enabled()
             and any(batches.values_of(s.x).requires_grad for s in (left, right))
@@ -162,15 +182,8 @@ class Kernel:
         else:
             pairs = left.positions != () and not (by_mode or by_position)
             if fusable:
-                device, columns = batches.values_of(left.x).device, right.samples(by_mode=True)
-
-                def fits_float32(step: Step) -> bool:
-                    trial = Tiling(step, right.known, pairs=False)
-                    return (
-                        not is_run or precision.signal(trial, columns) >= precision.LEAST_IN_LOOPS
-                    )
-
-                program = fuse(program, device, fits_float32, insist=self._backend == "fused")
+                device, fits = batches.values_of(left.x).device, partial(_fits_float32, reference)
+                program = fuse(program, device, fits, insist=self._backend == "fused")
             tiling = Tiling(program, left.known, pairs)
         if self._backend == "fused" and not tiling.is_fused:
             raise ValueError(
@@ -183,15 +196,23 @@ class Kernel:
         return tiling
 
 
+def _fits_float32(reference: Compiled | None, step: Step) -> bool:
+    if reference is None:
+        return True
+    tiling = Tiling(step, reference.known, pairs=False)
+    return precision.signal(tiling, reference.samples(by_mode=True)) >= precision.LEAST_IN_LOOPS
+
+
 def _result_dtype(
-    tiling: Tiling, x: Any, columns: Samples, matrices: Tensor | None = None
+    tiling: Tiling, x: Any, reference: Samples, matrices: Tensor | None = None
 ) -> torch.dtype:
     """That of x, unless it is float32 and would round the signal away."""
     if (dtype := dtype_of(x)) != torch.float32:
         return dtype
-    is_faint = precision.signal(tiling, columns, matrices) < precision.LEAST_IN_RESULTS
+    is_faint = precision.signal(tiling, reference, matrices) < precision.LEAST_IN_RESULTS
     return torch.float64 if is_faint else dtype
 
 
-def _sample_shape(x: Any) -> torch.Size:
-    return batches.values_of(x).shape[1:]
+def _shapes(x: Any) -> list[torch.Size]:
+    """Those of the first sample's tensors."""
+    return [tensor.shape for tensor in batches.tensors_of(batches.take(x, slice(1)))]

@@ -241,15 +241,17 @@ class Replica(nn.Module):
         with without_checkpoints(), Steady():
             return self._run(args[0] if args else kwargs)
 
-    def outputs(self, x: Any, reference: Any = None) -> tuple[Tensor, Tensor]:
-        """Return [samples, outputs] for x and for `reference`, by the batch statistics of that."""
-        if reference is None:
-            return (y := _by_sample(self(x), x)), y
+    def outputs(self, sides: Sequence[Any], reference: Any) -> list[Tensor]:
+        """Return `[samples, outputs]` for each batch, by the batch statistics of `reference`."""
         with without_checkpoints():
             with _Recording() as recording:
-                theirs = _by_sample(self._run(reference), reference)
-            with _Replaying(recording.statistics):
-                return _by_sample(self._run(x), x), theirs
+                own = self._run(reference)
+
+            def replayed(x: Any) -> Tensor:
+                with _Replaying(recording.statistics):
+                    return self._run(x)
+
+            return [by_sample(own if x is reference else replayed(x), x) for x in sides]
 
     def _run(self, x: Any) -> Tensor:
         for module, name, buffer in self._kept:
@@ -274,7 +276,8 @@ class Replica(nn.Module):
         return batches.map_tensors(copied, x)
 
 
-def _by_sample(y: Tensor, x: Any) -> Tensor:
+def by_sample(y: Tensor, x: Any) -> Tensor:
+    """Return the output y of the batch x as `[samples, outputs]`."""
     count = batches.count(x)
     if count > 1 and len(y) != count and not batches.is_clouds(x):
         raise ValueError(

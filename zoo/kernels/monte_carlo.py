@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from zoo import batches
 from zoo.kernels.empirical import TangentKernels, differentiating
-from zoo.kernels.inputs import as_inputs, dtype_of
+from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Kernels
-from zoo.kernels.modes import Replica, sharing_copy
+from zoo.kernels.modes import Replica, by_sample, sharing_copy
 from zoo.kernels.parameterized import parameterize
 from zoo.kernels.priors import Priors
 from zoo.kernels.readout import is_isotropic, readout_of, replaced
@@ -52,18 +52,23 @@ class MonteCarloKernel:
         self._marks: dict[int, list[complex]] = {}  # a few weights of each seed's network
         self._readout: list[str] | None = None
 
-    def __call__(self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None) -> Estimates:
+    def __call__(
+        self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None, against: Any = None
+    ) -> Estimates:
+        """Both kernels, [len(x1), len(x2)]. `against` gives the batch statistics in x2's place."""
         x1, x2 = as_inputs(x1, x2)
-        draws = self._draws(lambda network: network.between(x1, x2), x1 if x2 is None else x2)
+        sides = [x1] if x2 is None else [x1, x2]
+        reference = sides[-1] if against is None else as_input(against, "against")
+        draws = self._draws(lambda network: network.between(sides, reference), reference)
         return self._mean(draws, dtype or dtype_of(x1))
 
     def diagonal(
         self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None
     ) -> Estimates:
         """Both kernels of each sample with itself, which fit together with `kernel(x, against)`."""
-        x, against = as_inputs(x, against)
-        columns = x if against is None else against
-        draws = self._draws(lambda network: network.diagonal(x, against), columns)
+        x = as_input(x, "x")
+        reference = x if against is None else as_input(against, "against")
+        draws = self._draws(lambda network: network.diagonal(x, reference), reference)
         return self._mean(draws, dtype or dtype_of(x))
 
     def output_positions(self, x: Any) -> tuple[int, ...]:
@@ -142,30 +147,25 @@ class _Draw:
         # Products in float64 keep a faint signal, which the features hold at the root of its size.
         self._tangent = TangentKernels(replica, [self._variances, rates], torch.float64)
 
-    def between(self, x1: Any, x2: Any) -> Tensor:
-        kernels, (first, second) = self._tangent.between(x1, x2), self._rests(x1, x2)
-        kernels[0] += first @ second.T / first.shape[1]
+    def between(self, sides: list[Any], reference: Any) -> Tensor:
+        kernels, rests = self._tangent.between(sides, reference), self._rests(sides, reference)
+        kernels[0] += rests[0] @ rests[-1].T / rests[0].shape[1]
         return kernels
 
-    def diagonal(self, x: Any, against: Any) -> Tensor:
-        against = against if self._tangent.is_coupled else None
-        kernels = self._tangent.diagonal(x, against)
-        kernels[0] += self._rests(x, against)[0].square().mean(1)
+    def diagonal(self, x: Any, reference: Any) -> Tensor:
+        kernels = self._tangent.diagonal(x, reference)
+        kernels[0] += self._rests([x], reference)[0].square().mean(1)
         return kernels
 
-    def _rests(self, x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
-        """Both sides' outputs without the readout's weights: a last layer's bias, or all."""
+    def _rests(self, sides: list[Any], reference: Any) -> list[Tensor]:
+        """The sides' outputs without the readout's weights: a last layer's bias, or everything."""
+        replica = self._replica
 
-        def alone(x: Any) -> Tensor:
+        def in_parts(x: Any) -> Tensor:
             parts = batches.split(x, _BATCH)
-            return torch.cat([self._replica.outputs(part)[0].detach() for part in parts])
+            return torch.cat([by_sample(replica(part), part).detach() for part in parts])
 
-        with replaced(
-            self._replica, {weight: torch.zeros_like(weight) for weight in self._variances}
-        ):
-            if self._tangent.is_coupled:
-                first, second = self._replica.outputs(x1, x2)
-            else:
-                first = alone(x1)
-                second = first if x2 is None else alone(x2)
-        return first.detach().double(), second.detach().double()
+        with replaced(replica, {weight: torch.zeros_like(weight) for weight in self._variances}):
+            is_coupled = self._tangent.is_coupled
+            outputs = replica.outputs(sides, reference) if is_coupled else map(in_parts, sides)
+            return [y.detach().double() for y in outputs]
