@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 from torch import nn
 from torch_geometric.data import Batch, Data
 
@@ -74,6 +75,23 @@ def test_plain_training_of_a_linear_model_ends_at_ridge_regression(steps, conver
     assert end.converged == converges == ((ours - exact.flatten()).norm() < 0.02 * exact.norm())
     assert 1 / end.learning_rate == pytest.approx(torch.linalg.matrix_norm(x[:30], 2) ** 2 + 0.1)
     torch.testing.assert_close(validation.outputs(fit.predictor(end.linear)), ours)
+
+
+def test_an_intercept_is_fitted_for_each_channel_without_a_penalty():
+    x, y = noisy(40)
+    x, y = x + 1, y + torch.tensor([30, -5])
+    network = Network(nn.Linear(6, 2, bias=False).double(), CPU)
+    train, validation = (
+        Examples(zip(x[rows].split(7), y[rows].split(7), strict=True), torch.float64, True)
+        for rows in (slice(30), slice(30, None))
+    )
+    exact = torch.tensor(Ridge(alpha=3).fit(x[:30], y[:30]).predict(x[30:])).flatten()
+    fit = TangentRidge(network, network.start, train, validation, 1.0, 3, 99)
+    torch.testing.assert_close(validation.outputs(fit.predictor(fit.solution)), exact)
+    end = descend(network, fit, train, validation, 500, lambda *_: None)
+    ours = validation.outputs(train.with_intercept(network.centred(end.weights)))
+    assert end.converged
+    torch.testing.assert_close(ours, exact, rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("parameterization", ["ntk", "standard"])

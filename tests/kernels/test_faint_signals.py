@@ -141,3 +141,11 @@ def test_a_stock_convnets_twin_classifies_float32_images(kind, depth, scale):
     x, targets = scale * x, torch.eye(10)[y] - 0.1
     gp = zoo.KernelRegressor(kernel, kind).fit(x[:200], targets[:200])
     assert (gp.predict(x[200:]).argmax(1) == y[200:]).float().mean() > 0.9
+
+
+def test_both_back_ends_lose_the_same_angles_at_the_end_of_float64():
+    x = digits(8)[0]
+    assert zoo.infinite_width(stock(16))._resolves_angles(x)
+    kernel = zoo.infinite_width(stock(22))
+    assert not kernel._resolves_angles(x)
+    assert_holds_the_signal([kernel(x).ntk], [kernel(x.double()).ntk], 0.05)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo import batches
-from zoo.kernels import precision
+from zoo.kernels import ops, precision
 from zoo.kernels.compiled import Compiled
 from zoo.kernels.fused.fusion import backend_of, fuse
 from zoo.kernels.grams import DenseGram, ModalGram
@@ -132,6 +132,19 @@ class Kernel:
     def output_positions(self, x: Any) -> tuple[int, ...] | None:
         """The shape of a sample's output channel: () for a vector, None for a cloud's points."""
         return Compiled(self._trace, as_input(x, "x")).positions
+
+    def _resolves_angles(self, x: Any) -> bool:
+        """Whether float64 tells the samples apart at the last activation.
+
+        ReLU's slope adds the root of that signal to the NTK. So an NTK can vary well above its own
+        rounding, and yet by nothing but the root of the NNGP's.
+        """
+        compiled = Compiled(self._trace, as_input(x, "x"))
+        activations = [step for step in compiled.steps if isinstance(step.op, ops.Activation)]
+        if compiled.is_clouds or not activations:
+            return True
+        tiling = Tiling(activations[-1].inputs[0], compiled.known, pairs=False)
+        return precision.signal(tiling, compiled.samples(by_mode=True)) >= precision.LEAST_IN_ANGLES
 
     def _job(self, x1: Any, x2: Any, against: Any = None) -> Job:
         x1, x2 = as_inputs(x1, x2)

@@ -14,6 +14,8 @@ from zoo.kernels.tiling import Samples, Tiling
 # result has the lowest bar, since its caller expects the inputs' dtype.
 LEAST_IN_LOOPS, LEAST_IN_TILES, LEAST_IN_RESULTS = 1e-3, 1e-4, 1e-5
 
+LEAST_IN_ANGLES = 5e-14  # in float64: a few times the gap at which the duals take a cosine for 1
+
 _PROBED_SAMPLES = 4
 
 

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -87,10 +86,10 @@ def full_like(_: Any, like: Any, a: Any) -> Any:
 
 
 @intrinsic
-def epsilon(_: Any, like: Any) -> Any:
-    """The distance from 1 to the next number, in the precision of a vector."""
-    spacing = float(np.finfo(like.dtype.name).eps)
-    return _lanewise(lambda builder, like: like.type([spacing] * LANES), like)
+def by_precision(_: Any, like: Any, single: Any, double: Any) -> Any:
+    """`single` in every lane if the vector `like` is float32, and else `double`."""
+    is_single = like == _vector
+    return _lanewise(lambda builder, like, a, b: a if is_single else b, like, single, double)
 
 
 @intrinsic

@@ -1,12 +1,14 @@
 """Plain training: full-batch gradient descent on the objective of the NTK's ridge regression.
 
-That is |f(w) - f(w0) - y|^2 / 2 + penalty |w - w0|^2 / 2. Where f is linear in w, its minimum is
-exactly the kernel's prediction, so what differs comes from the kernel's moving.
+That is |f(w) - f(w0) + c - y|^2 / 2 + penalty |w - w0|^2 / 2, where c is the best intercept, if the
+twin has one. Where f is linear in w, its minimum is exactly the kernel's prediction, so what
+differs comes from the kernel's moving.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,13 +71,22 @@ def descend(
     only be slowness.
     """
     start, penalty = network.start, ridge.penalty
-    targets = train.parts(train.y + train.outputs(lambda x: network(start, x)))
+    targets = train.y + train.outputs(partial(network, start))
 
-    def loss(output: Tensor, number: int) -> Tensor:
-        return (output - targets[number]).double().square().sum() / 2
+    def squared_error(weights: Tensor) -> tuple[float, Tensor]:
+        wanted = targets
+        if train.has_intercept:  # it depends on all batches, so it takes a pass of its own
+            outputs = train.outputs(partial(network, weights))
+            wanted = outputs + train.less_intercept(targets - outputs)
+        parts = train.parts(wanted)
+
+        def loss(output: Tensor, number: int) -> Tensor:
+            return (output - parts[number]).double().square().sum() / 2
+
+        return network.gradient(weights, train, loss)
 
     goal = validation.outputs(ridge.predictor(ridge.solution))
-    size = min(ridge.error, goal.norm().item())
+    size = min(ridge.error, validation.less_intercept(goal).norm().item())
     first_rate = rate = 1 / (ridge.top_eigenvalue + penalty)
     # The change from the start, whose small steps the weights' own rounding would lose.
     ours, linear = _Nesterov(0 * start), _Nesterov(0 * ridge.solution)
@@ -83,7 +94,7 @@ def descend(
     check, checked, converged = 8, 0 * goal, False
     steps = range(1, most_steps + 1)
     for step in tqdm(steps, "Plain training", unit=" steps", leave=False, disable=None):
-        objective, gradient = network.gradient(start + ours.ahead, train, loss)
+        objective, gradient = squared_error(start + ours.ahead)
         objective += penalty * ours.ahead.double().square().sum().item() / 2
         gradient += penalty * ours.ahead
         if objective <= least * (1 + _ROUNDING):
@@ -99,7 +110,9 @@ def descend(
             linear.retake(rate)
             run = 1
         if step in (check, most_steps):
-            predicted = validation.outputs(network.centred(start + ours.point))
+            predicted = validation.outputs(
+                train.with_intercept(network.centred(start + ours.point))
+            )
             is_still = step == check and (predicted - checked).norm() <= _STILL * size
             converged = bool(is_still) and (
                 least <= ridge.least_objective

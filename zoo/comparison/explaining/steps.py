@@ -21,6 +21,7 @@ from zoo.comparison.explaining.tangent import TangentRidge
 from zoo.comparison.predictions import save_predictions
 from zoo.comparison.probe import Probe
 from zoo.comparison.study import OptionError
+from zoo.inference.scale import Scale
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.memory import require_memory
 from zoo.report.results import Outcome
@@ -50,7 +51,8 @@ class Explainer:
     def __init__(self, setup: Setup, iterations: int, folder: Path) -> None:
         self.iterations, self.folder = iterations, folder
         self.device = setup.trainer(folder).strategy.root_device
-        self.ridge = setup.settings.values.twin.ridge
+        twin = setup.settings.values.twin
+        self.ridge, self.has_intercept = twin.ridge, twin.fit_intercept
         if not setup.data.splits.val:
             raise OptionError(
                 "--explain chooses its ridges and tells convergence on validation samples, and "
@@ -66,7 +68,7 @@ class Explainer:
         except (ValueError, RuntimeError, MemoryError) as error:
             name = type(setup.task.model).__name__
             raise OptionError(f"--explain cannot take the NTK of this {name}. {error}") from error
-        if not train.y.any():
+        if not train.less_intercept(train.y).any():
             raise OptionError("--explain has nothing to fit: all training targets are the same")
 
     def explain(self, untrained: Setup, twin: Outcome, trained: Outcome, folder: Path) -> dict:
@@ -75,6 +77,7 @@ class Explainer:
         file, snapshots = self.folder / f"steps-seed-{seed}.json", Snapshots(folder).folder
         with suppress(FileNotFoundError, ValueError):
             if (found := json.loads(file.read_bytes()))["version"] == VERSION:
+                found["steps"][0] = _twins_step(untrained, twin)  # it may have been solved again
                 return found
         with ieee_float32():
             found = self._measure(untrained, twin, trained, snapshots, seed)
@@ -91,10 +94,6 @@ class Explainer:
         validation = self._examples(setup, data.splits.val, network)
         kernels = {0: probe.ntk(network.model)}
 
-        def given(outcome: Outcome) -> dict[str, Any]:
-            scores = score(task, data, test, outcome.predictions)
-            return {"train": outcome.row["train"], "test": scores}
-
         def scored(name: str, predictor: Predictor) -> dict[str, Any]:
             fitted, tested = (self._predict(setup, s, predictor) for s in (data.splits.train, test))
             save_predictions(tested, data, self.folder / f"predictions/{name}-seed-{seed}.npz")
@@ -103,7 +102,7 @@ class Explainer:
 
         def by_kernel(name: str, weights: Tensor, ntk: Tensor) -> tuple[TangentRidge, dict]:
             _log.info("Seed %d: solving the %s", seed, name.replace("-ntk", " NTK"))
-            scale = ntk.diagonal().mean().item()
+            scale = Scale(ntk.diagonal().mean(), ntk.mean(), self.has_intercept).unit
             fit = TangentRidge(
                 network, weights, train, validation, scale, self.ridge, self.iterations
             )
@@ -118,7 +117,7 @@ class Explainer:
         _log.info("Seed %d: training plainly", seed)
         end = descend(network, fit, train, validation, self.iterations, watch)
         linear = self._predict(setup, test, fit.predictor(end.linear))
-        plain = scored("plain-training", network.centred(end.weights)) | {
+        plain = scored("plain-training", train.with_intercept(network.centred(end.weights))) | {
             **{"ridge": fit.ridge, "iterations": end.steps, "converged": end.converged},
             **{"learning_rate": end.learning_rate, "final_learning_rate": end.final_learning_rate},
             "linear_test": score(task, data, test, linear)["value"],
@@ -132,9 +131,8 @@ class Explainer:
             recipes[int(file.stem)] = probe.ntk(model)
         model.load_state_dict(trained.task.model.state_dict())
         recipes[trained.row["steps"]] = probe.ntk(model)
-        infinite = given(twin) | {"ridge": twin.row["ridge"]}
         return {
-            "steps": [infinite, initial, plain, after, given(trained)],
+            "steps": [_twins_step(setup, twin), initial, plain, after, _step(setup, trained)],
             "drift": [
                 {"training": name, "step": step, **probe.movement(ntks[step], kernels[0])}
                 for name, ntks in (("plain", kernels), ("recipe", recipes))
@@ -144,7 +142,11 @@ class Explainer:
 
     def _examples(self, setup: Setup, samples: Dataset, network: Network) -> Examples:
         examples = map(setup.task.twin_example, setup.data.loader(samples))
-        return Examples(move_data_to_device(list(examples), self.device), network.start.dtype)
+        return Examples(
+            move_data_to_device(list(examples), self.device),
+            network.start.dtype,
+            self.has_intercept,
+        )
 
     @torch.no_grad()
     def _predict(self, setup: Setup, samples: Dataset, predictor: Predictor) -> list[Tensor]:
@@ -154,3 +156,13 @@ class Explainer:
             return predictor(move_data_to_device(x, self.device)).cpu()
 
         return [setup.task.predict(batch, model) for batch in setup.data.share(samples, 0, 1)]
+
+
+def _step(setup: Setup, outcome: Outcome) -> dict[str, Any]:
+    """The scores of a predictor that the table has already."""
+    scores = score(setup.task, setup.data, setup.data.splits.tests["test"], outcome.predictions)
+    return {"train": outcome.row["train"], "test": scores}
+
+
+def _twins_step(setup: Setup, twin: Outcome) -> dict[str, Any]:
+    return _step(setup, twin) | {"ridge": twin.row["ridge"]}

@@ -3,6 +3,7 @@
 K has a row for each output of each sample. Its mean over the outputs would be smaller, but is not
 the kernel by which this network learns. Lanczos's method gives K Q = Q T + b q e^T, with Q
 orthonormal and T tridiagonal, and one Q serves every ridge: (K + r)^-1 y = Q (T + r)^-1 Q^T y.
+An intercept centres y, and K on both sides.
 """
 
 import math
@@ -26,7 +27,7 @@ class TangentRidge:
     """The NTK at `weights`. Ridges fall by tens, until the validation error rises.
 
     Args:
-        scale: The kernel's mean diagonal, which ridges are relative to.
+        scale: The mean diagonal of the kernel as it is solved, which ridges are relative to.
         ridge: One that is given, and so is not chosen.
 
     Attributes:
@@ -46,12 +47,12 @@ class TangentRidge:
         iterations: int,
     ) -> None:
         self._network, self._weights, self._train = network, weights, train
-        self._size = train.y.norm().item()
+        self._size = (y := train.less_intercept(train.y)).norm().item()
         self._basis = train.y.new_empty(min(iterations, len(train.y)) + 1, len(train.y))
-        self._basis[0] = train.y / self._size
+        self._basis[0] = y / self._size
         self._diagonal: list[float] = []
         self._beside: list[float] = []
-        self.error, size = math.inf, validation.y.norm().item() or 1.0
+        self.error, size = math.inf, validation.less_intercept(validation.y).norm().item() or 1.0
         tolerance = _RESIDUAL
         with tqdm(desc="Finite NTK", unit=" iterations", leave=False, disable=None) as self._bar:
             for candidate in CANDIDATES[::-1] if ridge is None else [max(ridge, CANDIDATES[0])]:
@@ -85,10 +86,10 @@ class TangentRidge:
         return float(eigvalsh_tridiagonal(self._diagonal, self._beside[:-1])[-1])
 
     def predictor(self, coefficients: np.ndarray) -> Predictor:
-        """K(x, training samples) Q coefficients."""
+        """K(x, training samples) Q coefficients, plus the intercept that goes with them."""
         dual = torch.as_tensor(coefficients).to(self._basis) @ self._basis[: len(coefficients)]
         direction = self._network.pulled(self._weights, self._train, dual)
-        return self._network.pushed(self._weights, direction)
+        return self._train.with_intercept(self._network.pushed(self._weights, direction))
 
     def residual(self, coefficients: np.ndarray) -> np.ndarray:
         """(T + penalty) c - Q^T y: the ridge objective's gradient in the weights is J^T Q of it."""
@@ -121,7 +122,7 @@ class TangentRidge:
         direction = self._network.pulled(self._weights, self._train, basis[-1])
         image = self._train.outputs(self._network.pushed(self._weights, direction))
         for _ in range(2):  # once leaves what cancellation has lost
-            image -= (basis @ image) @ basis
+            image = self._train.less_intercept(image - (basis @ image) @ basis)
         self._diagonal.append(direction.double().square().sum().item())
         self._beside.append(image.norm().item())
         self._basis[self.iterations] = image / (self._beside[-1] or 1.0)

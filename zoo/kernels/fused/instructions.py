@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 NONE, RELU, LEAKY, ABSOLUTE, SIGN, ERF, GELU, SINE = range(8)
 
+ALIGNED = 64 * 2.0**-52  # in float64, a cosine this near to 1 has no angle
+
 OVERFLOW = "The kernel overflows float32. Pass float64 inputs, or lower w_std or their scale."
 UNDERFLOW = "The kernel underflows float32. Pass float64 inputs, or raise w_std."
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numba
 
-from zoo.kernels.fused.instructions import ABSOLUTE, ERF, GELU, LEAKY, RELU, SINE
+from zoo.kernels.fused.instructions import ABSOLUTE, ALIGNED, ERF, GELU, LEAKY, RELU, SINE
 from zoo.layers.simd import (
-    epsilon,
+    by_precision,
     exp,
     fma,
     full_like,
@@ -47,10 +47,10 @@ def relu(
     The next gains take the half, which spares a product.
     """
     inverse, minus_size = load(left, p + 1) * load(right, q + 1), magnitude(k) * -1
-    # K / s1 / s2 is within four roundings of 1 for equal patches. In float32 each would add 4e-4 to
-    # the angle.
-    u = fma(minus_size, inverse, 1 - 2 * epsilon(k))
-    u = if_positive(u, u, 0)
+    # K / s1 / s2 is within four roundings of 1 for equal patches, and in float32 each would add
+    # 4e-4 to the angle. Float64 takes a cosine for 1 where the plain back end does.
+    u = fma(minus_size, inverse, by_precision(k, 1 - 2.0**-22, 1.0))
+    u = if_positive(u - by_precision(k, 0.0, ALIGNED), u, 0)
     root = sqrt(u)
     turn = root * polynomial(fits.angle, u)
     slope = if_positive(k, 1 - turn, turn)

@@ -6,6 +6,9 @@ goes through a whole stage while it is in cache, with another pair of images in 
 
 An image's *record* is its pixels by channel, then two numbers a pixel for each activation. A slab
 interleaves K and T, inside a margin of zeros. So does a pooled covariance, by pairs of pixels.
+
+The loops take the precision of their arrays. Numba renews their cache only when this file changes,
+so a change in the code that they inline needs one here too.
 """
 
 from typing import Any

@@ -22,12 +22,11 @@ _ANGLE, _EXCESS, _ARCSINE, _SINH = map(
 def pixel_record(variance: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == instructions.ERF or kind == instructions.GELU or kind == instructions.SINE:
         return variance
-    # Deviations are rounded down, so equal patches have no gap: in float32 a rounding would add
-    # 4e-4 to the angle.
     elif variance.dtype == tl.float32:
+        # Rounded down, so equal patches have no gap: a rounding would add 4e-4 to the angle.
         return tl.sqrt_rn(variance) * (1 - 2.0**-23)
     else:
-        return tl.sqrt(variance) * (1 - 2.0**-52)
+        return tl.sqrt(variance)
 
 
 @triton.jit
@@ -80,6 +79,8 @@ def _twice_relu(k: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tuple:
     A blank patch has K = 0 and no gap, and so gives zeros.
     """
     gap = tl.maximum(tl.fma(left, right, -tl.abs(k)), 0.0)
+    if k.dtype == tl.float64:
+        gap = tl.where(gap > left * right * instructions.ALIGNED, gap, 0.0)
     tiny = tl.full((), 2.0**-125 if k.dtype == tl.float32 else 2.0**-1021, k.dtype)
     root = tl.sqrt(gap) * tl.rsqrt(tl.fma(left, right, tiny))
     u = root * root
