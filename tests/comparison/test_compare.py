@@ -1,6 +1,7 @@
 """`zoo.compare` from Python."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -170,8 +171,14 @@ def test_a_model_with_the_wrong_outputs_is_refused():
 
 
 def test_a_warning_about_the_twin_is_kept_with_the_results(tmp_path):
-    model, x = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(20, 2)
-    with pytest.warns(UserWarning, match="uniform weights"):
+    class Noisy(nn.Sequential):
+        def forward(self, x):
+            if isinstance(x, torch.fx.Proxy):
+                warnings.warn("It is being traced", stacklevel=1)
+            return super().forward(x)
+
+    model, x = Noisy(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(20, 2)
+    with pytest.warns(UserWarning, match="being traced"):
         zoo.compare(model, (x, x[:, 0]), out=tmp_path, predictors=["nngp"])
     for name in ("results.json", "report.html"):
-        assert (tmp_path / name).read_text().count("has uniform weights") == 1
+        assert (tmp_path / name).read_text().count("is being traced") == 1

@@ -12,8 +12,6 @@ import zoo
 from zoo.kernels import duals
 from zoo.kernels.quadrature import ByQuadrature
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*uniform weights")
-
 
 def mlp(*middle, width=32):
     return nn.Sequential(nn.Linear(4, width), *(middle or [nn.ReLU()]), nn.Linear(width, 2))
@@ -152,9 +150,12 @@ def test_quadrature_equals_a_fine_grid_wherever_the_kinks_are(function):
         assert abs(value - expected) < 2e-5 * s1 * s2
 
 
-def test_quadrature_says_when_it_is_too_coarse():
-    with pytest.warns(UserWarning, match="quadrature is off"):
-        zoo.infinite_width(mlp(nn.Hardtanh()))(100 * torch.randn(2, 4))
+def test_quadrature_takes_more_nodes_for_a_large_variance_or_refuses():
+    variances = torch.tensor([1.0, 400.0]).double()
+    slopes = ByQuadrature(F.hardtanh)(variances, variances, variances)[1]
+    torch.testing.assert_close(slopes, (2 * variances).rsqrt().erf(), rtol=2e-3, atol=0)
+    with pytest.raises(zoo.NoTwinError, match="Standardise the inputs"):
+        ByQuadrature(torch.cos)(*[1e6 * variances] * 3)
 
 
 @pytest.mark.parametrize("middle", [nn.ReLU(), nn.Tanh(), nn.GELU(), nn.SiLU(), nn.LeakyReLU()])

@@ -221,7 +221,6 @@ def test_the_kernels_are_the_limit_of_wide_networks(name):
     assert_wide_copies_converge(build(), inputs(), options, copies)
 
 
-@pytest.mark.filterwarnings("ignore:.*uniform weights")
 @pytest.mark.parametrize("name", ["groups", "RNN", "transformer", "GCN"])
 def test_without_options_each_layer_has_its_own_variances(name):
     build, inputs = CASES[name]

@@ -26,8 +26,6 @@ from tests.kernels.test_user_modules import (
 from tests.reference.wide import Net
 from zoo.layers import SelfAttention
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*uniform weights")
-
 
 def after_hidden(function, **parts):
     return lambda: net(lambda m, x: m.head(function(m, hidden(m, x))), **parts)
@@ -167,7 +165,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The variance", "ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_is_refused_with_the_cause(name):
     build, cause = REFUSED[name]
@@ -230,13 +228,6 @@ def test_a_graphs_tokens_are_one_hot_features():
         )
     )
     torch.testing.assert_close(ours, expected)
-
-
-def test_a_padding_row_that_was_drawn_again_is_warned_of():
-    embedding = nn.Embedding(9, 32, padding_idx=0)
-    nn.init.normal_(embedding.weight)
-    with pytest.warns(UserWarning, match="padding"):
-        zoo.infinite_width(embedding)
 
 
 def from_zero(m, x):
@@ -331,13 +322,6 @@ def test_a_length_that_depends_on_the_batch_is_refused():
         kernel(x)
     with pytest.raises(zoo.NoTwinError, match="traced with mask=None"):
         kernel(x | {"mask": torch.ones(2, 3)})
-
-
-def test_weights_that_were_made_positive_are_warned_of():
-    model = net(mlp)
-    model.first.weight.data.abs_()
-    with pytest.warns(UserWarning, match="first.weight has mean zero"):
-        zoo.infinite_width(model)
 
 
 MIXING = torch.linspace(-1, 1, 16).view(4, 4).flip(0)

@@ -15,8 +15,6 @@ from torch.nn import functional as F
 import zoo
 from tests.reference.wide import Net, error
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*uniform weights")
-
 WIDTH = 8
 
 
@@ -376,7 +374,6 @@ REFUSED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The variance")
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_has_no_rule_is_refused_by_name(name):
     build, cause = REFUSED[name]
@@ -427,17 +424,6 @@ def test_the_module_and_the_inputs_are_left_unchanged():
     model.mean += 1
     model.requires_grad_(False)
     torch.testing.assert_close(kernel(x), before, rtol=0, atol=0)
-
-
-def test_weights_that_the_twin_does_not_describe_are_warned_of():
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
-    with pytest.warns(UserWarning, match="same initial weights"):
-        zoo.infinite_width(nn.Sequential(model, copy.deepcopy(model)))
-    nn.init.kaiming_normal_(model[2].weight)
-    with pytest.warns(UserWarning, match=r"2\.weight.*w_std"):
-        zoo.infinite_width(model)
-    with pytest.warns(UserWarning, match="zoo.parameterize"):
-        zoo.infinite_width(nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 1)))
 
 
 def test_a_batch_minimum_of_positive_pixels_is_refused():

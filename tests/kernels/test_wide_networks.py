@@ -13,8 +13,6 @@ from zoo.kernels import duals
 from zoo.kernels.rules import activations
 from zoo.models import MLP, ContinuousMLP, ConvNet
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*uniform weights")
-
 WIDTH, CHANNELS, TOLERANCE = 192, 48, 0.06
 VECTOR, IMAGE, SEQUENCE = (5,), (2, 3, 4), (3, 5)
 NTK, STANDARD, OWN = ("ntk", 1.4, 0.4), ("standard", 1.2, 0.3), ()

@@ -76,6 +76,7 @@ def _describe_twin(kernel: Kernel, model: nn.Module, x: Any) -> dict[str, Any]:
     stds = (None if std is None else float(std) for std in (priors.w_std, priors.b_std))
     return {
         "priors": [priors.parameterization, *stds],
+        "weights": kernel._trace.described_weights(),
         "rank": kernel._trace.rank,
         "backend": "plain" if priors.is_differentiable else kernel._backend,
         "training": model.training,
@@ -88,7 +89,9 @@ def _twin(options: dict[str, Any], model: nn.Module, x: Any) -> Kernel:
     model.train(options["training"])
     for name, weight in model.named_parameters():
         weight.requires_grad_(name not in options["frozen"])
-    trace = Trace(model, Priors(*options["priors"]), options["rank"])
+    # The given model's values are not read. Version 1 took all weights for default and Gaussian.
+    weights = options.get("weights", {})
+    trace = Trace(model, Priors(*options["priors"]), options["rank"], weights=weights)
     kernel = Kernel(trace, options["backend"], progress=True)
     found, expected = _probe(kernel, x), options["probe"]
     if found.shape != expected.shape or not found.allclose(expected, rtol=1e-4, atol=0):

@@ -6,7 +6,6 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError, require_positive
-from zoo.kernels.contradictions import warn_of_contradictions
 from zoo.kernels.kernel import Backend, Kernel
 from zoo.kernels.monte_carlo import MonteCarloKernel
 from zoo.kernels.priors import Priors
@@ -30,8 +29,9 @@ def infinite_width(
 ) -> Any:
     """The model's NNGP and NTK as every hidden layer widens.
 
-    Without options it describes the model as it is initialised and trained. Each of the first three
-    replaces that setting in every layer, and gives the twin of `parameterize(model, ...)`.
+    Without options it describes the model as it was initialised: each layer's distribution is
+    read from its weights. Each of the first three options replaces that setting in every layer,
+    makes the weights Gaussian, and gives the twin of `parameterize(model, ...)`.
 
     Args:
         model: Traced with `torch.fx`, and left unchanged. For "monte_carlo", a function that
@@ -51,7 +51,8 @@ def infinite_width(
         progress: Show a bar for work that takes more than two seconds.
 
     Raises:
-        NoTwinError: The model has a part without an exact rule, which the message names.
+        NoTwinError: The model has a part without an exact rule, which the message names. Or no
+            initialisation explains its weights, and `w_std` and `b_std` do not replace them.
     """
     priors = Priors(parameterization, w_std, b_std)
     if method == "monte_carlo":
@@ -66,9 +67,7 @@ def infinite_width(
     if rank is not None:
         require_positive(rank=rank)
     try:
-        kernel = Kernel(Trace(model, priors, rank, assume_wide), backend, progress)
+        return Kernel(Trace(model, priors, rank, assume_wide), backend, progress)
     except NoTwinError as error:
         error.add_note("infinite_width(build_model, method='monte_carlo') estimates the kernels.")
         raise
-    warn_of_contradictions(model, priors)
-    return kernel

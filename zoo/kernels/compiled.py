@@ -12,7 +12,7 @@ from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.faithful import require_faithful
 from zoo.kernels.function_ops import Computed, Integral, Mapped, Synthesis
-from zoo.kernels.inspecting import random_state
+from zoo.kernels.isolation import watched
 from zoo.kernels.point_ops import PointMap, Pooled
 from zoo.kernels.program import Side, Step
 from zoo.kernels.signal import Signal
@@ -133,13 +133,13 @@ class Compiled:
         others += [last] if recording.takes_indices and not self.is_clouds else []
         pairs = [batches.join([first, other]) for other in others]
         try:
-            before, example = random_state(), self.known(pairs[0])
+            example, is_random = watched(lambda: self.known(pairs[0]))
         except NoTwinError:
             raise
         except (RuntimeError, IndexError, TypeError, AttributeError) as error:
             shape = list(batches.values_of(self.x).shape)
             raise ValueError(f"An input of shape {shape} does not fit the model: {error}") from None
-        if random_state() != before:
+        if is_random:
             raise NoTwinError("The model has no twin: it draws random numbers.")
         output = self.trace.output(example)
         has_others = recording.takes_indices and batches.count(self.x) > 1

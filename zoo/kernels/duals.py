@@ -6,11 +6,14 @@ Each takes the covariance of u and v, and their two variances.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.kernels.formulas import formula
+from zoo.kernels.program import not_negative
 
 Dual = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -23,6 +26,13 @@ _TANH_AS_ERFS = (
     (0.1556956252, 1.2928392840),
     (0.0154299725, 1.7374363208),
 )
+
+
+@cache
+def gauss_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre nodes and weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return (nodes + 1) / 2, weights / 2
 
 
 @formula("relu")
@@ -55,7 +65,7 @@ def tanh(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """
     values, slopes = torch.zeros_like(k), torch.zeros_like(k)
     # 1/z^2 - K^2, written so that nothing cancels when the variances are large.
-    determinant = (left * right - k * k).clamp(min=0)
+    determinant = not_negative(left * right - k * k)
     for c1, a in _TANH_AS_ERFS:
         blur = 0.5 / a**2
         partial = determinant + blur * right
@@ -75,7 +85,7 @@ def gelu(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     Fdot = dF/dK.
     """
     square, product = k * k, left * right
-    inverse_root = ((product - square).clamp(min=0) + (1 + left) + right).rsqrt()
+    inverse_root = (not_negative(product - square) + (1 + left) + right).rsqrt()
     both = 0.25 + (k * inverse_root).atan() / math.tau
     shares = 1 / (1 + left) + 1 / (1 + right)
     values = k * both + (product + square * (shares - 1)) * inverse_root / math.tau
@@ -95,6 +105,53 @@ class LeakyReLU:
         return a * k + (1 - a) ** 2 * values, a * a + a * (1 - a) * on + (1 - a) ** 2 * slopes
 
 
+@formula("shifted_relu")
+@dataclass(frozen=True)
+class ShiftedReLU:
+    """g(u) = relu(u + c), as after a constant bias.
+
+    Let h = c / s and t = (h' - h cos(theta)) / sin(theta) for each side. By Owen (1956), Fdot is
+    the sum over both sides of Phi(h) / 2 - T(h, t / h). Then F = (K + c^2) Fdot plus the sum of
+    s phi(h) (c Phi(t) + s' sin(theta) phi(t) / 2).
+    """
+
+    constant: float
+
+    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        # A standard deviation far below the constant acts as one of zero does.
+        c, normal = self.constant, torch.special.ndtr
+        s1, s2 = (v.clamp(min=(1e-9 * c) ** 2).sqrt() for v in (left, right))
+        cosine = k / (s1 * s2)
+        aligned = cosine.abs() > 1 - 64 * torch.finfo(k.dtype).eps
+        cosine = cosine.where(~aligned, cosine.sign())
+        sine = (1 - cosine.square()).masked_fill(aligned, 1e-24).sqrt()
+        values, slopes = torch.zeros_like(k), torch.zeros_like(k)
+        for s, other in ((s1, s2), (s2, s1)):
+            h = c / s
+            t = (c / other - h * cosine) / sine
+            slopes = slopes + normal(h) / 2 - _owens_t(h.abs(), t * math.copysign(1, c))
+            values = values + s * _density(h) * (c * normal(t) + other * sine * _density(t) / 2)
+        return values + (k + c * c) * slopes, slopes
+
+
+def _density(z: Tensor) -> Tensor:
+    return (-z * z / 2).exp() / math.tau**0.5
+
+
+def _owens_t(h: Tensor, t: Tensor) -> Tensor:
+    """T(h, t / h) for h > 0: an integral up to a slope of 1, and a reflection beyond that."""
+    size = t.abs()
+    is_steep = size > h
+    near, far = h.where(is_steep, t), size.where(is_steep, h)
+    slope, exponent, total = near / far, -far * far / 2, torch.zeros_like(t)
+    for node, weight in zip(*gauss_rule(12), strict=True):
+        square = 1 + (node * slope).square()
+        total = total + weight * (exponent * square).exp() / square
+    total = total * slope / math.tau
+    a, b = torch.special.ndtr(h), torch.special.ndtr(size)
+    return torch.where(is_steep, t.sign() * ((a + b) / 2 - a * b - total), total)
+
+
 @formula("absolute")
 def absolute(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """A leaky ReLU of slope -1, except that its slope at 0 is 0."""
@@ -111,7 +168,7 @@ def sign(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 @formula("erf")
 def erf(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """F = 2 atan(K / sqrt D) / pi, with D = (left + 1/2) (right + 1/2) - K^2, and Fdot = dF/dK."""
-    slope = ((left * right - k * k).clamp(min=0) + (left + right + 0.5) / 2).rsqrt()
+    slope = (not_negative(left * right - k * k) + (left + right + 0.5) / 2).rsqrt()
     return (k * slope).atan() * (2 / math.pi), slope * (2 / math.pi)
 
 

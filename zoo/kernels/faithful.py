@@ -8,23 +8,35 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.fx.node import map_arg
-from torch.overrides import TorchFunctionMode
+from torch.nn import functional as F
 
 from zoo import batches
 from zoo.errors import NoTwinError
-from zoo.kernels.inspecting import backward_nodes, random_state
-from zoo.kernels.recording import Recording, doubled, in_float64
-from zoo.kernels.seeding import seeded_on
+from zoo.kernels.inspecting import backward_nodes
+from zoo.kernels.isolation import InFloat64
+from zoo.kernels.recording import Recording
 
 Weights = dict[str, Tensor]
 
 
-class _Doubling(TorchFunctionMode):
+_DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d
+
+
+class _WithoutChance(InFloat64):
+    """Dropout scales in place of drawing a mask, so that two runs agree without a seed."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return doubled(func(*args, **kwargs or {}))
+        if func in _DROPOUTS:
+            return _scaled(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
 
 
-@in_float64()
+def _scaled(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if not training:
+        return input
+    return input.mul_(1 + p) if inplace else input * (1 + p)
+
+
 @torch.inference_mode(False)
 def require_faithful(recording: Recording, batch: Any) -> None:
     """Read as the rules read it, the graph must give what the model gives.
@@ -36,7 +48,7 @@ def require_faithful(recording: Recording, batch: Any) -> None:
     device = batches.values_of(batch).device
 
     def drawn(shape: torch.Size) -> Tensor:  # as a Hankel array, in next to no memory
-        numbers = torch.randn(sum(shape) + 1, generator=seeded).to(device)
+        numbers = torch.randn(sum(shape) + 1, generator=seeded, dtype=torch.float64).to(device)
         weight = (numbers / shape[1:].numel() ** 0.5).as_strided(shape, (1,) * len(shape))
         return weight.requires_grad_()
 
@@ -45,10 +57,8 @@ def require_faithful(recording: Recording, batch: Any) -> None:
 
     weights = {name: drawn(weight.shape) for name, weight in model.named_parameters()}
     with torch.set_grad_enabled(not recording.is_ours):
-        with seeded_on(device, 0):  # both runs get the same dropout masks
-            expected = _output(copy.deepcopy(model), weights, batch)
-        with seeded_on(device, 0):
-            seen = _replayed(recording, weights, batch)
+        expected = _output(_copy_of(model), weights, batch)
+        seen = _replayed(recording, weights, batch)
     if not _agree(seen, expected):
         raise refusal(
             "it does something that tracing cannot see. Perhaps it overwrites a tensor that is "
@@ -66,29 +76,35 @@ def require_faithful(recording: Recording, batch: Any) -> None:
 def _keeps_samples_apart(model: nn.Module, weights: Weights, batch: Any) -> bool:
     """The rules see two samples, and would take the batch's size for a constant."""
     longer = batches.join([batches.take(batch, slice(1)), batch])
-    with seeded_on(batches.values_of(batch).device, 0):
-        before = random_state()
-        short, long = (
-            _output(copy.deepcopy(model).eval(), weights, x).flatten() for x in (batch, longer)
-        )
-        return random_state() != before or _agree(long[-len(short) :], short)
+    short, long = (_output(_copy_of(model).eval(), weights, x).flatten() for x in (batch, longer))
+    return _agree(long[-len(short) :], short)
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    """To run with other weights, which the model's other threads must not see."""
+    copied = copy.deepcopy(model)
+    for layer in copied.modules():
+        if isinstance(layer, nn.RNNBase):  # which draws its masks in one call with the rest
+            layer.dropout = 0.0
+    return copied
 
 
 def _output(model: nn.Module, weights: Weights, batch: Any) -> Any:
     args, kwargs = batches.arguments_for(model, _copied(batch))
     buffers = {name: b.to(batches.values_of(batch).device) for name, b in model.named_buffers()}
-    with _Doubling():
+    with _WithoutChance():
         return torch.func.functional_call(model, weights | buffers, args, kwargs)
 
 
 def _replayed(recording: Recording, weights: Weights, batch: Any) -> Any:
     device = batches.values_of(batch).device
-    with _Doubling():
+    with InFloat64():
         values = recording.known(_copied(batch))
+    with _WithoutChance():
         for node in filter(recording.weighted.__contains__, recording.graph.nodes):
             args, kwargs = map_arg((node.args, node.kwargs), lambda n: _copied(values[n.name]))
             if node.op == "call_module":
-                module, path = recording.target(node), recording.path(node)
+                module, path = _copy_of(recording.target(node)), recording.path(node)
                 own = {name: weights[path + name] for name, _ in module.named_parameters()}
                 values[node.name] = torch.func.functional_call(module, own, args, kwargs)
             else:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from zoo.kernels.duals import Dual
 from zoo.kernels.formulas import formula
-from zoo.kernels.program import Context, Covariance, Op, Side
+from zoo.kernels.program import Context, Covariance, Op, Side, Step
 
 Gain = Literal["by channel", "by entry"]
 """A normalisation's trained gain is shared by all positions, or is each position's own."""
@@ -38,6 +38,10 @@ class Input(Op):
         """[samples, channels, positions]."""
         x = self.raw(side)
         return x.flatten(1).T[None] if side.is_clouds else x.reshape(len(x), x.shape[1], -1)
+
+    def entries(self, side: Side) -> tuple[Tensor, Tensor | None]:
+        """What the next weights multiply and, if those are an embedding's, from which rows."""
+        return self.values(side), None
 
     def __call__(self, context: Context) -> Covariance:
         left, right = self.values(context.left), self.values(context.right)
@@ -66,43 +70,63 @@ class Affine(Op):
         return Covariance((self.w_var * k.nngp).add_(self.b_var), ntk)
 
 
+@formula("scale")
+@dataclass(frozen=True)
+class Scale(Affine):
+    """A constant factor, whose square is `w_var`: the channels stay those of its input."""
+
+
 @formula("activation")
 @dataclass(frozen=True)
 class Activation(Op):
     """K' = E[g(u) g(v)], T' = T E[g'(u) g'(v)].
 
-    The gradient of a gain on u is u itself, so its term K in T becomes E[u g'(u) v g'(v)].
+    The gradient of a gain on u is u over the gain, so K in its term of T becomes
+    E[u g'(u) v g'(v)].
     """
 
     dual: Dual
     gain: Gain | None = None
+    gain_size: float = 1.0
     needs_variances = True
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
-        left, right = context.variances(k)
-        values, slopes = self.dual(k.nngp, left, right)
+        return self.combined(k, self.moments(k.nngp, *context.variances(k)))
+
+    def moments(self, k: Tensor, left: Tensor, right: Tensor) -> list[Tensor]:
+        """E[f(u) f(v)] for f = g, for f = g' and, after a gain, for f(u) = u g'(u)."""
         if self.gain is None:
-            return Covariance(values, slopes * k.ntk)
+            return [*self.dual(k, left, right)]
         # That is the derivative of F in a gain on each side, here by central differences.
-        step, term = 2e-4, -slopes * k.nngp
+        step, term = 2e-4, torch.zeros_like(k)
         for up, over in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
             a, b = 1 + up * step, 1 + over * step
-            moved = self.dual(a * b * k.nngp, a * a * left, b * b * right)[0]
+            moved = self.dual(a * b * k, a * a * left, b * b * right)[0]
             term = term + moved * (up * over / (2 * step) ** 2)
+        return [*self.dual(k, left, right), term]
+
+    def combined(self, k: Covariance, moments: list[Tensor]) -> Covariance:
+        values, slopes = moments[:2]
+        if self.gain is None:
+            return Covariance(values, slopes * k.ntk)
+        term = (moments[2] - slopes * k.nngp) / self.gain_size**2
         return Covariance(values, slopes * k.ntk + term * _sharing(self.gain, k))
 
 
 @formula("gained")
 @dataclass(frozen=True)
 class Gained(Op):
-    """A gain of 1 and a bias of 0 leave K alone. Trained, they add K and 1 to T."""
+    """A gain scales K and T by its square. If trained, it adds K to T, and a bias adds 1."""
 
     gain: bool
     bias: bool
     kind: Gain
+    size: float = 1.0
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
-        return k._replace(ntk=k.ntk + (self.gain * k.nngp + self.bias) * _sharing(self.kind, k))
+        trained = (self.gain * k.nngp + self.bias) * _sharing(self.kind, k)
+        k = k if self.size == 1 else k.map(lambda k: self.size**2 * k)
+        return k._replace(ntk=k.ntk + trained)
 
 
 def _sharing(kind: Gain, k: Covariance) -> Tensor | int:
@@ -136,16 +160,20 @@ class Window(Op):
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         return k.map(self._mean)
 
+    def spread_out(self, k: Tensor) -> Tensor:
+        """With zeros between the pixels of [rows, *shape], or of [rows, *shape, *shape]."""
+        if max(self.spread) == 1:
+            return k
+        gaps = self.spread * ((k.ndim - 1) // len(self.shape))
+        sizes = ((n - 1) * gap + 1 for n, gap in zip(k.shape[1:], gaps, strict=True))
+        spread = k.new_zeros(len(k), *sizes)
+        spread[(slice(None), *(slice(None, None, gap) for gap in gaps))] = k
+        return spread
+
     def _mean(self, k: Tensor) -> Tensor:
         images, rank = k.ndim - 2, len(self.shape)
         samples, k = k.shape[:2], k.reshape(-1, *self.shape * images)
-        if max(self.spread) > 1:
-            gaps = self.spread * images
-            spread = k.new_zeros(
-                len(k), *((n - 1) * g + 1 for n, g in zip(k.shape[1:], gaps, strict=True))
-            )
-            spread[(slice(None), *(slice(None, None, gap) for gap in gaps))] = k
-            k = spread
+        k = self.spread_out(k)
         for axis, length in enumerate(self.output_shape):
             dims = range(1 + axis, k.ndim, rank)
             padding = [self.padding[axis] if dim in dims else (0, 0) for dim in range(k.ndim)]
@@ -181,9 +209,17 @@ class Gather(Op):
         return k.map(lambda k: k[(..., *index)].movedim(2, -1) @ shares)
 
 
+class PositionMap(Op):
+    """K' = L K L'^T, for a linear map L of the positions that treats all channels alike."""
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        """L on a side's own numbers, [samples, channels, positions]."""
+        raise NotImplementedError
+
+
 @formula("matrix")
 @dataclass(frozen=True, eq=False)
-class Matrix(Op):
+class Matrix(PositionMap):
     """K' = L K L^T."""
 
     matrix: Tensor
@@ -197,6 +233,9 @@ class Matrix(Op):
     ) -> Covariance:
         first, second = (op.matrix.to(k.nngp) for op in (self, right or self))
         return k.map(lambda k: first @ k @ second.T)
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return values @ self.matrix.to(values).T
 
 
 @formula("by_length")
@@ -216,7 +255,7 @@ class ByLength(Op):
 
 @formula("block_mean")
 @dataclass(frozen=True)
-class BlockMean(Op):
+class BlockMean(PositionMap):
     """Average pooling over blocks that tile the image."""
 
     shape: tuple[int, ...]
@@ -229,6 +268,9 @@ class BlockMean(Op):
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         return k.map(lambda k: self.of(k, images=2))
 
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return self.of(values, images=1)
+
     def of(self, k: Tensor, images: int) -> Tensor:
         axes = zip(self.shape, self.output_shape, strict=True)
         blocks = [part for length, cells in axes for part in (cells, length // cells)] * images
@@ -238,7 +280,7 @@ class BlockMean(Op):
 
 @formula("global_mean")
 @dataclass(frozen=True)
-class GlobalMean(Op):
+class GlobalMean(PositionMap):
     """Global average pooling: the mean over all pairs of positions."""
 
     def reads_pairs(self, pairs: bool) -> bool:
@@ -246,6 +288,9 @@ class GlobalMean(Op):
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         return k.map(lambda k: k.mean((2, 3), keepdim=True))
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return values.mean(2, keepdim=True)
 
 
 @formula("sum")
@@ -262,9 +307,29 @@ class Sum(Op):
         return Covariance(*map(total, zip(*terms, strict=True)))
 
 
+@formula("reweighting")
+class Reweighting(PositionMap):
+    """K'[p, q] = m[p] K[p, q] m'[q], and likewise T, for factors m of each sample's own."""
+
+    def factors(self, side: Side, step: Step) -> Tensor:
+        """[samples, positions]."""
+        raise NotImplementedError
+
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        if self.needs_variances:
+            context.variances(k)
+        sides = context.left, context.right
+        left, right = context.across(*(self.factors(side, context.step) for side in sides))
+        both = left[..., None] * right[..., None, :] if k.has_pairs else left * right
+        return k.map(lambda k: k * both)
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return values * self.factors(side, step)[:, None]
+
+
 @formula("normalise")
 @dataclass(frozen=True)
-class Normalise(Op):
+class Normalise(Reweighting):
     """LayerNorm over centred channels: divides by sqrt((K(x, x) + eps) (K(x', x') + eps))."""
 
     eps: float
@@ -272,11 +337,8 @@ class Normalise(Op):
     """The variance is the mean over a sample's positions."""
     needs_variances = True
 
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        left, right = context.variances(k)
-        if self.over_positions and not context.left.is_clouds:  # whose rows are single points
-            left, right = (
-                v.flatten(2).mean(2).view(*v.shape[:2], *[1] * (v.ndim - 2)) for v in (left, right)
-            )
-        scale = (left + self.eps).rsqrt() * (right + self.eps).rsqrt()
-        return k.map(lambda k: k * scale)
+    def factors(self, side: Side, step: Step) -> Tensor:
+        variances = side.variances[step]
+        if self.over_positions and not side.is_clouds:  # whose rows are single points
+            variances = variances.mean(1, keepdim=True)
+        return (variances + self.eps).rsqrt()

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from zoo.kernels.features import FeatureKernel
 from zoo.kernels.formulas import formula
-from zoo.kernels.program import Context, Covariance, Op, Side
+from zoo.kernels.ops import PositionMap
+from zoo.kernels.program import Context, Covariance, Op, Side, Step
 
 _NUMBERS = 2**18  # in a temporary: few enough to stay in the cache
 
@@ -58,7 +59,7 @@ class Pooled(PointMap):
 
 @formula("propagated")
 @dataclass(frozen=True, eq=False)
-class Propagated(Op):
+class Propagated(PositionMap):
     """A matrix over the same points, which is built for a side and its number of points."""
 
     matrix: Callable[[Side, int], Tensor]
@@ -67,10 +68,16 @@ class Propagated(Op):
         if not context.left.is_clouds:
             raise ValueError("A graph network's twin takes a PyG Data or Batch")
         left, right = (
-            side.memo(self, partial(self.matrix, nodes=count))  # type: ignore[call-arg]
+            self._of(side, count)
             for side, count in zip((context.left, context.right), k.nngp.shape[2:], strict=True)
         )
         return k.map(lambda k: left @ k @ right.T)
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return values @ self._of(side, values.shape[2]).T
+
+    def _of(self, side: Side, nodes: int) -> Tensor:
+        return side.memo(self, lambda side: self.matrix(side, nodes))
 
     def reads_pairs(self, pairs: bool) -> bool:
         return True
@@ -157,10 +164,17 @@ class Convolved(PointMap):
         factors = factors.gather(1, order[..., None].expand_as(factors))
         columns = rows[inside][:, None] * rank + torch.arange(rank, device=rows.device)
         starts = torch.nn.functional.pad(inside.sum(1).cumsum(0), (1, 0)) * rank
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # CSR is in beta
-            return torch.sparse_csr_tensor(
-                starts.int(),
-                columns.flatten().int(),
-                factors[inside].flatten(),
-                (outputs, windows.support * rank),
-            )
+        _hush_sparse_tensors()
+        return torch.sparse_csr_tensor(
+            starts.int(),
+            columns.flatten().int(),
+            factors[inside].flatten(),
+            (outputs, windows.support * rank),
+        )
+
+
+@cache
+def _hush_sparse_tensors() -> None:
+    """Torch warns of its first CSR tensor. Filters are the process's, so this is done only once."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1))

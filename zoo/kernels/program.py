@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def not_negative(x: Tensor) -> Tensor:
+    """For what only rounding makes negative. Unlike a clamp, it keeps every derivative at zero."""
+    return x - x.detach().clamp(max=0)
+
+
 class Covariance(NamedTuple):
     """The NNGP and the NTK of one channel of a layer's output, between two sets of samples.
 
@@ -70,7 +75,7 @@ class Context:
     def variances(self, k: Covariance) -> tuple[Tensor, Tensor]:
         """The NNGP of each side with itself at this step's input, shaped to broadcast with k."""
         if self.own:
-            self.left.variances[self.step] = k.matching().nngp[:, 0].clamp(min=0)
+            self.left.variances[self.step] = not_negative(k.matching().nngp[:, 0])
         left, right = self.across(self.left.variances[self.step], self.right.variances[self.step])
         return (left[..., None], right[..., None, :]) if k.has_pairs else (left, right)
 

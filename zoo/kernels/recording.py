@@ -2,11 +2,9 @@
 
 import copy
 import inspect
-import math
 import operator
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,7 +15,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from zoo import batches
 from zoo.errors import NoTwinError
-from zoo.kernels.inspecting import is_wrapper, random_state, unwrapped_copy
+from zoo.kernels.inspecting import is_wrapper, unwrapped_copy
+from zoo.kernels.isolation import TRACING, LocalTracer, doubled, watched
+from zoo.kernels.priors import Slot, carry
 from zoo.kernels.registry import NEVER_KNOWN, RULES, key_of
 
 _BATCH_KEYS = ("values", "points", "queries", "weights", "x", "pos", "batch", "lengths")
@@ -26,7 +26,7 @@ _META = torch.device(
 )  # where the copy's weights are: in a graph, it means the batch's device
 
 
-class _Tracer(fx.Tracer):
+class _Tracer(LocalTracer):
     def proxy(self, node: fx.Node) -> fx.Proxy:
         node.meta["has_gradient"] = torch.is_grad_enabled()
         return super().proxy(node)
@@ -47,17 +47,6 @@ class _Tracer(fx.Tracer):
             raise _untraceable(_label(self.path_of_module(module), module), error) from error
 
 
-@contextmanager
-def in_float64() -> Iterator[None]:
-    """For the tensors that a forward pass makes, such as a first state of zeros."""
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(dtype)
-
-
 class Recording:
     """It keeps a copy of the model in float64, without the weights' values.
 
@@ -76,9 +65,9 @@ class Recording:
                 if id(tensor) not in shells and tensor.is_floating_point():
                     shells[id(tensor)] = tensor.detach().to(torch.float64, copy=True)
         self.model = unwrapped_copy(model, shells).double()
-        traced = copy.deepcopy(self.model)  # forward may keep proxies
-        self._root, self.graph, self._flags = _trace(traced)
-        self._is_one_layer = self._root is not traced
+        with TRACING:
+            self._root, self.graph, self._flags = _trace(self.model)
+        self._is_one_layer = type(self._root) is nn.ModuleDict
         self._settle_devices_and_dtypes()
         self.weighted = self._weighted()
 
@@ -119,6 +108,15 @@ class Recording:
     def takes_tokens(self) -> bool:
         embeds = any(isinstance(module, nn.Embedding) for module in self.model.modules())
         return embeds or any(node.target in (F.one_hot, F.embedding) for node in self.graph.nodes)
+
+    def called_paths(self) -> tuple[str, ...]:
+        """What the paths of the parameters that the forward pass uses start with."""
+        return tuple(self.path(node) for node in self.weighted if node.op == "call_module")
+
+    def carry(self, found: dict[str, Slot]) -> None:
+        """Let the layers remember how their weights were drawn."""
+        carry(self.model, found)
+        carry(self._root.get_submodule("layer") if self._is_one_layer else self._root, found)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recording, (self.model,)
@@ -183,7 +181,6 @@ class Recording:
         return f"the call of {getattr(node.target, '__name__', node.target)} in {place}"
 
 
-@in_float64()
 def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, Any]]:
     """The module that the graph's paths start from, the graph, and the arguments that it fixes."""
     # A function with a rule is one call, not traced into. A model that uses one has imported it.
@@ -191,44 +188,41 @@ def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, Any]]:
     whole = [getattr(sys.modules[home], name) for home, _, name in named if home in sys.modules]
     whole = [target for target in (*whole, *RULES) if inspect.isfunction(target)]
     whole = [t for t in whole if t in NEVER_KNOWN or not t.__module__.startswith("torch.")]
-    tracer = _Tracer((math, nn.utils.rnn), tuple(whole))  # type: ignore[arg-type]
-    # fx alone finds them only by a bare name in the file of a `forward`.
-    tracer._autowrap_search += [
-        module
-        for module in list(sys.modules.values())
-        if any(getattr(module, "__dict__", {}).get(t.__name__) is t for t in whole)
-    ]
     parameters = inspect.signature(model.forward).parameters
-    if tracer.is_leaf_module(model, ""):
+    if _Tracer(whole, False).is_leaf_module(model, ""):
         graph = fx.Graph()
         named_only = [n for n, p in parameters.items() if p.kind is not p.VAR_KEYWORD]
         graph.output(graph.call_module("layer", tuple(map(graph.placeholder, named_only))))
-        return nn.ModuleDict({"layer": model}), graph, {}
+        return nn.ModuleDict({"layer": copy.deepcopy(model)}), graph, {}
     flags = {
         name: p.default
         for name, p in list(parameters.items())[1:]
         if isinstance(p.default, int | float | str | None) and name not in _BATCH_KEYS
     }
-    before = random_state()
+
+    @torch.enable_grad()
+    def traced(wraps: bool) -> tuple[nn.Module, fx.Graph]:
+        root = copy.deepcopy(model)  # forward may keep proxies
+        return root, _Tracer(whole, wraps).trace(root, flags or None)
+
+    def either_way() -> tuple[nn.Module, fx.Graph]:
+        with suppress(Exception):
+            return traced(wraps=False)
+        return traced(wraps=True)
+
     try:
-        with torch.enable_grad():
-            graph = tracer.trace(model, concrete_args=flags or None)
+        (root, graph), is_random = watched(either_way)
     except NoTwinError:
         raise
     except Exception as error:
         raise _untraceable(type(model).__name__, error) from error
-    if random_state() != before:
+    if is_random:
         raise NoTwinError(f"No twin for {type(model).__name__}: it draws random numbers.")
-    return model, graph, flags
+    return root, graph, flags
 
 
 def _is_meta(value: Any) -> bool:
     return isinstance(value, torch.device) and value == _META
-
-
-def doubled(value: Any) -> Any:
-    """Undoes a cast such as `x.float()`, which the weights in float64 would not take."""
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _require_plain_weights(model: nn.Module) -> None:

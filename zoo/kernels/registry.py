@@ -9,6 +9,7 @@ from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.priors import Priors, Slot
 from zoo.kernels.signal import Known, Signal, require_channels
+from zoo.kernels.terms import as_drawn
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -32,6 +33,15 @@ class Call(NamedTuple):
             raise NoTwinError(f"it has a {type(layer).__name__}, for which there is no rule")
         return RULES[key_of(layer)](self._replace(target=layer), *args, **kwargs)
 
+    def weighted(
+        self, x: Signal, layer: nn.Module, channels: int, weight: str = "weight"
+    ) -> Signal:
+        """After a layer's weight across axis 1, and its bias, as they were drawn."""
+        affine = self.priors.centred(layer, weight)
+        weights, bias = (self.priors.slot(layer, name) for name in (weight, "bias"))
+        affine = as_drawn(affine, x.step, weights, [bias])
+        return x.mixed(affine, layer, channels).shifted(bias.mean)
+
     def linear(
         self,
         x: Signal | Known,
@@ -44,10 +54,10 @@ class Call(NamedTuple):
         """A layer's own `weight`, [outputs, inputs], drawn with that variance, along `axis`."""
         x, (outputs, inputs) = x.along(axis), weight.shape
         require_channels(x, inputs)
-        w_var, w_rate = self.priors.terms(Slot(variance, inputs), weight.requires_grad)
+        w_var, w_rate = self.priors.applied(Slot(variance, inputs)).terms(weight.requires_grad)
         b_var, b_rate = 0.0, 0.0
         if bias is not None:
-            b_var, b_rate = self.priors.terms(Slot(bias_variance), bias.requires_grad)
+            b_var, b_rate = self.priors.applied(Slot(bias_variance)).terms(bias.requires_grad)
         x = x.mixed(ops.Affine(w_var, b_var, w_rate, b_rate), weight, outputs)
         return x.rearranged(lambda ids: ids.movedim(1, axis))
 

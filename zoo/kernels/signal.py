@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
+from zoo.kernels import duals, ops
 from zoo.kernels.duals import Dual
 from zoo.kernels.layout import Layout
+from zoo.kernels.non_gaussian import NonGaussianActivation
 from zoo.kernels.program import Op, Side, Step
 from zoo.kernels.quadrature import ByQuadrature
+from zoo.kernels.terms import NonGaussianAffine
 
 Function = Callable[[Tensor], Tensor]
 Mixture = tuple[tuple[float, Step], ...]
@@ -39,10 +41,15 @@ class Signal:
     """If every channel is a centred Gaussian process: each kind's share, and its covariance."""
     normalised: bool = False
     """That is so only because there are many channels."""
+    has_terms: bool = False
+    """It is so but for the terms of uniform weights on the data, which may be few."""
     gain: ops.Gain | Literal["further back"] | None = None
     """A trained gain that is correlated with the channels' values, and so with an activation."""
+    gain_size: float = 1.0
     pointwise: tuple["Signal", Function] | None = None
     """This signal is a function of another, entry by entry."""
+    offset: tuple["Signal", float] | None = None
+    """This signal is a centred one plus a constant, as after a constant bias."""
     width: int | None = None
     """The channels of the last weights, or those of them that a slice has kept."""
 
@@ -95,14 +102,42 @@ class Signal:
         shape = 2, min(self.shape[1], _PROBED_CHANNELS), *self.shape[2:]
         return torch.randn(shape, dtype=torch.float64, generator=torch.Generator())
 
-    def scaled(self, factor: float) -> "Signal":
+    def shifted(self, constant: float) -> "Signal":
+        """After a constant is added to every entry."""
+        if not constant:
+            return self
+        if not self.centred:
+            raise NoTwinError("it adds a constant to channels whose mean is not zero")
         root, inner = self.root
         return replace(
-            self.then(ops.Affine(factor**2)), pointwise=(root, lambda u: factor * inner(u))
+            self,
+            step=Step(ops.Affine(1, constant**2), (self.step,), self.step.positions),
+            centred=False,
+            gaussians=(),
+            pointwise=(root, lambda u: inner(u) + constant),
+            offset=(self, constant),
+        )
+
+    def unshifted(self) -> tuple["Signal", float]:
+        """The signal without its constant, and that constant."""
+        if self.offset is None:
+            return self, 0.0
+        return replace(self.offset[0], layout=self.layout, width=self.width), self.offset[1]
+
+    def scaled(self, factor: float) -> "Signal":
+        if self.offset:
+            base, constant = self.unshifted()
+            return base.scaled(factor).shifted(factor * constant)
+        root, inner = self.root
+        return replace(
+            self.then(ops.Scale(factor**2)), pointwise=(root, lambda u: factor * inner(u))
         )
 
     def activated(self, function: Function, dual: Dual | None = None) -> "Signal":
         """After a pointwise function. Without its dual in closed form, quadrature gives one."""
+        base, constant = self.unshifted()
+        if constant:
+            return base.activated(*with_offset(function, dual, constant))
         root, inner = self.root
 
         def composed(u: Tensor) -> Tensor:
@@ -120,15 +155,18 @@ class Signal:
     def mixed(self, affine: Op, source: object, channels: int) -> "Signal":
         """After independent weights across axis 1."""
         shape = self.shape and (self.shape[0], channels, *self.shape[2:])
-        return Signal.of_weights(
-            Step(affine, (self.step,), self.step.positions), source, channels, shape
-        )
+        step = Step(affine, (self.step,), self.step.positions)
+        mixed = Signal.of_weights(step, source, channels, shape)
+        return replace(mixed, has_terms=isinstance(affine, NonGaussianAffine))
 
     def then(self, op: Op, shape: tuple[int, ...] | None = None, **facts: Any) -> "Signal":
         """After an op that is linear, unless `facts` say otherwise.
 
         `shape` is [samples, channels, *positions], if that changes.
         """
+        if self.offset and _keeps_constants(op):
+            base, constant = self.unshifted()
+            return base.then(op, shape, **facts).shifted(constant)
         layout = facts.pop("layout", self.layout if shape is None else Layout.of(shape))
 
         def after(source: Step) -> Step:
@@ -140,6 +178,7 @@ class Signal:
             "gaussians": gaussians,
             "gain": self.gain and "further back",
             "pointwise": None,
+            "offset": None,
         }
         return replace(self, step=step, layout=layout, **(linear | facts))
 
@@ -156,18 +195,41 @@ class Signal:
         if not self.gaussians:
             raise NoTwinError(
                 "its input is not Gaussian: a layer with weights must come before it, with no "
-                "other activation, and no dropout in training mode, between the two"
+                "other activation, no dropout in training mode, and no padding of a constant bias, "
+                "between the two"
             )
         if self.gain == "further back":
             raise NoTwinError("a trained gain reaches it, but not directly: turn the gain off")
-        op = ops.Activation(dual or ByQuadrature(function), self.gain)
-        step = mixture([(share, Step(op, (k,), k.positions)) for share, k in self.gaussians])
+        gaussian = ops.Activation(dual or ByQuadrature(function), self.gain, self.gain_size)
+
+        def activation(k: Step) -> Step:  # each holds the expansions of its own input
+            op = NonGaussianActivation(gaussian, function) if self.has_terms else gaussian
+            return Step(op, (k,), k.positions)
+
+        step = mixture([(share, activation(k)) for share, k in self.gaussians])
         probe = torch.logspace(-6, 6, 121, dtype=torch.float64)
         is_odd = torch.allclose(function(-probe), -function(probe.clone()), atol=0)
         gain: Any = self.gain and "further back"
         return replace(
             self, step=step, centred=is_odd, gaussians=(), gain=gain, pointwise=pointwise
         )
+
+
+def with_offset(function: Function, dual: Dual | None, constant: float) -> tuple[Function, Dual]:
+    """The activation g(u + constant), and its dual."""
+
+    def moved(u: Tensor) -> Tensor:
+        return function(u + constant)
+
+    return moved, duals.ShiftedReLU(constant) if dual is duals.relu else ByQuadrature(moved)
+
+
+def _keeps_constants(op: Op) -> bool:
+    """It is a weighted mean of positions."""
+    if isinstance(op, ops.Gather | ops.Matrix):
+        sums = op.shares.sum() if isinstance(op, ops.Gather) else op.matrix.sum(1)
+        return bool(((sums - 1).abs() < 1e-12).all())
+    return isinstance(op, ops.BlockMean | ops.GlobalMean) or op == ops.Affine(1)
 
 
 def mixture(parts: Sequence[tuple[float, Step]]) -> Step:

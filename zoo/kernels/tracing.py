@@ -3,6 +3,7 @@
 import inspect
 import math
 import operator
+from dataclasses import astuple, replace
 from itertools import chain
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch.fx.node import map_aggregate, map_arg
 
 import zoo.kernels.rules  # noqa: F401 (registers them)
 from zoo.errors import NoTwinError
-from zoo.kernels.priors import Priors
+from zoo.kernels.initialisation import initial_slots
+from zoo.kernels.priors import Priors, Slot
 from zoo.kernels.recording import Recording
 from zoo.kernels.registry import RULES, Call, key_of
 from zoo.kernels.signal import Known, Signal
@@ -22,17 +24,43 @@ _ARITHMETIC = [*vars(operator).values(), *vars(math).values()]
 
 
 class Trace:
-    """A model of which every call has a rule."""
+    """A model of which every call has a rule, and every weight a distribution.
+
+    Args:
+        model: It is left unchanged.
+        priors: The options that replace its layers' own.
+        rank: Of the approximation to each continuous convolution.
+        assume_wide: Do not refuse a narrow hidden layer.
+        weights: What `described_weights` gave, in place of reading the model's values. A
+            parameter that it leaves out is Gaussian, with its layer's default variance.
+    """
 
     def __init__(
-        self, model: nn.Module, priors: Priors, rank: int | None, assume_wide: bool = True
+        self,
+        model: nn.Module,
+        priors: Priors,
+        rank: int | None,
+        assume_wide: bool = True,
+        weights: dict[str, list[Any]] | None = None,
     ) -> None:
         self.recording, self.priors, self.rank = Recording(model), priors, rank
         self.checked: set[str] = set()
         """The kinds of input on which the recording was found faithful."""
         self._assume_wide = assume_wide or self.recording.is_ours
         self._require_rules()
+        if weights is None:
+            self._slots = initial_slots(model, priors, self.recording.called_paths())
+        else:
+            self._slots = {
+                path: Slot(*weights[path]) if path in weights else _gaussian(default)
+                for path, default in initial_slots(self.recording.model, priors).items()
+            }
+        self.recording.carry(self._slots)
         self.output(None)
+
+    def described_weights(self) -> dict[str, list[Any]]:
+        """Each parameter's distribution, by its path and as plain values."""
+        return {path: list(astuple(slot)) for path, slot in self._slots.items()}
 
     def output(self, known: dict[str, Any] | None) -> Signal:
         """Apply the rules to the known values of a small batch, or check what can be without."""
@@ -135,9 +163,16 @@ class Trace:
         return NoTwinError(f"No twin for {self.recording.name(node)}: {reason}.")
 
 
+def _gaussian(slot: Slot) -> Slot:
+    return slot if slot.family == "constant" else replace(slot, family="normal")
+
+
 def _checked_output(output: Any) -> Signal:
     if not isinstance(output, Signal):
         raise NoTwinError("The model has no twin: it must return one tensor.")
+    if output.offset and (base := output.unshifted()[0]).gaussians:  # the NNGP is a second moment
+        steps = ((1.0, output.step),) if len(base.gaussians) == 1 else base.gaussians
+        output = replace(output, gaussians=steps, offset=None)
     if not output.gaussians:
         raise NoTwinError(
             "The model has no twin: its output is not Gaussian. End it with a layer that has "

@@ -47,6 +47,7 @@ class Gaussian(nn.Module):
         return math.prod(self.weight.shape[1:])
 
     def reset_parameters(self) -> None:
+        vars(self).pop("initial", None)  # another distribution, which `zoo.parameterize` drew from
         w_std, b_std = (1.0, 1.0) if self.prior.parameterization == "ntk" else self.deviations()
         nn.init.normal_(self.weight, std=w_std)
         if self.bias is not None:

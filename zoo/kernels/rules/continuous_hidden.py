@@ -11,7 +11,6 @@ from torch import Tensor
 from zoo.errors import NoTwinError
 from zoo.kernels import duals
 from zoo.kernels.formulas import formula
-from zoo.kernels.quadrature import gauss_rule
 from zoo.kernels.registry import Call, kernel_rule
 from zoo.kernels.signal import Known, Signal
 from zoo.layers.continuous_hidden import ContinuousHidden
@@ -29,8 +28,11 @@ def continuous_hidden(call: Call, x: Signal | Known) -> Signal:
     dual: duals.Dual = _DUALS[layer.activation]
     if layer.kind == "affine":
         dual = AffinePieces(dual)
-    pieces = call.apply(layer.knots, x).activated(layer._g.function, dual).along(-1)
-    readout = pieces.mixed(call.priors.affine(layer.readout), layer, layer.readout.out_features)
+    knots = call.apply(layer.knots, x)
+    if layer.kind == "affine" and knots.offset:
+        raise NoTwinError("its knots' bias is a constant, and only zero or a random one has a rule")
+    pieces = knots.activated(layer._g.function, dual).along(-1)
+    readout = call.weighted(pieces, layer.readout, layer.readout.out_features)
     return readout.rearranged(lambda ids: ids.movedim(1, -1))
 
 
@@ -61,9 +63,9 @@ def _nodes(homogeneous: bool) -> list[list[float]]:
     A position is the angle of (1 - s, s), so the correlation is the cosine of a gap. Reflection
     leaves only positive gaps to do. The nodes crowd at gap 0, where equal inputs have a kink.
     """
-    u, du = gauss_rule(_GAPS)
+    u, du = duals.gauss_rule(_GAPS)
     gap, d_gap = (math.pi / 2 * u**2)[:, None], (math.pi * u * du)[:, None]
-    v, dv = gauss_rule(16 if homogeneous else 6)
+    v, dv = duals.gauss_rule(16 if homogeneous else 6)
     start = (math.pi / 2 - gap) * v
     s, t = (1 / (np.cos(angle) + np.sin(angle)) for angle in (start, start + gap))
     weight = 2 * d_gap * (math.pi / 2 - gap) * dv * (s * t) ** 2

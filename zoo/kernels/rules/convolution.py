@@ -20,19 +20,19 @@ def convolution(call: Call, input: Signal | Known, output_size: Any = None) -> S
     if resolved(output_size) is not None:
         raise NoTwinError("there is no rule for output_size: give output_padding")
     layer, groups = call.target, call.target.groups
-    affine, whole = call.priors.affine(layer), input.along(1)
+    whole = input.along(1)
     if whole.shape and len(whole.shape) != 2 + len(layer.kernel_size):
         raise ValueError(f"it takes [samples, channels] and {len(layer.kernel_size)} more axes")
     require_channels(whole, layer.in_channels)
     if groups > 1 and isinstance(input, Known):  # each group sees other channels of the data
         parts = (_windowed(layer, input.along(1, part=(i, groups))) for i in range(groups))
-        joined = concatenated([x.mixed(affine, layer, layer.out_channels // groups) for x in parts])
-        return replace(joined, width=layer.out_channels)
+        outputs = [call.weighted(x, layer, layer.out_channels // groups) for x in parts]
+        return replace(concatenated(outputs), width=layer.out_channels)
     if groups > 1 and layer.in_channels // groups < max(groups, 2):
         raise NoTwinError(f"with groups={groups}, each group has too few channels to count as wide")
     if groups > 1 and not whole.alike:
         raise NoTwinError("its groups see channels of different kinds")
-    return _windowed(layer, whole).mixed(affine, layer, layer.out_channels)
+    return call.weighted(_windowed(layer, whole), layer, layer.out_channels)
 
 
 def _windowed(layer: Any, x: Signal) -> Signal:

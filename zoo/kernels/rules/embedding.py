@@ -1,6 +1,6 @@
 """An embedding is a Linear layer on one-hot tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ class Tokens(ops.Input):
     def raw(self, side: Side) -> Tensor:
         return side.known[self.name][:, None]
 
+    def entries(self, side: Side) -> tuple[Tensor, Tensor | None]:
+        tokens = self.values(side)
+        return (tokens != (-1 if self.padding is None else self.padding)).double(), tokens
+
     def __call__(self, context: Context) -> Covariance:
         left, right = context.across(
             self.values(context.left)[:, 0], self.values(context.right)[:, 0]
@@ -55,5 +59,14 @@ def embedding(call: Call, input: Any) -> Signal:
     layout = Layout.of(shape) if shape else None
     op = Tokens(input.name, 1, shape[1:], layer.num_embeddings, layer.padding_idx)
     x = Signal(Step(op, (), layout.positions if layout else 1), layout)
-    x = x.mixed(call.priors.affine(layer), layer, layer.embedding_dim)
+    if call.priors.slot(layer, "weight").draws_padding:  # that row is random, but is not trained
+        every = Step(replace(op, padding=None), (), x.step.positions)
+        drawn = call.weighted(replace(x, step=every), layer, layer.embedding_dim)
+        rate, count = call.priors.centred(layer).w_rate, x.step.positions
+        padding = Step(ops.Sum((1, -1)), (every, x.step), count)
+        untrained = Step(ops.Affine(0.0, w_rate=-rate), (padding,), count)
+        step = Step(ops.Sum((1, 1)), (drawn.step, untrained), count)
+        x = replace(drawn, step=step, gaussians=((1.0, step),))
+    else:
+        x = call.weighted(x, layer, layer.embedding_dim)
     return x.rearranged(lambda ids: ids.movedim(1, -1))

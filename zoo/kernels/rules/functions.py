@@ -38,7 +38,7 @@ without_rule(InputFunction, OutputPoints)
 def pointwise(call: Call, values: Signal | Known) -> Signal:
     layer, x = call.target.linear, values.along(1)
     require_channels(x, layer.in_features)
-    return x.mixed(call.priors.affine(layer), layer, layer.out_features)
+    return call.weighted(x, layer, layer.out_features)
 
 
 @kernel_rule(FunctionalLayer)

@@ -12,11 +12,10 @@ from zoo.layers.gaussian import GaussianLinear
 def linear(call: Call, input: Signal | Known) -> Signal:
     layer, x = call.target, input.along(-1)
     require_channels(x, layer.in_features)
-    x = x.mixed(call.priors.affine(layer), layer, layer.out_features)
+    x = call.weighted(x, layer, layer.out_features)
     return x.rearranged(lambda ids: ids.movedim(1, -1))
 
 
 @kernel_rule(Scaled)
 def scaled(call: Call, *args: Any, **kwargs: Any) -> Any:
-    priors = call.priors.over(call.target.priors)
-    return call._replace(priors=priors).apply(call.target.layer, *args, **kwargs)
+    return call.apply(call.target.layer, *args, **kwargs)

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from zoo.errors import NoTwinError
 from zoo.kernels.formulas import formula
-from zoo.kernels.program import Context, Covariance, Op, Side
+from zoo.kernels.ops import Reweighting
+from zoo.kernels.program import Side, Step
 from zoo.kernels.signal import Known, Signal
 
 
 @formula("masked")
 @dataclass(frozen=True)
-class Masked(Op):
-    """K'[p, q] = m[p] K[p, q] m'[q], and likewise T, for m the known value `name` to a power."""
+class Masked(Reweighting):
+    """The factors are the known value `name` to a power."""
 
     name: str
     power: int
@@ -22,12 +23,7 @@ class Masked(Op):
     """Of one sample of the tensor that it multiplies, with one channel."""
     fixed_shape = True
 
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        left, right = context.across(*map(self._factors, (context.left, context.right)))
-        both = left[..., None] * right[..., None, :] if k.has_pairs else left * right
-        return k.map(lambda k: k * both)
-
-    def _factors(self, side: Side) -> Tensor:
+    def factors(self, side: Side, step: Step) -> Tensor:
         if side.is_clouds:
             raise NoTwinError(
                 "The model has no twin: it multiplies points by numbers of their own."

@@ -11,6 +11,8 @@ from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.duals import Dual
 from zoo.kernels.formulas import formula
+from zoo.kernels.non_gaussian import NonGaussianActivation, NonGaussianMeans
+from zoo.kernels.priors import slots
 from zoo.kernels.program import Step
 from zoo.kernels.registry import Call, kernel_rule, without_rule
 from zoo.kernels.signal import Signal, require_channels
@@ -24,7 +26,7 @@ without_rule(
 @kernel_rule(nn.LayerNorm)
 def layer_norm(call: Call, input: Signal) -> Signal:
     layer = call.target
-    return _over_last_axes(input, layer.normalized_shape, layer.eps, layer.weight, layer.bias)
+    return _over_last_axes(input, layer.normalized_shape, layer.eps, layer)
 
 
 @kernel_rule(F.layer_norm)
@@ -38,7 +40,7 @@ def plain_layer_norm(
 ) -> Signal:
     if weight is not None or bias is not None:
         raise NoTwinError("a gain or a bias has a rule only inside nn.LayerNorm")
-    return _over_last_axes(input, normalized_shape if input.shape else (1,), eps, None, None)
+    return _over_last_axes(input, normalized_shape if input.shape else (1,), eps, None)
 
 
 @kernel_rule(nn.GroupNorm)
@@ -49,21 +51,22 @@ def group_norm(call: Call, input: Signal) -> Signal:
         raise NoTwinError("each of its groups has too few channels to count as wide")
     if layer.num_groups > 1 and not x.alike:
         raise NoTwinError("its groups hold channels of different kinds")
-    return _with_gain(_normalised(x, layer.eps, True), layer.weight, layer.bias, "by channel")
+    return _with_gain(_normalised(x, layer.eps, True), layer, "by channel")
 
 
-def _over_last_axes(x: Signal, shape: Any, eps: float, weight: Any, bias: Any) -> Signal:
+def _over_last_axes(x: Signal, shape: Any, eps: float, layer: Any) -> Signal:
     if len(shape) == 1:
         x = x.along(-1)
         require_channels(x, shape[0])
-        x = _with_gain(_normalised(x, eps, False), weight, bias, "by channel")
+        x = _with_gain(_normalised(x, eps, False), layer, "by channel")
         return x.rearranged(lambda ids: ids.movedim(1, -1))
     if x.shape and x.shape[1:] != tuple(shape):
         raise NoTwinError("only LayerNorm over the channels, or over a whole sample, has a rule")
-    return _with_gain(_normalised(x.along(1), eps, True), weight, bias, "by entry")
+    return _with_gain(_normalised(x.along(1), eps, True), layer, "by entry")
 
 
 def _normalised(x: Signal, eps: float, over_positions: bool) -> Signal:
+    x, _ = x.unshifted()
     if not x.centred:
         x = _centred(x, over_positions)
     # Channels of several kinds share one deviation, which none of their own steps knows.
@@ -84,12 +87,16 @@ class _MeanProduct:
 
 def _centred(x: Signal, over_positions: bool) -> Signal:
     """Takes off the mean over channels, or over channels and positions."""
-    op, count = x.step.op, x.step.positions
+    step, count = x.step, x.step.positions
+    op = step.op.gaussian if isinstance(step.op, NonGaussianActivation) else step.op
     if not isinstance(op, ops.Activation):
         if x.layout is None:
             return replace(x, centred=True)
         raise NoTwinError("its input must have mean zero, or come straight from an activation")
-    means = Step(ops.Activation(_MeanProduct(op.dual)), x.step.inputs, count)
+    product: Any = ops.Activation(_MeanProduct(op.dual))
+    if isinstance(step.op, NonGaussianActivation):
+        product = NonGaussianMeans(product, step.op)
+    means = Step(product, step.inputs, count)
     terms = [x.step, means]
     if over_positions and count > 1:  # how the mean differs between positions stays
         centring = torch.eye(count, dtype=torch.float64) - 1 / count
@@ -98,10 +105,14 @@ def _centred(x: Signal, over_positions: bool) -> Signal:
     return replace(x, step=step, centred=len(terms) == 2, pointwise=None)
 
 
-def _with_gain(x: Signal, weight: Any, bias: Any, kind: ops.Gain) -> Signal:
-    gain, shift = (part is not None and part.requires_grad for part in (weight, bias))
-    if not (gain or shift):
+def _with_gain(x: Signal, layer: Any, kind: ops.Gain) -> Signal:
+    if not (found := slots(layer) if layer else {}):
         return x
-    # Two gains on one path would each need their own term in an activation.
-    flag = "further back" if x.gain else kind if gain else None
-    return x.then(ops.Gained(gain, shift, kind), gain=flag)
+    gain, shift = (part is not None and part.requires_grad for part in (layer.weight, layer.bias))
+    size = found["weight"].mean
+    if gain or shift or size != 1:
+        # Two gains on one path would each need their own term in an activation. A gain of zero
+        # lets no value through for it to be correlated with.
+        flag = None if size == 0 else "further back" if x.gain else kind if gain else None
+        x = x.then(ops.Gained(gain, shift, kind, size), gain=flag, gain_size=size)
+    return x.shifted(found["bias"].mean if "bias" in found else 0.0)

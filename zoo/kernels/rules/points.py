@@ -48,7 +48,9 @@ def continuous_conv(
 
         convolved = Convolved(features, windows, lambda side: len(resolved(targets, side)))
         x = x.then(convolved, (len(resolved(targets)), layer.in_channels))
-    return x.mixed(call.priors.affine(layer.mix), layer, layer.out_channels)
+    return x.mixed(call.priors.centred(layer.mix), layer, layer.out_channels).shifted(
+        call.priors.slot(layer.mix, "bias").mean
+    )
 
 
 @kernel_rule(blocks.MeanPool, "torch_geometric.nn.pool.glob.global_mean_pool")

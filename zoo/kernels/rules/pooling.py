@@ -41,6 +41,7 @@ def mean(
     after = replace(layout, ids=pooled, positions=len(groups))
     if layout.positions == 1:
         return replace(input, layout=after)
+    input, constant = input.unshifted()
     matrix = torch.zeros(len(groups), layout.positions, dtype=torch.float64)
     matrix.scatter_add_(
         1, groups, torch.full(groups.shape, 1 / groups.shape[1], dtype=matrix.dtype)
@@ -49,7 +50,7 @@ def mean(
         # Means in a row become one, so that x.mean(3).mean(2) is global pooling, and is fused.
         matrix, source = matrix @ before.matrix, input.step.inputs[0]
         input = replace(input, step=source, gaussians=((1.0, source),) * len(input.gaussians))
-    return input.then(_simplest(matrix), layout=after)
+    return input.then(_simplest(matrix), layout=after).shifted(constant)
 
 
 @kernel_rule(torch.sum, Tensor.sum)
@@ -62,7 +63,9 @@ def total(
         return x
     # Unlike a plain gain, a Gather ties the program to this number of positions.
     same = torch.arange(x.step.positions)[None]
-    return x.then(ops.Gather(same, torch.tensor([terms**2], dtype=torch.float64)))
+    x, constant = x.unshifted()
+    x = x.then(ops.Gather(same, torch.tensor([terms**2], dtype=torch.float64)))
+    return x.shifted(terms * constant)
 
 
 @kernel_rule(

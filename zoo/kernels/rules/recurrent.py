@@ -10,13 +10,16 @@ from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
 from zoo.kernels import duals, ops
+from zoo.kernels.expansions import Expansion, corrected, needs_expansion
 from zoo.kernels.formulas import formula
 from zoo.kernels.function_ops import Mapped
+from zoo.kernels.non_gaussian import NonGaussianActivation
 from zoo.kernels.program import Context, Covariance, Op, Side
 from zoo.kernels.registry import NEVER_KNOWN, Call, kernel_rule, without_rule
 from zoo.kernels.rules.dropout import Dropped
 from zoo.kernels.rules.sums import concatenated
-from zoo.kernels.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.signal import Known, Signal, require_channels, resolved, with_offset
+from zoo.kernels.terms import Terms, as_drawn, terms_of
 from zoo.layers.gaussian import GaussianRNN
 
 NEVER_KNOWN.add(nn.utils.rnn.pack_padded_sequence)
@@ -44,11 +47,14 @@ class Recurrence(Op):
     dual: duals.Dual
     reverse: bool
     lengths: Callable[[Side], Tensor] | None
+    non_gaussian: NonGaussianActivation | None = None
+    """The same activation, where the drive has terms that are not Gaussian."""
     needs_variances = True
 
     def __call__(self, context: Context, drive: Covariance) -> Covariance:
         context.variances(drive)
         (v1, live1), (v2, live2) = context.memos(self, lambda side: self._own(side, context))
+        expansions = self._expansions(context)
         (v1, v2), (live1, live2) = context.across(v1, v2), context.across(live1, live2)
         if self.reverse:
             drive = drive.map(lambda k: k.flip(list(range(2, k.ndim))))
@@ -61,6 +67,11 @@ class Recurrence(Op):
                 variances, live = (v1[..., t], v2[..., t]), live1[..., t] * live2[..., t]
             carried = self.hidden(context, state)
             values, slopes = self.dual(drive.nngp[:, :, t] + carried.nngp, *variances)
+            if expansions:
+                now, (left, right) = (slice(None), slice(t, t + 1)), expansions
+                both = torch.stack([values, slopes]).unsqueeze(3)
+                right = right if drive.has_pairs else right[now]
+                values, slopes = corrected(both, left[now], right, context.own).squeeze(3)
             state = Covariance(live * values, live * slopes * (drive.ntk[:, :, t] + carried.ntk))
             states.append(state)
         k = Covariance(*(torch.stack(part, 2) for part in zip(*states, strict=True)))
@@ -76,10 +87,28 @@ class Recurrence(Op):
             )
         drive, live = (part.flip(1) if self.reverse else part for part in (drive, live))
         state, variances = torch.zeros_like(drive[:, 0]), []
+        terms = self._terms(side, context)
         for t in range(drive.shape[1]):
             variances.append(v := drive[:, t] + self.hidden.w_var * state)
-            state = live[:, t] * self.dual(v, v, v)[0]
+            now = [part.at(slice(t, t + 1)) for part in terms]
+            if self.non_gaussian and needs_expansion(now, v[:, None]):
+                square = self.non_gaussian.expansion(now, v[:, None], degree=0).squares[:, 0, 0]
+            else:
+                square = self.dual(v, v, v)[0]
+            state = live[:, t] * square
         return torch.stack(variances, 1), live
+
+    def _terms(self, side: Side, context: Context) -> list[Terms]:
+        """Of the drive, in the order of the steps."""
+        terms = terms_of(context.step.inputs[0], side) if self.non_gaussian else []
+        order = torch.arange(side.variances[context.step].shape[1], device=side.device)
+        return [part.at(order.flip(0)) for part in terms] if self.reverse else terms
+
+    def _expansions(self, context: Context) -> tuple[Expansion, Expansion] | None:
+        def given(side: Side) -> tuple[list[Terms], Tensor]:
+            return self._terms(side, context), side.memos[self][0]
+
+        return self.non_gaussian.expansions(context, given) if self.non_gaussian else None
 
 
 @kernel_rule(nn.utils.rnn.pack_padded_sequence)
@@ -152,13 +181,20 @@ def rnn(call: Call, input: Signal | Known | Packed, hx: Any = None) -> tuple[Any
 
 def _direction(call: Call, x: Signal, name: str, lengths: Any) -> Signal:
     layer = call.target
-    drive = call.priors.affine(layer, f"weight_ih_{name}", f"bias_ih_{name}")
-    hidden = call.priors.affine(layer, f"weight_hh_{name}", f"bias_hh_{name}")
+    drive = call.priors.centred(layer, f"weight_ih_{name}", f"bias_ih_{name}")
+    hidden = call.priors.centred(layer, f"weight_hh_{name}", f"bias_hh_{name}")
     drive = replace(drive, b_var=drive.b_var + hidden.b_var, b_rate=drive.b_rate + hidden.b_rate)
-    dual = duals.tanh if layer.nonlinearity == "tanh" else duals.relu
-    op = Recurrence(replace(hidden, b_var=0.0, b_rate=0.0), dual, name.endswith("reverse"), lengths)
+    is_tanh = layer.nonlinearity == "tanh"
+    function, dual = (torch.tanh, duals.tanh) if is_tanh else (torch.relu, duals.relu)
+    biases = [call.priors.slot(layer, f"bias_{part}_{name}") for part in ("ih", "hh")]
+    drive = as_drawn(drive, x.step, call.priors.slot(layer, f"weight_ih_{name}"), biases)
+    if offset := sum(bias.mean for bias in biases):
+        function, dual = with_offset(function, dual, offset)
     x = x.mixed(drive, (layer, name), layer.hidden_size)
-    return x.then(op, gaussians=(), centred=layer.nonlinearity == "tanh")
+    real = NonGaussianActivation(ops.Activation(dual), function) if x.has_terms else None
+    hidden = replace(hidden, b_var=0.0, b_rate=0.0)
+    op = Recurrence(hidden, dual, name.endswith("reverse"), lengths, real)
+    return x.then(op, gaussians=(), centred=is_tanh and not offset)
 
 
 def _final(states: Signal, lengths: Any, index: int) -> Signal:

@@ -30,6 +30,11 @@ def add(call: Call, input: Any, other: Any, *, alpha: float = 1) -> Signal:
     if (combined := _pointwise(lambda a, b: a + alpha * b, input, other)) is not None:
         return combined
     a, b = _signals([input, other])
+    (first, c1), (second, c2) = a.unshifted(), b.unshifted()
+    if (c1 or c2) and first.centred and second.centred:
+        return add(call._replace(target=torch.add), first, second, alpha=alpha).shifted(
+            c1 + alpha * c2
+        )
     if a.layout and b.layout and a.layout.samples != b.layout.samples:
         raise NoTwinError(
             "one term is shared by the samples: expand the input of its first layer over the batch"
@@ -41,8 +46,8 @@ def add(call: Call, input: Any, other: Any, *, alpha: float = 1) -> Signal:
     if a.layout and b.layout and not _agree(a.layout, b.layout):
         a, b = _aligned(a, b)
 
-    def total(first: Step, second: Step) -> Step:
-        return Step(ops.Sum((1, alpha**2)), (first, second), first.positions)
+    def total(left: Step, right: Step) -> Step:
+        return Step(ops.Sum((1, alpha**2)), (left, right), left.positions)
 
     step = total(a.step, b.step)
     gaussians = tuple((s * t, total(j, k)) for s, j in a.gaussians for t, k in b.gaussians)
@@ -102,6 +107,9 @@ def concatenated(parts: Sequence[Signal]) -> Signal:
     """Along axis 1. The next weights see the mean of the kernels, weighted by their channels."""
     if len(parts) == 1:
         return parts[0]
+    bases, constants = zip(*(part.unshifted() for part in parts), strict=True)
+    if all(constants) and len(set(constants)) == 1:
+        return concatenated(bases).shifted(constants[0])
     shapes = [part.shape or (1, 1) for part in parts]
     if len({shape[2:] for shape in shapes}) > 1:
         raise ValueError(f"it cannot join tensors of shapes {shapes}")
@@ -162,6 +170,7 @@ def _shared(parts: Sequence[Signal]) -> dict[str, Any]:
         "sources": frozenset().union(*(part.sources for part in parts)),
         "centred": all(part.centred for part in parts),
         "normalised": any(part.normalised for part in parts),
+        "has_terms": any(part.has_terms for part in parts),
         "gain": "further back" if any(part.gain for part in parts) else None,
     }
 

@@ -1,0 +1,139 @@
+"""Traces a model, and runs it in float64, without changing what other threads see.
+
+`torch.fx` patches `nn.Module` itself while it traces, and torch's default dtype and generators
+belong to the whole process.
+"""
+
+import inspect
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, fx, nn
+from torch.fx import _symbolic_trace
+from torch.overrides import TorchFunctionMode
+
+from zoo.kernels.inspecting import random_state
+
+Result = TypeVar("Result")
+
+TRACING = threading.RLock()
+"""Is held while a model is traced, since some need functions wrapped where they were imported."""
+
+
+def doubled(value: Any) -> Any:
+    """Undoes a cast such as `x.float()`, which the weights in float64 would not take."""
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+class InFloat64(TorchFunctionMode):
+    """For the tensors that a forward pass makes in this thread, such as a first state of zeros."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return doubled(func(*args, **kwargs or {}))
+
+
+def watched(run: Callable[[], Result]) -> tuple[Result, bool]:
+    """The result, and whether it draws from a global generator.
+
+    Another thread may be the one that draws. So a generator must move in each of several runs,
+    and rest between them.
+    """
+    for _ in range(3):
+        before, result = random_state(), run()
+        if (after := random_state()) == before:
+            return result, False
+        time.sleep(0.02)
+        if random_state() != after:
+            return result, False
+    return result, True
+
+
+class _Entered(Exception):
+    """The trace has gone into a function that should have been one call."""
+
+
+class _Parameters(dict):
+    """A module's, for which an attribute lookup gives a proxy."""
+
+    proxy: Callable[[str, Any], Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.proxy(name, super().__getitem__(name))
+
+
+class LocalTracer(fx.Tracer):
+    """It changes only the modules of the model that it is given, and only while it traces.
+
+    Args:
+        whole: Functions that are recorded as one call.
+        wraps: Wrap those, and the ones of `math`, wherever they were imported. A wrapper passes
+            other threads' calls on. Without, a model that uses one on a tensor fails to trace.
+    """
+
+    def __init__(self, whole: list[Callable[..., Any]], wraps: bool) -> None:
+        super().__init__((math, nn.utils.rnn), tuple(whole))  # type: ignore[arg-type]
+        self._whole, self._wraps = whole, wraps
+        self._codes = set() if wraps else {inspect.unwrap(f).__code__ for f in whole}
+
+    def trace(self, root: Any, concrete_args: dict[str, Any] | None = None) -> fx.Graph:
+        self.root, self.graph = root, fx.Graph(tracer_cls=type(self))
+        self.submodule_paths = {module: path for path, module in root.named_modules()}
+        self.tensor_attrs = {
+            value: f"{path}.{name}".lstrip(".")
+            for module, path in self.submodule_paths.items()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor)
+        }
+        if isinstance(root, fx.GraphModule):
+            root.recompile()
+        with self._intercepting(), _symbolic_trace._Patcher() as patcher, InFloat64():
+            forward, args = self.create_args_for_root(type(root).forward, True, concrete_args)
+            if self._wraps:
+                self._wrap_functions(patcher)
+            self.create_node("output", "output", (self.create_arg(forward(*args)),), {})
+        return self.graph
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code in self._codes:
+                raise _Entered
+        return super().create_node(*args, **kwargs)
+
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        modules, proxies = list(self.root.modules()), dict[str, fx.Proxy]()
+        for module in modules:
+            module._parameters = parameters = _Parameters(module._parameters)
+            parameters.proxy = partial(self.getattr, parameter_proxy_cache=proxies)
+            if module is not self.root:
+                vars(module)["forward"] = partial(self._call, module, module.forward)
+                vars(module).pop("_compiled_call_impl", None)
+        try:
+            yield
+        finally:
+            for module in modules:
+                module._parameters = dict(module._parameters.items())
+                vars(module).pop("forward", None)
+
+    def _call(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call_module(module, forward, args, kwargs)
+
+    def _wrap_functions(self, patcher: Any) -> None:
+        forwards = (inspect.unwrap(type(module).forward) for module in self.root.modules())
+        homes = [vars(module) for module in self._autowrap_search]
+        homes += [getattr(forward, "__globals__", {}) for forward in forwards]
+        # fx alone finds a function only by a bare name in the file of a `forward`.
+        for module in list(sys.modules.values()):
+            names = getattr(module, "__dict__", {})
+            if any(names.get(function.__name__) is function for function in self._whole):
+                homes.append(names)
+        _symbolic_trace._patch_wrapped_functions(patcher)
+        for names in homes:
+            _symbolic_trace._autowrap_check(patcher, names, self._autowrap_function_ids)
