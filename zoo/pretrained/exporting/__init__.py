@@ -92,7 +92,7 @@ def _difference(graph: Graph, run: formats.Runner, batch: int, size: int) -> flo
         raise ValueError("Its outputs in PyTorch are not finite.")
     if (found := run(inputs)).shape != expected.shape:
         raise ValueError(f"The file gives {list(found.shape)}, and PyTorch {list(expected.shape)}.")
-    difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    difference = float((found - expected).abs().max() / graph.size_of(expected).clamp(min=1e-30))
     if not difference <= TOLERANCE:
         raise ValueError(
             f"At another size than the traced one, the file is off PyTorch's output by "

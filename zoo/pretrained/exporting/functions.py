@@ -69,6 +69,10 @@ class Operator(Graph):
         inputs = {name: inputs[name].contiguous().clone() for name in self.inputs}
         return Example(inputs, self(**inputs))
 
+    def size_of(self, output: Tensor) -> Tensor:
+        mean = self.task.target_mean  # In float64, it is so large that it would hide any error.
+        return super().size_of(output.movedim(1, -1) - mean * (mean.dtype == torch.float64))
+
     def _fixed_axes(self, trained: FunctionPreparation | None) -> dict[str, Tensor]:
         if trained is None:
             return {}

@@ -37,6 +37,10 @@ class Graph(nn.Module):
         """Random inputs, with so many samples. Their other free sizes grow with `size`."""
         raise NotImplementedError
 
+    def size_of(self, output: Tensor) -> Tensor:
+        """What a file's difference from PyTorch is measured against."""
+        return output.abs().max()
+
 
 class Scale(nn.Module):
     """(x - mean) / std, in the precision of the statistics."""

@@ -60,9 +60,9 @@ burgers/stepper:
   summary: >-
     From a state of Burgers' equation to the next frame. The score is that of a rollout of 16 frames.
   limits: >-
-    It knows one viscosity and one time step, and has seen nothing finer than 16 points. Neither
-    another resolution nor a longer rollout was scored. The score is not comparable with those of
-    papers, which use finer grids.
+    It knows one viscosity and one time step, and always steps on 16 points: a finer grid is
+    interpolated, and gains no detail. Neither another resolution nor a longer rollout was scored. The
+    score is not comparable with those of papers, which use finer grids.
 
 darcy/operator:
   summary: From a two-phase medium on the unit square to the pressure of its Darcy flow.

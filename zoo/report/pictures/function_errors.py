@@ -7,6 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from datamodules.functions.trajectories import Trajectories
 from zoo.report.pictures.canvas import Figures, colour_of, panels, tested_batches
 from zoo.report.pictures.functions import as_frames, times
 from zoo.report.results import Outcome
@@ -35,7 +36,13 @@ def against_resolution(outcomes: list[Outcome]) -> Figures:
     ax.set_xticks(list(ticks), list(ticks.values()), rotation=90 * (len(ticks) > 3))
     ax.xaxis.set_minor_locator(NullLocator())
     _finish(ax, outcomes[0])
-    yield "The same weights on each test set, with standard errors.", figure
+    caption, train = (
+        "The same weights on each test set, with standard errors.",
+        outcome.data.splits.train,
+    )
+    if isinstance(train, Trajectories) and train.points.plain:
+        caption += " A stepper steps on its training grid, and its frames are interpolated."
+    yield caption, figure
 
 
 def against_time(outcomes: list[Outcome]) -> Figures:
