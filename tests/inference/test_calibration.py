@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import zoo
 from tests.inference.problems import (
@@ -71,6 +72,19 @@ def test_intervals_cover_new_functions(kind):
     y = 30 * x["values"][:, :1, :1] + 5 * torch.randn(300, 1, 1) + torch.zeros(5)
     gp = zoo.KernelRegressor(operator_twin(), kind).fit(batches.take(x, slice(200)), y[:200])
     assert 0.88 < cover(gp, batches.take(x, slice(200, 300)), y[200:]) < 0.995
+
+
+def test_batch_statistics_come_from_the_training_samples_alone():
+    def build():
+        return nn.Sequential(
+            nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1)
+        ).double()
+
+    kernel, new = zoo.infinite_width(build, method="monte_carlo", samples=2), problem(3)[0] + 2
+    gp = zoo.KernelRegressor(kernel, ridge=0.1, calibrate=False).fit(*problem(6))
+    std, covariance = gp.predict(new, return_std=True)[1], gp.predict(new, return_cov=True)[1]
+    torch.testing.assert_close(gp.predict(new[:1], return_std=True)[1], std[:1])
+    torch.testing.assert_close(covariance.diagonal().sqrt(), std[:, 0])
 
 
 def test_the_covariance_has_each_outputs_variances_on_its_diagonal(kernel):

@@ -118,6 +118,12 @@ def test_a_kernel_that_is_constant_but_for_rounding_is_refused(solver):
         deep_accuracy(22, solver=solver)
 
 
+def test_an_ntk_whose_deepest_layers_are_lost_says_so():
+    x, _, y = digits(20)
+    with pytest.warns(UserWarning, match="only what the earlier layers give it"):
+        zoo.KernelRegressor(deep_twin(22)).fit(x, y)
+
+
 def test_a_precomputed_kernel_is_judged_by_its_own_precision():
     x, _, y = digits(30)
     gram, gp = deep_twin(12)(x).nngp, zoo.KernelRegressor("precomputed", "nngp")

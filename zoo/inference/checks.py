@@ -1,5 +1,6 @@
 """What a fitted predictor refuses: other columns, changed settings, and a kernel without signal."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from zoo import batches
 from zoo.inference.scale import ROUNDING
 from zoo.kernels.kernel import Kernel
+
+_FAINT = 1e-6  # an NTK with more signal cannot owe it to the root of a rounding error
 
 
 def columns_of(x: Any) -> list[str] | None:
@@ -64,10 +67,18 @@ class Snapshot:
 
 
 def require_signal(
-    kind: str, signal: float, x: Any, y: Tensor, dtype: torch.dtype = torch.float64
+    kernel: Any, kind: str, signal: float, x: Any, y: Tensor, dtype: torch.dtype = torch.float64
 ) -> None:
     """Refuse a Gram matrix that is constant but for rounding, unless samples or targets are too."""
     if signal > ROUNDING * torch.finfo(dtype).eps:
+        is_faint = kind == "ntk" and signal < _FAINT and isinstance(kernel, Kernel)
+        if is_faint and not kernel._resolves_angles(x):
+            warnings.warn(
+                "The deepest layers tell these samples apart by less than float64's rounding, so "
+                "the NTK has only what the earlier layers give it. Use fewer layers, or larger "
+                "weights, such as Kaiming's.",
+                stacklevel=3,
+            )
         return
     y = y[~y.isnan().any(1)]
     if (y != y[0]).any() and (x is None or not _are_alike(x)):

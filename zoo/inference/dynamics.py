@@ -84,7 +84,7 @@ class TrainingDynamics:
         x = as_input(x, "x")
         nngp, ntk = self.kernel(x, self._x, dtype=torch.float64)
         require_graph(batches.tensors_of(x), [nngp, ntk] if return_cov else [ntk])
-        prior = self.kernel(x, dtype=torch.float64).nngp if return_cov else None
+        prior = self.kernel(x, dtype=torch.float64, against=self._x).nngp if return_cov else None
         rotated, means, covariances = ntk @ self._vectors, [], []
         for time in times.flatten().tolist():
             weighted = rotated * self._filter(time, learning_rate * self._scale, flow)

@@ -82,7 +82,7 @@ class TwinPredictor:
                 own, *crosses = (getattr(both, kind) for both in grams)
                 held_out = (crosses[0], to_rows(targets[1])) if validation else None
                 found = solve(own, y, self.ridge, self.solver, held_out, None, self.fit_intercept)
-                require_signal(kind, found.signal, x, y)
+                require_signal(self.kernel, kind, found.signal, x, y)
                 solutions[kind] = found._replace(
                     coefficients=found.coefficients.cpu(),
                     intercept=found.intercept.cpu(),

@@ -137,7 +137,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             raise ValueError(f"y has {len(targets)} rows for {gram.shape[0]} output points")
 
         solution = solve(gram, targets, self.ridge, solver, None, self.noise, self.fit_intercept)
-        require_signal(self.kind, solution.signal, x, targets, precision)
+        require_signal(self.kernel, self.kind, solution.signal, x, targets, precision)
         # Nothing is set before this, so a fit that fails leaves the last one whole.
         self._adopt(
             **fitted_attributes(solution, support, ~targets.isnan().any(1), has_channels),
@@ -188,7 +188,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             crosses = self._crosses(x, whole=return_cov)
             if spread:
                 own = self.kernel if return_cov else self.kernel.diagonal
-                prior = dense(own(x, dtype=torch.float64).nngp)
+                prior = dense(own(x, dtype=torch.float64, against=self.x_).nngp)
                 require_graph(sources, [prior])
 
         means, explained = [], []

@@ -26,7 +26,10 @@ class SignKernel:
             raise ValueError(f"delta must be positive and finite, not {delta}")
         self.delta = delta
 
-    def __call__(self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None) -> Kernels:
+    def __call__(
+        self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None, against: Any = None
+    ) -> Kernels:
+        """Return the kernel twice. As in a twin it takes `against`, which it has no use for."""
         x1, x2 = as_inputs(x1, x2)
         left, right = self._vectors(x1), self._vectors(x1 if x2 is None else x2)
         what = f"A {len(left):,} by {len(right):,} Gram matrix"
@@ -41,7 +44,7 @@ class SignKernel:
         k = (1 - c * distances).to(dtype or dtype_of(x1))
         return Kernels(k, k)
 
-    def diagonal(self, x: Any, *, dtype: torch.dtype | None = None) -> Kernels:
+    def diagonal(self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None) -> Kernels:
         ones = torch.ones_like(
             self._vectors(x := as_input(x, "x"))[:, 0], dtype=dtype or dtype_of(x)
         )
