@@ -54,27 +54,19 @@ class Origin:
         return self.collate([self.dataset[index] for index in indices])
 
 
-@dataclass(frozen=True, eq=False)
-class Redrawn(Dataset):
-    """The `stored` samples, read again for each batch, and so with a new augmentation."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Redrawn(Samples):
+    """The same samples, read again for each batch, and so with a new augmentation."""
 
-    stored: Samples
     origin: Origin
     hooks: BatchHooks
 
-    def __len__(self) -> int:
-        return len(self.stored)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        x, y = self.__getitems__([index])
-        return x[0], y[0]
-
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
-        x, y = self.hooks(self.origin.fetch(self.stored.rows[indices].tolist()))
-        x, y = _shaped(as_tensor("x", x), self.stored.x), as_tensor("y", y)
-        if y.shape[1:].numel() == self.stored.y.shape[1:].numel():  # mixed labels have more
-            y = _shaped(y, self.stored.y).to(self.stored.y.dtype)
-        return through(self.stored.steps, x), y
+        x, y = self.hooks(self.origin.fetch(self.rows[indices].tolist()))
+        x, y = _shaped(as_tensor("x", x), self.x), as_tensor("y", y)
+        if y.shape[1:].numel() == self.y.shape[1:].numel():  # mixed labels have more
+            y = _shaped(y, self.y).to(self.y.dtype)
+        return through(self.steps, x), y
 
 
 class Given(Tensors):
@@ -90,9 +82,9 @@ class Given(Tensors):
         if self._origin is None:
             return splits
         redrawn = self._redrawn(splits)
-        some = list(range(min(len(redrawn), _PROBED)))
+        some, stored = list(range(min(len(redrawn), _PROBED))), cast(Samples, splits.train)
         with kept_generators():
-            pairs = zip(redrawn.__getitems__(some), redrawn.stored.__getitems__(some), strict=True)
+            pairs = zip(redrawn.__getitems__(some), stored.__getitems__(some), strict=True)
         is_same = all(a.shape == b.shape and torch.allclose(a, b) for a, b in pairs)
         return splits if is_same else replace(splits, augmented=redrawn)
 
@@ -121,7 +113,7 @@ class Given(Tensors):
         origin = cast(Origin, self._origin)
         trainer = self._running_trainer or (idle_trainer(True) if self._has_hooks else None)
         hooks = BatchHooks(origin.datamodule, trainer=trainer)
-        return Redrawn(cast(Samples, splits.train), origin, hooks)
+        return Redrawn(**vars(splits.train), origin=origin, hooks=hooks)
 
 
 def _from_loaders(data: LightningDataModule) -> Given:
