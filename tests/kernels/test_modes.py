@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 import zoo
 from tests.reference.wide import Net
 from zoo.kernels import empirical
-from zoo.kernels.linearized import linearize
 
 X = torch.linspace(-1, 2, 15).double().view(5, 3).sin() / 10
 
@@ -78,6 +77,9 @@ AS_IN_TRAINING = {
     "a slight mixing": lambda: net(lambda m, h: h - h.mean(0) / 1000),
     "a slope": lambda: physical(slope),
     "a residual": lambda: physical(residual),
+    "a Hessian": lambda: physical(
+        lambda m, x: torch.vmap(torch.func.hessian(m.u))(x).flatten(1)[:, :2]
+    ),
     "without cuDNN": lambda: net(without_cudnn),
 }
 
@@ -88,7 +90,7 @@ def assert_tangent(model, reference):
     rows = jacobian(reference, y)
     with torch.inference_mode():
         torch.testing.assert_close(zoo.empirical_ntk(model, X, block=True), block(rows))
-    linear = linearize(model)
+    linear = zoo.linearize(model)
     torch.testing.assert_close(ours := linear(X.clone()), y)
     torch.testing.assert_close(jacobian(linear, ours), rows)
     torch.testing.assert_close(zoo.empirical_ntk(linear, X, block=True), block(rows))
@@ -179,13 +181,22 @@ def test_new_samples_are_normalised_by_the_columns(numbers, monkeypatch):
 
 
 def test_a_linearised_batch_norm_predicts_in_eval_mode_what_it_was_trained_to():
-    linear, x = linearize(through(nn.BatchNorm1d(4, momentum=1.0))), torch.randn(4000, 3).double()
+    linear, x = (
+        zoo.linearize(through(nn.BatchNorm1d(4, momentum=1.0))),
+        torch.randn(4000, 3).double(),
+    )
     for change in linear.changes:
         nn.init.normal_(change)
     trained = linear(x)
     with torch.inference_mode():
         torch.testing.assert_close(linear.eval()(x[:1]), trained[:1], rtol=0, atol=5e-3)
     torch.testing.assert_close(linear.train()(x), trained)
+
+
+def test_a_linearised_model_runs_under_vmap():
+    linear = zoo.linearize(net(lambda m, h: h))
+    nn.init.normal_(linear.changes[0])
+    torch.testing.assert_close(torch.vmap(linear)(X), linear(X))
 
 
 @pytest.mark.parametrize("name", ["batch norm", "by hand", "a slope", "without cuDNN"])

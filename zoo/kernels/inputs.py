@@ -15,7 +15,7 @@ def as_tensor(x: Any, name: str) -> Tensor:
         return x
     try:
         if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
-            x = x.astype(float).filled(np.nan)  # what lies under a mask is no value
+            x = np.ma.filled(x.astype(float), np.nan)  # what lies under a mask is no value
         # A copy, since torch takes no reversed view. A frame of mixed types holds objects.
         array = np.array(x, order="C")
         is_number = array.dtype.kind in "biufc" and array.dtype.char != np.dtype(np.longdouble).char

@@ -1,5 +1,6 @@
 """A network made linear in its weights."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,8 @@ from zoo import batches
 from zoo.kernels.checkpointing import without_checkpoints
 from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.modes import Steady, normalised, statistics_of, switch_off_noise
+
+Weights = tuple[Tensor, ...]
 
 
 class Linearized(nn.Module):
@@ -33,25 +36,26 @@ class Linearized(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Set the mode of those modules that were in training mode, and make no noise in it."""
         super().train(False)
-        for module in (self, *self._following):
+        self.training = mode
+        for module in self._following:
             module.training = mode
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        def output(*weights: Tensor) -> Tensor:
+            named = dict(zip(self._names, weights, strict=True))
+            with without_checkpoints(), _LinearStatistics(self._following):
+                return torch.func.functional_call(self.model, named, args, kwargs)
+
+        start, has_gradients = (
+            tuple(map(self.model.get_parameter, self._names)),
+            torch.is_grad_enabled(),
+        )
         # Inference mode has no derivatives of any kind.
-        has_gradients = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
             if not self._has_run and (self.training or not self._following):
                 self._switch_off_noise(args, kwargs)
-            # `torch.func.jvp` would refuse a model that differentiates in its own input.
-            with forward_ad.dual_level():
-                weights = {
-                    name: forward_ad.make_dual(self.model.get_parameter(name), change)
-                    for name, change in zip(self._names, self.changes, strict=True)
-                }
-                with without_checkpoints(), _LinearStatistics(self._following):
-                    output = torch.func.functional_call(self.model, weights, args, kwargs)
-                value, change = forward_ad.unpack_dual(output)
+            value, change = _jvp(output, start, tuple(self.changes))
         return value if change is None else value + change
 
     def _switch_off_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -63,6 +67,19 @@ class Linearized(nn.Module):
         switch_off_noise(self.model, run)
         self._following = [module for module in self._following if module.training]
         self._has_run = True
+
+
+def _jvp(function: Callable[..., Tensor], start: Weights, changes: Weights) -> Any:
+    """Return the value and its change, by whichever of torch's two forward modes takes the model.
+
+    Only dual tensors allow `torch.autograd.grad` and updates of buffers. Only `torch.func` nests
+    with its own `vmap`, `jvp` and `hessian`.
+    """
+    try:
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(*map(forward_ad.make_dual, start, changes)))
+    except RuntimeError:
+        return torch.func.jvp(function, start, changes)
 
 
 class _LinearStatistics(Steady):

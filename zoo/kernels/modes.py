@@ -60,7 +60,7 @@ class Steady(TorchFunctionMode):
         self.draws += bool(_RANDOM.fullmatch(name))
         return func(*args, **kwargs)
 
-    def batch_norm(self, x: Tensor, *running: Tensor | None, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Any, **options: Any) -> Tensor:
         """Stand in for `F.batch_norm`, which passes all but its first three arguments by name."""
         return F.batch_norm(x, *running, **options)
 
@@ -90,7 +90,7 @@ class _Recording(Steady):
         super().__init__()
         self.statistics: list[Statistics] = []
 
-    def batch_norm(self, x: Tensor, *running: Tensor | None, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Any, **options: Any) -> Tensor:
         if options["training"]:
             self.statistics.append(statistics_of(x))
         return super().batch_norm(x, *running, **options)
@@ -103,7 +103,7 @@ class _Replaying(Steady):
         super().__init__()
         self._statistics = iter(statistics)
 
-    def batch_norm(self, x: Tensor, *running: Tensor | None, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Any, **options: Any) -> Tensor:
         if not options["training"]:
             return super().batch_norm(x, *running, **options)
         if (statistics := next(self._statistics, None)) is None:
@@ -161,6 +161,8 @@ def _watched(model: nn.Module, steady: Steady) -> Iterator[list[nn.Module]]:
         _, keys, *position = np.random.get_state()  # noqa: NPY002
         return steady.draws, random.getstate(), np.asarray(keys).tobytes(), position
 
+    last = state()
+
     def look() -> None:
         nonlocal last
         if last != (last := state()):
@@ -174,7 +176,6 @@ def _watched(model: nn.Module, steady: Steady) -> Iterator[list[nn.Module]]:
         look()
         running.pop()
 
-    last = state()
     with ExitStack() as hooks:
         for module in model.modules():
             if not isinstance(module, ScriptModule):

@@ -141,7 +141,9 @@ class _Draw:
 
     def __init__(self, network: nn.Module, x: Any, readout: list[str]) -> None:
         self._replica = replica = Replica(network, x)
-        rates = {weight: 1.0 for weight in replica.parameters() if weight.requires_grad}
+        rates: dict[Tensor, float] = {
+            weight: 1.0 for weight in replica.parameters() if weight.requires_grad
+        }
         last = [replica.model.get_parameter(name).requires_grad_() for name in readout]
         self._variances = {w: w.detach().double().square().mean().item() for w in last}
         # Products in float64 keep a faint signal, which the features hold at the root of its size.

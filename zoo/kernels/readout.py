@@ -27,7 +27,8 @@ def readout_of(replica: Replica) -> list[str]:
 
     All parameters of the replica must require gradients.
     """
-    names, weights = [], dict(replica.model.named_parameters())
+    names: list[str] = []
+    weights: dict[str, Tensor] = dict(replica.model.named_parameters())
     name_of = {weight: name for name, weight in weights.items()}
     matrices = (
         weight
