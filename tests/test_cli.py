@@ -138,6 +138,13 @@ def test_fit_takes_lightnings_flags_and_its_saved_config_is_a_recipe(tmp_path):
     assert results(tmp_path / "again")["rows"][0]["seed"] == 3
 
 
+def test_a_class_on_the_command_line_replaces_that_of_a_config_file(tmp_path, capsys):
+    (tmp_path / "r.yaml").write_text("{model: {class_path: PCCN, k: 3}, data: Digits}")
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--config", "r.yaml", "--model", "MLP", "--print_config"])
+    assert "k" not in yaml.safe_load(capsys.readouterr().out)["model"]
+
+
 def test_print_config_needs_no_data(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["fit", "table/continuous-mlp", "--model.depth", "5", "--print_config"])

@@ -37,6 +37,8 @@ class Recipe:
     """The user's changes, by dotted key."""
     folder: Path | None = None
     """Where the user's file is, and so perhaps the classes that it names."""
+    own_keys: tuple[str, ...] = ()
+    """Those of `settings` that come from the user's files."""
     run_folders: tuple[Path, ...] = ()
     """The run folders that the command reads. They are data, so nothing is imported from them."""
     is_saved: bool = False
@@ -60,18 +62,21 @@ class Recipe:
     def from_file(self, file: Path) -> Self:
         """For settings that have come from this file."""
         is_saved = self.is_saved or bool(run_folders_of(file))
-        folder = self.folder or file.parent.resolve()
+        folder = self.folder or file.expanduser().parent.resolve()
         return replace(self.reading(file), folder=folder, is_saved=is_saved)
 
     def written(self) -> list[str]:
         """The keys that the user has set, as against those of a shipped recipe and the defaults."""
-        own = {} if self.folder is None else self.settings
-        return sorted({plain_key(key) for key, _ in [*dotted(own), *self.overrides.items()]})
+        return sorted(set(map(plain_key, [*self.own_keys, *self.overrides])))
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """With these laid over all that it has, so that later changes override them in turn."""
+        own_keys = (*self.written(), *dict(dotted(settings)))
+        settings = merged(self.settings, self.overrides, settings)
+        return replace(self, settings=settings, overrides={}, own_keys=own_keys)
 
     def configured(self, file: Path) -> Self:
         """With a file's keys as the user's changes."""
-        if not (file := file.expanduser()).is_file():
-            raise ValueError(f"There is no file {str(file)!r}")
         return self.overridden(read_settings(file)).from_file(file)
 
     def for_twin(self) -> Self:
@@ -106,7 +111,8 @@ def load_recipe(source: str | os.PathLike) -> Recipe:
     if not file.is_file():
         hint = "" if file.suffix else suggest(name, shipped)
         raise ValueError(f"There is no recipe or file {name!r}. {hint}".strip())
-    return Recipe(str(file.with_suffix("")), read_settings(file)).from_file(file)
+    own_keys = tuple(dict(dotted(settings := read_settings(file))))
+    return Recipe(str(file.with_suffix("")), settings, own_keys=own_keys).from_file(file)
 
 
 def run_folders_of(path: Path) -> list[Path]:
@@ -125,6 +131,8 @@ def _holds(file: Path, text: bytes) -> bool:
 
 
 def read_settings(file: Path) -> dict[str, Any]:
+    if not (file := file.expanduser()).is_file():
+        raise ValueError(f"There is no file {str(file)!r}")
     try:
         settings = parse_yaml(file.read_bytes(), str(file))
     except yaml.YAMLError as error:

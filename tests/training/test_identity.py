@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
 from datamodules import DataModule, Description, Splits, Table
-from tests.stored.examples import RELEASES, score_in
+from tests.stored.examples import FITS, RELEASES, score_in, weights_of
 from tests.training.mishaps import PLAN, PLANNED, QUIET, final, sends, zoo
 from zoo import recipes
 from zoo.recipes import load_recipe
@@ -190,6 +190,14 @@ def test_only_a_config_that_a_run_has_saved_keeps_the_defaults_of_format_1():
     )
     assert (saved.data.split, written.data.split) == ("random", "stratified")
     assert saved.version == written.version == 2
+
+
+def test_the_command_of_format_1_finds_its_run_though_recipe_and_defaults_have_changed():
+    shutil.copytree(RELEASES[0], ".", dirs_exist_ok=True)
+    assert zoo(f"fit {FITS['pairs']} --data.split stratified --out runs/pairs") == 1
+    assert zoo(f"fit {FITS['pairs']}") == 0
+    expected = np.load("expected.npz")["weights of pairs"]
+    np.testing.assert_allclose(weights_of("runs/pairs/final.ckpt"), expected, atol=1e-3)
 
 
 def test_a_run_of_format_1_names_its_old_rows_and_knows_its_file(capsys):

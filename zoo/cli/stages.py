@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zoo.cli.words import split, value_of
-from zoo.recipes import Recipe, load_recipe, run_folders_of
+from zoo.recipes import Recipe, load_recipe, read_settings, run_folders_of
 
 _LIGHTNING_FLAGS = ("ckpt_path", "verbose", "weights_only", "optimizer", "lr_scheduler")
 _SWITCHES = ("-h", "--help", "--print_config")
@@ -37,7 +37,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         if key == "out":
             out = Path(text)
         elif key in ("config", "c"):
-            recipe = recipe.configured(Path(text))
+            recipe = recipe.with_settings(read_settings(Path(text))).from_file(Path(text))
         elif (
             key.partition(".")[0] in _LIGHTNING_FLAGS
             or key.endswith(("+", ".help"))

@@ -116,7 +116,9 @@ def _run_all(planners: dict[str, Planner], run: RunFolder, group: Group, is_kept
             ranks.from_first(run.require_data, name, planner.fingerprints)
             progress.take_up(planner.settings.values.twin if planner.kinds else None)
             if planner.kept:
-                note = f"This run keeps the settings that it began with, though {planner.kept}."
+                note = (
+                    f"This run keeps the settings that it began with. Since then: {planner.kept}."
+                )
                 progress.section.notes[:] = dict.fromkeys([*progress.section.notes, note])
             if progress.is_finished:
                 _log.info("%s: finished already", planner.name)

@@ -13,6 +13,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from zoo.recipes import (
 )
 from zoo.training.assembly import FineTuning
 from zoo.training.fingerprint import start_digest
-from zoo.training.migration import CHANGED_DEFAULTS
+from zoo.training.migration import was_default
 from zoo.training.schema import class_of
 
 SOLVER_KEYS = ("solver", "tolerance", "landmarks")
@@ -99,7 +100,8 @@ class Request:
         is_strict = not self._is_same_recipe(origin) or not (is_recorded or is_named)
         asked = [key for key in before if key != "version" and (is_strict or _is_in(key, written))]
         if not is_recorded:
-            asked = [key for key in asked if key not in CHANGED_DEFAULTS or _is_in(key, written)]
+            defaults = {key for key in asked if was_default(key, before[key], now.get(key))}
+            asked = [key for key in asked if key not in defaults or _is_in(key, written)]
             asked += [key for key in ("model.class_path", "data.class_path") if key in before]
         # This spares most parsing. A migration may yet fill a null, or a class within a list.
         plain = [key for key in asked if key in now and not isinstance(before[key], list | None)]
@@ -109,8 +111,8 @@ class Request:
         _require_same(old, now, [*(k for k in asked if before[k] != now.get(k)), *added])
         if changes := differences(old, now):
             warnings.warn(
-                f"The run in {folder} keeps the settings that it began with, though {changes}. "
-                "For today's, choose another --out.",
+                f"The run in {folder} keeps the settings that it began with. For today's, choose "
+                f"another --out: {changes}.",
                 stacklevel=1,
             )
         return old | self.digests
@@ -123,7 +125,7 @@ class Request:
     def _recipe_of(self, values: Mapping[str, Any], folder: Path) -> Recipe:
         free = {key: value for key, value in dotted(self._config) if _is_free(key)}
         settings = merged(copy.deepcopy({**values, **free}))  # the parser changes lists in place
-        recipe = replace(self.recipe, settings=settings, overrides={})
+        recipe = replace(self.recipe, settings=settings, overrides={}, own_keys=tuple(values))
         return replace(recipe.reading(folder), is_saved=True)
 
     def _is_same_recipe(self, origin: Mapping[str, Any]) -> bool:
@@ -261,4 +263,4 @@ def _is_plain(value: Any) -> bool:
         value = vars(value)
     if isinstance(value, Mapping | list | tuple):
         return all(map(_is_plain, value.values() if isinstance(value, Mapping) else value))
-    return value is None or isinstance(value, str | int | float | os.PathLike)
+    return value is None or isinstance(value, str | int | float | os.PathLike | date)

@@ -30,8 +30,13 @@ _OLD_DEFAULTS: dict[str, dict[type, dict[str, Any]]] = {
     "task": {tasks.Segmentation: {"mean_over": "all"}},
     "twin": {Twin: {"fit_intercept": False}},
 }
-CHANGED_DEFAULTS = {"task.schedule_interval"}
-"""Keys that format 1 has saved with another default."""
+_SAVED_DEFAULTS: dict[str, tuple] = {"task.schedule_interval": ("epoch",), "model.modes": (8, 12)}
+"""What format 1 has saved for keys whose default has become None."""
+
+
+def was_default(key: str, before: Any, now: Any) -> bool:
+    """Whether a value of format 1 and today's are each the default of their time."""
+    return now is None and before in _SAVED_DEFAULTS.get(key, ())
 
 
 def is_outdated(config: Mapping[str, Any]) -> bool:

@@ -13,7 +13,11 @@ from zoo.training.identity import binding, differences, is_location
 from zoo.training.run_folder import read_record
 
 _KEY = "data_fingerprint"
-_SPLIT_KEYS = {"data.seed", "data.split", "data.test_fraction", "data.group", "data.groups"}
+_SPLIT_KEYS = {
+    *("data.seed", "data.split", "data.test_fraction", "data.reader_version"),
+    *("data.target", "data.header", "data.drop_incomplete"),
+}
+"""Those that decide which samples of the same files are tested."""
 _VALIDATION_KEYS = {"data.val_fraction", "data.val_sequences"}
 
 

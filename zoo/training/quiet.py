@@ -10,6 +10,7 @@ _HINTS = (
     "sync_dist=True",  # the tasks log what they have summed over the ranks
     *("`srun` command", "Checkpoint directory"),
     "Grad strides do not match",  # DDP minds the stride of an axis of one entry too
+    r"following callbacks: \['Curves'\]",  # ours, which scoring does not need
     "torch.jit.script",  # PyG calls it when imported
 )
 _REMARKS = "Tip: For seamless", "TPU available: False", "to estimate number of stepping batches"
