@@ -213,3 +213,5 @@ def test_a_run_of_format_1_names_its_old_rows_and_knows_its_file(capsys):
     write_table("data/prices.csv")
     assert zoo(f"compare {words} --out runs/finished") == 1
     assert "the content of data/prices.csv" in capsys.readouterr().err
+    assert zoo("test runs/stopped") == 1
+    assert "another content" in capsys.readouterr().err

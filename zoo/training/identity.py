@@ -42,7 +42,8 @@ _FREE = re.compile(
     r"|enable_progress_bar|enable_model_summary))(\.|$)"
 )
 """These may change when a run continues. A network's checkpoint knows its number of devices."""
-_CONTENT = "the content of "
+CONTENT = "the content of "
+"""How the settings of format 1 name the digest of a data file's start."""
 
 
 class OtherRunError(FileExistsError):
@@ -87,7 +88,7 @@ class Request:
         now, now_digests = dict(self.values), dict(self.digests)
         is_recorded = "written" in origin
         for key, value in now.items():
-            if key.startswith("data.") and (start := f"{_CONTENT}{before.get(key)}") in digests:
+            if key.startswith("data.") and (start := f"{CONTENT}{before.get(key)}") in digests:
                 if isinstance(value, str) and Path(value).is_file():
                     now_digests[start], before[key] = start_digest(Path(value)), value
             elif is_recorded and key in before and is_location(key, value, now.get("data.root")):

@@ -95,10 +95,9 @@ def _described(keys: set[str], old: Mapping[str, Any], new: Mapping[str, Any]) -
 def _changed_start(file: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     """A checkpoint of format 1 has no fingerprint, but its run knows how each named file began."""
     for folder in run_folders_of(file):
-        settings = read_record(folder)["settings"] if (folder / "run.json").is_file() else {}
+        record = read_record(folder) if (folder / "run.json").is_file() else {}
         for key, path in old.items():
-            known = {v for k, v in settings.items() if k.endswith(f"the content of {path}")}
-            given = Path(str(new.get(key)))
-            if known and given.is_file() and start_digest(given) not in known:
+            known, given = record.get("file_starts", {}).get(str(path)), Path(str(new.get(key)))
+            if known and given.is_file() and start_digest(given) != known:
                 return "its files have another content"
     return ""

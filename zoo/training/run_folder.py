@@ -21,7 +21,7 @@ import yaml
 from zoo.recipes import read_settings
 from zoo.training import files, ranks
 from zoo.training.fingerprint import Fingerprint, changes
-from zoo.training.identity import Command, OtherRunError, differences, seed_of
+from zoo.training.identity import CONTENT, Command, OtherRunError, differences, seed_of
 
 T = TypeVar("T")
 
@@ -217,6 +217,12 @@ def read_record(path: Path) -> dict[str, Any]:
         record = json.loads(file.read_bytes())
         if record["version"] == 1:
             record |= {"version": VERSION, "origins": _origins_of_format_1(path), "data": {}}
+            # Its checkpoints have no fingerprint, so these outlast the migration of the settings.
+            record["file_starts"] = {
+                key.partition(CONTENT)[2]: digest
+                for key, digest in record["settings"].items()
+                if CONTENT in key
+            }
         if record["version"] == VERSION:
             seed_of(record["id"]), record["finished"]
             for name in ("settings", "packages", "origins", "data"):
