@@ -63,6 +63,21 @@ def test_a_function_whose_second_derivative_jumps():
     assert mixed(0.5, 0.5) == pytest.approx(mixed(0.5, 0.501), rel=1e-3)
 
 
+def test_forward_mode_gives_the_right_derivative_or_refuses():
+    kernel, z = (
+        zoo.infinite_width(network(torch.atan), "ntk", 1.0, 0.5),
+        torch.full((2, 1), 0.5).double(),
+    )
+
+    def entry(z):
+        return kernel(z[:1], z[1:]).nngp.sum()
+
+    expected = torch.autograd.functional.hessian(entry, z)
+    torch.testing.assert_close(torch.func.hessian(entry)(z), expected)
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        torch.func.jacfwd(torch.func.jacfwd(entry))(z)
+
+
 @pytest.mark.parametrize("function", [torch.tanh, torch.sin])
 @pytest.mark.parametrize(("points", "has_bias"), [((0.5, 0.5), True), ((0.0, 0.8), False)])
 def test_uniform_weights(function, points, has_bias):

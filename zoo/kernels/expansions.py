@@ -34,8 +34,7 @@ Powers = tuple[tuple[int, ...], ...]
 
 _MANY, _FEW = 7, 4  # effective numbers of terms: Gaussian from the first, exact up to the second
 _LARGEST = 12  # terms of a sample whose distribution is used; its smaller ones count as Gaussian
-_DEGREE = 8  # in one weight
-_PRODUCTS = 130  # at most so many products of several weights' polynomials
+_DEGREE, _PATCH_DEGREE = 8, 4  # in one weight; every position of a sample has a patch to expand
 _FREQUENCIES = 0.27 * np.arange(64)  # of a cosine series, in standard deviations of u
 _REACH = math.pi / (2 * _FREQUENCIES[1])
 _CHEBYSHEV = 64  # coefficients of the polynomials' Fourier transforms
@@ -89,6 +88,7 @@ class Expansion:
     ) -> "Expansion":
         """`squares` are the functions' Gaussian second moments, [samples, positions, functions]."""
         terms = sorted(terms, key=lambda part: part.tokens is None)
+        degree = min(degree, _PATCH_DEGREE) if any(part.are_patches for part in terms) else degree
         is_live = variances > 0
         std = variances.where(is_live, _NEAR_ZERO**2).sqrt()
         shares = torch.cat([part.scale * part.values for part in terms], 1).mT / std[..., None]
@@ -333,7 +333,7 @@ def _powers(terms: int, degree: int, has_products: bool) -> Powers:
     """The constant, each weight's own polynomials, and as many degrees of products as are cheap."""
     count = min(terms, _LARGEST)
     found = [(), *((term,) * k for term in range(count) for k in range(1, degree + 1))]
-    limit = len(found) + _PRODUCTS
+    limit = len(found) + 2 * degree**2
     for k in range(2, degree + 1) if has_products and terms == count else ():
         chosen = itertools.combinations_with_replacement(range(count), k)
         mixed = [factors for factors in chosen if factors[0] != factors[-1]]

@@ -15,6 +15,7 @@ from zoo.layers.gaussian import Gaussian, GaussianRNN
 
 _CONCLUSIVE = 2**14  # entries: training shows in a matrix of that size
 _ODDS_OF_FRESH = math.log(30)  # that a model is untrained, before its weights are seen
+_ODDS_OF_NEW_DRAW = math.log(1 / 30)  # the same for one whose layers carry another prior
 
 
 @dataclass
@@ -144,7 +145,8 @@ def _inferred(parameters: list[_Parameter], is_suspect: bool = False) -> dict[st
         if draw.size == 1 and draw.values[0] in constants:
             found[path] = constants[draw.values[0]]
     may_be_trained = not any(draws[path].is_trained for path in found)
-    odds, defaults = _ODDS_OF_FRESH, {path for path in draws if draws[path].looks_default()}
+    odds = _ODDS_OF_NEW_DRAW if is_suspect else _ODDS_OF_FRESH
+    defaults = {path for path in draws if draws[path].looks_default()}
     for role in dict.fromkeys(p.role for p in parameters):
         paths = [p.path for p in parameters if p.role == role and p.path not in found]
         if defaults.issuperset(paths):
@@ -211,4 +213,4 @@ def _is_new(parameter: _Parameter, slot: Slot, is_largest: bool) -> bool:
     if not (own.variance and own.fan_in):
         return False
     growth = slot.variance / own.variance
-    return growth < 0.25 or (is_largest and not 0.8 < growth < 1.25)
+    return growth < 0.1 or (is_largest and not 0.8 < growth < 1.25)

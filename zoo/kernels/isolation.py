@@ -42,13 +42,14 @@ def watched(run: Callable[[], Result]) -> tuple[Result, bool]:
     """The result, and whether it draws from a global generator.
 
     Another thread may be the one that draws. So a generator must move in each of several runs,
-    and rest between them.
+    and rest for as long between them.
     """
-    for _ in range(3):
-        before, result = random_state(), run()
+    for _ in range(5):
+        before, start = random_state(), time.perf_counter()
+        result = run()
         if (after := random_state()) == before:
             return result, False
-        time.sleep(0.02)
+        time.sleep(0.01 + time.perf_counter() - start)
         if random_state() != after:
             return result, False
     return result, True

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import get_interpreter_stack
+from torch.autograd.forward_ad import unpack_dual
 
 from zoo.errors import NoTwinError
 from zoo.kernels.duals import gauss_rule
@@ -43,10 +45,16 @@ class ByQuadrature:
     function: Function
 
     def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        k, left, right = torch.broadcast_tensors(k, left, right)
+        given = k, left, right
+        k, left, right = torch.broadcast_tensors(*given)
         g, slope = self._factor, self._factor.derivative
+        if sum(level.key().name == "Jvp" for level in get_interpreter_stack() or ()) > 1:
+            raise NotImplementedError(  # torch drops the outer one of an autograd.Function
+                "This activation's kernel takes one derivative in forward mode: use reverse mode "
+                "for the others, as torch.func.hessian does"
+            )
         found = self.integrals(k, left, right, self._with_slope, self._with_slope)
-        if not (k.requires_grad or left.requires_grad or right.requires_grad):
+        if not any(x.requires_grad or unpack_dual(x).tangent is not None for x in given):
             return found[0], found[1]
         return (
             self.differentiable(found[0], k, left, right, g, g),
@@ -67,7 +75,7 @@ class ByQuadrature:
         for refinement in sorted(set(needs)):
             nodes = 4 * math.prod(self._counts) * refinement**2 * (1 + len(self._kinks))
             chunks = entries[:, refinements == refinement].split(max(_NODES // nodes, 1), 1)
-            parts += [self._in_polar_form(*chunk, f, h, refinement) for chunk in chunks]
+            parts += [self._in_polar_form(chunk, f, h, refinement) for chunk in chunks]
         order = refinements.argsort(stable=True).argsort()
         return torch.cat(parts, 1)[:, order].view(-1, *k.shape)
 
@@ -80,8 +88,9 @@ class ByQuadrature:
         return value
 
     def _in_polar_form(
-        self, k: Tensor, left: Tensor, right: Tensor, f: Functions, h: Functions, refinement: int
+        self, entries: Tensor, f: Functions, h: Functions, refinement: int
     ) -> Tensor:
+        k, left, right = entries
         s1, s2 = (v.where(v > 0, 1).sqrt() * (v > 0) for v in (left, right))
         cosine = k / (s1 * s2).where(s1 * s2 > 0, 1)
         aligned = cosine.abs() > 1 - 64 * torch.finfo(k.dtype).eps
@@ -134,7 +143,7 @@ class ByQuadrature:
             z = _REACH * t**3  # a large variance puts every bend near 0
             density = (-z * z / 2 + (t * t).log()).softmax(0)
             fine = torch.stack(self._with_slope(variance.sqrt() * z)).square() @ density
-            given = variance, variance, variance, self._with_slope, self._with_slope
+            given = variance.expand(3, 1), self._with_slope, self._with_slope
             for refinement in _REFINEMENTS:
                 errors = (self._in_polar_form(*given, refinement)[:, 0] - fine).abs()
                 if not (errors > _TOLERANCE * fine + 1e-8).any():

@@ -203,7 +203,7 @@ class Pool:
         if best == len(schemes.gains):
             return draw.default
         variance = float(schemes.gains[best] / draw.fans[schemes.fans[best]])
-        return Distribution(list(BOUNDS)[schemes.families[best]], variance)  # type: ignore[arg-type]
+        return Distribution(list(BOUNDS)[schemes.families[best]], variance)
 
 
 def _log_priors(is_matrix: bool) -> np.ndarray:

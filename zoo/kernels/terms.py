@@ -18,7 +18,7 @@ from zoo.kernels.priors import Slot
 from zoo.kernels.program import Op, Side, Step
 
 BOUNDED = "uniform", "truncated"
-_DENSE_PATCH = 9  # inputs of a filter on an image, from which it counts as Gaussian and is fused
+_DENSE_PATCH = 9  # inputs of a filter, from which it counts as Gaussian and can be fused
 
 
 @formula("non_gaussian_affine")
@@ -41,6 +41,8 @@ class Terms:
     family: str = "uniform"
     tokens: Tensor | None = None
     """For an embedding, the row that each entry of `values` takes its weight from."""
+    are_patches: bool = False
+    """They are a filter's, so that a sample has many rows of them."""
 
     def at(self, positions: Tensor | slice) -> "Terms":
         tokens = None if self.tokens is None else self.tokens[..., positions]
@@ -57,15 +59,17 @@ def as_drawn(affine: ops.Affine, source: Step, weights: Slot, biases: list[Slot]
 
 
 def _has_few_inputs(step: Step) -> bool:
-    """Its channels are the data's own, which do not widen, and are no image's dense patches."""
-    patch = 0
+    """Its channels are the data's own, which do not widen, and are no large patches."""
+    size: tuple[int, ...] = ()
     while isinstance(op := step.op, ops.Window | ops.PositionMap | ops.Gather):
         if isinstance(op, ops.Gather) and len(op.groups) > 1:
             return False
-        if isinstance(op, ops.Window) and len(op.size) > 1:
-            patch = math.prod(op.size)
+        size = op.size if isinstance(op, ops.Window) else size
         step = step.inputs[0]
-    return isinstance(op, ops.Input) and patch * (op.shape or (0,))[0] < _DENSE_PATCH
+    if not isinstance(op, ops.Input):
+        return False
+    # A sequence's channels may well be one-hot, so only its filter's taps count.
+    return math.prod(size) * (op.shape[0] if len(size) > 1 else 1) < _DENSE_PATCH
 
 
 def terms_of(step: Step, side: Side) -> list[Terms]:
@@ -110,7 +114,7 @@ def _inputs(step: Step, side: Side) -> Terms:
     terms = _inputs(step.inputs[0], side)
     if isinstance(op, ops.Window):
         scale = terms.scale / math.prod(op.size) ** 0.5
-        return replace(terms, values=_patches(op, terms.values), scale=scale)
+        return replace(terms, values=_patches(op, terms.values), scale=scale, are_patches=True)
     moved = _moved(step, op, side, terms)
     assert moved is not None
     return moved

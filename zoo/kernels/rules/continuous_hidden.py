@@ -1,7 +1,7 @@
 """A continuous hidden layer is Linear, an activation's mean along each piece, and Linear."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -31,6 +31,8 @@ def continuous_hidden(call: Call, x: Signal | Known) -> Signal:
     knots = call.apply(layer.knots, x)
     if layer.kind == "affine" and knots.offset:
         raise NoTwinError("its knots' bias is a constant, and only zero or a random one has a rule")
+    if layer.kind == "affine":  # its dual is of no pointwise function, which could be expanded
+        knots = replace(knots, has_terms=False)
     pieces = knots.activated(layer._g.function, dual).along(-1)
     readout = call.weighted(pieces, layer.readout, layer.readout.out_features)
     return readout.rearranged(lambda ids: ids.movedim(1, -1))

@@ -18,7 +18,7 @@ from zoo.kernels.program import Context, Covariance, Op, Side
 from zoo.kernels.registry import NEVER_KNOWN, Call, kernel_rule, without_rule
 from zoo.kernels.rules.dropout import Dropped
 from zoo.kernels.rules.sums import concatenated
-from zoo.kernels.signal import Known, Signal, require_channels, resolved, with_offset
+from zoo.kernels.signal import Function, Known, Signal, require_channels, resolved, with_offset
 from zoo.kernels.terms import Terms, as_drawn, terms_of
 from zoo.layers.gaussian import GaussianRNN
 
@@ -185,7 +185,8 @@ def _direction(call: Call, x: Signal, name: str, lengths: Any) -> Signal:
     hidden = call.priors.centred(layer, f"weight_hh_{name}", f"bias_hh_{name}")
     drive = replace(drive, b_var=drive.b_var + hidden.b_var, b_rate=drive.b_rate + hidden.b_rate)
     is_tanh = layer.nonlinearity == "tanh"
-    function, dual = (torch.tanh, duals.tanh) if is_tanh else (torch.relu, duals.relu)
+    function: Function = torch.tanh if is_tanh else torch.relu
+    dual: duals.Dual = duals.tanh if is_tanh else duals.relu
     biases = [call.priors.slot(layer, f"bias_{part}_{name}") for part in ("ih", "hh")]
     drive = as_drawn(drive, x.step, call.priors.slot(layer, f"weight_ih_{name}"), biases)
     if offset := sum(bias.mean for bias in biases):
