@@ -22,7 +22,7 @@ def counting(numbers: np.ndarray, dropped: int = 0) -> Literal["yes", "perhaps",
         numbers: The column, without the copies of any row.
         dropped: How many rows were left out of it, which are no gaps of its own.
     """
-    if len(numbers) + dropped < MIN_ROWS or len(numbers) < 3 or (numbers % 1).any():
+    if len(numbers) + dropped < MIN_ROWS or len(numbers) < 3 or (numbers != numbers.round()).any():
         return "no"
     low, high, steps = numbers.min(), numbers.max(), np.diff(np.sort(numbers))
     units = 1, 1e3, 1e6, 1e9

@@ -3,6 +3,8 @@
 `groups` and `classes` hold a whole number for each sample. Samples of one group are never parted.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +18,7 @@ MAX_LEVELS = 20
 """A floating-point column with more distinct values than this is a measurement."""
 MIN_CHANCE = 0.25
 """A repeat is put down to chance if at least so many equal rows are expected by chance."""
+_BLOCK_BYTES = 2**19
 
 
 def set_aside(
@@ -27,73 +30,122 @@ def set_aside(
     group of a class is never taken. Without copies and classes, these are the first `held`.
     """
     samples = order.numpy()
-    keys = samples if groups is None else np.asarray(groups)[samples]
-    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    # A group stands where its lowest sample does. Its earliest would favour the large groups.
-    by_number = np.argsort(samples)
-    places = by_number[np.unique(group[by_number], return_index=True)[1]]
-    queue = np.lexsort((places, sizes > held))
-    labels = np.zeros(len(sizes), int) if classes is None else np.asarray(classes)[samples[places]]
-
-    turns, is_last = _turns(labels[queue], sizes[queue])
-    queue = queue[~is_last][np.argsort(turns[~is_last], kind="stable")]
+    group = _numbered(samples if groups is None else np.asarray(groups)[samples])
+    sizes = np.bincount(group)
+    places = np.arange(len(samples))
+    if sizes.max(initial=0) > 1:
+        # A group stands where its lowest sample does. Its earliest would favour the large groups.
+        lowest = np.full(len(sizes), samples.max())
+        np.minimum.at(lowest, group, samples)
+        places = np.flatnonzero(lowest[group] == samples)
+        places = places[np.argsort(sizes[group[places]] > held, kind="stable")]
+    queue = group[places]
+    labels = None if classes is None else np.asarray(classes)[samples[places]]
+    if labels is None:
+        queue = queue[:-1]
+    else:
+        due, is_last = _by_turns(labels, sizes[queue])
+        queue = queue[due[~is_last[due]]]
     taken = np.zeros(len(sizes), bool)
     if held > 0:
         fitting = queue[sizes[queue] <= held]
-        midpoints = sizes[fitting].cumsum() - sizes[fitting] / 2
-        taken[fitting[midpoints < held] if len(fitting) else queue[:1]] = True
-    aside = torch.from_numpy(taken[group])
-    return order[~aside], order[aside]
+        counts = sizes[fitting]
+        taken[fitting[counts.cumsum() - counts / 2 < held] if len(fitting) else queue[:1]] = True
+    aside = taken[group]
+    return torch.from_numpy(samples.compress(~aside)), torch.from_numpy(samples.compress(aside))
 
 
 def stratified(order: Tensor, classes: Ids) -> Tensor:
     """Reorder samples so that every prefix has each class, and has it in about its share."""
     if classes is None:
         return order
-    turns, _ = _turns(np.asarray(classes)[order.numpy()], np.ones(len(order), int))
-    return order[torch.from_numpy(np.argsort(turns, kind="stable"))]
+    samples = order.numpy()
+    due, _ = _by_turns(np.asarray(classes)[samples], np.ones(len(order), int))
+    return torch.from_numpy(samples[due])
 
 
-def _turns(labels: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """When each group is due, and whether it is the last of its class.
+def _by_turns(labels: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The groups in the order in which they are due, and whether each is the last of its class.
 
     A group is due at the share of its class that lies before its middle (Sainte-Laguë's method),
-    and the first of a class is due at once.
+    and the first of a class is due at once. Groups that are due together keep their order.
     """
-    _, label = np.unique(labels, return_inverse=True)
-    by_class = np.argsort(label, kind="stable")
-    totals = np.bincount(label, sizes)
-    before = np.empty(len(label))
-    before[by_class] = sizes[by_class].cumsum() - sizes[by_class]
-    before -= (totals.cumsum() - totals)[label]
-    turns = np.where(before == 0, 0, (before + sizes / 2) / totals[label])
-    return turns, before + sizes == totals[label]
+    label = _numbered(labels)
+    counts = np.bincount(label)
+    by_class = np.argsort(label.astype(np.min_scalar_type(len(counts))), kind="stable")  # by radix
+    counts, sizes = counts[counts > 0], sizes[by_class]
+    lasts, ends = counts.cumsum() - 1, sizes.cumsum()
+    totals = np.diff(ends[lasts], prepend=0)
+    turns = (ends - np.repeat(ends[lasts] - totals, counts) - sizes / 2) / np.repeat(totals, counts)
+    turns[lasts + 1 - counts] = 0
+    is_last = np.zeros(len(label), bool)
+    is_last[by_class[lasts]] = True
+
+    merged = np.argsort(turns, kind="stable")  # of one sorted run for each class
+    ranks = (np.diff(turns[merged], prepend=0) > 0).cumsum()
+    ranks *= len(label)
+    return np.sort(ranks + by_class[merged], kind="stable") - ranks, is_last
+
+
+def _numbered(ids: np.ndarray) -> np.ndarray:
+    """Small numbers from 0 in the same order, with gaps where that spares a sort."""
+    is_small = (
+        ids.dtype.kind in "iu" and ids.min(initial=0) == 0 and ids.max(initial=0) < 4 * len(ids)
+    )
+    return ids.astype(np.int64, copy=False) if is_small else np.unique(ids, return_inverse=True)[1]
 
 
 def equal_rows(values: Any) -> Tensor:
     """For each sample of `[n, ...]` numbers, or of n digests, the first sample that equals it."""
     rows = np.asarray(values)
+    rows = rows.reshape(len(rows), -1)
+    step = max(1, _BLOCK_BYTES // rows[0].nbytes)
+
+    def blocks(count: int) -> list[slice]:
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+    # A sum of words with random odd weights is a hash. It only proposes which rows to compare.
+    weights = np.random.default_rng(0).integers(2**63, size=_words(rows[:1]).size) | 1
+    hashes = np.concatenate([_words(rows[block]) @ weights for block in blocks(len(rows))])
+    first = np.arange(len(rows))
+    pending = first.copy() if not np.diff(np.sort(hashes)).all() else first[:0]
+    while len(pending):
+        pending = pending[np.argsort(hashes[pending])]
+        starts = np.flatnonzero(np.r_[True, np.diff(hashes[pending]) != 0])
+        lowest = np.minimum.reduceat(pending, starts).repeat(np.diff(starts, append=len(pending)))
+        first[pending] = lowest
+        pending = np.sort(pending[pending != lowest])
+        differs = np.zeros(len(pending), bool)
+        for block in blocks(len(pending)):
+            ours, theirs = (rows.take(at, axis=0) for at in (pending[block], first[pending[block]]))
+            differs[block] = (_words(ours) != _words(theirs)).any(axis=1)
+        pending = pending[differs]
+    return torch.from_numpy(first)
+
+
+def _words(rows: np.ndarray) -> np.ndarray:
+    """The rows' bytes, as unsigned integers of up to 32 bits."""
     if rows.dtype.kind == "f":
         rows = rows + 0  # -0.0 becomes 0.0
-    rows = np.ascontiguousarray(rows).reshape(len(rows), -1)
-    keys = rows.view(f"V{rows[0].nbytes}")[:, 0]
-    order = np.argsort(keys, kind="stable")
-    ranks = np.empty_like(order)
-    ranks[order] = np.searchsorted(keys, keys[order], sorter=order)
-    return torch.from_numpy(order[ranks])
+    return np.ascontiguousarray(rows).view(f"u{math.gcd(rows[0].nbytes, 4)}")
 
 
-def find_copies(x: Any, y: Any = None) -> Tensor:
+def find_copies(x: Any, y: Any = None, is_label: Sequence[bool] = ()) -> Tensor:
     """For each sample, the first of its copies: those with the same input, whatever their target.
 
     Where inputs are few, as with categories or short runs of tokens, independent samples repeat
     them too. Such repeats are the distribution, and a test set must share them with training.
     They are copies only if they also share a target that is measured too finely to recur.
+    `is_label` marks the columns of codes, each of which stands for its one-hot columns.
     """
     rows, own = np.asarray(x).reshape(len(x), -1), np.arange(len(x))
     first = equal_rows(rows).numpy()
-    repeated = np.unique(first[first != own])
-    natural = np.isin(first, _repeated_by_chance(rows, own[first == own], repeated))
+    if (first == own).all():
+        return torch.from_numpy(first)
+    sizes, by_chance = np.bincount(first), np.zeros(len(x), bool)
+    distinct, repeated = np.flatnonzero(sizes), np.flatnonzero(sizes > 1)
+    by_chance[_repeated_by_chance(rows, distinct, repeated, is_label)] = True
+    natural = by_chance[first]
     groups = np.where(natural, own, first)
     if y is not None and natural.any():
         target = equal_rows(y).numpy()
@@ -104,7 +156,9 @@ def find_copies(x: Any, y: Any = None) -> Tensor:
     return torch.from_numpy(groups)
 
 
-def _repeated_by_chance(rows: np.ndarray, distinct: np.ndarray, repeated: np.ndarray) -> np.ndarray:
+def _repeated_by_chance(
+    rows: np.ndarray, distinct: np.ndarray, repeated: np.ndarray, is_label: Sequence[bool]
+) -> np.ndarray:
     """Those of the `repeated` rows that independent draws of each column would give too.
 
     Among D distinct rows, D prod_j f_j are expected to equal a given one, where f_j is the share
@@ -112,13 +166,17 @@ def _repeated_by_chance(rows: np.ndarray, distinct: np.ndarray, repeated: np.nda
     one-hot columns weigh as their label does. Any other value of a measurement counts as 0.
     """
     expected = np.full(len(repeated), float(len(distinct)))
-    for column in rows.T:
+    for at, column in enumerate(rows.T):
         if not len(repeated):
             break
         levels, counts = np.unique(column[distinct], return_counts=True)
         shares = counts[np.searchsorted(levels, column[repeated])] / len(distinct)
-        is_measured = rows.dtype.kind == "f" and len(levels) > MAX_LEVELS
-        expected *= np.where(shares >= 0.5, 1, 0 if is_measured else shares)
+        if is_label and is_label[at]:  # the 0 in the column of a majority's label counts too
+            others = 1 - counts.max() / len(distinct)
+            rare = shares * (others if others < 0.5 else 1)
+        else:
+            rare = shares * (rows.dtype.kind != "f" or len(levels) <= MAX_LEVELS)
+        expected *= np.where(shares >= 0.5, 1, rare)
         likely = expected >= MIN_CHANCE
         repeated, expected = repeated[likely], expected[likely]
     return repeated

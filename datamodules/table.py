@@ -25,27 +25,34 @@ from datamodules.in_memory import (
 )
 from datamodules.preparation import Preparation
 from datamodules.splitting import equal_rows, find_copies
-from datamodules.statistics import column_statistics, plain_statistics
 from datamodules.tabular.columns import Column, find_columns
+from datamodules.tabular.decimals import find_decimal
+from datamodules.tabular.delimited import check_separator
 from datamodules.tabular.encoding import (
     Labels,
+    OneHot,
     encode_features,
     encode_target,
-    find_decimal,
     read_feature,
 )
 from datamodules.tabular.faults import Gaps, refusal
+from datamodules.tabular.files import read_sheet
+from datamodules.tabular.names import find_name
 from datamodules.tabular.numbers import Decimal, check_decimal
 from datamodules.tabular.preparation import TablePreparation
-from datamodules.tabular.rows import check_separator, find_name, read_rows
+from datamodules.tabular.summaries import refuse_summary
 
 log = logging.getLogger(__name__)
+
+_PROBED_ROWS = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableSource(Source):
     layout: dict[str, Any]
     """The fields of a `TablePreparation` that describe the columns."""
+    one_hot: OneHot
+    """`x` has one column for each feature, with the codes of its labels."""
 
 
 class Table(InMemory):
@@ -60,10 +67,11 @@ class Table(InMemory):
         categorical: Names of columns whose cells are labels, whatever they look like.
         numeric: Names of columns that are measurements, although they look like row numbers.
         screen: Whether to leave out columns that count the rows or are constant in training, and to
-            ask about a first row that looks like an axis.
+            ask about a first row that looks like an axis, last rows that look like statistics, and
+            numbers such as 1.234 between tabs.
         drop_incomplete: Whether to leave out the rows that lack a value, which are else refused.
         header: Whether the table's first row holds names. By default its cells decide.
-        separator: Character between the cells. By default a tab, semicolon, bar or comma.
+        separator: Character between the cells. By default a tab, semicolon, bar, comma or spaces.
         decimal: Decimal mark. By default the numbers decide.
         sheet: Name of a workbook's sheet. By default the only one that holds a table.
         encoding: Encoding of a text file.
@@ -121,22 +129,44 @@ class Table(InMemory):
         except DataError as error:
             raise DataError(f"{path}: {error}") from error.__cause__
 
+    def decoding(self) -> list[Step]:
+        return [cast(TableSource, self.source).one_hot]
+
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
-        return [Standardise(*(column_statistics if self.screen else plain_statistics)(x[rows]))]
+        one_hot = cast(TableSource, self.source).one_hot
+        return [Standardise(*one_hot.statistics(x.index_select(0, rows), self.screen))]
 
     def preparation(self) -> Preparation | None:
         match self.decoding() + self.fitted:
-            case [Standardise(mean, std)]:
+            case [OneHot(), Standardise(mean, std)]:
                 given: dict[str, Any] = {"separator": self.separator, "decimal": self.decimal}
                 layout = cast(TableSource, self.source).layout
                 return TablePreparation(**layout, mean=mean, std=std, **given)
         return None  # a subclass has steps of its own, which are code
 
     def _read(self, path: Path) -> Source:
+        x, y, layout = self._encoded(path)  # whose text is freed before the search for copies
+        one_hot = OneHot(tuple(len(feature["labels"] or ()) for feature in layout["features"]))
+        classes = torch.from_numpy(y.codes) if isinstance(y, Labels) else None
+        targets = torch.tensor(y) if classes is None else classes
+        groups = find_copies(x, targets, one_hot.is_label.tolist())
+        return TableSource(
+            x,
+            targets,
+            *self.split_off_test(len(x), self.test_fraction, groups, classes),
+            groups=groups,
+            layout=layout,
+            one_hot=one_hot,
+            class_names=y.names if isinstance(y, Labels) else (),
+            target_name=layout["target"],
+        )
+
+    def _encoded(self, path: Path) -> tuple[Tensor, np.ndarray | Labels, dict[str, Any]]:
+        """The features, the target, and the layout of a `TableSource`."""
         # A name such as 2024 arrives from YAML as a number.
-        sheet = None if self.sheet is None else str(self.sheet)
-        rows, separator = read_rows(path, self.separator, self.encoding, sheet)
-        columns = find_columns(rows, self.header, self.screen)
+        name = None if self.sheet is None else str(self.sheet)
+        sheet = read_sheet(path, self.separator, self.encoding, name)
+        columns = find_columns(sheet, self.header, self.screen)
 
         def position(name: str | int) -> int:
             return find_name(str(name), [column.name for column in columns], "column")
@@ -152,18 +182,18 @@ class Table(InMemory):
         if target in ignored:
             raise DataError(f"the target {self.target!r} is also in --data.ignore")
 
-        decimal = self.decimal or find_decimal(
-            [columns[at] for at in used if at not in categorical], separator
-        )
-        rows_in_file = len(columns[target].cells)
-        gaps = Gaps(
-            [columns[at] for at in used if at not in categorical],
-            [columns[target]] if target in categorical else [],
-        )
-        if rows_in_file - len(gaps.lines) < 2:
-            raise DataError(f"{gaps.among(rows_in_file)}. Fill in the cells, or see --data.ignore.")
-        if gaps.lines:
-            columns = [column.without(gaps.lines) for column in columns]
+        plain = [columns[at] for at in used if at not in categorical]
+        # Files with decimal commas have points for thousands, and no commas between their cells.
+        is_european = sheet.separator not in (None, ",") if self.screen else sheet.separator == ";"
+        decimal = self.decimal or find_decimal(plain, lambda _, mark: mark == "," or is_european)
+        if self.screen:
+            refuse_summary(columns, plain, decimal)
+        gaps = Gaps(plain, [columns[target]] if target in categorical else [])
+        if np.count_nonzero(~gaps.rows) < 2:
+            raise DataError(f"{gaps.among}. Fill in the cells, or see --data.ignore.")
+        if gaps.counts:
+            complete = np.flatnonzero(~gaps.rows)
+            columns = [column.take(complete) for column in columns]
 
         features, faults = {}, {}
         for at in used:
@@ -177,17 +207,17 @@ class Table(InMemory):
                 faults[column.name] = str(error)
                 if at == target and self.target is None and "--data.target" not in str(error):
                     faults[column.name] += " It is the target, unless you pass --data.target."
-        unmended = gaps.fault(rows_in_file) if gaps.lines and not self.drop_incomplete else ""
+        unmended = gaps.fault if gaps.counts and not self.drop_incomplete else ""
         if faults or unmended:
             named_target = "" if self.target is None else columns[target].name
             left_out = [columns[at].name for at in sorted(ignored)]
             raise refusal(unmended, faults, left_out, named_target)
-        if gaps.lines:
-            warnings.warn(f"{path}: {gaps.among(rows_in_file)}, and are left out", stacklevel=1)
-        classes = torch.tensor(y.codes, dtype=torch.int64) if isinstance(y, Labels) else None
-        targets = torch.tensor(y) if classes is None else classes
+        if gaps.counts:
+            warnings.warn(f"{path}: {gaps.among}, and are left out", stacklevel=1)
         if self.screen:
-            for at in _counters(columns, features, numeric, targets.numpy()):
+            for at in _counters(
+                columns, features, numeric, y.codes if isinstance(y, Labels) else y
+            ):
                 column = columns[at]
                 if len(features) == 1:
                     raise DataError(
@@ -206,9 +236,8 @@ class Table(InMemory):
             "classification" if isinstance(y, Labels) else "regression",
             columns[target].name,
             len(features),
-            len(columns[target].cells),
+            len(columns[target]),
         )
-        x = torch.from_numpy(encode_features(list(features.values())))
         layout = {
             "columns": [column.name for column in columns],
             "named": columns[target].heading is not None,
@@ -221,28 +250,24 @@ class Table(InMemory):
                 for at, values in features.items()
             ],
         }
-        groups = find_copies(x, targets)
-        return TableSource(
-            x,
-            targets,
-            *self.split_off_test(len(x), self.test_fraction, groups, classes),
-            groups=groups,
-            layout=layout,
-            class_names=y.names if isinstance(y, Labels) else (),
-            target_name=columns[target].name,
-        )
+        return encode_features(list(features.values())), y, layout
 
 
 def _counters(
     columns: list[Column], features: dict[int, np.ndarray | Labels], kept: set[int], y: np.ndarray
 ) -> list[int]:
     """The features that count the rows. One that only may is refused if the target follows it."""
-    plain = [values.codes if isinstance(values, Labels) else values for values in features.values()]
-    distinct = np.unique(equal_rows(np.stack(plain, axis=1)))  # a copy repeats the count too
+    suspects = {
+        at: values
+        for at, values in features.items()
+        if not isinstance(values, Labels) and at not in kept and _may_count(values, features)
+    }
+    if not suspects:
+        return []
+    first = equal_rows(encode_features(list(features.values()))).numpy()
+    distinct = np.flatnonzero(first == np.arange(len(first)))  # a copy repeats the count too
     counters = []
-    for at, values in features.items():
-        if isinstance(values, Labels) or at in kept:
-            continue
+    for at, values in suspects.items():
         column, verdict = columns[at], counting(values[distinct], columns[at].dropped)
         if verdict == "yes":
             counters.append(at)
@@ -252,6 +277,16 @@ def _counters(
                 f"them, which gives the answer away. Either {column.leave_out}, or {column.keep}."
             )
     return counters
+
+
+def _may_count(values: np.ndarray, features: dict[int, np.ndarray | Labels]) -> bool:
+    """Whether the first rows have whole numbers in it, which only copies of a row share."""
+    head = values[:_PROBED_ROWS]
+    if (head % 1).any():
+        return False
+    _, first, level = np.unique(head, return_index=True, return_inverse=True)
+    others = (other.codes if isinstance(other, Labels) else other for other in features.values())
+    return all((other[first[level]] == other[:_PROBED_ROWS]).all() for other in others)
 
 
 def _names(names: Sequence[str | int] | str | None) -> list[str]:

@@ -6,34 +6,45 @@ import re
 import shlex
 import statistics
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import yaml
 
 from datamodules.base import DataError
-from datamodules.tabular.numbers import as_text, is_missing, is_number, parse
-from datamodules.tabular.rows import SAMPLE_ROWS, Cell, Row
+from datamodules.tabular.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, transpose
+from datamodules.tabular.numbers import Cell, as_text, is_missing, is_number, parse
 
-_SUMMARY = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average):?", re.I)
+TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average):?", re.I)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
     name: str
-    cells: Sequence[Cell]
-    lines: Sequence[int]
+    cells: Cells
+    lines: np.ndarray
     heading: str | None
     """Its cell of the header, which may be empty. None in a file that has no header."""
     dropped: int = 0
     """How many of the file's rows it goes without."""
 
+    def __len__(self) -> int:
+        return len(self.lines)
+
     def first(self, wanted: Callable[[Cell], object]) -> str:
         """The start of a message that points at the first such cell."""
-        line, cell = next(at for at in zip(self.lines, self.cells, strict=True) if wanted(at[1]))
-        content = "is empty" if cell == "" else f"holds {as_text(cell)[:40]!r}"
-        return f"line {line}, column {self.name!r}, {content}"
+        row = int(self.cells.map(lambda cell: bool(wanted(cell))).argmax())
+        content = (
+            "is empty" if self.cells[row] == "" else f"holds {as_text(self.cells[row])[:40]!r}"
+        )
+        return f"line {self.lines[row]}, column {self.name!r}, {content}"
+
+    def word(self, row: int, pattern: re.Pattern) -> str:
+        """The row's cell if it matches and no other row has it, and otherwise nothing."""
+        if self.cells.parsed is not None or not pattern.fullmatch(as_text(cell := self.cells[row])):
+            return ""
+        return as_text(cell) if self.cells.map(lambda other: other == cell).sum() == 1 else ""
 
     @property
     def leave_out(self) -> str:
@@ -43,14 +54,10 @@ class Column:
     def keep(self) -> str:
         return f"say that it is a measurement with {option('numeric', [self.name])}"
 
-    def without(self, lines: Container[int]) -> "Column":
-        kept = [at for at, line in enumerate(self.lines) if line not in lines]
-        return replace(
-            self,
-            cells=[self.cells[at] for at in kept],
-            lines=[self.lines[at] for at in kept],
-            dropped=self.dropped + len(self.cells) - len(kept),
-        )
+    def take(self, rows: np.ndarray) -> "Column":
+        """With only the rows at these rising positions."""
+        dropped = self.dropped + len(self) - len(rows)
+        return replace(self, cells=self.cells.take(rows), lines=self.lines[rows], dropped=dropped)
 
 
 def option(key: str, names: Sequence[str]) -> str:
@@ -64,12 +71,12 @@ def option(key: str, names: Sequence[str]) -> str:
     return f"--data.{key} {shlex.quote(listed)}"
 
 
-def find_columns(rows: list[Row], header: bool | None, screen: bool = True) -> list[Column]:
+def find_columns(sheet: Sheet, header: bool | None, screen: bool = True) -> list[Column]:
     """The columns that are not empty. Those without a name are called `column 1` and so on.
 
     With `screen`, a first row of numbers is not taken for a sample if it looks like an axis.
     """
-    if not rows:
+    if not (rows := sheet.head):
         raise DataError("it is empty")
     width = max(statistics.multimode(row.filled for row in rows[:SAMPLE_ROWS]))
     if width < 2:
@@ -86,38 +93,37 @@ def find_columns(rows: list[Row], header: bool | None, screen: bool = True) -> l
     if not header:
         # With no header to mark the start, a short row of numbers is a sample that lacks values.
         start = next((at for at in range(start) if _mostly_numbers(rows[at])), start)
-    top, body = rows[start], rows[start + header :]
-    if len(body) < 2:
+    top, body = rows[start], sheet.body(start + header)
+    if len(body.lines) < 2:
         raise DataError("it has fewer than two rows of data")
-    if header:
-        refuse_long_rows(body, top)
-    _refuse_summary(body)
-
     columns = columns_under(top if header else None, body)
+    for column in columns:
+        if word := column.word(-1, TOTAL):
+            raise DataError(
+                f"line {body.lines[-1]} says {word!r}, so it seems to be a summary. Delete it."
+            )
     name, count = Counter(column.name for column in columns).most_common(1)[0]
     if count > 1:
         raise DataError(f"line {top.line} names {count} columns {name!r}. Rename all but one.")
     return columns
 
 
-def columns_under(header: Row | None, body: list[Row]) -> list[Column]:
+def columns_under(header: Row | None, body: Body) -> list[Column]:
     """Those that have a name or a value."""
     headings = list(map(heading_of, header.cells)) if header else []
-    lines, columns = [row.line for row in body], []
-    for at, cells in enumerate(_transpose(body, len(headings))):
+    if header:
+        _refuse_long_rows(body, header)
+    lacking = [Cells.of([""] * len(body.lines)) for _ in headings[len(body.columns) :]]
+    columns = []
+    for at, cells in enumerate(body.columns + lacking):
         heading = headings[at] if at < len(headings) else "" if header else None
-        if heading or any(cell != "" for cell in cells):
-            columns.append(Column(heading or f"column {at + 1}", cells, lines, heading))
+        if heading or not cells.is_empty:
+            columns.append(Column(heading or f"column {at + 1}", cells, body.lines, heading))
     return columns
 
 
 def heading_of(cell: Cell) -> str:
     return " ".join(as_text(cell).split())
-
-
-def _transpose(rows: list[Row], width: int) -> list[Sequence[Cell]]:
-    columns: list = list(itertools.zip_longest(*(row.cells for row in rows), fillvalue=""))
-    return columns + [("",) * len(rows)] * (width - len(columns))
 
 
 def _mostly_numbers(row: Row) -> bool:
@@ -141,7 +147,7 @@ def _skip_titles(rows: list[Row], width: int) -> int:
 def _votes(row: Row, below: list[Row]) -> tuple[int, int]:
     """How many cells of a row look like names, and how many like the values below them."""
     names = values = 0
-    for cell, cells in zip(row.cells, _transpose(below, len(row.cells)), strict=False):
+    for cell, cells in zip(row.cells, transpose(below, len(row.cells)), strict=False):
         known = [other for other in cells if not is_missing(other)]
         if is_missing(cell) or not known:
             continue
@@ -209,20 +215,11 @@ def _counts_up(row: Row) -> bool:
     return len(steps) == 1 and min(steps) > 0
 
 
-def refuse_long_rows(body: list[Row], header: Row) -> None:
-    for row in body:
-        if any(cell != "" for cell in row.cells[len(header.cells) :]):
-            raise DataError(
-                f"line {row.line} has more cells than the header on line {header.line}. "
-                "Name every column, and put quotes around a cell that holds the separator."
-            )
-
-
-def _refuse_summary(body: list[Row]) -> None:
-    for at, cell in enumerate(body[-1].cells):
-        if _SUMMARY.fullmatch(as_text(cell)) and all(
-            row.cells[at : at + 1] != [cell] for row in body[:-1]
-        ):
-            raise DataError(
-                f"line {body[-1].line} says {cell!r}, so it seems to be a summary. Delete it."
-            )
+def _refuse_long_rows(body: Body, header: Row) -> None:
+    beyond = [cells for cells in body.columns[len(header.cells) :] if not cells.is_empty]
+    if beyond:
+        row = min(cells.map(lambda cell: cell != "").argmax() for cells in beyond)
+        raise DataError(
+            f"line {body.lines[row]} has more cells than the header on line {header.line}. "
+            "Name every column, and put quotes around a cell that holds the separator."
+        )

@@ -4,21 +4,31 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from datamodules.base import DataError
-from datamodules.in_memory import Task
+from datamodules.in_memory import Standardise, Task
+from datamodules.statistics import column_statistics, plain_statistics
 from datamodules.tabular.columns import Column, option
-from datamodules.tabular.numbers import Decimal, as_text, is_missing, is_number, parse
-from datamodules.tabular.rows import Cell
+from datamodules.tabular.numbers import (
+    MAX_MAGNITUDE,
+    Cell,
+    Decimal,
+    as_text,
+    is_missing,
+    is_number,
+    parse,
+)
 
 MAX_CATEGORIES = 100
 MAX_ONE_HOT_CELLS = 10**8
 MAX_NUMBERED_CLASSES = 20
-MAX_MAGNITUDE = 1e30
+_BLOCK_ROWS = 4096
 
-_PLAIN = re.compile(r"[0-9.eE+\-]*")
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|id[\W_].*)|.*[a-z](Id|ID)")
 _COUNTER = re.compile(r"(.*[\W_])?(no|nr|number)\.?|index|idx|row|#|unnamed: \d+", re.I)
 _QUANTITY = re.compile(r"[-+(]?([$€£¥] ?-?[\d.,]+|[\d.,]+(\s?[%$€£¥°].?|\s[^\d\s]+|\)))\)?")
@@ -31,33 +41,52 @@ class Labels:
     codes: np.ndarray
 
 
-def find_decimal(
-    columns: list[Column], separator: str | None, usual: Decimal | None = None
-) -> Decimal:
-    """The mark of the first number that can be read in one way only, such as 1,5 but not 1,500.
+@dataclass(frozen=True)
+class OneHot:
+    """Turns a batch's codes of labels into a column of 0 or 1 for each label.
 
-    `usual` settles a doubt.
+    A table is held with one column for each feature, which may take a hundredth of the memory.
     """
-    doubtful = None
-    for column in columns:
-        for cell in column.cells:
-            if isinstance(cell, float) or not ("." in cell or "," in cell):
-                continue
-            with_point, with_comma = parse(cell, "."), parse(cell, ",")
-            if with_point is None and with_comma is None:
-                break  # a column of text
-            if with_point is None or with_comma is None:
-                return "," if with_point is None else "."
-            if doubtful is None and ("," in cell or separator == ";"):
-                doubtful = column.first(cell.__eq__)
-    if doubtful and usual:
-        return usual
-    if doubtful:
-        raise DataError(
-            f"{doubtful}, whose mark may be for decimals or for thousands. "
-            "Pass the decimal mark: --data.decimal . or --data.decimal ,"
-        )
-    return "."
+
+    labels: tuple[int, ...]
+    """How many each feature has. A column of numbers has none."""
+
+    @cached_property
+    def is_label(self) -> Tensor:
+        return torch.tensor(self.labels) > 0
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        """Where each feature's columns start, and where the last end."""
+        return torch.tensor([0, *(count or 1 for count in self.labels)]).cumsum(0)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not any(self.labels):
+            return x
+        return x.new_zeros(len(x), int(self.bounds[-1])).scatter_(1, *self._entries(x))
+
+    def standardised(self, x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        """`Standardise(mean, std)(self(x))`, with no arithmetic for each 0."""
+        places, values = self._entries(x)
+        zeros = Standardise(mean, std)(torch.zeros_like(mean)).expand(len(x), -1)
+        return zeros.scatter(1, places, Standardise(mean[places], std[places])(values))
+
+    def _entries(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The column that each feature fills, and its value there."""
+        return self.bounds[:-1] + x.where(self.is_label, 0).long(), x.masked_fill(self.is_label, 1)
+
+    def statistics(self, x: Tensor, screen: bool) -> tuple[Tensor, Tensor]:
+        """The mean and the standard deviation of each column of `self(x)`, which is not formed."""
+        means, stds = [], []
+        statistics = (column_statistics if screen else plain_statistics)(x)
+        for codes, count, mean, std in zip(x.T, self.labels, *statistics, strict=True):
+            if count:
+                mean = codes.long().bincount(minlength=count).double() / len(codes)
+                std = (mean * (1 - mean)).sqrt()
+                std = std if screen else std.masked_fill(std == 0, 1)
+            means.append(mean)
+            stds.append(std)
+        return torch.hstack(means), torch.hstack(stds)
 
 
 def read_feature(
@@ -72,22 +101,21 @@ def read_feature(
     return values
 
 
-def encode_features(features: Sequence[np.ndarray | Labels]) -> np.ndarray:
-    """Side by side: a column for numbers, and one-hot columns for labels."""
-    parts = [
-        values.codes[:, None] == np.arange(len(values.names))
-        if isinstance(values, Labels)
-        else values[:, None]
-        for values in features
-    ]
-    return np.hstack(parts, dtype=np.float64)
+def encode_features(features: Sequence[np.ndarray | Labels]) -> Tensor:
+    """`[n, features]` in float64: numbers as they are, and labels as their codes."""
+    parts = [values.codes if isinstance(values, Labels) else values for values in features]
+    x = np.empty((len(parts[0]), len(parts)))
+    for start in range(0, len(x), _BLOCK_ROWS):  # a block's rows stay in the cache
+        rows = slice(start, start + _BLOCK_ROWS)
+        x[rows] = np.array([part[rows] for part in parts]).T
+    return torch.from_numpy(x)
 
 
 def encode_target(
     column: Column, decimal: Decimal, categorical: bool, numeric: bool, task: Task | None
 ) -> np.ndarray | Labels:
     """Labels for classification, or [n, 1] numbers for regression."""
-    if categorical and "" in column.cells:
+    if categorical and "" in column.cells.levels:
         raise DataError(f"{column.first(lambda cell: cell == '')}, and a class needs a name.")
     values = _labels(column) if categorical else _read(column, decimal, numeric)
     if isinstance(values, Labels):
@@ -96,17 +124,16 @@ def encode_target(
                 f"{column.first(lambda _: True)}, which is a label, and regression needs numbers. "
                 "Pass --data.task classification, or another --data.target."
             )
-    else:
-        levels, codes = np.unique(values, return_inverse=True)
-        few = len(levels) <= min(MAX_NUMBERED_CLASSES, max(2, len(values) // 3))
-        if task == "classification" or (task is None and few and _whole(levels)):
-            values = Labels(tuple(map(as_text, levels.tolist())), codes)
-            if 2 * len(levels) > max(len(codes), 10):
+    elif task == "classification" or (task is None and _whole(values)):
+        levels = np.unique(values)
+        if task or len(levels) <= min(MAX_NUMBERED_CLASSES, max(2, len(values) // 3)):
+            if 2 * len(levels) > max(len(values), 10):
                 raise DataError(
-                    f"column {column.name!r} has {len(levels)} values in {len(codes)} rows, too "
+                    f"column {column.name!r} has {len(levels)} values in {len(values)} rows, too "
                     "many for classes. Pass --data.task regression, or another --data.target."
                 )
-    if len(values.names if isinstance(values, Labels) else np.unique(values)) < 2:
+            values = Labels(tuple(map(as_text, levels.tolist())), levels.searchsorted(values))
+    if np.ptp(values.codes if isinstance(values, Labels) else values) == 0:
         raise DataError(
             f"column {column.name!r} has the same value in every row. Pass another --data.target."
         )
@@ -120,29 +147,30 @@ def _read(column: Column, decimal: Decimal, numeric: bool) -> np.ndarray | Label
             f"{column.name} has no name in the header, as a saved index has none. "
             f"Name it, or {column.leave_out}."
         )
-    numbers = read_numbers(column, decimal)
-    if numbers is not None:
-        if (np.abs(numbers) > MAX_MAGNITUDE).any():
+    # A text column's first cell spares the parsing of the others.
+    numbers = column.cells.numbers(decimal) if all(map(is_number, column.cells.head[:1])) else None
+    if numbers is not None and not np.isnan(largest := max(numbers.max(), -numbers.min())):
+        if largest > MAX_MAGNITUDE:
             where = column.first(lambda cell: abs(parse(cell, decimal) or 0) > MAX_MAGNITUDE)
             raise DataError(f"{where}, which is beyond {MAX_MAGNITUDE:g}. Correct or rescale it.")
         if not numeric:
             _refuse_identifier(column, numbers)
         return numbers
 
-    distinct = set(column.cells)
+    distinct = column.cells.levels
     as_labels = f"read the column as labels with {option('categorical', [column.name])}"
     if any(map(is_missing, distinct)):
         raise DataError(
-            f"{column.first(is_missing)}, and {sum(map(is_missing, column.cells)):,} of its "
-            f"{len(column.cells):,} cells have no value. Fill them in, or {column.leave_out}."
+            f"{column.first(is_missing)}, and {column.cells.map(is_missing).sum():,} of its "
+            f"{len(column):,} cells have no value. Fill them in, or {column.leave_out}."
         )
     if all(map(is_number, distinct)):
         raise DataError(
             f"{column.first(lambda cell: parse(cell, decimal) is None)}, but the decimal mark is "
             f"{decimal!r}. Use one mark throughout, and pass it as --data.decimal."
         )
-    if count := sum(map(is_number, column.cells)):
-        mostly_numbers = 2 * count >= len(column.cells)
+    if any(map(is_number, distinct)):
+        mostly_numbers = 2 * column.cells.map(is_number).sum() >= len(column)
         raise DataError(
             f"{column.first(lambda cell: is_number(cell) != mostly_numbers)} among "
             f"{'numbers' if mostly_numbers else 'text'}. "
@@ -157,10 +185,10 @@ def _read(column: Column, decimal: Decimal, numeric: bool) -> np.ndarray | Label
     if numeric:
         raise DataError(f"{column.first(bool)}, but the column is in --data.numeric. Take it out.")
     labels = _labels(column)
-    if len(labels.names) > min(MAX_CATEGORIES, max(len(column.cells) // 2, 5)):
+    if len(labels.names) > min(MAX_CATEGORIES, max(len(column) // 2, 5)):
         raise DataError(
             f"column {column.name!r} has {len(labels.names)} different texts in "
-            f"{len(column.cells)} rows, like an identifier. "
+            f"{len(column)} rows, like an identifier. "
             f"Either {column.leave_out}, or {as_labels}."
         )
     spellings: dict[str, str] = {}
@@ -173,17 +201,6 @@ def _read(column: Column, decimal: Decimal, numeric: bool) -> np.ndarray | Label
     return labels
 
 
-def read_numbers(column: Column, decimal: Decimal) -> np.ndarray | None:
-    try:
-        # Cells in Python's own spelling, as nearly all are, are converted in one call.
-        if decimal == "." and _PLAIN.fullmatch("".join(column.cells)):  # type: ignore[arg-type]
-            return np.array(column.cells, dtype=np.float64)
-    except (TypeError, ValueError):
-        pass
-    numbers = {cell: parse(cell, decimal) for cell in set(column.cells)}
-    return None if None in numbers.values() else np.array([numbers[cell] for cell in column.cells])
-
-
 def as_label(cell: Cell) -> str:
     """Texts that look alike are one label, however their accents and spaces are encoded."""
     return " ".join(unicodedata.normalize("NFKC", as_text(cell)).split())
@@ -194,16 +211,14 @@ def _first_label(column: Column, name: str) -> str:
 
 
 def _labels(column: Column) -> Labels:
-    texts = list(map(as_label, column.cells))
-    names = sorted(set(texts), key=lambda name: (name.casefold(), name))
+    texts = {cell: as_label(cell) for cell in column.cells.levels}
+    names = sorted(set(texts.values()), key=lambda name: (name.casefold(), name))
     codes = {name: code for code, name in enumerate(names)}
-    return Labels(tuple(names), np.array([codes[text] for text in texts]))
+    return Labels(tuple(names), column.cells.map(lambda cell: codes[texts[cell]], int))
 
 
 def _refuse_identifier(column: Column, numbers: np.ndarray) -> None:
     """In a file that is sorted by its target, a row's number gives the answer away."""
-    if not _whole(numbers):
-        return
     if column.heading is None:
         from_start = 0 <= numbers[0] <= 1 + column.dropped and (np.diff(numbers) > 0).all()
         suspect = bool(from_start) and _is_consecutive(column, numbers)
@@ -211,7 +226,7 @@ def _refuse_identifier(column: Column, numbers: np.ndarray) -> None:
         suspect = len(np.unique(numbers)) == len(numbers)
     else:
         suspect = bool(_IDENTIFIER.fullmatch(column.name))
-    if suspect:
+    if suspect and _whole(numbers):
         raise DataError(
             f"column {column.name!r} looks like an identifier, which a model could learn by heart. "
             f"Either {column.leave_out}, or {column.keep}."

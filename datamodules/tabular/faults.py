@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from datamodules.base import DataError
 from datamodules.tabular.columns import Column, option
 from datamodules.tabular.numbers import is_missing
@@ -14,27 +16,28 @@ class Gaps:
 
     def __init__(self, columns: Sequence[Column], labels: Sequence[Column]) -> None:
         """In `labels` only an empty cell is a gap, because NA may be a class."""
-        self.lines: set[int] = set()
+        self.rows = np.zeros(len([*columns, *labels][0]), bool)
+        """Whether each row lacks a value."""
         self.counts: dict[str, int] = {}
         self.first = ""
-        for column in [*columns, *labels]:
+        for column in (column for column in [*columns, *labels] if not column.cells.is_plain):
             is_gap = (lambda cell: cell == "") if column in labels else is_missing
-            if not (marks := set(filter(is_gap, set(column.cells)))):
-                continue
-            lines = [n for n, cell in zip(column.lines, column.cells, strict=True) if cell in marks]
-            if 2 * len(lines) <= len(column.cells):
-                self.lines.update(lines)
-                self.counts[column.name] = len(lines)
+            gaps = column.cells.map(is_gap)
+            if 0 < 2 * gaps.sum() <= len(column):
+                self.rows |= gaps
+                self.counts[column.name] = int(gaps.sum())
                 self.first = self.first or column.first(is_gap)
 
-    def among(self, rows: int) -> str:
+    @property
+    def among(self) -> str:
         counts = [f"{count:,} in {name!r}" for name, count in self.counts.items()]
         listed = ", ".join(counts[:SHOWN]) + ", ..." * (len(counts) > SHOWN)
-        return f"{len(self.lines):,} of {rows:,} lines lack a value ({listed})"
+        return f"{self.rows.sum():,} of {len(self.rows):,} lines lack a value ({listed})"
 
-    def fault(self, rows: int) -> str:
+    @property
+    def fault(self) -> str:
         return (
-            f"{self.first}. {self.among(rows)}. Fill in the cells, or leave those lines out with "
+            f"{self.first}. {self.among}. Fill in the cells, or leave those lines out with "
             "--data.drop_incomplete true."
         )
 

@@ -3,19 +3,17 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 from datamodules.base import DataError
-from datamodules.tabular.columns import (
-    Column,
-    columns_under,
-    heading_of,
-    refuse_axis,
-    refuse_long_rows,
-)
-from datamodules.tabular.numbers import is_number
+from datamodules.tabular.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet
+from datamodules.tabular.columns import Column, columns_under, heading_of, refuse_axis
+from datamodules.tabular.names import plain
+from datamodules.tabular.numbers import Cell, is_number
 from datamodules.tabular.preparation import TablePreparation
-from datamodules.tabular.rows import SAMPLE_ROWS, Cell, Row, plain
 
 
 @dataclass(frozen=True)
@@ -26,9 +24,9 @@ class Matched:
     """In the model's order."""
 
 
-def match_rows(rows: list[Row], trained: TablePreparation, header: bool | None) -> Matched:
+def match_sheet(sheet: Sheet, trained: TablePreparation, header: bool | None) -> Matched:
     """By name if training had names, and otherwise by position."""
-    if not rows:
+    if not (rows := sheet.head):
         raise DataError("it is empty")
     names = [feature["name"] for feature in trained.features]
     if trained.named and header is not False:
@@ -40,7 +38,7 @@ def match_rows(rows: list[Row], trained: TablePreparation, header: bool | None) 
                 "header and the training table's order, pass --header false."
             )
         start = known.index(max(known))
-        return by_name(_columns(rows[start], rows[start + 1 :]), trained)
+        return by_name(_columns(rows[start], sheet.body(start + 1)), trained)
 
     def is_title(row: Row) -> bool:
         return row.filled < max(len(names), 2) and not any(map(is_number, row.cells))
@@ -52,7 +50,7 @@ def match_rows(rows: list[Row], trained: TablePreparation, header: bool | None) 
         if not header:
             refuse_axis(rows[start], rows[start + 1 : start + SAMPLE_ROWS])
     top = rows[start] if header else None
-    return by_position(_columns(top, rows[start + header :]), trained)
+    return by_position(_columns(top, sheet.body(start + header)), trained)
 
 
 def by_name(columns: list[Column], trained: TablePreparation) -> Matched:
@@ -94,28 +92,34 @@ def by_position(columns: list[Column], trained: TablePreparation) -> Matched:
 def columns_of(frame: Any) -> list[Column]:
     """A DataFrame's, with its rows' positions for lines."""
 
-    def cells(column: Any) -> list[Cell]:
-        return [
+    def cell(value: Any, is_missing: bool) -> Cell:
+        return (
             ""
             if is_missing
             else float(value)
             if type(value) in (int, float)
             else str(value).strip()
-            for value, is_missing in zip(column.tolist(), column.isna().tolist(), strict=True)
-        ]
+        )
 
-    names = [heading_of(str(name)) for name in frame.columns]
+    def cells(column: Any) -> Cells:
+        def fetch(rows: slice = slice(None)) -> list[Cell]:
+            return list(map(cell, column.iloc[rows].tolist(), column.iloc[rows].isna().tolist()))
+
+        if column.dtype.kind not in "iuf":
+            return Cells.of(fetch())
+        numbers = column.to_numpy(np.float64, na_value=np.nan)
+        return Cells(cache(lambda: np.array(fetch(), object)), fetch(slice(SAMPLE_ROWS)), numbers)
+
+    names, lines = [heading_of(str(name)) for name in frame.columns], np.arange(len(frame))
     return [
-        Column(name, cells(column), range(len(frame)), name)
+        Column(name, cells(column), lines, name)
         for name, (_, column) in zip(names, frame.items(), strict=True)
     ]
 
 
-def _columns(top: Row | None, body: list[Row]) -> list[Column]:
-    if not body:
+def _columns(top: Row | None, body: Body) -> list[Column]:
+    if not len(body.lines):
         raise DataError("it has no rows of data")
-    if top:
-        refuse_long_rows(body, top)
     return columns_under(top, body)
 
 

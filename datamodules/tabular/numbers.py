@@ -4,9 +4,12 @@ import re
 from typing import Literal
 
 from datamodules.base import DataError
-from datamodules.tabular.rows import Cell
 
+Cell = str | float
+"""Stripped text, or a number that a workbook stores as one."""
 Decimal = Literal[".", ","]
+
+MAX_MAGNITUDE = 1e30
 
 _MISSING = re.compile(r"|\?|n/?a|<na>|null|[+-]?(nan|inf|infinity)|#(n/a|name\?|[\w/]+!)", re.I)
 _SPACES = " \u00a0\u202f\u2009'\u2019"

@@ -1,26 +1,28 @@
 """A new table's rows, encoded as the training table's were."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from datamodules.in_memory import Standardise
 from datamodules.preparation import Preparation
 from datamodules.tabular.columns import Column
-from datamodules.tabular.encoding import (
+from datamodules.tabular.encoding import Labels, OneHot, as_label, encode_features
+from datamodules.tabular.numbers import (
     MAX_MAGNITUDE,
-    Labels,
-    as_label,
-    encode_features,
-    read_numbers,
+    Cell,
+    Decimal,
+    as_text,
+    is_missing,
+    is_number,
+    parse,
 )
-from datamodules.tabular.numbers import Decimal, as_text, is_missing, is_number, parse
-from datamodules.tabular.rows import Cell
 
 Problems = dict[int, str]
 """Why a row cannot be predicted, by its position."""
@@ -43,13 +45,17 @@ class TablePreparation(Preparation):
     decimal: Decimal | None
     """These two as training was told them, and None where it found them out."""
 
+    @cached_property
+    def one_hot(self) -> OneHot:
+        return OneHot(tuple(len(feature["labels"] or ()) for feature in self.features))
+
     def encode(self, columns: Sequence[Column], decimal: Decimal) -> tuple[Tensor, Problems]:
-        """From a column for each feature. As in training, no cell is ever guessed."""
+        """From a column for each feature to what `one_hot` takes. No cell is ever guessed."""
         features: list[np.ndarray | Labels] = []
         problems: Problems = {}
         for column, feature in zip(columns, self.features, strict=True):
             if (names := feature["labels"]) is None:
-                features.append(numbers := _numbers(column, decimal))
+                features.append(numbers := column.cells.numbers(decimal))
                 wrong = ~(np.abs(numbers) <= MAX_MAGNITUDE)
             else:
                 features.append(labels := _labels(column, names, decimal))
@@ -57,27 +63,23 @@ class TablePreparation(Preparation):
             for row in np.flatnonzero(wrong).tolist():
                 fault = _fault(column.cells[row], names, decimal)
                 problems.setdefault(row, f"column {column.name!r} {fault}")
-        return torch.from_numpy(encode_features(features)), dict(sorted(problems.items()))
+        return encode_features(features), dict(sorted(problems.items()))
+
+    def moments(self) -> dict[int, tuple[float, float]]:
+        """The mean and the standard deviation of each feature of numbers, by its position."""
+        starts = self.one_hot.bounds[:-1]
+        pairs = zip(self.mean[starts].tolist(), self.std[starts].tolist(), strict=True)
+        return {at: pair for at, pair in enumerate(pairs) if not self.one_hot.labels[at]}
 
     def distances(self, x: Tensor) -> dict[str, float]:
-        """For each column of numbers, the median of |x - mean| / std."""
-        medians, at, distances = self.batch(x)[0].abs().median(0).values, 0, {}
-        for feature in self.features:
-            if feature["labels"] is None:
-                distances[feature["name"]] = float(medians[at])
-            at += len(feature["labels"] or [None])
-        return distances
+        """For each column of numbers that `encode` gave, the median of |x - mean| / std."""
+        return {
+            self.features[at]["name"]: float((x[:, at] - mean).abs().median()) / (std or math.inf)
+            for at, (mean, std) in self.moments().items()
+        }
 
     def batch(self, x: Tensor) -> tuple[Tensor]:
         return (Standardise(self.mean, self.std)(x),)
-
-
-def _numbers(column: Column, decimal: Decimal) -> np.ndarray:
-    """NaN where a cell is no number."""
-    numbers = read_numbers(column, decimal)
-    if numbers is None:
-        return np.array([parse(cell, decimal) for cell in column.cells], dtype=np.float64)
-    return numbers
 
 
 def _labels(column: Column, names: list[str], decimal: Decimal) -> Labels:
@@ -90,9 +92,12 @@ def _labels(column: Column, names: list[str], decimal: Decimal) -> Labels:
     counts = Counter(map(loose, names))
     exactly = {name: code for code, name in enumerate(names)}
     loosely = {loose(name): code for name, code in exactly.items() if counts[loose(name)] == 1}
-    labels = {cell: as_label(cell) for cell in set(column.cells)}
-    codes = {cell: exactly.get(it, loosely.get(loose(it), -1)) for cell, it in labels.items()}
-    return Labels(tuple(names), np.array([codes[cell] for cell in column.cells]))
+
+    def code(cell: Cell) -> int:
+        label = as_label(cell)
+        return exactly.get(label, loosely.get(loose(label), -1))
+
+    return Labels(tuple(names), column.cells.map(code, int))
 
 
 def _fault(cell: Cell, labels: list[str] | None, decimal: Decimal) -> str:

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,6 +68,24 @@ def test_one_sample_a_class_leaves_none_to_test_on():
 @settings(max_examples=30)
 def test_equal_rows_are_those_of_a_plain_search(rows):
     assert equal_rows(rows).tolist() == list(map(rows.index, rows))
+
+
+def test_rows_whose_hashes_collide_are_still_told_apart(monkeypatch):
+    rows = np.random.default_rng(0).integers(3, size=(60, 3)).tolist()
+    alike = SimpleNamespace(integers=lambda high, size: np.ones(size, np.int64))
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: alike)
+    assert equal_rows(rows).tolist() == list(map(rows.index, rows))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_codes_have_the_copies_of_their_one_hot_columns(seed):
+    rng = np.random.default_rng(seed)
+    shares = [0.7, 0.2, 0.1], [0.5, 0.5], [0.1] * 10, [0.9, 0.05, 0.05], [0.04] * 25
+    codes = np.stack([rng.choice(len(p), 300, p=p) for p in shares], axis=1)
+    one_hot = np.hstack([np.eye(len(p))[column] for p, column in zip(shares, codes.T, strict=True)])
+    groups = find_copies(codes.astype(float), is_label=[True] * 5)
+    assert groups.tolist() == find_copies(one_hot).tolist()
+    assert len(equal_rows(codes).unique()) < len(groups.unique()) < 300
 
 
 def test_digests_are_rows():

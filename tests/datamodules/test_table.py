@@ -39,7 +39,8 @@ def features_of(data):
 
 def assert_clean(data):
     source = data.read()
-    assert source.x.tolist() == [[size, site == "b", site == "é"] for size, site, _ in ROWS]
+    x = source.one_hot(source.x)
+    assert x.tolist() == [[size, site == "b", site == "é"] for size, site, _ in ROWS]
     assert source.y.tolist() == [row[2:] for row in ROWS]
 
 
@@ -59,6 +60,8 @@ def prefixed(name):
         ("\ufeff" + CLEAN.replace("\n", "\r\n,,\r\n"), {}),
         (CLEAN.replace(",", "\t"), {"encoding": "utf-16"}),
         (CLEAN.replace("é", "e\u0301", 1), {}),
+        (CLEAN.replace(",", "  ").replace("Net mass", "mass"), {}),
+        (CLEAN.replace(",", "¦"), {"separator": "¦"}),
         (prefixed(""), {"ignore": ["column 1"]}),
         ("1,site,2\n" + BODY, {"header": True}),
     ],
@@ -106,7 +109,7 @@ def test_incomplete_rows_are_dropped_only_on_request(table):
 def test_dropped_rows_do_not_hide_a_counter(table):
     text = prefixed("run").replace("7.5", "")
     with pytest.warns(UserWarning, match="left out"), pytest.warns(UserWarning, match="counts the"):
-        assert table(text, drop_incomplete=True).read().x.shape == (11, 3)
+        assert table(text, drop_incomplete=True).read().x.shape == (11, 2)
     with pytest.raises(DataError, match="identifier"):
         table(text.partition("\n")[2], drop_incomplete=True).read()
 
@@ -257,3 +260,91 @@ def test_changed_settings_read_the_table_again(frame):
     data.ignore.append("b")
     assert features_of(data) == ["c", "y"]
     assert earlier.description.target_name == "y"
+
+
+@pytest.mark.parametrize("separator", "\t|; ")
+def test_points_may_group_thousands_between_any_separator_but_commas(table, separator):
+    prices = [900 + 37 * n for n in range(30)]
+    text = "area,price\n" + "".join(f"{n % 7},{price:_}\n" for n, price in enumerate(prices))
+    text = text.replace(",", separator).replace("_", ".")
+    with pytest.raises(DataError, match=r"line 5.*'1\.011'.*data\.decimal"):
+        table(text).read()
+    assert table(text, decimal=",").read().y[:, 0].tolist() == prices
+    assert table(text.replace(separator, ",")).read().y[3] == 1.011
+    assert table(text + f"1{separator}2.5\n").read().y[3] == 1.011
+    if separator != ";":
+        assert table(text, screen=False).read().y[3] == 1.011
+
+
+MEASURED = pd.DataFrame(noise(31, 3) * [1, 30, 500] + [0, 100, 0], columns=list("aby")).round(2)
+
+
+@pytest.mark.parametrize(
+    "statistics",
+    [["sum"], ["mean"], ["std"], ["median"], ["mean", "sem"], ["min", "max"], ["count", "var"]],
+    ids=str,
+)
+@pytest.mark.parametrize("rows", [30, 31])
+def test_rows_of_statistics_are_known_by_their_values(frame, statistics, rows):
+    samples = MEASURED[:rows].assign(c=noise(rows, seed=1).round(2))
+    whole = pd.concat([samples, samples.agg(statistics).round(2)])
+    for columns in whole, whole.assign(id=range(len(whole))):
+        with pytest.raises(DataError, match=f"line {rows + 2} holds the .* summary"):
+            frame(columns, ignore=list(columns)[4:]).read()
+    assert len(frame(whole, screen=False).read().x) == len(whole)
+
+
+@pytest.mark.parametrize("names", [["Mean", "SD"], ["Min", "Std. dev."], ["Mittelwert"]])
+def test_rows_of_statistics_are_known_by_their_names(frame, names):
+    columns = MEASURED.assign(name=[*(f"s{n}" for n in range(31 - len(names))), *names])
+    with pytest.raises(DataError, match=f"line {33 - len(names)} says '{names[0]}'.*summary"):
+        frame(columns, ignore="name").read()
+
+
+def test_a_short_name_is_a_statistic_only_beside_its_values(frame):
+    names = [*(f"s{n}" for n in range(30)), "Max"]
+    columns = MEASURED[["a", "y"]].assign(name=names)
+    assert len(frame(columns, ignore="name").read().x) == 31
+    columns.iloc[30, :2] = columns.iloc[:30, :2].max()
+    with pytest.raises(DataError, match="line 32 holds the maximum"):
+        frame(columns, ignore="name").read()
+
+
+def test_statistics_count_the_rows_that_are_dropped(frame):
+    samples = MEASURED.mask(np.eye(31, 3, dtype=bool))
+    with pytest.raises(DataError, match="line 33 holds the mean"):
+        frame(pd.concat([samples, samples.agg(["mean"])]), drop_incomplete=True).read()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        np.indices([2] * 8).reshape(8, -1).T,
+        np.r_[np.random.default_rng(0).integers(1, 6, (200, 30)), np.full((1, 30), 3)],
+        np.sort(noise(99, 4), axis=0)[[*range(99), 98]],
+    ],
+    ids=["corner of a grid", "middle of every scale", "copy of the largest"],
+)
+def test_a_sample_that_equals_a_statistic_by_its_nature_is_one(frame, rows):
+    assert len(frame(pd.DataFrame(rows).add_prefix("c")).read().x) == len(rows)
+
+
+@pytest.mark.parametrize("screen", [True, False])
+def test_labels_are_held_as_codes_and_served_as_standardised_one_hot_columns(frame, screen):
+    labels = np.random.default_rng(0).choice(list("pqrs"), 60)
+    columns = {"a": [*labels[:-1], "t"], "b": noise(60), "c": ["u"] * 60, "y": noise(60, seed=1)}
+    data = frame(columns, screen=screen)
+    assert data.source.x.shape == (60, 3)
+    whole = pd.get_dummies(pd.DataFrame(columns), dtype=float)
+    whole = whole[[*(f"a_{label}" for label in "pqrst"), "b", "c_u"]]
+    train = whole.iloc[data.splits.train.rows]
+    std = train.std(ddof=0).replace(0, np.inf if screen else 1)
+    served, _ = next(iter(data.test_dataloader()))
+    expected = ((whole - train.mean()) / std).iloc[data.splits.tests["test"].rows]
+    np.testing.assert_allclose(served, expected, rtol=1e-6)
+
+
+def test_a_table_that_does_not_fit_in_memory_is_refused(table, monkeypatch):
+    monkeypatch.setattr("datamodules.tabular.delimited.BYTES_PER_CELL", 10**15)
+    with pytest.raises(DataError, match="12 rows of 3 cells need"):
+        table(CLEAN).read()

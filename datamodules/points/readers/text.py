@@ -1,7 +1,7 @@
-"""Text with a point a line, as scanners' programs and spreadsheets save it."""
+"""Text with a point a line, as scanners' programs, spreadsheets, pandas and R save it."""
 
-import csv
 import io
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,78 +9,92 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.base import DataError
-from datamodules.points.readers.contents import Contents, column_names, read_text, require_all
+from datamodules.counters import MIN_ROWS, counting
+from datamodules.points.readers.contents import Contents, column_names, require_all
+from datamodules.tabular.cells import Cells
+from datamodules.tabular.columns import Column
+from datamodules.tabular.decimals import find_decimal
+from datamodules.tabular.delimited import SEPARATORS, Delimited, find_separator, read_utf8, split
+from datamodules.tabular.numbers import Cell, Decimal, as_text, is_missing, is_number, parse
 
-_SEPARATORS = (";", "\t", "|", ",", " ")
-_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.IGNORECASE)
-_MISSING = re.compile(r"|n/?a|null|#n/a", re.IGNORECASE)
-_COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")  # but not a spreadsheet's #DIV/0!
+_COMMENT = rb"[ \t]*+(?://|#(?!N/A|[A-Z/0]+[!?])).*"  # but not a spreadsheet's #DIV/0!
+_BLANK = rb"[ \t,;|\"'\x1a\x0c]*+"
+_NO_POINT = re.compile(rb"\n(?![\d-])(?:%b|%b)(?=\n)" % (_COMMENT, _BLANK))
+_COUNT = re.compile(rb"\n[ \t]*+(\d{1,18}+)[ \t]*+(?=\n)")
+_INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.1")
+"""What pandas and R call a column of row names."""
+_NUMBERED = re.compile(r"[VX]?\d+")
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
+"""As pandas has them. Other spellings may be labels, such as "Na" or "?"."""
 _AXES = {"easting": "x", "northing": "y", "elevation": "z"}
 _MAX_PREAMBLE = 100
 
 
 def read_table(path: Path, columns: Sequence[str] | None) -> Contents:
-    import pandas as pd
+    text = b""
 
-    lines = [line for line in read_text(path).splitlines() if line.strip(" \t,;|\"'\x1a")]
-    start, separator = _first_point(path, lines)
-    above = lines[:start]
-    rows = [line for line in lines[start:] if not _COMMENT.match(line)]
-    width = len(_split(rows[0], separator))
-    header = _header(path, above, separator, width) if columns is None else None
-    body = "\n".join(rows)
-    decimal = "," if separator != "," and re.search(r"\d,\d", body) else "."
-    table = pd.read_csv(
-        io.StringIO(body),
-        sep=r"\s+" if separator == " " else separator,
-        header=None,
-        decimal=decimal,
-        skipinitialspace=True,
-        low_memory=False,
-    )
-    for row in np.flatnonzero(table.iloc[:, -1].isna()):  # pandas fills a short line with NaN
-        if len(_split(rows[row], separator)) < width:
-            raise DataError(f"{path} is cut off or damaged: {rows[row]!r} lacks some of its fields")
-    if above and above[-1].strip().isdecimal():  # the count that starts a .pts file
-        require_all(path, len(table), int(above[-1]))
-    is_unnamed = header is None or header[width - 1] == f"column_{width - 1}"
-    if is_unnamed and not _split(rows[0], separator)[-1] and table.iloc[:, -1].isna().all():
-        table = table.iloc[:, :-1]  # a separator ends each line
-    width = table.shape[1]
-    names = column_names(path, width, header[:width] if header else columns)
+    def quoted(line: re.Match) -> str:
+        """Its number is not the file's, since titles and comments have been taken out."""
+        content = next(itertools.islice(io.BytesIO(text), int(line[1]) - 1, None), b"")
+        return f"the line {content.decode().rstrip()[:200]!r}"
 
-    values = {}
-    for name, (_, column) in zip(names, table.items(), strict=True):
-        is_text = column.dtype.kind not in "fiub"
-        if is_text and name.lower() in ("x", "y", "z"):
-            number = rf"\s*[+-]?\d*[{decimal}]?\d*([eE][+-]?\d+)?\s*"
-            row = (column.isna() | column.astype(str).str.fullmatch(number)).argmin()
-            raise DataError(
-                f"{path}: {name} is {column[row]!r} in the line {rows[row]!r}, which is no number "
-                f"with {decimal!r} as its decimal mark and no mark for thousands"
-            )
-        values[name] = np.array(column.tolist(), str) if is_text else column.to_numpy()
+    try:
+        above, text, separator = _points(path)
+        values = _values(path, above, Delimited(text, separator), columns)
+    except UnicodeError as error:
+        raise DataError(f"{path} has no points, since it is not UTF-8 text") from error
+    except DataError as error:
+        message = re.sub(r"^line (\d+)", quoted, str(error))
+        is_named = message.startswith(f"{path} ")
+        raise DataError(message if is_named else f"{path}: {message}") from error.__cause__
     return Contents.from_columns(path, values)
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        line = " ".join(line.split())
-    fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return [field.strip() for field in fields]
+def _points(path: Path) -> tuple[list[bytes], bytes, str]:
+    """The lines above the first point, those of the points alone, and their separator."""
+    text = read_utf8(path, errors="replace")
+    above, start, separator = _preamble(path, text)
+    text = _NO_POINT.sub(b"", text[start:])
+    if above and (count := _COUNT.match(b"\n%b\n" % above[-1])):  # as before each scan of a .pts
+        parts = _COUNT.split(b"\n" + text)
+        parts[-1] = parts[-1][:-1]  # so that each scan's lines start with their line ends
+        for claim, scan in zip([count[1], *parts[1::2]], parts[::2], strict=True):
+            require_all(path, scan.count(b"\n"), int(claim))
+        text = b"".join([parts[0][1:], *parts[2::2], b"\n"])
+    return above, _single_spaced(text) if separator == " " else text, separator
 
 
-def _first_point(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The first line that is a point, and what separates its fields."""
-    for index, line in enumerate(lines[:_MAX_PREAMBLE]):
-        if _COMMENT.match(line):
-            continue
-        splits = {separator: _split(line, separator) for separator in _SEPARATORS}
-        for separator, fields in splits.items():
-            if _is_point(fields, separator):
-                return index, separator
-        if any(_numbers(fields) == 2 and len(fields) <= 3 for fields in splits.values()):
-            raise DataError(f"{path}: a point needs x, y and z, and {line!r} has two numbers")
+def _single_spaced(text: bytes) -> bytes:
+    text = text.replace(b"\t", b" ")
+    while len(shorter := text.replace(b"  ", b" ")) < len(text):
+        text = shorter
+    return text.replace(b" \n", b"\n").replace(b"\n ", b"\n").removeprefix(b" ")
+
+
+def _split(line: bytes, separator: str) -> list[str]:
+    rows = split(_single_spaced(line) if separator == " " else line, separator, strict=False)
+    return next((list(map(as_text, row.cells)) for row in rows), [])
+
+
+def _preamble(path: Path, text: bytes) -> tuple[list[bytes], int, str]:
+    """The lines above the first point that are not blank, where it starts, and its separator."""
+    above: list[bytes] = []
+    stream = io.BytesIO(text)
+    filled = (line for line in stream if not re.fullmatch(_BLANK, line[:-1]))
+    for line in itertools.islice(filled, _MAX_PREAMBLE):
+        start, line = stream.tell() - len(line), line[:-1]
+        if not re.match(_COMMENT, line):
+            splits = {separator: _split(line, separator) for separator in SEPARATORS + " "}
+            if among := [mark for mark, fields in splits.items() if _is_point(fields, mark)]:
+                sample = _NO_POINT.sub(b"", text[start : start + 2**16])
+                separator = find_separator(sample.decode(errors="ignore").encode(), among)
+                below = _split([*sample.split(b"\n", 2), b""][1], separator)
+                is_named = any(_names_axes(_headings(other, separator)) for other in above)
+                if is_named or not _is_header(splits[separator], below, separator):
+                    return above, start, separator
+            elif any(_numbers(fields) == 2 and len(fields) <= 3 for fields in splits.values()):
+                raise DataError(f"a point needs x, y and z, and {line.decode()!r} has two numbers")
+        above.append(line)
     raise DataError(
         f"{path} has no points: none of its first lines holds three numbers. "
         "Save it as UTF-8 text with a point a line."
@@ -88,7 +102,12 @@ def _first_point(path: Path, lines: list[str]) -> tuple[int, str]:
 
 
 def _numbers(fields: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(field)) for field in fields)
+    # "1,5 2,5 3,5" has decimal commas, and no number "5 2".
+    return sum((is_number(f) and " " not in f) or _special(f) is not None for f in fields)
+
+
+def _special(cell: Cell) -> float | None:
+    return float(cell) if re.fullmatch(r"[+-]?(nan|inf)", as_text(cell), re.I) else None
 
 
 def _is_point(fields: list[str], separator: str) -> bool:
@@ -96,36 +115,177 @@ def _is_point(fields: list[str], separator: str) -> bool:
     numbers = _numbers(fields)
     if len(fields) < 3:
         return False
-    if numbers + sum(bool(_MISSING.fullmatch(field)) for field in fields) == len(fields):
+    if all(_numbers([field]) or is_missing(field) for field in fields):
         return True
     if separator == " ":  # a title can hold three numbers too, but among more words
         return numbers >= 3 and 2 * numbers > len(fields)
     if separator == "," and any(re.fullmatch(r"\d+\s+\S+", field) for field in fields):
-        return numbers >= 3  # "1,5 2,5 3,5" has decimal commas
+        return numbers >= 3
     return numbers >= 2
 
 
-def _header(path: Path, above: list[str], separator: str, width: int) -> list[str] | None:
-    """The columns' names, if a line above the points has them."""
-    for line in reversed(above):
-        names = _split(line.lstrip("#/ "), separator)
-        if separator != " " and len(names) == 1:
-            names = _split(names[0], " ")
-        names = [_name(name) or f"column_{i}" for i, name in enumerate(names)]
-        if {"x", "y", "z"} <= {name.lower() for name in names}:
-            if not 0 <= width - len(names) <= 1:
-                raise DataError(f"{path} names {len(names)} columns, and its points have {width}")
-            return [*names, f"column_{len(names)}"]
-    is_comment = not above or _COMMENT.match(above[-1])
-    if not is_comment and width > 3 and len(_split(above[-1], separator)) == width:
+def _is_header(fields: list[str], below: list[str], separator: str) -> bool:
+    """Whether a line that could be a point names the columns, as pandas' 0, 1, 2 does."""
+    if _names_axes(fields):
+        return True
+    names = list(itertools.dropwhile(_INDEX.fullmatch, fields))
+    numbers = list(filter(is_number, names))
+    if names[:3] != ["0", "1", "2"] or numbers != [str(at) for at in range(len(numbers))]:
+        return False
+    if len(numbers) < len(fields) and _numbers(below) > len(numbers):
+        return True
+    if len(below) == len(fields) + 1 or any(re.search(r"\d[.,]\d", cell) for cell in below[:3]):
+        return True
+    if separator == " ":
+        return False
+    raise DataError(
+        f"its first line, {separator.join(fields)!r}, may be a point or pandas' column numbers. "
+        "Put the names x, y and z above it if it is a point, and in its place if not."
+    )
+
+
+def _values(
+    path: Path, above: list[bytes], sheet: Delimited, given: Sequence[str] | None
+) -> dict[str, np.ndarray]:
+    if not sheet.head:
+        raise DataError(f"{path} has no points")
+    body = sheet.body(0)
+    width = int(body.widths[0])
+    if (uneven := body.widths != width).any():
+        row = uneven.argmax()
         raise DataError(
-            f"{path}: the header {above[-1]!r} does not name x, y and z. "
-            "Rename them, or name every column with `columns`."
+            f"line {body.lines[row]} has {body.widths[row]} fields, and the first point {width}. "
+            "The file may be cut off or damaged."
         )
-    return None
+    header = _header(above, sheet.separator, width) if given is None else []
+    cells = body.columns
+    if cells[-1].is_empty and not "".join(header[width - 1 :]):
+        cells = cells[:-1]  # a separator ends each line
+    columns = [Column(f"column_{at}", it, body.lines, None) for at, it in enumerate(cells)]
+    mend = "Save the points without marks for thousands."
+    decimal = find_decimal(columns, _may_group, mend=mend)
+    if given is None:
+        is_quoted = sheet.text.startswith(b'"')
+        given = _names(header[: len(cells)], cells, decimal, is_quoted)
+
+    values = {}
+    for name, column in zip(column_names(path, len(cells), given), cells, strict=True):
+        values[name] = _array(column, decimal)
+        if values[name].dtype.kind not in "fiu" and name.lower() in ("x", "y", "z"):
+            row = int(column.map(lambda cell: _float(cell, decimal) is None).argmax())
+            raise DataError(
+                f"line {body.lines[row]} says that {name} is {column[row]!r}, which is no number "
+                f"with {decimal!r} as its decimal mark"
+            )
+    return values
+
+
+def _may_group(column: Column, mark: Decimal) -> bool:
+    """Coordinates often have three decimals. But beside a bare 987, 1.011 may be 1011."""
+    values = column.cells.numbers(mark)
+    hundreds = np.flatnonzero((np.abs(values) >= 100) & (values == values.round()))
+    return any(mark not in as_text(column.cells[row]) for row in hundreds[:100])
+
+
+def _float(cell: Cell, decimal: Decimal) -> float | None:
+    """NaN for a cell that is missing, and None for text."""
+    number = _special(cell) or parse(cell, decimal)
+    return np.nan if cell in _MISSING else number
+
+
+def _array(cells: Cells, decimal: Decimal) -> np.ndarray:
+    """Integers, floats, booleans or text."""
+    if cells.parsed is not None and cells.decimal in (None, decimal):
+        return cells.parsed
+    if all(_float(cell, decimal) is not None for cell in cells.levels):
+        return cells.map(lambda cell: _float(cell, decimal), float)
+    if {as_text(cell).lower() for cell in cells.levels} <= {"true", "false"}:
+        return cells.map(lambda cell: as_text(cell).lower() == "true")
+    return cells.map(lambda cell: "nan" if cell in _MISSING else cell, str)
+
+
+def _header(above: list[bytes], separator: str, width: int) -> list[str]:
+    """The headings, if a line above the points names the axes or the last one names the columns."""
+    for line in reversed(above):
+        if _names_axes(names := _headings(line, separator)):
+            if not 0 <= width - len(names) <= 1:
+                raise DataError(f"it names {len(names)} columns, and its points have {width}")
+            return names
+    if not above or re.match(_COMMENT, above[-1]):
+        return []
+    names = _split(above[-1], separator)
+    return (
+        names if len(names) == width or (len(names) == width - 1 and _are_numbered(names)) else []
+    )
+
+
+def _headings(line: bytes, separator: str) -> list[str]:
+    """A header may be a comment, and may have spaces between its names whatever the points have."""
+    names = _split(line.lstrip(b"#/ "), separator)
+    return _split(names[0].encode(), " ") if len(names) == 1 else names
+
+
+def _names_axes(headings: list[str]) -> bool:
+    return {"x", "y", "z"} <= set(map(_name, headings))
+
+
+def _are_numbered(headings: list[str]) -> bool:
+    return len(headings) >= 3 and all(map(_NUMBERED.fullmatch, headings[:3]))
 
 
 def _name(heading: str) -> str:
     """An axis without its unit, as in "X (m)". Any other heading stays as it is."""
-    bare = re.sub(r"\s*[(\[].*[)\]]$", "", heading).lower()
+    bare = re.sub(r"[(\[].*[)\]]$", "", heading[:100]).strip().lower()
     return bare if bare in ("x", "y", "z") else _AXES.get(bare, heading)
+
+
+def _names(header: list[str], cells: list[Cells], decimal: Decimal, is_quoted: bool) -> list[str]:
+    """A name for each column: from the header, or x, y and z for the first that are no index."""
+    if len(header) == len(cells) - 1:  # R gives its row names no heading
+        has_row_names = is_quoted or _are_numbered(header) or _is_index(cells, decimal)
+        header = ["", *header] if has_row_names else [*header, ""]
+    if header[:1] == ["X"] and _names_axes(header[1:]):  # as R reads such a heading
+        header = ["", *header[1:]]
+    start = len(list(itertools.takewhile(_INDEX.fullmatch, header)))
+    if _names_axes(header):
+        names = list(map(_name, header))
+    elif header and len(header) - start > 3 and not _are_numbered(header[start:]):
+        raise DataError(
+            f"the header {', '.join(header)} does not name x, y and z. "
+            "Rename them, or name every column with `columns`."
+        )
+    else:
+        names = ["" if _NUMBERED.fullmatch(name) else name for name in header or [""] * len(cells)]
+        while len(cells) - start > 3 and _is_index(cells[start:], decimal):
+            start += 1
+        if len(cells) - start < 3:
+            raise DataError(f"it has {len(cells) - start} columns, and a point needs x, y and z")
+        names[start : start + 3] = "xyz"
+    return [name or f"column_{at}" for at, name in enumerate(names)]
+
+
+def _is_index(cells: list[Cells], decimal: Decimal) -> bool:
+    """Whether the first column numbers or names the points. One that may be x too is refused."""
+    first, *following = (_array(column, decimal) for column in cells[:4])
+    if len(following) < 3 or any(values.dtype.kind not in "fiu" for values in following):
+        return False
+    if first.dtype.kind not in "fiu":
+        return not any(map(is_number, cells[0].levels))
+    if not np.isfinite(first).all() or _has_fractions(first):
+        return False
+    is_long, is_measured = len(first) >= MIN_ROWS, all(map(_has_fractions, following))
+    starts_counting = len(first) > 2 and first[0] in (0, 1) and (np.diff(first) == 1).all()
+    counts = starts_counting or counting(first) == "yes"
+    is_integer = is_long and first.dtype.kind != "f"
+    if is_measured and (counts or (is_integer and len(np.unique(first)) == len(first))):
+        return True
+    if counts or (is_measured and is_integer):
+        raise DataError(
+            "its first column holds whole numbers, which may be an index or x. Name the columns in "
+            "a header or with `columns`, such as id,x,y,z or x,y,z,label."
+        )
+    return False
+
+
+def _has_fractions(values: np.ndarray) -> bool:
+    return bool((values > np.floor(values)).any())

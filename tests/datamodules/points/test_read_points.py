@@ -155,7 +155,7 @@ def test_a_box_from_trimesh_whole_and_cut_off(tmp_path, kind):
         ("a.txt", "1 2 3\n4 five 6\n", "y is 'five'"),
         ("a.txt", "nan nan nan\n", "no points that are not NaN"),
         ("a.csv", "id,e,n,h\n1,2,3,4\n", "does not name x, y and z"),
-        ("a.csv", "1.234,5;2,5;3,5\n", "no number"),
+        ("a.csv", "1.5;2,5;3,5\n", "no number"),
         ("a.pts", "3\n1 2 3\n4 5 6\n", "claims 3 points"),
         ("a.csv", "1,2,3\n#DIV/0!,5,6\n", "x is '#DIV/0!'"),
         ("a.csv", "x,y,z,i\none,two,3,4\n1,2,3,4\n", "x is 'one'"),

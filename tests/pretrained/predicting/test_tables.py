@@ -170,3 +170,22 @@ def test_arrays_give_what_the_tensors_datamodule_gives(tmp_path):
     np.testing.assert_allclose(table[["predicted_target_0", "predicted_target_1"]], mean, atol=1e-5)
     np.testing.assert_allclose(table.filter(like="std_"), std, atol=1e-5)
     np.testing.assert_allclose(model.predict(x[:4].tolist()).iloc[:, :2], mean, atol=1e-5)
+
+
+def test_points_between_tabs_are_in_doubt_where_training_had_thousands(trained, frame, tmp_path):
+    (path := tmp_path / "a.tsv").write_text("Floor area\theating\tzone\n1.500\tgas\t1\n")
+    expected = trained[0].predict({"Floor area": 1.5, "heating": "gas", "zone": 1})
+    assert trained[0].predict(path).predicted_price[0] == expected.predicted_price[0]
+    large = frame.assign(**{"Floor area": frame["Floor area"] + 1500})
+    large.to_csv(tmp_path / "large.csv", index=False)
+    model = saved(MLP, Table(tmp_path / "large.csv", ignore="name"), tmp_path, width=8)
+    with pytest.raises(DataError, match="Pass the decimal mark"):
+        model.predict(path)
+
+
+def test_cells_that_need_quotes_come_back_as_they_were(trained, frame, tmp_path):
+    long = pd.concat([frame] * 60, ignore_index=True)
+    long.loc[[3, 600, 1100], "name"] = "a, b", 'the "old" one', "two\nlines"
+    long.to_csv(tmp_path / "a.csv", index=False)
+    assert not run(trained[0], tmp_path / "a.csv", out=tmp_path / "out")
+    pd.testing.assert_frame_equal(read_csv(tmp_path / "out/a.csv").iloc[:, :-1], long)

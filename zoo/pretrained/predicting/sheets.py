@@ -1,7 +1,9 @@
 """Predictions for whole samples as a table, and tables as CSV that a spreadsheet opens safely."""
 
 import csv
+import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from zoo.pretrained.trained import Output, TrainedModel
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+_BLOCK_ROWS = 512
 
 
 def as_frame(model: "TrainedModel", output: "Output") -> pd.DataFrame:
@@ -55,19 +58,35 @@ def require_finite(mean: Tensor) -> None:
         raise DataError("the model gives NaN or infinity for it. Check the input's units.")
 
 
-def write_csv(table: pd.DataFrame, path: Path, separator: str = ",", decimal: str = ".") -> None:
-    """UTF-8 with the mark by which Excel knows it. Text that would run as a formula gets a '."""
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    write_columns(list(table.columns), [column_texts(column) for _, column in table.items()], path)
 
-    def cells(column: pd.Series) -> list[Any]:
-        if column.dtype.kind == "f":  # NumPy writes the fewest digits that give the value back
-            texts = np.where(column.isna(), "", column.to_numpy().astype(str))
-            return [text.replace(".", decimal) for text in texts.tolist()]
-        return [inert(cell) if isinstance(cell, str) else cell for cell in column.fillna("")]
 
+def column_texts(column: pd.Series, decimal: str = ".") -> list[str]:
+    """Its cells for a file. Text that a spreadsheet would run as a formula gets a '."""
+    if column.dtype.kind == "f":  # NumPy writes the fewest digits that give the value back
+        texts = np.where(column.isna(), "", column.to_numpy().astype(str)).tolist()
+        return texts if decimal == "." else [text.replace(".", decimal) for text in texts]
+    codes, levels = pd.factorize(column)  # a missing cell has the code -1
+    return np.array([*(inert(str(level)) for level in levels), ""], object)[codes].tolist()
+
+
+def write_columns(
+    names: Sequence[Any], columns: Sequence[list[str]], path: Path, separator: str = ","
+) -> None:
+    """As UTF-8, with the mark by which Excel knows it."""
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
-        writer.writerow([inert(str(name)) for name in table.columns])
-        writer.writerows(zip(*(cells(column) for _, column in table.items()), strict=True))
+        writer.writerow([inert(str(name)) for name in names])
+        rows = zip(*columns, strict=True)
+        while block := list(itertools.islice(rows, _BLOCK_ROWS)):
+            # Joining is several times as fast, and gives the same where no cell needs quotes.
+            text = "\r\n".join(map(separator.join, block)) + "\r\n"
+            marks = sum(map(text.count, (separator, '"', "\r", "\n")))
+            if len(columns) > 1 and marks == len(block) * (len(columns) + 1):
+                file.write(text)
+            else:
+                writer.writerows(block)
 
 
 def inert(text: str) -> str:

@@ -11,16 +11,19 @@ from torch import Tensor
 
 from datamodules.arrays import unmasked
 from datamodules.base import DataError
-from datamodules.tabular.encoding import find_decimal
-from datamodules.tabular.matching import Matched, by_name, by_position, columns_of, match_rows
-from datamodules.tabular.numbers import Decimal, as_text, check_decimal
+from datamodules.tabular.cells import Cells
+from datamodules.tabular.columns import Column
+from datamodules.tabular.decimals import find_decimal
+from datamodules.tabular.delimited import SEPARATORS, check_separator
+from datamodules.tabular.files import read_sheet
+from datamodules.tabular.matching import Matched, by_name, by_position, columns_of, match_sheet
+from datamodules.tabular.numbers import Cell, Decimal, as_text, check_decimal
 from datamodules.tabular.preparation import Problems, TablePreparation
-from datamodules.tabular.rows import SEPARATORS, check_separator, read_rows
 from zoo.pretrained.predicting.finding import named_files, naming
 from zoo.pretrained.predicting.handler import FAR
 from zoo.pretrained.predicting.job import Job
 from zoo.pretrained.predicting.samples import Batched
-from zoo.pretrained.predicting.sheets import as_frame, write_csv
+from zoo.pretrained.predicting.sheets import as_frame, column_texts, inert, write_columns
 
 if TYPE_CHECKING:
     from zoo.pretrained.trained import TrainedModel
@@ -48,6 +51,10 @@ class Tables(Batched):
         if separator is None and (self.preparation.separator or ",") not in SEPARATORS:
             self.separator = self.preparation.separator  # no file would be found to have it
 
+    def batch(self, x: Tensor) -> Any:
+        trained = self.preparation
+        return (trained.one_hot.standardised(x, trained.mean, trained.std),)
+
     def predict(self, raw: Any) -> pd.DataFrame:
         if (files := named_files(raw, self.suffixes)) is None:
             return self._of_memory(raw)
@@ -67,21 +74,20 @@ class Tables(Batched):
     def _write(self, file: Path, job: Job) -> None:
         table, separator, decimal = self._read(file)
         x, problems = self.preparation.encode(table.features, decimal)
-        good = [row for row in range(len(x)) if row not in problems]
-        if not good:
+        good = np.delete(np.arange(len(x)), list(problems))
+        if not len(good):
             raise DataError(_summary(problems, table, "line"))
-        added = self._frame(x[good], job).set_axis(good).reindex(range(len(x)))
+        added = self._frame(x[good] if problems else x, job).set_axis(good).reindex(range(len(x)))
         if problems:
             added["problem"] = pd.Series(problems)
         headings = [column.heading for column in table.columns]
-        added.columns = [_unlike(name, headings) for name in added.columns]
-        own = pd.DataFrame(
-            {at: [_written(c, decimal) for c in it.cells] for at, it in enumerate(table.columns)}
-        ).set_axis(headings, axis=1)
+        names = [*headings, *(_unlike(name, headings) for name in added.columns)]
+        texts = [_written(column.cells, decimal) for column in table.columns]
+        texts += [column_texts(column, decimal) for _, column in added.items()]
         separator = separator if separator in ("\t", ";") else ","
         target = job.target(file, ".tsv" if separator == "\t" else ".csv")
         with job.writing(target) as scratch:
-            write_csv(pd.concat([own, added], axis=1), scratch, separator, decimal)
+            write_columns(names, texts, scratch, separator)
         if problems:
             raise DataError(
                 f"{_summary(problems, table, 'line')} The other {len(good):,} rows are in {target}."
@@ -89,16 +95,23 @@ class Tables(Batched):
 
     def _read(self, file: Path) -> tuple[Matched, str | None, Decimal]:
         try:
-            rows, separator = read_rows(file, self.separator, self.encoding, self.sheet)
-            table = match_rows(rows, self.preparation, self.header)
-            return table, separator, self._decimal(table, separator)
+            sheet = read_sheet(file, self.separator, self.encoding, self.sheet)
+            table = match_sheet(sheet, self.preparation, self.header)
+            return table, sheet.separator, self._decimal(table, sheet.separator)
         except DataError as error:  # the reader's advice is for training, whose flags are longer
             raise DataError(str(error).replace("--data.", "--")) from error.__cause__
 
     def _decimal(self, table: Matched, separator: str | None) -> Decimal:
-        pairs = zip(table.features, self.preparation.features, strict=True)
-        numbers = [column for column, feature in pairs if feature["labels"] is None]
-        return self.decimal or find_decimal(numbers, separator, self.preparation.decimal)
+        moments = {table.features[at]: pair for at, pair in self.preparation.moments().items()}
+
+        def may_group(column: Column, mark: Decimal) -> bool:
+            mean, std = moments[column]
+            has_thousands = abs(mean) + FAR * std >= 1000  # in training
+            return (
+                mark == "," or separator == ";" or (separator not in (None, ",") and has_thousands)
+            )
+
+        return self.decimal or find_decimal(list(moments), may_group, self.preparation.decimal)
 
     def _of_memory(self, raw: Any) -> pd.DataFrame:
         frame = _as_dataframe(raw)
@@ -155,8 +168,15 @@ def _summary(problems: Problems, table: Matched, unit: str) -> str:
     return f"{unit} {table.features[0].lines[row]}, {problem}.{more}"
 
 
-def _written(cell: str | float, decimal: Decimal) -> str:
-    return cell if isinstance(cell, str) else as_text(cell).replace(".", decimal)
+def _written(cells: Cells, decimal: Decimal) -> list[str]:
+    """A column's cells as the file has them, or as a workbook shows them."""
+
+    def text(cell: Cell) -> str:
+        return inert(cell) if isinstance(cell, str) else as_text(cell).replace(".", decimal)
+
+    if cells.is_plain and isinstance(cells.head[0], str):  # no number is a formula
+        return list(map(str.strip, cells.fetch().tolist()))
+    return cells.map(text, object).tolist()
 
 
 def _unlike(name: str, taken: list[str | None]) -> str:
