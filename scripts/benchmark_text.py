@@ -25,7 +25,7 @@ from zoo.models import MLP
 from zoo.pretrained.predicting import write_predictions
 from zoo.training.linking import TASKS, link
 
-KINDS = "numeric", "full-digits", "mixed", "labels", "cloud"
+KINDS = "numeric", "full-digits", "mixed", "integers", "labels", "cloud"
 
 
 def generate(kind: str, rows: int, path: Path) -> None:
@@ -43,6 +43,8 @@ def generate(kind: str, rows: int, path: Path) -> None:
             frame[f"column_{at}"] = rng.integers(levels, size=rows)
         for at, levels in enumerate([2, 5, 20, 3], start=6):
             frame[f"column_{at}"] = rng.choice(names[:levels], rows)
+    if kind == "integers":  # of one digit, which pandas reads fastest
+        frame = pd.DataFrame(rng.integers(10, size=(rows, 10))).add_prefix("column_")
     if kind == "labels":  # 20 columns of 100 labels, in 4 MB at the default size
         frame = pd.DataFrame(rng.choice(names, (rows // 12, 20))).add_prefix("column_")
         frame["target"] = rng.normal(size=len(frame)).round(4)

@@ -76,8 +76,9 @@ class Cells:
 
     def numbers(self, decimal: Decimal) -> np.ndarray:
         """The cells as float64, with NaN for one that is no number under that decimal mark."""
-        is_parsed = self.parsed is not None and self.decimal in (None, decimal)
-        if is_parsed and (self.is_plain or not np.isinf(self.parsed).any()):  # "inf" is no number
+        # "inf" is no number and "1e999" is one, which only their text tells apart.
+        is_exact = self.is_plain or (self.parsed is not None and not np.isinf(self.parsed).any())
+        if is_exact and self.decimal in (None, decimal):
             return np.asarray(self.parsed, np.float64)
         return self.map(lambda cell: parse(cell, decimal), float)
 

@@ -43,7 +43,7 @@ def check_separator(separator: str | None) -> str | None:
 
 def read_utf8(path: Path, encoding: str = "utf-8", errors: str = "strict") -> bytes:
     """The file as UTF-8 with plain line ends, of which one ends it."""
-    text = path.read_text(encoding, errors).removeprefix("\ufeff")
+    text = path.read_text(encoding, errors).lstrip("\ufeff")
     if "\0" in text:  # pandas would end a cell there
         raise UnicodeError("text has no NUL")
     return text.encode() + b"\n" * (not text.endswith("\n"))
@@ -161,7 +161,7 @@ class _Parser:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such a column is text
-                frame = pd.read_csv(
+                return pd.read_csv(
                     _from_line(self.text, self.first),
                     sep=self.separator,
                     header=None,
@@ -170,9 +170,8 @@ class _Parser:
                     skip_blank_lines=False,
                     **options,
                 )
-        except (pd.errors.ParserError, OverflowError) as error:
+        except (ValueError, OverflowError) as error:
             raise DataError(f"it is not valid CSV: {str(error).strip()}") from error
-        return frame
 
 
 def _is_all_text(values: np.ndarray) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -87,10 +88,12 @@ class _Numbers:
         self.values, last = values, values[-4 * MAX_ROWS :]
         self.counts_rows = bool((last[1:] == last[:-1] + 1).all())
         """Row numbers run on beside a summary."""
+        self._moments: dict[int, dict[str, Any]] = {}
 
     @cached_property
     def _known(self) -> np.ndarray:
-        return self.values[np.abs(self.values) <= MAX_MAGNITUDE]
+        is_known = np.abs(self.values) <= MAX_MAGNITUDE
+        return self.values if is_known.all() else self.values[is_known]
 
     @cached_property
     def _shifted(self) -> np.ndarray:
@@ -121,13 +124,14 @@ class _Numbers:
             if below <= rank <= up_to - 1:
                 return True
             return bool(abs(np.quantile(samples, _QUANTILES[name]) - value) <= tolerance)
-        shifted = self._shifted[:count]
-        mean = shifted.mean()
-        variances = max(shifted @ shifted - count * mean**2, 0) / np.array([count - 1, count])
-        mean += self._known[0]
-        deviations = np.sqrt(variances)
-        moments = count * mean, mean, deviations, variances, deviations / np.sqrt(count), count
-        return bool(np.any(np.abs(moments[_MOMENTS.index(name)] - value) <= tolerance))
+        if count not in self._moments:
+            shifted = self._shifted[:count]
+            mean = shifted.mean()
+            variances = max(shifted @ shifted - count * mean**2, 0) / np.array([count - 1, count])
+            mean, stds = mean + self._known[0], np.sqrt(variances)
+            moments = count * mean, mean, stds, variances, stds / np.sqrt(count), count
+            self._moments[count] = dict(zip(_MOMENTS, moments, strict=True))
+        return bool(np.any(np.abs(self._moments[count][name] - value) <= tolerance))
 
 
 def _chance(columns: list[_Numbers], name: str, row: int, start: int) -> float:
