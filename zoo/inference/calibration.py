@@ -2,7 +2,9 @@
 
 Training rows are predicted without their own sample. A row's residual r is taken to be
 N(0, amplitude (v + ratio)), where v is the twin's variance for that prediction. For each ratio the
-likeliest amplitude is the mean of r^2 / (v + ratio), so one search gives both.
+likeliest amplitude is the mean of r^2 / (v + ratio), so one search gives both. The ratios are
+averaged by their likelihood. Where the residuals cannot tell amplitude from noise, the likeliest
+alone would make one of them zero, and the intervals too narrow far from the data, or close to it.
 """
 
 from collections.abc import Iterator
@@ -48,17 +50,19 @@ def calibrate(posterior: Posterior, coefficients: Tensor, sizes: list[int]) -> C
     residuals, variances = (torch.cat(part) for part in zip(*parts, strict=True))
     if not (variances > 0).any():  # all samples are alike, so nothing speaks against the prior
         return Calibration(torch.ones_like(spread), spread)
-    return _likeliest(residuals, variances.clamp(min=0))
+    return _expected(residuals, variances.clamp(min=0))
 
 
-def _likeliest(residuals: Tensor, variances: Tensor) -> Calibration:
-    ratios = variances.mean() * torch.logspace(-6, 4, 101).to(variances)
-    shapes, count = variances + ratios[:, None], len(variances)
+def _expected(residuals: Tensor, variances: Tensor) -> Calibration:
+    """Return the posterior means, under a uniform prior on the noise's share of the variance."""
+    odds = torch.logspace(-6, 4, 201).to(variances)[:, None]
+    ratios, count = odds * variances.mean(), len(variances)
+    shapes = variances + ratios
     amplitudes = shapes.reciprocal() @ residuals.square() / count
-    best = (amplitudes.log() + shapes.log().mean(1, keepdim=True)).argmin(0)
-    # The variance of Student's t, since an amplitude from few residuals is uncertain itself.
-    amplitude = amplitudes.gather(0, best[None])[0] * count / max(count - 2, 1)
-    return Calibration(amplitude, amplitude * ratios[best])
+    logs = amplitudes.clamp(min=torch.finfo(odds.dtype).tiny).log() + shapes.log().mean(1, True)
+    weights = (odds.log() - 2 * odds.log1p() - count / 2 * logs).softmax(0)
+    weighted = weights * amplitudes * count / max(count - 2, 1)  # the variance of Student's t
+    return Calibration(weighted.sum(0), (weighted * ratios).sum(0))
 
 
 def _held_out(posterior: Posterior, y: Tensor, held: Tensor) -> Residuals:

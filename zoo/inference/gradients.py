@@ -16,7 +16,7 @@ class _SelfAdjoint(torch.autograd.Function):
         return function(y)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         return None, self_adjoint(ctx.function, gradient)
 
 

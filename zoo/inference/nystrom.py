@@ -46,7 +46,7 @@ class Features:
         if has_intercept:  # exactly, since the kernel's constant multiplies what is left
             whitening -= whitening.mean(0)
         # Whitened first: K_mn K_nm itself would square the condition number.
-        moments = sum(part.T @ part for part in self._parts(whitening))
+        moments: Any = sum(part.T @ part for part in self._parts(whitening))
         self.spectrum, rotation = eigh(moments)
         self.basis = whitening @ rotation
 

@@ -75,6 +75,10 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         approximate_: Whether the predictions are those of an approximation to the kernel.
     """
 
+    _factored: Factored | None
+    _found: Posterior | None
+    _calibration: Calibration | None
+
     def __init__(
         self,
         kernel: Any,
@@ -259,9 +263,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         self.is_float64_, self.columns_ = is_float64_, columns_
         self.n_features_in_ = len(dual_coef_) if x_ is None else batches.values_of(x_)[0].numel()
         self._snapshot = Snapshot(self._options)
-        self._factored: Factored | None = None
-        self._found: Posterior | None = None
-        self._calibration: Calibration | None = None
+        self._factored = self._found = self._calibration = None
         return self
 
     @property
