@@ -1,5 +1,6 @@
 """What every reader returns, and the checks that they share."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,9 +71,14 @@ def read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
-def triangulate(polygons: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
-    """[triangles, 3]: a fan for each polygon. One of fewer than three corners gives none."""
-    if isinstance(polygons, np.ndarray) and polygons.shape[1:] == (3,):
-        return polygons.astype(np.int64)
-    fans = [(face[0], face[i], face[i + 1]) for face in polygons for i in range(1, len(face) - 1)]
-    return np.array(fans, np.int64).reshape(-1, 3)
+def require_end(path: Path, rest: bytes | np.ndarray, padding: bytes = b"") -> None:
+    """Refuse more than blanks after the last row: the header then describes other data."""
+    if len(rest) and bytes(rest).strip(b" \t\r\n" + padding):
+        raise DataError(
+            f"{path} is damaged: {len(rest):,} bytes follow the data that its header describes"
+        )
+
+
+def require_distinct(path: Path, names: Sequence[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"{path} is damaged: its header names {twice[0]!r} twice")

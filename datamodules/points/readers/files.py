@@ -93,7 +93,7 @@ def finite_part(path: Path, contents: Contents) -> tuple[Contents, np.ndarray, i
         raise DataError(
             f"{path} is damaged: a face has a corner that is none of its {total} points"
         )
-    finite = np.isfinite(contents.pos).all(axis=1)
+    finite = np.logical_and.reduce([np.isfinite(axis) for axis in contents.pos.T])
     if not finite.any():
         raise DataError(f"{path} has no points" + (" that are not NaN" if total else ""))
     pos, attributes = contents.pos, contents.attributes
@@ -148,8 +148,12 @@ def explained(path: Path) -> Iterator[None]:
 
 def _narrowed(pos: np.ndarray) -> np.ndarray:
     """As float32, unless that moves a point by a millionth of the cloud's size or by 1e-4."""
-    narrow = pos.astype(np.float32)
-    tolerance = min(1e-6 * np.ptp(pos.astype(np.float64), axis=0).max(), 1e-4)
+    if pos.dtype == np.float32:
+        return pos
+    with np.errstate(over="ignore"):
+        narrow = pos.astype(np.float32)
+    size = max(float(axis.max()) - float(axis.min()) for axis in pos.T)
+    tolerance = min(1e-6 * size, 1e-4)
     return narrow if np.abs(narrow - pos).max() <= tolerance else pos.astype(np.float64)
 
 

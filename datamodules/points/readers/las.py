@@ -10,10 +10,12 @@ import numpy as np
 
 from datamodules.base import DataError
 from datamodules.points.readers.contents import Contents, require_all, require_room
+from datamodules.points.readers.las_checks import checked_chunk_size, require_sound_header
 from datamodules.points.readers.las_units import metres_per_unit
 
 LAS_SUFFIXES = (".las", ".laz")
 CHUNK = 1_000_000
+_LARGEST_PARALLEL_CHUNK = 2_000_000
 
 
 def read_las(path: Path) -> Contents:
@@ -68,18 +70,27 @@ def las_records(path: Path) -> Iterator[Any]:
 def _opened(path: Path) -> Iterator[Any]:
     import laspy
 
+    require_sound_header(path)
     try:
         with laspy.open(path) as reader:
             header = reader.header
-            if header.are_points_compressed:
-                import lazrs  # noqa: F401  (for the message that names the extra)
             least = 0 if header.are_points_compressed else header.point_format.size
             require_room(path, header.point_count, least)
             if not header.point_count:
                 raise DataError(f"{path} has no points")
+            if header.are_points_compressed:
+                # The parallel decompressor allocates a whole chunk, however few points it holds.
+                is_small = checked_chunk_size(path, header) <= _LARGEST_PARALLEL_CHUNK
+                backends = laspy.LazBackend
+                reader.laz_backend = backends.LazrsParallel if is_small else backends.Lazrs
             yield reader
     except laspy.LaspyException as error:
         raise DataError(f"{path} is cut off, or no LAS file: {error}") from error
+    except BaseException as error:
+        # No check sees damage inside a chunk. Rust's panic is no Exception, and cannot be imported.
+        if type(error).__name__ not in ("LazrsError", "PanicException"):
+            raise
+        raise DataError(f"{path} is cut off or damaged: cannot decompress it ({error})") from error
 
 
 def _columns(points: Any) -> dict[str, np.ndarray]:

@@ -1,88 +1,157 @@
-"""PLY, through trimesh."""
+"""PLY: any elements in any order, with scalars and lists mixed, as text or in either byte order.
 
-import io
+trimesh reads only some layouts, and plyfile is under the GPL.
+"""
+
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from datamodules.base import DataError
-from datamodules.points.readers.contents import Contents, require_all, require_room, triangulate
+from datamodules.points.readers.contents import (
+    Contents,
+    require_distinct,
+    require_end,
+    require_room,
+)
+from datamodules.points.readers.ragged import Ragged, numbers, triangulate
+from datamodules.points.readers.records import Columns, Property, read_records
 
-_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "double": 8}
+PLY_TYPES = {
+    "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2",
+    "int": "i4", "uint": "u4", "float": "f4", "double": "f8",
+}  # fmt: skip
+_SIZED_TYPES = {np.dtype(code).name: code for code in (*PLY_TYPES.values(), "i8", "u8", "f2")}
+_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_WORD = np.dtype(np.float64)
 
 
-def ply_header(path: Path) -> tuple[str, int]:
-    """Its lines, tidied, and the place in the file where it ends."""
-    with path.open("rb") as file:
-        found = re.search(rb"(?s)ply\s.*?end_header[ \t]*\r?\n", file.read(2**16))
-    if found is None:
-        raise DataError(f"{path} is cut off, or no PLY file: it has no whole header")
-    # Comments go: trimesh takes the second line for the format, and wants them in UTF-8.
-    lines = [" ".join(line.split()) for line in found[0].decode("latin-1").splitlines()]
-    header = "".join(f"{line}\n" for line in lines if line and not line.startswith("comment"))
-    return header, found.end()
+class Element(NamedTuple):
+    name: str
+    rows: int
+    properties: list[Property]
+
+
+class Header(NamedTuple):
+    is_text: bool
+    elements: list[Element]
+    size: int
 
 
 def read_ply(path: Path) -> Contents:
-    from trimesh.exchange.ply import load_ply
-
-    header, end = ply_header(path)
-    counts = {name: int(count) for name, count in re.findall(r"element (\w+) (\S+)", header)}
-    for name, count in counts.items():
-        require_room(path, count, 2, "points" if name == "vertex" else f"{name}s")
-    if not counts.get("vertex"):
-        raise DataError(f"{path} has no points")
-    with path.open("rb") as file:
-        file.seek(end)
-        body = file.read()
-
-    if "format ascii" in header:
-        rows = list(filter(bytes.strip, body.splitlines()))
-        require_all(path, len(rows), sum(counts.values()), "lines")
-        if counts.get("face") and list(counts)[-1] == "face":
-            corners, *rest = rows[-1].split()
-            require_all(path, min(len(rest), int(corners)), int(corners), "corners in a face")
-        body = b"\n".join(rows)
-        # Text can hold map coordinates to more digits than the float32 that it declares.
-        header = re.sub(r"property float(32)? ([xyz])\n", r"property double \2\n", header)
-    elif counts.get("face"):
-        header, body = _only_triangles(header, body, counts)
-    loaded = load_ply(io.BytesIO(header.encode() + body), fix_texture=False, skip_materials=True)
-    vertex = loaded["metadata"]["_ply_raw"]["vertex"]
+    data = np.fromfile(path, np.uint8)
+    header = _header(path, data)
+    found = _elements(path, header, data)
+    vertex = next(element for element in header.elements if element.name == "vertex")
     columns = {}
-    for name, kind in vertex["properties"].items():
-        values = vertex["data"][name]
-        if values.dtype == object and "," not in kind:
-            raise DataError(f"{path} is cut off or damaged: some points lack their {name}")
-        values = values["f1"] if values.dtype.names else values  # a list: its length, its items
-        columns[name] = values[:, 0] if values.shape[1:] == (1,) else values
-    return Contents.from_columns(path, columns, triangulate(loaded.get("faces", [])))
+    for name, kind, _ in vertex.properties:
+        column, is_axis = found["vertex"][name], name.lower() in ("x", "y", "z")
+        if is_axis and isinstance(column, Ragged) and column.width != 1:
+            raise DataError(f"{path} has a list for {name}, where a point needs one number")
+        values = column.values if isinstance(column, Ragged) else column
+        # Text can hold map coordinates to more digits than the float32 that it declares.
+        if header.is_text and not is_axis:
+            values = _as_declared(values, kind)
+        if not isinstance(column, Ragged):
+            columns[name] = values
+        elif len(values):
+            columns[name] = _attribute(Ragged(values, column.lengths))
+    return Contents.from_columns(path, columns, _faces(path, found.get("face", {})))
 
 
-def _only_triangles(header: str, body: bytes, counts: dict[str, int]) -> tuple[str, bytes]:
-    """Split binary faces of unequal corner counts, which Blender writes and trimesh refuses."""
-    layout = re.search(
-        r"element vertex \d+\n((?:property \w+ \S+\n)+)"
-        r"element face \d+\nproperty list (?:uchar|uint8) u?int(?:32)? \w+\nend_header",
-        header,
-    )
-    if layout is None or len(counts) != 2:
-        return header, body
-    sizes = [
-        int(bits) // 8 if bits else _BYTES[kind]
-        for kind, bits in re.findall(r"property u?([a-z]+)(\d*) ", layout[1])
-    ]
-    start = at = counts["vertex"] * sum(sizes)
-    if len(body) - start == 13 * counts["face"]:
-        return header, body
-    index = ">i4" if "big_endian" in header else "<i4"
-    polygons = []
-    for _ in range(counts["face"]):
-        polygons.append(np.frombuffer(body, index, body[at], at + 1).tolist())
-        at += 1 + 4 * body[at]
-    triangles = triangulate(polygons)
-    faces = np.empty(len(triangles), [("count", "u1"), ("corners", index, 3)])
-    faces["count"], faces["corners"] = 3, triangles
-    header = re.sub(r"element face \d+", f"element face {len(faces)}", header)
-    return header, body[:start] + faces.tobytes()
+def mapped_vertices(path: Path) -> dict[str, np.ndarray]:
+    """The vertices' columns, left on disk. There are none if the file is text or has lists."""
+    data = np.memmap(path, np.uint8, "r")
+    header = _header(path, data)
+    used = [p for element in header.elements if element.rows for p in element.properties]
+    if header.is_text or any(p.length is not None for p in used):
+        return {}
+    vertex = _elements(path, header, data)["vertex"]
+    return {name: column for name, column in vertex.items() if isinstance(column, np.ndarray)}
+
+
+def _header(path: Path, data: np.ndarray) -> Header:
+    first = re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*ply[ \t]*(\r?\n|\r)", data.data)
+    # The data may begin with the byte of a newline, so the first line tells how lines end.
+    ending = rb"\r" if first and first[1] == b"\r" else rb"\r?\n"
+    last = first and re.search(rb"[\r\n][ \t]*end_header[ \t]*" + ending, data.data)
+    if not last:
+        raise DataError(f"{path} is cut off, or no PLY file: it has no whole header")
+    form = None
+    elements: list[Element] = []
+    for line in bytes(data[: last.start()]).splitlines():
+        match line.decode(errors="replace").split():
+            case ["format", name, *_] if name.lower() in _BYTE_ORDERS and not elements:
+                form = name.lower()
+            case ["element", name, count] if form and count.isdecimal():
+                elements.append(Element(name.lower(), int(count), []))
+            case ["property", "list", length, kind, *name] if form and elements and name:
+                kinds = _type(path, kind, form), _type(path, length, form)
+                elements[-1].properties.append(Property(" ".join(name), *kinds))
+            case ["property", kind, *name] if form and elements and name:
+                elements[-1].properties.append(Property(" ".join(name), _type(path, kind, form)))
+            case ["format" | "element" | "property", *_] as words:
+                raise DataError(f"{path} is damaged at the header line {' '.join(words)[:80]!r}")
+
+    require_distinct(path, [element.name for element in elements])
+    for name, rows, properties in elements:
+        require_distinct(path, [p.name for p in properties])
+        require_room(path, rows, len(properties), _plural(name))
+    if not any(name == "vertex" and rows for name, rows, _ in elements):
+        raise DataError(f"{path} has no points")
+    return Header(form == "ascii", elements, last.end())
+
+
+def _type(path: Path, name: str, form: str) -> np.dtype:
+    if not (code := (PLY_TYPES | _SIZED_TYPES).get(name.lower())):
+        raise DataError(f"{path} is damaged: {name[:40]!r} is none of PLY's types")
+    return np.dtype(_BYTE_ORDERS[form] + code)
+
+
+def _elements(path: Path, header: Header, data: np.ndarray) -> dict[str, Columns]:
+    body = data[header.size :]
+    if header.is_text:  # Its numbers are read as a binary body whose every type is float64.
+        body = numbers(path, body.tobytes()).view(np.uint8)
+    found = {}
+    for name, rows, properties in header.elements:
+        if header.is_text:
+            properties = [
+                Property(p.name, _WORD, None if p.length is None else _WORD) for p in properties
+            ]
+        found[name], body = read_records(path, body, properties, rows, _plural(name))
+    if header.is_text and len(body):
+        raise DataError(
+            f"{path} is damaged: it has {len(body) // 8:,} more numbers than its header describes"
+        )
+    require_end(path, body)
+    return found
+
+
+def _as_declared(values: np.ndarray, kind: np.dtype) -> np.ndarray:
+    """Numbers that do not fit the type of integers that their header declares stay as they are."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(kind)
+    return cast if kind.kind == "f" or (cast == values).all() else values
+
+
+def _attribute(lists: Ragged) -> np.ndarray:
+    """[points, length] if the lists are equally long, and else an array of arrays."""
+    if lists.width is None:
+        return np.fromiter(np.split(lists.values, lists.starts[1:]), object, len(lists.lengths))
+    return lists.values if lists.width == 1 else lists.padded()
+
+
+def _faces(path: Path, columns: Columns) -> np.ndarray | None:
+    lists = {name.lower(): column for name, column in columns.items() if isinstance(column, Ragged)}
+    names = [name for name in ("vertex_indices", "vertex_index") if name in lists] or list(lists)
+    if len(names) > 1 and names[0] != "vertex_indices":
+        raise DataError(
+            f"{path} has faces with the lists {', '.join(names)}: none is vertex_indices"
+        )
+    return triangulate(path, lists[names[0]]) if names else None
+
+
+def _plural(element: str) -> str:
+    return "points" if element == "vertex" else f"{element}s"

@@ -1,6 +1,5 @@
 """Files whose points can be read a part at a time: LAS, LAZ, .npy and binary PLY without faces."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,18 +9,8 @@ import numpy as np
 
 from datamodules.points.readers import las
 from datamodules.points.readers.arrays import from_array, mapped_array
-from datamodules.points.readers.contents import Contents, require_room
-from datamodules.points.readers.ply import ply_header
-
-PLY_TYPES = {
-    "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2",
-    "int": "i4", "uint": "u4", "float": "f4", "double": "f8",
-}  # fmt: skip
-_PLY_POINTS = re.compile(
-    r"ply\nformat binary_(little|big)_endian .*\n(?:obj_info.*\n)*"
-    r"element vertex (\d+)\n((?:property \w+ \S+\n)+)"
-    r"(?:element \w+ 0\n(?:property.*\n)*)*end_header"
-)
+from datamodules.points.readers.contents import Contents
+from datamodules.points.readers.ply import mapped_vertices
 
 
 class Stream(NamedTuple):
@@ -52,20 +41,14 @@ def _npy(path: Path, columns: Sequence[str] | None) -> Stream | None:
 
 
 def _ply(path: Path) -> Stream | None:
-    header, offset = ply_header(path)
-    if not (found := _PLY_POINTS.match(header)):
+    if not (vertices := mapped_vertices(path)):
         return None
-    fields, count = re.findall(r"property (\w+) (\S+)", found[3]), int(found[2])
-    layout = np.dtype([(name, PLY_TYPES.get(kind, kind)) for kind, name in fields])
-    layout = layout.newbyteorder("<" if found[1] == "little" else ">")
-    require_room(path, count, layout.itemsize)
-    if offset + count * layout.itemsize != path.stat().st_size:
-        return None
+    count = len(next(iter(vertices.values())))
 
     def chunks() -> Iterator[Contents]:
         for start, stop in _parts(count):
-            rows = np.fromfile(path, layout, stop - start, offset=offset + start * layout.itemsize)
-            yield from_array(path, rows, None)
+            part = {name: np.array(v[start:stop]) for name, v in mapped_vertices(path).items()}
+            yield Contents.from_columns(path, part)
 
     return Stream(count, chunks)
 
