@@ -40,7 +40,8 @@ _REACH = math.pi / (2 * _FREQUENCIES[1])
 _CHEBYSHEV = 64  # coefficients of the polynomials' Fourier transforms
 _MARGIN = 1e-4  # is left in the remainder, so that no error of quadrature makes it indefinite
 _NEAR_ZERO = 0.05  # stands in for a standard deviation of zero, where only derivatives count
-_ROWS, _CACHED_ROWS, _COLUMNS = 1024, 32, 64  # at a time
+_ROWS, _COLUMNS = 1024, 64  # at a time
+_CACHED = 2**18  # numbers in a temporary, so that it stays near the cache
 
 
 def needs_expansion(terms: list[Terms], variances: Tensor) -> bool:
@@ -269,23 +270,34 @@ def _real_coefficients(
     which is a product over the terms.
     """
     frequencies = shares.new_tensor(_FREQUENCIES)
-    chebyshev = [torch.ones_like(shares), shares]
+    degree, chebyshev = max(map(max, powers)), [torch.ones_like(shares), shares]
     while len(chebyshev) < _CHEBYSHEV:
         chebyshev.append(2 * shares * chebyshev[-1] - chebyshev[-2])
-    basis, degree = torch.stack(chebyshev).permute(2, 1, 0)[:, None], max(map(max, powers))
-    uniform, truncated = (shares.new_tensor(_transforms(f)[: degree + 1]) for f in BOUNDED)
+    # A transform has the parity of its degree, which halves the work.
+    bases = [torch.stack(chebyshev[parity::2], 2).transpose(0, 1) for parity in (0, 1)]
+    tables = {
+        family: [shares.new_tensor(_transforms(family)[k, k % 2 :: 2]) for k in range(degree + 1)]
+        for family in BOUNDED
+    }
+
+    def transforms_of(family: str, rows: slice) -> Tensor:
+        """[terms, degrees, rows, frequencies]."""
+        parts = [basis[:, rows].contiguous() for basis in bases]
+        return torch.stack([parts[k % 2] @ table for k, table in enumerate(tables[family])], 1)
+
     rest = (variances - shares.square().sum(1))[:, None, None]
     series = series * (-rest * frequencies.square() / 2).exp()
 
     # The transform of a product of degree k has the factor i^k, and the n-th cosine has i^n.
     turns = torch.arange(len(frequencies), device=shares.device)
     phases = shares.new_tensor([1, 0, -1, 0])[(turns[: _DEGREE + 1, None] + turns) % 4]
+    step = max(_CACHED // (len(powers) * len(frequencies)), 1)
     by_parity, sums, densities = (series[:, None] * phases[:2, None]).flatten(1, 2), [], []
-    for start in range(0, len(shares), _CACHED_ROWS):
-        rows = slice(start, start + _CACHED_ROWS)
-        transforms = basis[:, :, rows] @ uniform
+    for start in range(0, len(shares), step):
+        rows = slice(start, start + step)
+        transforms = transforms_of("uniform", rows)
         if not is_uniform[rows].all():
-            other = basis[:, :, rows] @ truncated
+            other = transforms_of("truncated", rows)
             transforms = transforms.where(is_uniform[rows].T[:, None, :, None], other)
         spectra = _product(transforms, powers)
         sums.append(by_parity[rows] @ spectra.permute(1, 2, 0))

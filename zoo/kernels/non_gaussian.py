@@ -25,6 +25,10 @@ class NonGaussianActivation(Op):
     function: Callable[[Tensor], Tensor]
     needs_variances = True
 
+    @property
+    def side_numbers(self) -> int:
+        return 400  # about, in an expansion
+
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         variances, step = context.variances(k), context.step
         terms = [terms_of(step.inputs[0], side) for side in (context.left, context.right)]

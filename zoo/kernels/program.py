@@ -88,6 +88,11 @@ class Op:
     fixed_shape: ClassVar[bool] = False
     """It is made for one number of positions, so both sides must have that."""
 
+    @property
+    def side_numbers(self) -> int:
+        """The numbers that it holds for each position of a side, if they are costly to compute."""
+        return 0
+
     def reads_pairs(self, pairs: bool) -> bool:
         """Whether its input must hold all pairs of positions, given whether its result must."""
         return pairs

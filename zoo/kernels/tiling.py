@@ -19,6 +19,7 @@ from zoo.kernels.program import Covariance, Side, Step
 
 _TILE_ENTRIES = 2**18  # of a covariance: it and its temporaries stay near the cache
 _SIDE_NUMBERS = 2**23  # that a side holds for its samples
+_PANEL = 8  # row sides that are held at once, where a side is costly
 _SIDE_POINTS = 1024
 _FUSED_DUALS = 2**33  # of a tile, for each thread: a second or two between updates of the bar
 _TEMPORARIES = 16
@@ -58,6 +59,8 @@ class Tiling:
     def __init__(self, program: Step, known: Callable[[Any], dict[str, Any]], pairs: bool) -> None:
         self.interpreter, self.known = Interpreter(program, pairs), known
         self.plan, self.entries = self.interpreter.plan, self.interpreter.plan.entries
+        if any(step.op.side_numbers for step in self.plan.steps):
+            self.panel = _PANEL
         self.matrix_count = 1 if pairs else program.positions
         fused = [step.op for step in self.plan.steps if isinstance(step.op, FusedConvolutions)]
         self.is_fused = bool(fused)
@@ -140,7 +143,7 @@ class Tiling:
 
     def _slices(self, x: Any) -> list[slice]:
         size, steps = math.isqrt(_TILE_ENTRIES // self.entries), self.plan.steps
-        numbers = sum(step.positions for step in steps if step.op.needs_variances)
+        numbers = sum(s.positions * (s.op.needs_variances + s.op.side_numbers) for s in steps)
         for op in (step.op for step in steps):
             if isinstance(op, Input):
                 numbers += math.prod(op.shape)
@@ -157,7 +160,7 @@ class Tiling:
 class CloudTiling(Tiling):
     """Clouds differ in size, so a side is one sample whose positions are all its clouds' points."""
 
-    panel = 8
+    panel = _PANEL
 
     def work(self, left: Samples, right: Samples) -> int:
         points = (sum(batches.cloud_sizes(side.x)) for side in (left, right))

@@ -51,6 +51,10 @@ class Recurrence(Op):
     """The same activation, where the drive has terms that are not Gaussian."""
     needs_variances = True
 
+    @property
+    def side_numbers(self) -> int:
+        return self.non_gaussian.side_numbers if self.non_gaussian else 0
+
     def __call__(self, context: Context, drive: Covariance) -> Covariance:
         context.variances(drive)
         (v1, live1), (v2, live2) = context.memos(self, lambda side: self._own(side, context))
