@@ -58,7 +58,9 @@ nav:
       - Points: point-data.md
       - Functions: function-data.md
   - Twins:
-      - Kernels and regression: twins.md
+      - Kernels: twins.md
+      - Regression: regression.md
+      - Finite networks: finite.md
       - At scale: scale.md
       - Back ends: backends.md
       - Verifying the theory: verifying.md
