@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 SEPARATORS = "\t;|,"
 """In the order in which they win a tie. Commas come last, since they may be decimal marks."""
-BYTES_PER_CELL = 40
-"""The peak of reading and splitting a table, beyond its text."""
+BYTES_PER_CELL, BYTES_PER_STRING = 40, 70
+"""The peak of reading and splitting a table, and what a cell adds once it is fetched as text."""
 _MAX_FILLED_CELLS = 10**7
 
 
@@ -112,7 +112,7 @@ class Delimited(Sheet):
         else:
             text, lines, widths = _evened(split(self.text, self.separator, first=first))
             separator, first, width = "\t", 1, int(widths.max())
-        _require_memory(len(lines), width)
+        _require_memory(len(lines), width, BYTES_PER_CELL)
         parser = _Parser(text, separator, first, len(lines), transpose(head, width))
         return Body(parser.columns(), lines, widths)
 
@@ -149,6 +149,7 @@ class _Parser:
         if at not in self.texts:
             alike = [other for other, kind in enumerate(self.kinds) if kind == self.kinds[at]]
             wanted = [other for other in alike if other not in self.texts]
+            _require_memory(self.count, len(wanted), BYTES_PER_STRING)
             frame = self._read(usecols=wanted, dtype=object, na_filter=False)
             self.texts |= {other: frame[other].to_numpy() for other in wanted}
         return self.texts[at]
@@ -241,8 +242,8 @@ def _evened(rows: Iterator[Row]) -> tuple[bytes, np.ndarray, np.ndarray]:
     return "".join(written).encode(), np.array(lines), np.array(widths)
 
 
-def _require_memory(rows: int, width: int) -> None:
-    size, free = BYTES_PER_CELL * rows * width, psutil.virtual_memory().available
+def _require_memory(rows: int, width: int, bytes_each: int) -> None:
+    size, free = bytes_each * rows * width, psutil.virtual_memory().available
     if size > free:
         raise DataError(
             f"its {rows:,} rows of {width:,} cells need {size / 1e9:,.1f} GB, and "
