@@ -16,10 +16,10 @@ from zoo.inference.iterative import Centred, Iterative, preconditioner_rank
 from zoo.inference.nystrom import landmarks_among
 from zoo.kernels.grams import DenseGram, Gram, Inverse, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels
-from zoo.kernels.memory import free_bytes, require_memory
 from zoo.kernels.store.estimate import duration
 from zoo.kernels.store.ranks import Ranks
 from zoo.kernels.store.store import GramStore, Pairs, gram_matrices
+from zoo.memory import free_bytes, require_memory
 
 Method = Literal["auto", "cholesky", "cg", "nystrom"]
 

@@ -14,8 +14,8 @@ from zoo import batches
 from zoo.kernels.gradients import Factors, Gradients, Irregular, products
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.inputs import as_inputs
-from zoo.kernels.memory import require_memory
 from zoo.kernels.modes import Replica
+from zoo.memory import require_memory
 
 _NUMBERS = 2**26  # held at once for each side
 _DIAGONAL_SAMPLES = 32

@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 
 from zoo import batches
 from zoo.kernels.fused.fusion import FusedConvolutions
-from zoo.kernels.memory import require_memory
 from zoo.kernels.ops import Input
 from zoo.kernels.plain import Interpreter
 from zoo.kernels.program import Covariance, Side, Step
+from zoo.memory import require_memory
 
 _TILE_ENTRIES = 2**18  # of a covariance: it and its temporaries stay near the cache
 _SIDE_NUMBERS = 2**23  # that a side holds for its samples

@@ -23,7 +23,7 @@ from zoo.comparison.probe import Probe
 from zoo.comparison.study import OptionError
 from zoo.inference.scale import Scale
 from zoo.kernels.ieee import ieee_float32
-from zoo.kernels.memory import require_memory
+from zoo.memory import require_memory
 from zoo.report.results import Outcome
 from zoo.training import files
 
