@@ -8,9 +8,10 @@ from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 import torch
 from torch.utils.data import Dataset
+
+from zoo.memory import free_bytes
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -34,6 +35,10 @@ class Clouds(Dataset):
         self.room = room_to_keep() if keep else 0
         self.kept: dict[int, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker keeps its own samples: each tensor that is sent takes an open file."""
+        return vars(self) | {"kept": {}}
+
     def __len__(self) -> int:
         return self.count
 
@@ -51,7 +56,7 @@ class Clouds(Dataset):
 
 
 def room_to_keep() -> float:
-    return MEMORY_SHARE * psutil.virtual_memory().available
+    return MEMORY_SHARE * free_bytes()
 
 
 def as_data(**arrays: np.ndarray | None) -> Data:
