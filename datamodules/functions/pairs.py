@@ -20,6 +20,7 @@ from datamodules.functions.files.checks import (
 )
 from datamodules.functions.files.fields import held
 from datamodules.functions.files.keys import Keys
+from datamodules.functions.files.leading import open_pairs
 from datamodules.functions.files.reading import Options, PairFile
 from datamodules.functions.module import FunctionData
 from datamodules.functions.preparation import FunctionPreparation, same_points
@@ -193,8 +194,10 @@ class FunctionPairs(FunctionData):
         others = [open_parts(self.locate(path), decoded) for path in self.test_paths]
         archives = [other.get("test", other["train"]) for other in others]
         archives = archives or [parts[name] for name in parts if name == "test"]
-        source = PairFile(parts["train"], self.keys, self.options)
-        test_sources = [PairFile(archive, self.keys, self.options) for archive in archives]
+        source = open_pairs(parts["train"], self.keys, self.options)
+        test_sources = [
+            open_pairs(archive, self.keys, self.options, source) for archive in archives
+        ]
         self.settle_time(source, test_sources)
         for file in test_sources:
             require_same_placing(source, file)

@@ -145,6 +145,8 @@ def _read_part(file: Path, classes: int) -> tuple[np.ndarray, np.ndarray, list[P
     try:
         arrays = hdf5_arrays(file)
         points, labels = arrays["data"], arrays["label"]
+        if fault := points.fault or labels.fault:
+            raise DataError(f"{file}: {fault}")
         shape, count = points.shape, math.prod(labels.shape)
         if len(shape) != 3 or shape[2] < 3 or not 0 < math.prod(shape) <= 2**31:
             raise DataError(f"{file}: data is {list(shape)}, not [shapes, points, 3]")

@@ -1,7 +1,9 @@
 """A file's arrays by key, with one group a sample gathered, and a training and a test part."""
 
+import copy
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,14 +50,44 @@ class Entry:
 
 class Archive:
     def __init__(self, path: Path, arrays: dict[str, Array]) -> None:
-        self.path, self.ungathered = path, arrays
-        self.arrays = gathered(path, arrays)
+        self.path = path
+        self.broken = {key: array.fault for key, array in arrays.items() if array.fault}
+        """The links that lead nowhere."""
+        self.ungathered = {key: array for key, array in arrays.items() if not array.fault}
+        own = {key: array for key, array in self.ungathered.items() if not array.is_alias}
+        self.arrays = gathered(path, own)
         """The arrays, with those of numbered groups and lists stacked under one key."""
+        if numbered := [key for key in self.broken if re.search(r"\d(/|$)", key)]:
+            # One that is named like the others but for its number is a sample.
+            kin = {re.sub(r"\d+", "0", key) + "/" for key in own}
+            self.require_links(
+                key
+                for key in numbered
+                if any(other.startswith(re.sub(r"\d+", "0", key) + "/") for other in kin)
+            )
+
+    def require_links(self, keys: Iterable[str]) -> None:
+        """Refuse if one of these keys is a link that leads nowhere, or lies behind one."""
+        for key in keys:
+            for link, fault in self.broken.items():
+                if f"{key}/".lower().startswith(f"{link}/".lower()):
+                    raise DataError(f"{self.path}: {fault}")
+
+    def squeezed(self) -> "Archive | None":
+        """Without the arrays' leading axes of length 1, if more than a vector has one."""
+        arrays = self.ungathered | self.arrays
+        if all(array.is_vector or array.shape[0] > 1 for array in arrays.values()):
+            return None
+        archive = copy.copy(self)
+        archive.arrays = {key: array.squeezed() for key, array in self.arrays.items()}
+        archive.ungathered = {key: array.squeezed() for key, array in self.ungathered.items()}
+        return archive
 
     def __getitem__(self, spec: str) -> Entry:
         key, axes = split_spec(spec)
         array = self.arrays.get(key) or self.ungathered.get(key)
         if array is None:
+            self.require_links([key])
             raise self.error(f"there is no key {key!r}.")
         return Entry(self.path, key, array, axes)
 
@@ -63,7 +95,8 @@ class Archive:
         shown = self.ungathered if len(self.ungathered) <= 8 else self.arrays
         listed = [f"{key} {list(array.shape)}" for key, array in shown.items()]
         keys = ", ".join(listed[:40] + ["..."] * (len(listed) > 40)) or "none"
-        return DataError(f"{self.path}: {message} Its numeric arrays are: {keys}.")
+        links = "".join(f" {fault}" for fault in list(self.broken.values())[:3])
+        return DataError(f"{self.path}: {message} Its numeric arrays are: {keys}.{links}")
 
 
 def split_spec(spec: str) -> tuple[str, str]:

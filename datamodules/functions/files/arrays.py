@@ -1,7 +1,7 @@
 """Arrays that are read in slices. They hold no open file, so they are safe in loader workers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,18 @@ class Array:
     """If each sample is an array of its own, these. Smaller ones are read padded with zeros."""
     files: Sequence[Path] = ()
     """The other files that hold its data, such as a virtual array's sources."""
+    is_alias: bool = False
+    """Whether it is a second name of another array of the file."""
+    fault: str = ""
+    """For a link that leads nowhere, what to tell the user. It may stand for a group."""
+
+    def squeezed(self) -> "Array":
+        """Without its leading axes of length 1."""
+        if len(self.shape) < 2 or self.shape[0] > 1:
+            return self
+        if self.members:
+            return self.members[0].squeezed()
+        return replace(self, shape=self.shape[1:], read=partial(read_first, self)).squeezed()
 
     @property
     def is_vector(self) -> bool:
@@ -84,6 +96,10 @@ def leaves(tree: Any, *path: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from leaves(branch, *path, str(name))
     elif isinstance(tree, np.ndarray | int | float) and np.asarray(tree).dtype.kind in "biufc":
         yield "/".join(path) or "data", np.asarray(tree)
+
+
+def read_first(array: Array, index: Index) -> np.ndarray:
+    return array.read(index and (slice(0, 1), *index))[0]
 
 
 def stack(members: Sequence[Array]) -> Array:

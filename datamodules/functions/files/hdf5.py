@@ -16,29 +16,58 @@ _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 
 
 def hdf5_arrays(path: Path, matlab: bool = False, decoded: bool = True) -> dict[str, Array]:
-    """Find the numeric arrays. Without `decoded`, they hold the stored numbers as they are."""
+    """Find the numeric arrays, also through links.
+
+    Without `decoded` the file is read as it is stored: with packed numbers, and without links.
+    """
     import h5py
 
     arrays: dict[str, Array] = {}
 
-    def add(key: str, node: Any) -> None:
+    def add(key: str, node: Any, name: str, is_alias: bool = False) -> None:
         if not isinstance(node, h5py.Dataset) or key.startswith("#") or node.shape is None:
             return
         if matlab and h5py.check_ref_dtype(node.dtype):
             for position, cell in enumerate(node[()].T.ravel()):
-                add(f"{key}/{position}", node.file[cell])
+                add(f"{key}/{position}", target := node.file[cell], target.name)
         elif node.dtype.kind in "biufcV" and _holds_numbers(node):
             shape = node.shape[::-1] if matlab else node.shape
             try:
-                files = tuple(_other_files(node))
+                files = {Path(node.file.filename): None} | dict.fromkeys(_other_files(node))
             except DataError as fault:  # It matters only if the array is used.
                 arrays[key] = Array(shape, partial(_refuse, f"{path}: {key} {fault}"))
             else:
-                read = partial(_read, path, node.name, matlab, decoded)
-                arrays[key] = Array(shape, read, files=files)
+                read = partial(_read, path, name, matlab, decoded)
+                others = tuple(file for file in files if file != path)
+                arrays[key] = Array(shape, read, files=others, is_alias=is_alias)
+
+    def walk(group: Any, prefix: str, above: tuple, is_alias: bool) -> None:
+        """HDF5's own visit follows no soft or external link."""
+        group.visititems(lambda name, node: add(prefix + name, node, prefix + name, is_alias))
+        links: dict[str, Any] = {}
+        if decoded:
+            group.visititems_links(links.__setitem__)
+        for name, link in links.items():
+            if (key := prefix + name) in arrays or key.startswith("#"):
+                continue
+            try:
+                node = group[name]
+            except (KeyError, OSError, RuntimeError):
+                if isinstance(link, h5py.ExternalLink):
+                    fault = (
+                        f"{key} is a link to {link.path} in {link.filename}, which cannot be "
+                        f"opened. Put that file back beside {Path(group.file.filename).name}."
+                    )
+                    arrays[key] = Array((), partial(_refuse, f"{path}: {fault}"), fault=fault)
+                continue
+            is_second = is_alias or node.id.fileno == group.id.fileno
+            if not isinstance(node, h5py.Group):
+                add(key, node, key, is_second)
+            elif not (isinstance(link, h5py.HardLink) or node in above):
+                walk(node, f"{key}/", (*above, node), is_second)
 
     with h5py.File(path, "r") as file:
-        file.visititems(add)
+        walk(file, "", (file["/"],), False)
     return arrays
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +19,11 @@ from datamodules.functions.files.coordinates import (
     Coordinates,
     Side,
     read_coordinates,
-    shared_vector,
 )
 from datamodules.functions.files.fields import Stored, in_memory
 from datamodules.functions.files.matching import frames_for, match_axes, match_keys
 from datamodules.functions.files.reading import may_locate, parameter_rows
+from datamodules.functions.files.times import frame_times
 from datamodules.functions.preparation import (
     FunctionPreparation,
     Place,
@@ -350,7 +352,7 @@ class InputFile:
 
     def _read_times(self, entry: Entry, frames: int, used: range, spaced: range) -> None:
         """The times are those of the state's frames, or those of the forcing's."""
-        times, wanted = shared_vector(entry), self.trained.time_step
+        times, wanted = frame_times(entry, self.count), self.trained.time_step
         count = 0 if times is None else len(times)
         if self.forcings and count - axes.length(self.forcings[0], "t") in (0, 1):
             used, checked = spaced, range(spaced.start, count, spaced.step)
@@ -366,6 +368,17 @@ class InputFile:
             step = uniform_step(times[list(checked)])
             if not (step and math.isclose(step, wanted, rel_tol=1e-3)):
                 raise entry.error(f"does not rise by {wanted:g} a frame, as the model's steps do.")
+
+
+def open_inputs(archive: Archive, *arguments: Any) -> InputFile:
+    """The file as it is or, if that does not fit the model, without leading axes of length 1."""
+    try:
+        return InputFile(archive, *arguments)
+    except DataError:
+        if squeezed := archive.squeezed():
+            with suppress(DataError):
+                return InputFile(squeezed, *arguments)
+        raise
 
 
 def is_stretched(shape: Sequence[int], usual: Sequence[int]) -> bool:

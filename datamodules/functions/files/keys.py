@@ -21,6 +21,8 @@ PAIR_NAMES = [
 AXIS_NAMES = ["{}-coordinate", "grid/{}", "{}"]
 NEURALOPERATOR_FILE = re.compile(r".+_(train|test)_\d+\.pt")
 """Its keys x and y are those of many other files too, so only its name tells its grid."""
+_INCOMPRESSIBLE = {"velocity", "particles", "force", "t"}
+"""PDEBench's Navier-Stokes files, whose values lie at the cells' centres."""
 _PAIR = "--data.inputs and --data.targets"
 ROLE_NAMES = {
     "points": ["points", "pos", "nodes", "coords", "coordinates", "grid"],
@@ -64,8 +66,13 @@ def infer_keys(archive: Archive, given: Keys) -> tuple[Keys, Spacing | None]:
     """`given`, completed, and the spacing that the file's layout is known to have."""
     for spec in given.specs():
         archive[spec]  # A mistyped key is the likeliest cause of whatever else would fail.
+    if not (given.trajectories or given.targets):  # A link may have been any function.
+        archive.require_links(archive.broken)
+    archive.require_links(["train", "test"])
     known, spacing = published_layout(archive)
     keys = with_known(given, known)
+    if keys.trajectories and archive.arrays.keys() >= _INCOMPRESSIBLE:
+        spacing = "centred"
     guessed = not (keys.trajectories or (keys.targets and (keys.inputs or keys.parameters)))
     if guessed:
         keys = with_named_pair(archive, keys)
@@ -96,6 +103,8 @@ def published_layout(archive: Archive) -> tuple[Keys, Spacing | None]:
     if {"data", "grid/x", "grid/t"} <= keys:
         grid = "".join(axis for axis in "xyz" if f"grid/{axis}" in keys)
         return Keys(trajectories=(f"data:nt{grid}c",)), None
+    if keys >= _INCOMPRESSIBLE and len(shapes["velocity"]) == 5:
+        return Keys(("force:nxyc",), trajectories=("velocity:ntxyc", "particles:ntxyc")), None
     for branch, trunk in (("X/0", "X/1"), ("X0", "X1")):
         if {branch, trunk, "y"} <= keys and "X/2" not in keys:
             if shapes["y"] == (shapes[trunk][0], 1):
@@ -152,6 +161,8 @@ def with_named_roles(archive: Archive, keys: Keys) -> Keys:
     for role, names in ROLE_NAMES.items():
         if getattr(keys, role) or (role == "times" and not keys.trajectories):
             continue
+        axis_names = [pattern.format(axis) for pattern in AXIS_NAMES for axis in "xyz"]
+        archive.require_links(names + axis_names if role == "points" else names)
         free = {key.lower(): key for key in keys.unused(archive)}
         found: list[Specs] = [(free[name],) for name in names if name in free]
         if role == "points":

@@ -39,6 +39,7 @@ def match_keys(
     for (role, name), spec in zip(wanted, given or [""] * len(wanted), strict=True):
         key, letters = split_spec(spec)
         if not key:
+            archive.require_links([name])
             is_alone = sum(other == role for other, _ in wanted) == 1
             guesses: Sequence[str] = getattr(inferred, role) if is_alone else ()
             key = _named(archive, name, role) or (guesses[0] if len(guesses) == 1 else "")
@@ -53,6 +54,7 @@ def match_keys(
     for role in PLACING:
         for specs in trained.keys.get(role, []), getattr(inferred, role):
             keys = {split_spec(spec)[0] for spec in specs}
+            archive.require_links(keys)
             if (
                 keys
                 and keys <= archive.arrays.keys() | archive.ungathered.keys()

@@ -1,7 +1,6 @@
 """One file as function pairs or trajectories."""
 
 import logging
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +13,10 @@ from torch import Tensor
 from datamodules.functions.copies import Digests, combined, digests
 from datamodules.functions.files import axes, forcings
 from datamodules.functions.files.archive import Archive, Entry
-from datamodules.functions.files.coordinates import Side, read_coordinates, shared_vector
+from datamodules.functions.files.coordinates import Side, read_coordinates
 from datamodules.functions.files.fields import Stored
 from datamodules.functions.files.keys import Keys, Specs, infer_keys
+from datamodules.functions.files.times import frame_times
 from datamodules.functions.preparation import Place, place_of
 from datamodules.functions.quadrature import Domain, Spacing, uniform_step
 from datamodules.functions.samples import Field, Pairs, Sampling
@@ -141,8 +141,8 @@ class PairFile:
     def target_readings(self, entry: Entry) -> list[Entry]:
         found = axes.readings(entry, axes.MOVING if self.timed else axes.STILL)
         if self.timed and self.keys.times:
-            frames = self.archive[self.keys.times[0]].array
-            count = math.prod((frames.members[0] if frames.members else frames).shape)
+            times = frame_times(self.archive[self.keys.times[0]], self.count)
+            count = 0 if times is None else len(times)
             return [r for r in found if count - axes.length(r, "t") in (0, 1)] or found
         return found
 
@@ -328,7 +328,7 @@ class PairFile:
         if not (self.timed and self.keys.times):
             return None
         entry, frames = self.archive[self.keys.times[0]], axes.length(self.targets[0], "t")
-        times = shared_vector(entry)
+        times = frame_times(entry, self.count)
         # A file may also list the time at which the last frame ends.
         if times is None or len(times) - frames not in (0, 1):
             raise entry.error(f"is not one list of the times of {frames} frames.")

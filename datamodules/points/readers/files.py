@@ -161,4 +161,4 @@ def _tensor(values: np.ndarray) -> torch.Tensor:
     """torch has neither big-endian numbers nor arithmetic on unsigned ones above 8 bits."""
     is_wide_unsigned = values.dtype.kind == "u" and values.itemsize > 1
     kind = np.int64 if is_wide_unsigned else values.dtype.newbyteorder("=")
-    return torch.from_numpy(np.array(values, kind, order="C"))
+    return torch.from_numpy(np.require(values, kind, ["C", "W", "A"]))

@@ -15,13 +15,19 @@ from datamodules.points.readers.las_units import metres_per_unit
 
 LAS_SUFFIXES = (".las", ".laz")
 CHUNK = 1_000_000
+_BLOCK = 2**15
 _LARGEST_PARALLEL_CHUNK = 2_000_000
 
 
 def read_las(path: Path) -> Contents:
     # In chunks, so that a compressed file takes memory only for the points that it has.
-    chunks = [_columns(points) for points in las_records(path)]
-    columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    # A block of records stays in the processor's cache while each field is copied out of it.
+    blocks = [
+        _columns(points[start : start + _BLOCK])
+        for points in las_records(path)
+        for start in range(0, len(points), _BLOCK)
+    ]
+    columns = {name: np.concatenate([block.pop(name) for block in blocks]) for name in [*blocks[0]]}
     return Contents.from_columns(path, columns)
 
 
@@ -97,4 +103,4 @@ def _columns(points: Any) -> dict[str, np.ndarray]:
     # X, Y and Z are the stored integers; x, y and z have the header's scale and offset.
     stored = points.point_format.dimension_names
     names = [name.lower() if name in ("X", "Y", "Z") else name for name in stored]
-    return {name: np.asarray(points[name]) for name in names}
+    return {name: np.ascontiguousarray(points[name]) for name in names}

@@ -48,7 +48,9 @@ def checked_chunk_size(path: Path, header: Any) -> float:
         lazrs.LazVlr.new_for_compression(form.id, form.num_extra_bytes).record_data()
     ):
         raise _damaged(path, f"its compressed fields are not those of point format {form.id}")
-    if stored[0] == _UNCHUNKED and form.id < 6:
+    if stored[0] == _UNCHUNKED:
+        if form.id >= 6:
+            raise _damaged(path, f"it has no chunks, which point format {form.id} needs")
         return math.inf
 
     start = header.offset_to_point_data + 8

@@ -15,7 +15,7 @@ from datamodules.base import DataError, require_counts
 from datamodules.functions.files.archive import Archive, open_parts
 from datamodules.functions.files.arrays import Deferred
 from datamodules.functions.files.formats import READERS
-from datamodules.functions.files.input_file import SAY_SPACING, InputFile
+from datamodules.functions.files.input_file import SAY_SPACING, InputFile, open_inputs
 from datamodules.functions.preparation import (
     FunctionPreparation,
     domain_of,
@@ -108,7 +108,7 @@ class Functions(Handler):
     def _fields(self, archive: Archive, job: Job | None = None) -> Fields:
         trained = self.preparation
         task: Any = self.model.task
-        file = InputFile(archive, trained, self.specs, self.spacing, task.input_mean.dtype)
+        file = open_inputs(archive, trained, self.specs, self.spacing, task.input_mean.dtype)
         queries = answered = self._queries(file)
         steps = self._steps(file)
         self._require_room(file.count * steps, queries.weights.shape[2:])
