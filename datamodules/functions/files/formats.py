@@ -1,5 +1,6 @@
 """The numeric arrays of a .pt, .npz, .npy, .mat, .h5 or .nc file, left on disk if possible."""
 
+import math
 import pickle
 import struct
 import zipfile
@@ -15,6 +16,7 @@ from datamodules.base import DataError
 from datamodules.functions.files.arrays import Array, Deferred
 from datamodules.functions.files.hdf5 import hdf5_arrays
 from datamodules.pickles import unpickle
+from zoo.memory import require_memory
 
 
 def read_arrays(path: Path, decoded: bool = True) -> dict[str, Array]:
@@ -90,6 +92,8 @@ def load_npz_entry(path: Path, entry: zipfile.ZipInfo) -> dict[str, Any]:
         if dtype.hasobject:
             return {npz_key(entry): unpickle(stream)}
         if entry.compress_type != zipfile.ZIP_STORED:
+            what, remedy = f"Unpacking {npz_key(entry)} of {path}", "Save it as .h5."
+            require_memory(math.prod(shape) * dtype.itemsize, "cpu", what, remedy, DataError)
             stream.seek(0)
             return {npz_key(entry): np.lib.format.read_array(stream)}
         header = stream.tell()

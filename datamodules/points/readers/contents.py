@@ -9,9 +9,11 @@ from typing import Self
 import numpy as np
 
 from datamodules.base import DataError
+from zoo.memory import require_memory
 
 MAX_POINTS = 500_000_000
 """A file is held in memory whole, so one that claims more is refused before it is read."""
+_COPIES = 5
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ def require_room(path: Path, count: int, bytes_each: float, what: str = "points"
             f"{path} claims {count:,} {what}, and the limit is {MAX_POINTS:,}. "
             "If it has so many, split it."
         )
+
+
+def require_space(path: Path, size: int) -> None:
+    """Refuse points of `size` bytes that would not fit in memory, with the copies of reading."""
+    require_memory(_COPIES * size, "cpu", f"Reading {path}", "Split the file.", DataError)
 
 
 def require_all(path: Path, found: int, claimed: int, what: str = "points") -> None:

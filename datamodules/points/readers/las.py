@@ -9,25 +9,21 @@ from typing import Any
 import numpy as np
 
 from datamodules.base import DataError
-from datamodules.points.readers.contents import Contents, require_all, require_room
+from datamodules.points.readers.contents import Contents, require_all, require_room, require_space
 from datamodules.points.readers.las_checks import checked_chunk_size, require_sound_header
 from datamodules.points.readers.las_units import metres_per_unit
 
 LAS_SUFFIXES = (".las", ".laz")
 CHUNK = 1_000_000
-_BLOCK = 2**15
 _LARGEST_PARALLEL_CHUNK = 2_000_000
 
 
 def read_las(path: Path) -> Contents:
     # In chunks, so that a compressed file takes memory only for the points that it has.
-    # A block of records stays in the processor's cache while each field is copied out of it.
-    blocks = [
-        _columns(points[start : start + _BLOCK])
-        for points in las_records(path)
-        for start in range(0, len(points), _BLOCK)
-    ]
-    columns = {name: np.concatenate([block.pop(name) for block in blocks]) for name in [*blocks[0]]}
+    header = las_header(path)
+    require_space(path, header.point_count * header.point_format.size)
+    chunks = [_columns(points) for points in las_records(path)]
+    columns = {name: np.concatenate([chunk.pop(name) for chunk in chunks]) for name in [*chunks[0]]}
     return Contents.from_columns(path, columns)
 
 
@@ -103,4 +99,4 @@ def _columns(points: Any) -> dict[str, np.ndarray]:
     # X, Y and Z are the stored integers; x, y and z have the header's scale and offset.
     stored = points.point_format.dimension_names
     names = [name.lower() if name in ("X", "Y", "Z") else name for name in stored]
-    return {name: np.ascontiguousarray(points[name]) for name in names}
+    return {name: np.asarray(points[name]) for name in names}

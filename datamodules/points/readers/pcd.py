@@ -14,6 +14,7 @@ from datamodules.points.readers.contents import (
     require_distinct,
     require_end,
     require_room,
+    require_space,
 )
 
 _PADDING = "_"
@@ -111,6 +112,7 @@ def _compressed(path: Path, body: bytes, fields: Fields, points: int) -> dict[st
         fields = _unpadded(fields)
     require_all(path, size, points * _row_size(fields), "bytes of points")
     require_all(path, min(len(body) - 8, packed), packed, "compressed bytes")
+    require_space(path, size)
     plain = lzf.decompress(body[8 : 8 + packed], size) or b""
     require_all(path, len(plain), size, "bytes of points")
     columns, at = {}, 0

@@ -25,6 +25,7 @@ PLY_TYPES = {
 }  # fmt: skip
 _SIZED_TYPES = {np.dtype(code).name: code for code in (*PLY_TYPES.values(), "i8", "u8", "f2")}
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_CORNERS: tuple[str, ...] = ("vertex_indices", "vertex_index")
 _WORD = np.dtype(np.float64)
 
 
@@ -145,7 +146,7 @@ def _attribute(lists: Ragged) -> np.ndarray:
 
 def _faces(path: Path, columns: Columns) -> np.ndarray | None:
     lists = {name.lower(): column for name, column in columns.items() if isinstance(column, Ragged)}
-    names = [name for name in ("vertex_indices", "vertex_index") if name in lists] or list(lists)
+    names = [name for name in _CORNERS if name in lists] or list(lists)
     if len(names) > 1 and names[0] != "vertex_indices":
         raise DataError(
             f"{path} has faces with the lists {', '.join(names)}: none is vertex_indices"

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -28,6 +27,7 @@ from datamodules.functions.samples import Sampling
 from datamodules.functions.trajectories import forced
 from datamodules.statistics import standardise
 from zoo.layers.functions.interpolation import is_periodic, regridded
+from zoo.memory import free_bytes
 from zoo.pretrained.predicting.fields import WRITERS, Fields, interpolated
 from zoo.pretrained.predicting.finding import is_path, named_files, naming
 from zoo.pretrained.predicting.handler import FAR, Handler
@@ -193,7 +193,7 @@ class Functions(Handler):
 
     def _require_room(self, count: int, shape: Sequence[int]) -> None:
         size = 4 * count * self.preparation.out_channels * math.prod(shape)
-        if size > (free := psutil.virtual_memory().available) / 8:
+        if size > (free := free_bytes()) / 8:
             raise DataError(
                 f"the predictions would take {size / 1e9:,.1f} GB, over an eighth of the "
                 f"{free / 1e9:,.1f} GB that are free. Ask for fewer points, steps or samples."
