@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import zoo
 from datamodules import DataError, Tensors
-from zoo.comparison.given import as_datamodule
 from zoo.tasks import KernelBaseline, Regression
 from zoo.tasks.metrics import SampleMean
+from zoo.training.given import as_datamodule
 
 X = torch.randn(60, 12, generator=torch.Generator().manual_seed(0))
 Y = 5 + 2 * X[:, 0]

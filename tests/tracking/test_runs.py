@@ -1,6 +1,7 @@
 """The real client, offline or against a stand-in for the server that fails in each way."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,6 +42,18 @@ def test_the_offline_parts_of_a_run_are_joined_by_sync(server, monkeypatch, tmp_
     folders = [part.folder for part in logged(tmp_path)]
     subprocess.run([sys.executable, "-m", "wandb", "sync", *folders], check=True, timeout=120)
     assert uploaded_epochs(server, "a") == [1, 2, 3, 4]
+
+
+def test_every_key_follows_wandbs_rule_and_stays_apart_from_the_others(server):
+    keys = ["iou_traffic-sign", "iou_traffic sign", "iou_traffic_sign", "5 é", "iou_车", "iou_人"]
+    with Run(Tracker(), "a", "a", "network", {}) as run:
+        run.log({"epoch": 1} | {key: at for at, key in enumerate(keys)})
+        run.summarise({"baselines": {"no motion": {"test_iou_a.b": 7}}})
+        assert run._run.summary["baselines"]["no_motion"]["test_iou_a_b"] == 7
+    (row,) = server.history["a"].values()
+    assert all(re.fullmatch("[_a-zA-Z][_a-zA-Z0-9]*", key) for key in row)
+    names = ["iou_traffic_sign_", "iou_traffic_sign__", "iou_traffic_sign", "_5_e"]
+    assert [row[name] for name in (*names, "iou_u8f66", "iou_u4eba")] == list(range(6))
 
 
 def log_out(server):

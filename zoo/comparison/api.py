@@ -9,12 +9,12 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from zoo.comparison.given import as_datamodule
 from zoo.comparison.run import run_comparison
 from zoo.comparison.setups import Model
 from zoo.comparison.study import Study
 from zoo.recipes import DEFAULT_RECIPES, Recipe, load_recipe
 from zoo.tasks.task import Task
+from zoo.training.given import as_datamodule
 
 Source = str | os.PathLike
 

@@ -14,6 +14,7 @@ from zoo.pretrained.loading import load_trained
 from zoo.recipes import load_recipe
 from zoo.state import kept_generators, kept_import_path
 from zoo.tasks.saving.architecture import arguments_of
+from zoo.tasks.saving.frozen import thawed
 from zoo.tasks.task import Task
 from zoo.training.assembly import assemble
 from zoo.training.schema import Settings
@@ -40,7 +41,7 @@ def create_model(
     if pretrained and (overrides or freeze_body):
         return tuning.adapted(name, freeze_body, overrides)
     if pretrained:
-        return load_trained(name).model
+        return thawed(load_trained(name).model)
     if freeze_body:
         raise ValueError("freeze_body would keep random weights: it needs pretrained=True")
     if name not in catalog.names():

@@ -14,7 +14,7 @@ from zoo.pretrained.sources import locate
 from zoo.pretrained.trained import TrainedModel, with_twin
 from zoo.state import kept_generators
 from zoo.tasks.bare import Bare
-from zoo.tasks.saving import architecture, blueprint, checkpoint
+from zoo.tasks.saving import architecture, blueprint, checkpoint, frozen
 from zoo.tasks.saving.weights import load_weights, prefix_of
 from zoo.tasks.task import Task
 
@@ -101,6 +101,7 @@ def _built(document: Document, weights: dict[str, Any], model: nn.Module | None)
         blueprint.require_task(type(model), document["task"])
         architecture.build(document["architecture"], model.model)
         task, model.trained_on = model, document["data"]
+        frozen.freeze(task.model, document["task"].get("frozen", {}))
     else:
         task = blueprint.build(document, model)
     if "twin" in document:

@@ -10,7 +10,6 @@ from zoo.errors import suggest
 from zoo.pretrained import catalog, format
 from zoo.training.checkpoints import FINAL
 
-_HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<file>.*))?")
 _ARTIFACT = re.compile(r"wandb://(?P<name>([^/:]+/){0,2}[^/:]+)(:(?P<alias>[^/:]+))?")
 
 
@@ -64,11 +63,17 @@ def _in_folder(folder: Path) -> Path:
 
 
 def _from_hub(source: str) -> Path:
-    if not (parts := _HUB.fullmatch(source)):
-        raise ValueError(f"{source} must have the form hf://OWNER/REPO[@REVISION][/FILE]")
-    hub, file = _client("huggingface_hub", "hub"), parts["file"] or f"model{format.SUFFIX}"
+    hub, form = _client("huggingface_hub", "hub"), "hf://[TYPE/]OWNER/REPO[@REVISION][/FILE]"
     try:
-        return Path(hub.hf_hub_download(parts["repo"], file, revision=parts["revision"]))
+        address = hub.parse_hf_uri(source)
+    except ValueError as error:
+        raise ValueError(f"{source} must have the form {form}. {error}") from None
+    if address.is_bucket:
+        raise ValueError(f"{source} is a bucket. Download the file, or name a repository: {form}")
+    file = address.path_in_repo or f"model{format.SUFFIX}"
+    place = {"repo_type": address.type, "revision": address.revision}
+    try:
+        return Path(hub.hf_hub_download(address.id, file, **place))
     except Exception as error:
         raise _unfetched(f"{file} of {source}", error) from error
 

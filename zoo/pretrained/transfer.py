@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from zoo.layers.gaussian import Gaussian
 from zoo.pretrained.ends import INPUT_SIZES, OUTPUT_SIZES, End
+from zoo.tasks.saving.frozen import hold_statistics
 
 _log = logging.getLogger(__name__)
 
@@ -86,12 +87,8 @@ def freeze_all_but(model: nn.Module, layers: set[str]) -> None:
         for weight in module.parameters(recurse=False):
             weight.requires_grad_(name in layers)
         if name not in layers and getattr(module, "track_running_stats", False):
-            module.register_forward_pre_hook(_evaluate)
+            hold_statistics(module)
     _log.info("Only %s will be trained", " and ".join(sorted(layers)))
-
-
-def _evaluate(module: nn.Module, _: Any) -> None:
-    module.training = False  # before each call, since any `train()` above would undo it
 
 
 def _ends(model: nn.Module, arguments: Mapping[str, Any], sizes: Sequence[str]) -> dict[str, _Axis]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric
 
+from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
@@ -17,6 +18,8 @@ from zoo.tasks.truth import inputs_of, targets_of
 
 class Classification(Task):
     """Cross-entropy on the model's logits, scored by accuracy.
+
+    Samples whose label the loss ignores, as by its `ignore_index`, count in no score and no twin.
 
     Args:
         num_classes: Number of classes. By default our datamodule's.
@@ -34,6 +37,7 @@ class Classification(Task):
     ) -> None:
         super().__init__(model, **kwargs)
         self.class_weights: Sequence[float] | None = None
+        self._ignored = IgnoredLabels()
         self.take(num_classes=num_classes, class_weights=class_weights)
 
     def configure_data(
@@ -76,7 +80,9 @@ class Classification(Task):
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         if self.num_classes is None:
             raise ValueError("A twin needs the task's num_classes")
-        return inputs_of(batch), centred_one_hot(targets_of(batch), self.num_classes)
+        labels = targets_of(batch)
+        ignored = self._ignored.among(labels, self.loss, self.num_classes)
+        return inputs_of(batch), twin_targets(labels, ignored, self.num_classes)
 
     def new_metric(self) -> Metric:
         return SampleMean(self.metric)
@@ -85,12 +91,21 @@ class Classification(Task):
         labels = targets_of(batch)
         if labels.is_floating_point() and labels.shape == prediction.shape:  # as after mixup
             labels = labels.argmax(1)
+        else:
+            counted = ~self._ignored.among(labels, self.loss, prediction.shape[1])
+            prediction, labels = prediction[counted], labels[counted]
         metric.update((prediction.argmax(1) == labels) & prediction.isfinite().all(1))
 
 
 def centred_one_hot(labels: Tensor, classes: int) -> Tensor:
     """0.9 and -0.1 for ten classes."""
     return F.one_hot(labels, classes).double() - 1 / classes
+
+
+def twin_targets(labels: Tensor, ignored: Tensor, classes: int) -> Tensor:
+    """Centred one-hot rows, with NaN for the ignored."""
+    targets = centred_one_hot(labels.masked_fill(ignored, 0), classes)
+    return targets.masked_fill(ignored[..., None], math.nan)
 
 
 def weighted(loss: Any, class_weights: Sequence[float], classes: int) -> nn.Module:

@@ -14,6 +14,7 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from datamodules import DataModule
 from datamodules.statistics import column_statistics
+from zoo.tasks.truth import targets_of
 
 HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 _DEFAULTS = {name: getattr(DataHooks(), name) for name in HOOKS}
@@ -111,7 +112,7 @@ def task_arguments(data: DataModule, module: LightningModule | None = None) -> d
     if data.description.task != "regression" or (served := hooked(data, module)) is data:
         return arguments
     with torch.random.fork_rng(devices=[]):
-        y = torch.cat([batch[1] for batch in served.loader(served.splits.train)])
+        y = torch.cat([targets_of(batch) for batch in served.loader(served.splits.train)])
     mean, std = column_statistics(y.reshape(len(y), -1))
     return arguments | {"target_mean": mean.tolist(), "target_std": std.tolist()}
 

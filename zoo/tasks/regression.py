@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from datamodules.statistics import standardise
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
+from zoo.tasks.truth import inputs_of, targets_of
 
 
 class Regression(Task):
@@ -49,7 +50,8 @@ class Regression(Task):
     def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
         output = _rows(super().predict(batch, model))
         # Broadcasting would give a number, and a wrong one.
-        outputs = _rows(batch[1]).shape[1] if len(batch) > 1 else output.shape[1]
+        has_targets = len(batch) > 1 if isinstance(batch, tuple | list) else batch.y is not None
+        outputs = _rows(targets_of(batch) if has_targets else output).shape[1]
         if output.shape[1] != outputs:
             raise ValueError(f"The model has {output.shape[1]} outputs for {outputs} targets")
         if self.raw_units and model is None:
@@ -58,10 +60,10 @@ class Regression(Task):
 
     def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
         output = self._standardised(prediction)
-        return self.loss(output, self._standardised(batch[1]).to(output.dtype))
+        return self.loss(output, self._standardised(targets_of(batch)).to(output.dtype))
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
-        return batch[0], self._standardised(batch[1])
+        return inputs_of(batch), self._standardised(targets_of(batch))
 
     def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
         return _rows(stds[0]) * self.target_std
@@ -70,7 +72,7 @@ class Regression(Task):
         return SampleMean(self.metric, root=True)
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
-        metric.update((prediction - _rows(batch[1])).square().mean(1))
+        metric.update((prediction - _rows(targets_of(batch))).square().mean(1))
 
     def _standardised(self, y: Tensor) -> Tensor:
         return standardise(_rows(y), self.target_mean, self.target_std)

@@ -51,14 +51,39 @@ def config_of(scheduler: LRScheduler, task: "Task") -> dict[str, Any]:
     return {"scheduler": scheduler, "interval": interval}
 
 
+def sets_own_rates(scheduler: LRScheduler) -> bool:
+    """Whether it is cyclic, and so takes no share of its optimiser's rate."""
+    parts = getattr(scheduler, "_schedulers", [scheduler])  # of a SequentialLR or a chain
+    return any(isinstance(part, OneCycleLR | CyclicLR) for part in parts)
+
+
+def rebase(checkpoint: dict[str, Any], lr: float) -> None:
+    """Have a checkpoint's schedule go on from where it is, as a share of another rate."""
+    states = checkpoint.get("optimizer_states", ())
+    if not (groups := [group for state in states for group in state["param_groups"]]):
+        return
+    if (before := checkpoint.get("optimizer_lr")) == lr:
+        return
+    for group in groups:
+        base = group.get("initial_lr", before or group["lr"])
+        group["lr"] = lr * (group["lr"] / base if base else 1)
+        if "initial_lr" in group:
+            group["initial_lr"] = lr
+    schedulers = list(checkpoint.get("lr_schedulers", ()))
+    for state in schedulers:
+        schedulers += state.get("_schedulers", ())
+        if "base_lrs" in state:
+            state["base_lrs"] = [lr] * len(state["base_lrs"])
+    checkpoint["optimizer_lr"] = lr
+
+
 def _interval(scheduler: LRScheduler, trainer: Trainer) -> str:
     """PyTorch defines its cyclic schedules in steps, and all others in epochs."""
     if isinstance(scheduler, OneCycleLR):
         if scheduler.total_steps == trainer.max_epochs:
             return "epoch"
         _require_length(scheduler, trainer)
-    parts = getattr(scheduler, "_schedulers", [scheduler])  # of a SequentialLR or a chain
-    return "step" if any(isinstance(part, OneCycleLR | CyclicLR) for part in parts) else "epoch"
+    return "step" if sets_own_rates(scheduler) else "epoch"
 
 
 def _require_length(cycle: OneCycleLR, trainer: Trainer) -> None:

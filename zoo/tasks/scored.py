@@ -11,12 +11,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from datamodules.dealing import is_filler
+from datamodules.namespaces import OneNamespace
 from zoo.tasks.hooks import Hooked, hooks_of
 from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.saving.blueprint import describe_data
 
 
-class Scored(LightningModule):
+class Scored(OneNamespace, LightningModule):
     """Logs `<split>_<metric>`, where the split is train, val, test, or a loader's key in a dict."""
 
     def __init__(self) -> None:

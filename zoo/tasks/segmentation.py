@@ -1,15 +1,16 @@
 """One class for each point."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from datamodules import DataModule
-from zoo.tasks.classification import centred_one_hot, weighted
+from zoo.tasks.classification import centred_one_hot, twin_targets, weighted
+from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
 
@@ -18,7 +19,9 @@ MeanOver = Literal["present", "all"]
 
 
 class Segmentation(Task):
-    """Cross-entropy on each point's logits, scored by mIoU. Points labelled -1 are ignored.
+    """Cross-entropy on each point's logits, scored by mIoU.
+
+    Points labelled -1, or with a label that the loss ignores, count in no score and no twin.
 
     Args:
         num_classes: Number of classes. By default that of `class_names`.
@@ -53,6 +56,7 @@ class Segmentation(Task):
         self.mean_over = mean_over
         self._mean_over_of_data: MeanOver = "present"
         self.class_weights: Sequence[float] | None = None
+        self._ignored = IgnoredLabels()
         self.take(class_names=class_names, class_weights=class_weights)
 
     def configure_data(
@@ -104,11 +108,12 @@ class Segmentation(Task):
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         labels = self._labels(batch)
-        targets = centred_one_hot(labels.clamp(min=0), self.num_classes)
-        return inputs_of(batch), targets.masked_fill(labels[:, None] == IGNORED, math.nan)
+        return inputs_of(batch), twin_targets(labels, labels == IGNORED, self.num_classes)
 
     def new_metric(self) -> Metric:
-        return Overlap(self.class_names, self.mean_over or self._mean_over_of_data)
+        classes = torch.arange(self.num_classes, device=self.device)
+        ignored = self._ignored.among(classes, self.loss, self.num_classes).tolist()
+        return Overlap(self.class_names, self.mean_over or self._mean_over_of_data, ignored)
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
         metric.update(prediction, self._labels(batch, prediction))
@@ -119,23 +124,34 @@ class Segmentation(Task):
             raise ValueError(
                 f"The model labels {len(prediction)} points, but y is {list(labels.shape)}"
             )
+        labels = labels.long()
+        labels = labels.masked_fill(
+            self._ignored.among(labels, self.loss, self.num_classes), IGNORED
+        )
         if len(wrong := labels[(labels < IGNORED) | (labels >= self.num_classes)]):
             raise ValueError(
                 f"A point has the label {wrong[0].item()}. Classes are 0 to "
                 f"{self.num_classes - 1}, and {IGNORED} marks a point that is ignored."
             )
-        return labels.long()
+        return labels
 
 
 class Overlap(MulticlassConfusionMatrix):
     """IoU = hits / (true + predicted - hits), from one confusion matrix over all points.
 
-    The matrix has one more column, for predictions that are not finite. They are misses.
+    The matrix has one more column, for predictions that are not finite. They are misses. A class
+    that is `ignored` is in no mean.
     """
 
-    def __init__(self, class_names: Sequence[str], mean_over: MeanOver = "present") -> None:
+    def __init__(
+        self,
+        class_names: Sequence[str],
+        mean_over: MeanOver = "present",
+        ignored: Sequence[bool] = (),
+    ) -> None:
         super().__init__(len(class_names) + 1, ignore_index=IGNORED, validate_args=False)
         self.class_names, self.mean_over = class_names, mean_over
+        self.scored_classes = len(class_names) - sum(ignored)
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         broken = ~preds.isfinite().all(1)
@@ -147,7 +163,7 @@ class Overlap(MulticlassConfusionMatrix):
         iou = hits / (true + predicted - hits).clamp(min=1)
         present = iou.sum() / true.count_nonzero().clamp(min=1)
         return {
-            "miou": present if self.mean_over == "present" else iou.mean(),
+            "miou": present if self.mean_over == "present" else iou.sum() / self.scored_classes,
             "present_miou": present,
             "present_classes": true.count_nonzero(),
             "accuracy": hits.sum() / true.sum().clamp(min=1),

@@ -10,6 +10,8 @@ from typing import IO, Any, ClassVar, Literal, Self
 
 import torch
 from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
+from pytorch_lightning.tuner.lr_finder import _LRCallback
+from pytorch_lightning.utilities import AttributeDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -18,11 +20,13 @@ from torch.utils.data import Dataset
 
 from datamodules.base import DataModule, Splits
 from datamodules.dealing import is_filler
+from datamodules.namespaces import MEND, is_foreign
 from zoo import batches
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
 from zoo.tasks import hooks, schedules
 from zoo.tasks.accumulation import Accumulation
+from zoo.tasks.hyperparameters import hyperparameters_of
 from zoo.tasks.saving import blueprint, restoring
 from zoo.tasks.saving.checkpoint import require_version
 from zoo.tasks.saving.values import plain
@@ -60,6 +64,8 @@ class Task(Scored):
     """Whether the network works in the data's own units, as one with its own training step does."""
     saved_as: ClassVar[str | None] = None
     """What a file calls the task."""
+    _lr: float | None = None
+    """The learning rate, if one was set on the task."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("zoo.tasks.") and cls.saved_as:
@@ -96,6 +102,34 @@ class Task(Scored):
         self._given: dict[str, Any] = {}
         self._adopted: dict[str, Any] = {}
         self._is_settled = False
+        self._optimizer_lr: float | None = None
+        """The rate that the optimiser was built with, of which its schedule takes shares."""
+        self._log_hyperparams = True
+
+    @property
+    def lr(self) -> float:
+        """The learning rate before any schedule: the optimiser's, until you or a `Tuner` set it."""
+        if self._lr is not None:
+            return self._lr
+        if not self._builds_optimizer:  # so a Tuner does not report a rate that nothing reads
+            raise AttributeError("lr")
+        return float(self.optimizer(list(self.parameters())).param_groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, value: float | None) -> None:
+        self._lr = None if value is None else float(value)
+
+    @property
+    def _builds_optimizer(self) -> bool:
+        return getattr(self.configure_optimizers, "__func__", None) is Task.configure_optimizers
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What loggers get. Unlike `hparams`, it enters no checkpoint, and so overrides nothing."""
+        data = self._trainer and getattr(self.trainer, "datamodule", None)
+        taken = data.hparams_initial if data else {}  # Lightning refuses two values of one key
+        ours = {key: value for key, value in hyperparameters_of(self).items() if key not in taken}
+        return AttributeDict({**ours, **super().hparams_initial})
 
     def configure_data(self) -> None:
         """Take up the arguments that describe the data, which a subclass names with their defaults.
@@ -122,6 +156,17 @@ class Task(Scored):
         if not self._is_settled:
             is_ours = isinstance(data, DataModule)
             self.adopt(hooks.task_arguments(data, self) if is_ours else {}, stage == "fit")
+
+    def configure_callbacks(self) -> list:
+        """Lightning calls it before it trips over a datamodule of the other namespace."""
+        sources = [loop._data_source for loop in (self.trainer.fit_loop, self.trainer.test_loop)]
+        for data in getattr(self.trainer, "datamodule", None), *(s.instance for s in sources):
+            if is_foreign(type(data)):
+                raise TypeError(
+                    f"{type(data).__name__} is built on lightning.pytorch, and this Trainer is "
+                    f"that of pytorch_lightning. {MEND} Or give the Trainer its loaders."
+                )
+        return []
 
     def setup(self, stage: str) -> None:
         was_settled = self._is_settled
@@ -206,6 +251,11 @@ class Task(Scored):
                     score = self.trainer.callback_metrics[config.monitor]  # type: ignore[index]
                     self.lr_scheduler_step(config.scheduler, score)
 
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self._builds_optimizer and self._lr not in (None, self._optimizer_lr):
+            self.trainer.strategy.setup_optimizers(self.trainer)  # a `LearningRateFinder` set it
+
     def on_train_start(self) -> None:
         self.on_train_epoch_start()  # a run that resumes mid-epoch skips that hook
         self.accumulation = Accumulation()
@@ -223,7 +273,9 @@ class Task(Scored):
             return
         sums = torch.stack([self._loss_sum, self._weight_sum])
         total, weight = self.trainer.strategy.reduce(sums).tolist()
-        if not math.isfinite(total):
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        is_search = any(isinstance(callback, _LRCallback) for callback in callbacks)
+        if not (math.isfinite(total) or is_search):  # which raises the rate until the loss diverges
             raise self.diverged("The loss", total)
         self.log("train_loss", total / (weight or 1), prog_bar=True)
         self._log_scores(["train"])
@@ -257,8 +309,18 @@ class Task(Scored):
                 stacklevel=1,
             )
         optimizer = self.optimizer([w for w in self.parameters() if w.requires_grad])
+        if self._lr is not None:
+            for settings in optimizer.defaults, *optimizer.param_groups:
+                settings["lr"] = self._lr
+        self._optimizer_lr = float(optimizer.param_groups[0]["lr"])
         if callable(self.schedule):
-            return self.scheduled(optimizer, self.schedule(optimizer))
+            scheduler = self.schedule(optimizer)
+            if self._lr is not None and schedules.sets_own_rates(scheduler):
+                raise ValueError(
+                    f"lr would have no effect, since {type(scheduler).__name__} sets the rates "
+                    "itself. Give it the rate, and set lr to None."
+                )
+            return self.scheduled(optimizer, scheduler)
         decays = self.schedule == "cosine"
         scheduler = schedules.warmed_up(optimizer, self.trainer, self.warmup, decays)
         config = {"scheduler": scheduler, "interval": "step"}
@@ -288,10 +350,12 @@ class Task(Scored):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.parameters()):
             raise self.diverged("A weight", math.nan)
-        checkpoint.update(restoring.entries(self), **self.origin)
+        checkpoint.update(restoring.entries(self), optimizer_lr=self._optimizer_lr, **self.origin)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_version(checkpoint)
+        if self._lr is not None and self._builds_optimizer:
+            schedules.rebase(checkpoint, self._lr)
         if checkpoint.get("zoo_version") == 1:  # then every network was trained by the task
             self.automatic_optimization = True
             while self.handed_over:

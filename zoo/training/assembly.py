@@ -11,11 +11,13 @@ from pytorch_lightning import LightningModule, seed_everything
 from torch import nn
 
 from datamodules import DataModule
+from datamodules.namespaces import native
 from zoo.recipes import Recipe
 from zoo.tasks.hooks import hooked, task_arguments
 from zoo.tasks.own_training import hand_over
 from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
+from zoo.training.given import as_datamodule
 from zoo.training.linking import TASKS, link, sized
 from zoo.training.schema import class_of
 
@@ -58,7 +60,7 @@ def assemble(
     if isinstance(model, Task):
         task = _given_task(recipe, model, data)
     else:
-        model = link(network, _arguments(values, "model"), data)
+        model = native(link(network, _arguments(values, "model"), data))
         task = _new_task(recipe, values, model, data)
         hand_over(task)
     if values.pretrained:
@@ -100,7 +102,7 @@ def _require_task(cls: type[Task], data: DataModule) -> None:
 
 
 def build_data(recipe: Recipe, values: Namespace) -> DataModule:
-    return _required_class(recipe, "data")(**_arguments(values, "data"))
+    return as_datamodule(_required_class(recipe, "data")(**_arguments(values, "data")))
 
 
 def _required_class(recipe: Recipe, section: str) -> Any:

@@ -18,6 +18,7 @@ from zoo.training.fitting import fit
 from zoo.training.identity import Command, Request
 from zoo.training.launch import launched
 from zoo.training.migration import with_old_defaults
+from zoo.training.namespaces import admitted, converted
 from zoo.training.provenance import KeepsFingerprint, require_same_data
 from zoo.training.run_folder import RunFolder, in_run_folder
 from zoo.training.schema import (
@@ -54,10 +55,9 @@ class RecipeCLI(LightningCLI):
         self.recipe = recipe = migrated(recipe)
         config = {k: value for k, value in recipe.config.items() if k not in _STAGE_KEYS}
         self.keys = [key for key, _ in dotted(config)]
-        # YAML reads a date, as in a file's name, into an object.
-        args = [stage, f"--config={json.dumps(config, default=str)}", *flags]
+        self._given = config
         super().__init__(
-            args=args,
+            args=[stage],
             load_from_checkpoint_support=False,
             parser_kwargs={"prog": "zoo", "exit_on_error": False},
         )
@@ -72,6 +72,9 @@ class RecipeCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         require_known_keys(self._parser(self.stage), self.keys)
         require_harmless(self.recipe, self._parser(self.stage))
+        config = admitted(self._given, self.recipe, self._parser(self.stage))
+        # YAML reads a date, as in a file's name, into an object.
+        args = [*args, f"--config={json.dumps(config, default=str)}", *self.flags]
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:
@@ -143,7 +146,7 @@ class RecipeCLI(LightningCLI):
         seed(settings)
         self.config_init = self.parser.instantiate(self.config)
         settings.seed_everything = asked  # for another folder, should this one's data differ
-        values = self.config_init[self.stage]
+        values = converted(self.config_init[self.stage])
         task, data = self.model, self.datamodule = ranks.in_turn(
             lambda: assemble(self.recipe, values)
         )

@@ -12,17 +12,19 @@ from typing import Any, Literal
 import yaml
 from jsonargparse import ArgumentError, Namespace
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningDataModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 from torch import nn, optim
 
 import datamodules
+from datamodules.namespaces import native_class
 from zoo import models, tasks
 from zoo.errors import suggest
 from zoo.recipes import VERSION, Recipe, dotted
 from zoo.tasks.task import Task
 from zoo.training.linking import LINKED, TASK_LINKED
 from zoo.training.migration import is_outdated, with_old_defaults
+from zoo.training.namespaces import admitted, converted
 from zoo.training.trust import imported, require_harmless
 from zoo.training.twin_options import Twin
 
@@ -30,7 +32,7 @@ Predictor = Literal["network", "ntk", "nngp"]
 
 _BASES = {
     "model": (nn.Module, models),
-    "data": (datamodules.DataModule, datamodules),
+    "data": (LightningDataModule, datamodules),
     "task": (Task, tasks),
 }
 _FROM_DATA = {"model": LINKED, "task": TASK_LINKED}
@@ -67,7 +69,7 @@ def class_of(recipe: Recipe, section: str) -> Any:
     if found is None:
         hint = suggest(name, [value.__name__ for value in ours.values()])
         raise ValueError(f"There is no {section} {name!r}. {hint} Name your own as module.Class.")
-    if not (isinstance(found, type) and issubclass(found, base)):
+    if not (isinstance(found, type) and issubclass(native_class(found), base)):
         raise ValueError(f"{section}.class_path must name a subclass of {base.__name__}: {name!r}")
     return found
 
@@ -144,13 +146,13 @@ class Settings:
         require_known_keys(self.parser, [key for key, _ in dotted(config)])
         require_harmless(recipe, self.parser)
         try:
-            self.values = self.parser.parse_object(config)
+            self.values = self.parser.parse_object(admitted(config, recipe, self.parser))
         except ArgumentError as error:
             raise ValueError(_mistyped_argument(config) or brief(error)) from None
 
     def instantiated(self) -> Namespace:
         """The values, with a new object for each class that is an argument."""
-        return self.parser.instantiate(self.values)
+        return converted(self.parser.instantiate(self.values))
 
     def resolved(self, data_changes: dict[str, Any] | None) -> dict[str, Any]:
         """Every value, as a recipe that repeats the run, with changes to the data such as caps.

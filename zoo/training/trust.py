@@ -28,6 +28,7 @@ from pytorch_lightning.profilers import Profiler
 from pytorch_lightning.strategies import Strategy
 from torch import nn, optim
 
+from datamodules.namespaces import native_class
 from zoo.recipes import Recipe, dotted
 
 _MEND = "If you trust whoever made it, pass --trust_code, or trust_code=True from Python."
@@ -151,7 +152,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def _is_harmless(found: Any) -> bool:
-    if isinstance(found, type) and issubclass(found, _KINDS):
+    if isinstance(found, type) and issubclass(native_class(found), _KINDS):
         return True
     module = getattr(found, "__module__", None) or type(found).__module__
     if f"{module}.".startswith(_FUNCTIONS):

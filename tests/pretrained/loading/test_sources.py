@@ -56,6 +56,7 @@ def test_a_folder_is_never_guessed_at(saved, tmp_path):
         ("", "is empty"),
         ("CIFAR10/ConvNet", "Did you mean 'cifar10/convnet'"),
         ("hf://repo", "must have the form"),
+        ("hf://buckets/lab/digits/model.safetensors", "is a bucket"),
         ("wandb://a/b/c/d", "must have the form"),
         ("s3://bucket/model.ckpt", "only hf:// and wandb://"),
     ],
@@ -124,6 +125,21 @@ def test_the_hub_serves_a_file_or_a_revisions_checkpoint_and_then_its_cache(hub,
         zoo.load("hf://lab/other")
     hub.files, constants.HF_HUB_OFFLINE = {}, True
     assert saved.is_given_by(zoo.load("hf://lab/digits"))
+
+
+@pytest.mark.parametrize(
+    ("address", "path"),
+    [
+        ("lab/digits@refs/pr/3", "lab/digits/resolve/refs%2Fpr%2F3/model.safetensors"),
+        ("lab/digits@refs/pr/3/a/b.bin", "lab/digits/resolve/refs%2Fpr%2F3/a/b.bin"),
+        ("lab/digits@new%2Fhead/b.bin", "lab/digits/resolve/new%2Fhead/b.bin"),
+        ("models/lab/digits", "lab/digits/resolve/main/model.safetensors"),
+        ("datasets/lab/digits/b.bin", "datasets/lab/digits/resolve/main/b.bin"),
+    ],
+)
+def test_an_address_means_what_it_means_to_the_hub(hub, saved, address, path):
+    hub.files = {f"/{path}": saved.file.read_bytes()}
+    assert saved.is_given_by(zoo.load(f"hf://{address}"))
 
 
 class Artifacts(Server):

@@ -28,6 +28,8 @@ _CAMERA = np.array([[0.82, -0.57, 0.0], [0.24, 0.35, 0.91], [-0.52, -0.74, 0.42]
 def examples(outcomes: list[Outcome]) -> Figures:
     """The first test samples, then the first ones that some predictor gets wrong."""
     if outcomes[0].data.view == "points":
+        if outcomes[0].data.splits.tests["test"][0].pos is None:  # a graph
+            return
         for group in by_samples(outcomes):
             yield _examples(group, group[0].data.splits.tests["test"], _draw_cloud, "clouds")
         return

@@ -17,6 +17,8 @@ _MOST_CLASSES = 40
 
 
 def labels_from_above(outcomes: list[Outcome]) -> Figures:
+    if outcomes[0].data.splits.tests["test"][0].pos is None:  # a graph
+        return
     names = outcomes[0].data.description.class_names
     labels, palette = labels_of(names), _palette(_counts(outcomes[0]).sum(1))
     for group in by_samples(outcomes):

@@ -101,23 +101,23 @@ def _require_like(model: nn.Module, architecture: dict[str, Any]) -> None:
             )
 
 
-def _layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def layers_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """By their paths without the wrappers of DDP and of the compiler."""
     module = unwrapped(module)
     yield path, module
     for name, child in module.named_children():
-        yield from _layers(child, f"{path}.{name}".lstrip("."))
+        yield from layers_of(child, f"{path}.{name}".lstrip("."))
 
 
 def _priors(model: nn.Module) -> dict[str, dict[str, Any]]:
-    layers = ((path, layer) for path, layer in _layers(model) if isinstance(layer, Gaussian))
+    layers = ((path, layer) for path, layer in layers_of(model) if isinstance(layer, Gaussian))
     return {path: plain(asdict(layer.prior)) for path, layer in layers}
 
 
 def _outline(model: nn.Module) -> dict[str, Any]:
     """Each layer's class, and its weights' shapes and its settings."""
     outline: dict[str, Any] = {}
-    for path, layer in _layers(model):
+    for path, layer in layers_of(model):
         shapes = {name: list(w.shape) for name, w in layer.named_parameters(recurse=False)}
         settings = {
             name: plain(value)

@@ -8,7 +8,8 @@ from torch import nn
 
 from datamodules import DataModule
 from zoo.tasks.hooks import hooks_of
-from zoo.tasks.saving import architecture
+from zoo.tasks.ignoring import ignore_index_of
+from zoo.tasks.saving import architecture, frozen
 from zoo.tasks.saving.values import name_of, plain
 from zoo.tasks.saving.weights import state_of
 
@@ -32,6 +33,9 @@ def describe(task: "Task") -> dict[str, Any]:
         "arguments": plain(task.arguments()),
         "objects": task.objects(),
         "raw_units": task.raw_units,
+        "lr": task._lr,
+        "frozen": frozen.describe(task.model),
+        "ignore_index": ignore_index_of(task.loss),
     }
 
 
@@ -83,6 +87,11 @@ def build(
     task = cls(**arguments | overrides)
     task.lacking = [name for name in saved["objects"] if name not in task.objects()]
     task.trained_on, task.raw_units = blueprint["data"], saved.get("raw_units", False)
+    if task._lr is None and not {"optimizer", "schedule"}.intersection(overrides):
+        task.lr = saved.get("lr")
+    if "loss" in task.lacking and saved.get("ignore_index") is not None:
+        task.loss.ignore_index = saved["ignore_index"]  # type: ignore[union-attr]  # for the scores
+    frozen.freeze(task.model, saved.get("frozen", {}))
     return task
 
 

@@ -46,6 +46,8 @@ class Previews:
         task, names = self.data.description.task, self.data.description.class_names
         if task == "operator":
             return {"functions": functions.plots(batch, output)}
+        if is_clouds(batch) and (batch.pos is None or task == "regression"):
+            return {}  # a graph has no place to be drawn at, and numbers may be each node's
         if task == "segmentation":
             return {"clouds": clouds.labels(batch, output, len(names))}
         if task == "flow":

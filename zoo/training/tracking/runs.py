@@ -1,7 +1,9 @@
 """wandb runs that never wait for a login, and whose failures never reach training."""
 
 import logging
+import re
 import time
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -88,6 +90,7 @@ class Run:
     """Called if the run ends with all that it logged on the server, or on disk if offline."""
     _run: Any = field(default=None, init=False)
     _failures: set[str] = field(default_factory=set, init=False)
+    _keys: dict[str, str] = field(default_factory=dict, init=False)
 
     @property
     def is_open(self) -> bool:
@@ -125,12 +128,12 @@ class Run:
     def log(self, values: Mapping[str, Any]) -> None:
         if self.is_open:
             with self.attempt("log"):
-                self._run.log(dict(values))
+                self._run.log(self._renamed(values))
 
     def summarise(self, values: Mapping[str, Any]) -> None:
         if self.is_open:
             with self.attempt("write a summary"):
-                self._run.summary.update(dict(values))
+                self._run.summary.update(self._renamed(values))
 
     def log_checkpoints(self, latest: Path, best: Path, config: Path) -> None:
         """Versions of `model-<id>`, each with the recipe that builds its network."""
@@ -144,6 +147,19 @@ class Run:
                 artifact.add_file(str(config), "config.yaml")
                 aliases = ["best"] * (file == best) + ["latest"] * (file == latest)
                 self._run.log_artifact(artifact, aliases=aliases)
+
+    def _renamed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Under keys that wandb can sort and filter by. Two keys never become one."""
+        new = [key for key in values if key not in self._keys]
+        for key in sorted(new, key=lambda key: valid_key(str(key)) != key):
+            name = valid_key(str(key))
+            while name in self._keys.values():
+                name += "_"
+            self._keys[key] = name
+        return {
+            self._keys[key]: self._renamed(value) if isinstance(value, Mapping) else value
+            for key, value in values.items()
+        }
 
     def _finish(self, error: BaseException | None) -> None:
         if not (self.tracker and self.is_open):
@@ -163,6 +179,14 @@ class Run:
             except ConnectionError:  # wandb's own process has died, and the next run needs one
                 _start_afresh()
                 raise
+
+
+def valid_key(key: str) -> str:
+    """It matches `[_a-zA-Z][_a-zA-Z0-9]*`. A letter of another script becomes its code point."""
+    plain = "".join(c for c in unicodedata.normalize("NFKD", key) if not unicodedata.combining(c))
+    spelled = re.sub(r"[^\W\x00-\x7f]", lambda letter: f"u{ord(letter[0]):04x}", plain)
+    name = re.sub(r"\W", "_", spelled)
+    return name if name.isidentifier() else f"_{name}"
 
 
 def _start_afresh() -> None:

@@ -1,4 +1,4 @@
-"""The data that `zoo.compare` is given, as a datamodule of ours."""
+"""The data that `zoo.compare` is given, or that a recipe names, as a datamodule of ours."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,21 @@ from typing import Any, cast
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from datamodules import DataError, DataModule, Tensors
 from datamodules.arrays import as_tensor, class_names_of
 from datamodules.base import Splits
+from datamodules.graphs import Graphs, is_graph
 from datamodules.in_memory import Samples, through
+from datamodules.namespaces import native
 from datamodules.preparation import Preparation
 from zoo.state import kept_generators
 from zoo.tasks.hooks import BatchHooks, hooks_of, idle_trainer
@@ -27,12 +36,16 @@ _MEND = "Give zoo.compare the Datasets instead, as (train, test)."
 def as_datamodule(data: Any) -> DataModule:
     if isinstance(data, DataModule):
         return data
-    if isinstance(data, LightningDataModule):
+    if isinstance(data := native(data), LightningDataModule):
         with kept_generators(), quiet_lightning():
             return _from_loaders(data)
     parts = data if isinstance(data, tuple | list) else ()
-    is_split = len(parts) == 2 and all(isinstance(part, tuple | Dataset) for part in parts)
+    is_split = len(parts) == 2 and all(
+        isinstance(part, tuple | Dataset) or _holds_graphs(part) for part in parts
+    )
     train, test = parts if is_split else (data, None)
+    if _holds_graphs(train):
+        return Graphs(train, test)
     is_lazy = isinstance(train, Dataset) and type(train) is not TensorDataset
     return Given(train, test, origin=Origin(train) if is_lazy else None)
 
@@ -116,18 +129,31 @@ class Given(Tensors):
         return Redrawn(**vars(splits.train), origin=origin, hooks=hooks)
 
 
-def _from_loaders(data: LightningDataModule) -> Given:
+def _holds_graphs(samples: Any) -> bool:
+    is_indexed = isinstance(samples, Dataset | list) and not isinstance(samples, IterableDataset)
+    with kept_generators():
+        return is_indexed and len(samples) > 0 and is_graph(samples[0])
+
+
+def _from_loaders(data: LightningDataModule) -> DataModule:
     """A twin needs all samples at once, so each loader is read, through the hooks as in a test."""
     data.prepare_data()
     splits: dict[str, Any] = {}
     options: dict[str, Any] = {}
     for split, stage in (("train", "fit"), ("val", None), ("test", "test")):
         name = f"{split}_dataloader"
-        if getattr(getattr(data, name), "__func__", None) is getattr(LightningDataModule, name):
+        method = getattr(data, name)  # PyG sets it to None where it has no such split
+        if method is None or getattr(method, "__func__", None) is getattr(
+            LightningDataModule, name
+        ):
             continue
         if stage:
             data.setup(stage)
         loader, indices = _in_order(name, getattr(data, name)())
+        if indices is not None and _holds_graphs(loader.dataset):
+            splits[split] = Subset(loader.dataset, indices)
+            options = options or {"batch_size": loader.batch_size, "collate": loader.collate_fn}
+            continue
         splits[split] = _read(name, loader, BatchHooks(data))
         if split != "train":
             continue
@@ -138,7 +164,11 @@ def _from_loaders(data: LightningDataModule) -> Given:
             options["origin"] = Origin(loader.dataset, indices, loader.collate_fn, data)
     if "train" not in splits:
         raise DataError(f"{type(data).__name__} has no train_dataloader")
-    return Given(**splits, **options)
+    if "collate" not in options:
+        return Given(**splits, **options)
+    if hooks := hooks_of(data):
+        raise DataError(f"{hooks[0]} is not run on graphs. Make it the data sets' transform.")
+    return Graphs(**splits, **options)
 
 
 def _in_order(name: str, loader: Any) -> tuple[DataLoader, list[int] | None]:
