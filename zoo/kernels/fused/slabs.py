@@ -13,11 +13,11 @@ so a change in the code that they inline needs one here too.
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from zoo.kernels.fused.instructions import NONE, RELU
 from zoo.kernels.fused.lanes import Vector, dual, inlined, pixel_record, relu
+from zoo.layers.jit import cached_njit
 from zoo.layers.simd import LANES, fma, full_like, load, store
 
 _INTEGERS = "source target other rows columns height width pad_y pad_x activation start"
@@ -25,7 +25,7 @@ _REALS = "w_var b_var w_rate b_rate other_gain slope"
 
 _ONE_PASS = LANES == 16  # narrower machines lack the registers for a filter and a dual at once
 
-_compiled = numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+_compiled = cached_njit(nogil=True, error_model="numpy", _nrt=False)
 
 
 def layer_type(real: np.dtype) -> np.dtype:

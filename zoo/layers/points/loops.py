@@ -8,13 +8,14 @@ import numpy as np
 from numba import njit
 from numpy import ndarray
 
+from zoo.layers.jit import cached_njit
 from zoo.layers.simd import LANES, broadcast, fma, gate, load_flat, prefetch, store_flat, total
 
 BLOCK = 8
 """Basis functions that the loops take at once."""
 _CACHED = 2**18  # entries of an array that is small enough to stay in the cache
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
+_compiled = cached_njit(nogil=True, error_model="numpy")
 _inlined = njit(inline="always")
 
 

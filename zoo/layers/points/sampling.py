@@ -8,7 +8,9 @@ import numpy as np
 from numba import njit
 from numpy import ndarray
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
+from zoo.layers.jit import cached_njit
+
+_compiled = cached_njit(nogil=True, error_model="numpy")
 
 
 @njit(inline="always")
