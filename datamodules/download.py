@@ -7,8 +7,10 @@ import tarfile
 import tempfile
 import urllib.request
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from gzip import BadGzipFile
 from pathlib import Path
 
 from datamodules.base import DataError
@@ -55,9 +57,8 @@ def unpack(archive: Path, folder: Path, md5: str | None = None) -> None:
                 with zipfile.ZipFile(archive) as zipped:
                     zipped.extractall(scratch)
             else:
-                with tarfile.open(archive) as tarred:
-                    tarred.extractall(scratch, filter="data")
-        except (EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
+                _untar(archive, scratch)
+        except (EOFError, BadGzipFile, zlib.error, tarfile.TarError, zipfile.BadZipFile) as error:
             raise DataError(f"{archive} is cut off or damaged. {mend}") from error
         if not (scratch / folder.name).is_dir():
             raise DataError(f"{archive} holds no folder {folder.name}. {mend}")
@@ -67,6 +68,26 @@ def unpack(archive: Path, folder: Path, md5: str | None = None) -> None:
             if folder.exists() and not was_there:
                 return  # another job has unpacked it meanwhile
             raise
+
+
+def _untar(archive: Path, folder: Path) -> None:
+    """Write an archive's files and folders, without their owners and modes, and nothing else.
+
+    `extractall` is safe only with its argument `filter`, which Python has from 3.11.4.
+    """
+    folder = folder.resolve()
+    with tarfile.open(archive) as tarred:
+        for member in tarred:
+            target = (folder / member.name).resolve()
+            if not (target.is_relative_to(folder) and (member.isfile() or member.isdir())):
+                raise DataError(
+                    f"{archive} holds {member.name}, which is no plain file or folder within it. "
+                    "Delete it, and download it again."
+                )
+            (target if member.isdir() else target.parent).mkdir(parents=True, exist_ok=True)
+            if content := tarred.extractfile(member):
+                with target.open("wb") as file:
+                    shutil.copyfileobj(content, file)
 
 
 @contextmanager
