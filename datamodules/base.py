@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from datamodules import splitting
-from datamodules.dealing import Batches, Place, deal, outlast_signals
+from datamodules.dealing import Batches, Place, deal
+from datamodules.namespaces import OneNamespace
 from datamodules.preparation import Preparation
 from datamodules.settings import Snapshot, is_argument
 from datamodules.splitting import Ids, Split
+from datamodules.workers import pinning
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class Splits:
     """The training samples as training sees them, where that differs."""
 
 
-class DataModule(LightningDataModule):
+class DataModule(OneNamespace, LightningDataModule):
     """Base of all datamodules. A subclass names its `views` and implements `load`.
 
     After a change of a public attribute, such as `data.seed = 1`, the data is loaded anew.
@@ -127,6 +129,15 @@ class DataModule(LightningDataModule):
                 f"{kind} takes {name} only when it is built. Build another: {kind}({name}=...)."
             )
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the Trainer: a loader's worker that is not forked gets this object by pickle."""
+        return vars(self) | {"trainer": None}
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def load(self) -> Splits:
         """Read the data, in `self.view` and within the caps."""
@@ -298,7 +309,7 @@ class DataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         loader = self.loader(self.splits.augmented or self.splits.train, shuffle=True)
         if not (trainer := self._running_trainer):
-            return loader
+            return self._pinned(loader, torch.cuda.is_available())
         per_step = trainer.world_size * trainer.accumulate_grad_batches
         batches = Batches(loader, self._training_seed, shuffle=True, per_step=per_step)
         return self._deal(
@@ -315,7 +326,7 @@ class DataModule(LightningDataModule):
         return loaders if len(loaders) > 1 else loaders["test"]
 
     def predict_dataloader(self) -> DataLoader:
-        return self.loader(self.splits.tests["test"])
+        return self._pinned(self.loader(self.splits.tests["test"]), torch.cuda.is_available())
 
     @property
     def _running_trainer(self) -> Trainer | None:
@@ -324,19 +335,25 @@ class DataModule(LightningDataModule):
     def _scored_loader(self, samples: Dataset) -> DataLoader:
         if trainer := self._running_trainer:
             return self.share(samples, trainer.global_rank, trainer.world_size)
-        return self.loader(samples)
+        return self._pinned(self.loader(samples), torch.cuda.is_available())
+
+    def _pinned(self, loader: DataLoader, for_gpu: bool) -> DataLoader:
+        """Pin its batches for a Trainer that runs on CUDA. Without a Trainer, `for_gpu` decides."""
+        if trainer := self._running_trainer:
+            for_gpu = trainer.strategy.root_device.type == "cuda"
+        return pinning(loader) if for_gpu else loader
 
     def _deal(self, batches: Batches, rank: int, ranks: int, place: Place) -> DataLoader:
         has_epochs = bool((trainer := self._running_trainer) and trainer.state.fn == "fit")
-        return deal(
+        loader = deal(
             batches,
             rank,
             ranks,
             place,
             num_workers=self.num_workers,
             persistent_workers=has_epochs and self.num_workers > 0,
-            worker_init_fn=outlast_signals,
         )
+        return self._pinned(loader, torch.cuda.is_initialized())
 
 
 def _held(count: int, fraction: float) -> int:

@@ -4,11 +4,7 @@ Batch b goes to rank b mod R, so the batches are the same for any number R of ra
 and its random numbers are a function of (seed, epoch, b), so a run can go on from any batch.
 """
 
-import os
 import random
-import signal
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
 
@@ -17,12 +13,14 @@ import torch
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from datamodules.workers import obey_parent_alone, starting_workers
+
 Place = Callable[[], tuple[int, int]]
 """The epoch, and how many of its batches this rank has had."""
 
 
 class Batches(Dataset):
-    """Item `epoch * len(self) + b` is batch b of that epoch, and a seed to train on it with."""
+    """Item `epoch * batches + b` is batch b of that epoch, and a seed to train on it with."""
 
     def __init__(self, loader: DataLoader, seed: int, shuffle: bool, per_step: int) -> None:
         self.samples, self.collate = loader.dataset, loader.collate_fn
@@ -35,10 +33,14 @@ class Batches(Dataset):
         self._epoch, self._order = -1, torch.arange(self.count)
 
     def __len__(self) -> int:
+        return self.count  # Lightning's batch size finder takes it for the number of samples
+
+    @property
+    def batches(self) -> int:
         return len(self.edges) - 1
 
     def __getitem__(self, key: int) -> tuple[Any, int | None]:
-        epoch, number = divmod(key, len(self))
+        epoch, number = divmod(key, self.batches)
         if self.shuffle and epoch != self._epoch:
             generator = torch.Generator().manual_seed(self._seed(0, epoch))
             self._epoch, self._order = epoch, torch.randperm(self.count, generator=generator)
@@ -66,8 +68,8 @@ class Hand(DistributedSampler):
     """
 
     def __init__(self, batches: Batches, rank: int, ranks: int, place: Place) -> None:
-        super().__init__(batches, ranks, rank, shuffle=False)
-        self.batches, self.place = len(batches), place
+        super().__init__(cast(Dataset, range(batches.batches)), ranks, rank, shuffle=False)
+        self.batches, self.place = batches.batches, place
 
     def __iter__(self) -> Iterator[int]:
         epoch, done = self.place()
@@ -80,13 +82,13 @@ class Share(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, since Lightning asks for the iterator before it restores a run's place.
-        for batch, seed in super().__iter__():
+        with starting_workers(self):
+            items = super().__iter__()
+        for batch, seed in items:
             if seed is not None:  # for dropout, whichever process has drawn the augmentation
                 _reseed(seed)
                 if torch.cuda.is_initialized():
                     torch.cuda.manual_seed(seed)
-                elif torch.backends.mps.is_available():
-                    torch.mps.manual_seed(seed)
             yield batch
 
     def state_dict(self) -> dict:
@@ -99,26 +101,14 @@ class Share(DataLoader):
 
 def deal(batches: Batches, rank: int, ranks: int, place: Place, **options: Any) -> Share:
     hand = Hand(batches, rank, ranks, place)
-    return Share(batches, batch_size=None, sampler=hand, collate_fn=_unchanged, **options)
+    options |= {"collate_fn": _unchanged, "worker_init_fn": obey_parent_alone}
+    return Share(batches, batch_size=None, sampler=hand, **options)
 
 
 def is_filler(loader: Any, batch_idx: int) -> bool:
     """Whether another rank has this batch too, so that it must not count here."""
     hand = getattr(loader, "sampler", None)
     return isinstance(hand, Hand) and batch_idx * hand.num_replicas + hand.rank >= hand.batches
-
-
-def outlast_signals(worker: int) -> None:
-    """A scheduler signals every process of a job. A worker must serve on until its run is saved."""
-
-    def obey_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
-        threading.Thread(target=obey_parent, daemon=True).start()
 
 
 def _reseed(seed: int) -> None:

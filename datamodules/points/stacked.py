@@ -42,6 +42,10 @@ class StackedClouds(Dataset):
         self.kept: Stack = {}
         self.is_kept = torch.zeros(count, dtype=torch.bool)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned worker keeps its own clouds. The tensors that it is sent are shared by all."""
+        vars(self).update(state, kept={}, is_kept=torch.zeros_like(state["is_kept"]))
+
     def __len__(self) -> int:
         return len(self.rows)
 
