@@ -9,7 +9,10 @@ from pytorch_lightning import Callback
 from zoo.cli import main
 
 PLAN = {}
-"""What to do before each optimiser step, once. It is no setting, so the run stays the same."""
+"""What to do before an optimiser step, or after the validation batch `(step, number)`, once.
+
+It is no setting, so the run stays the same.
+"""
 QUIET = "--trainer.enable_progress_bar false --trainer.enable_model_summary false"
 PLANNED = "--trainer.callbacks tests.training.mishaps.Planned"
 
@@ -17,6 +20,9 @@ PLANNED = "--trainer.callbacks tests.training.mishaps.Planned"
 class Planned(Callback):
     def on_before_optimizer_step(self, trainer, task, optimizer):
         PLAN.pop(trainer.global_step, lambda task: None)(task)
+
+    def on_validation_batch_end(self, trainer, task, outputs, batch, batch_idx):
+        PLAN.pop((trainer.global_step, batch_idx), lambda task: None)(task)
 
 
 class SecondRankDies(Callback):

@@ -81,6 +81,31 @@ def test_a_run_that_signals_stop_ends_as_one_that_nothing_stops(words, stops):
     assert final(stopped)["run_id"] == json.loads((stopped / "run.json").read_text())["id"]
 
 
+@pytest.mark.parametrize(
+    ("words", "stops", "saved"),
+    [
+        ("", (3, 6), [2, 5]),
+        ("--trainer.val_check_interval 3 --trainer.callbacks+=EMAWeightAveraging", (4,), [4]),
+    ],
+)
+def test_a_signal_does_not_wait_for_a_validation(words, stops, saved, monkeypatch):
+    """The second case validates amid a step's batches, and with other weights than it trains."""
+    monkeypatch.setattr("zoo.training.resuming._HOLDING_SECONDS", 1e9)
+    Path("r.yaml").write_text(RANDOM)
+    command = f"fit r.yaml {QUIET} --trainer.max_epochs 2 --data.val_fraction 0.2 {words}"
+    assert zoo(f"{command} --out whole") == 0
+    for step, last in zip(stops, saved, strict=True):
+        PLAN[step, 0], PLAN[step, 1] = sends(signal.SIGTERM), pytest.fail
+        assert zoo(f"{command} --out a") == 143
+        assert f"step-{last}.ckpt" in steps_saved("a")
+        del PLAN[step, 1]
+    assert zoo(f"{command} --out a") == 0
+    assert_same_weights("whole", "a")
+    for key in ("optimizer_states", "lr_schedulers", "global_step"):
+        assert repr(final("whole")[key]) == repr(final("a")[key])
+    assert Path("a/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+
+
 def test_a_run_folder_is_enough_to_run_it_again():
     assert zoo(f"{FIT} --seed_everything true --out a") == 0
     assert zoo(f"{FIT} --seed_everything true --out b") == 0

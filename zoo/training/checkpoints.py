@@ -1,5 +1,6 @@
 """A run's checkpoints: `checkpoints/step-N.ckpt` while it trains, and `final.ckpt` after."""
 
+import io
 import warnings
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,8 @@ def dump(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def save_step(checkpoint: dict[str, Any], folder: Path) -> Path:
-    files.save(checkpoint, file := folder / f"checkpoints/step-{checkpoint['global_step']}.ckpt")
+def save_step(checkpoint: io.BytesIO, step: int, folder: Path) -> Path:
+    files.save(checkpoint, file := folder / f"checkpoints/step-{step}.ckpt")
     for old in [*_steps(folder)[_KEPT:], *file.parent.glob(".step-*.partial")]:
         old.unlink()
     return file

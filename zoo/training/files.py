@@ -11,7 +11,7 @@ import torch
 
 from zoo.tasks.saving.checkpoint import MEND, DamagedError, load
 
-__all__ = ["DamagedError", "load", "replace", "save"]
+__all__ = ["DamagedError", "load", "replace", "save", "serialised"]
 
 
 def replace(file: Path, content: str | bytes | memoryview, shared: bool = False) -> None:
@@ -34,8 +34,14 @@ def replace(file: Path, content: str | bytes | memoryview, shared: bool = False)
         raise OSError(f"Cannot write {file}: {error.strerror or error}") from error
 
 
-def save(state: Any, file: Path) -> None:
+def serialised(state: Any) -> io.BytesIO:
     torch.save(state, buffer := io.BytesIO())  # torch's own writer hides the reason of a failure
+    return buffer
+
+
+def save(state: Any, file: Path) -> None:
+    """Save a state, or one that is `serialised` already."""
+    buffer = state if isinstance(state, io.BytesIO) else serialised(state)
     replace(file, buffer.getbuffer())
     buffer.seek(0)
     if names := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):

@@ -1,5 +1,6 @@
 """Saves a run between two steps, so that it goes on as if it had never stopped."""
 
+import io
 import logging
 import math
 import signal
@@ -7,22 +8,29 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import StochasticWeightAveraging
 
 from zoo.signals import Interrupted
 from zoo.tasks.task import Task
-from zoo.training import checkpoints, ranks
+from zoo.training import checkpoints, files, ranks
 from zoo.training.identity import differences
 from zoo.training.metrics_file import MetricsFile
 
 _log = logging.getLogger(__name__)
 
+_HOLDING_SECONDS, _HOLDING_SHARE = 0.05, 0.003
+"""Checkpoints that are only held take at most so long, plus that share of the training's time."""
+
 
 class Resumable(Callback):
     """Saves just before a step, when all that follows from the last one is done, validation too.
+
+    A validation may outlast the time that a launcher grants after its signal. So before a step that
+    ends in one, a checkpoint is held in memory. A signal during the validation writes that, and the
+    resumed run repeats the step. Where validations come in quick succession, an earlier one serves.
 
     Random numbers and the data's order need no saving: see `datamodules.dealing`.
 
@@ -40,6 +48,10 @@ class Resumable(Callback):
         """Time that is not the network's, such as wandb's."""
         self._start = time.perf_counter()
         self._loaded: dict[str, Any] | None = None
+        self._held: tuple[io.BytesIO, int] | None = None
+        """A checkpoint that is not written yet, and its step."""
+        self._holding_seconds = 0.0
+        self._can_leave_validation = True  # before the first step there is nothing to lose
 
     @property
     def seconds(self) -> float:
@@ -84,12 +96,27 @@ class Resumable(Callback):
             task.scores, self._loaded = self._loaded["scores"], None
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        number, is_due = ranks.highest(self.signal, self._is_due(trainer))
-        if (number or is_due) and trainer.global_step > self._step:
-            self._save(trainer, task)
+        self._can_leave_validation = _may_validate_after(trainer, batch_idx)
+        is_cheap = self._holding_seconds < _HOLDING_SECONDS + _HOLDING_SHARE * self.seconds
+        number, is_due, holds = ranks.highest(
+            self.signal, self._is_due(trainer), self._can_leave_validation and is_cheap
+        )
+        if (number or is_due or holds) and trainer.global_step > self._step:
+            start = time.perf_counter()
+            self._held = self._checkpoint(trainer, task), trainer.global_step
+            if number or is_due:
+                self._save(trainer)
+            else:
+                self._holding_seconds += time.perf_counter() - start
         if number:
-            _log.info("Stopped by %s. The same command continues.", signal.Signals(number).name)
-            raise Interrupted(number, together=True)
+            _stop(number)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._can_leave_validation and (number := ranks.highest(self.signal)[0]):
+            self._save(trainer)
+            _stop(number)
 
     def _is_due(self, trainer: Trainer) -> bool:
         return (
@@ -105,7 +132,7 @@ class Resumable(Callback):
             _best(trainer),
         )
 
-    def _save(self, trainer: Trainer, task: Task) -> None:
+    def _checkpoint(self, trainer: Trainer, task: Task) -> io.BytesIO:
         states = ranks.gather(task.epoch_state())
         if not math.isfinite(loss := sum(state["loss"] for state in states)):
             raise task.diverged("The loss", loss)
@@ -125,12 +152,35 @@ class Resumable(Callback):
             "should_stop": trainer.should_stop,
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
         }
+        return files.serialised(checkpoint) if ranks.is_first() else io.BytesIO()
+
+    def _save(self, trainer: Trainer) -> None:
+        """Write the checkpoint that is held, if there is a newer one than on the disk."""
+        if (held := self._held) is None:
+            return
+        self._held = None
         try:
-            file = ranks.from_first(checkpoints.save_step, checkpoint, self.folder)
+            file = ranks.from_first(checkpoints.save_step, *held, self.folder)
             _log.info("Epoch %d: saved %s", trainer.current_epoch, file)
         except OSError as error:
             warnings.warn(f"{error}. The checkpoints before it are kept.", stacklevel=1)
         self._mark(trainer)
+
+
+def _stop(number: int) -> NoReturn:
+    _log.info("Stopped by %s. The same command continues.", signal.Signals(number).name)
+    raise Interrupted(number, together=True)
+
+
+def _may_validate_after(trainer: Trainer, batch_idx: int) -> bool:
+    """Whether Lightning may validate after one of the batches of the step that begins here."""
+    loop = trainer.fit_loop.epoch_loop
+    if not (loop._should_check_val_epoch() and sum(trainer.num_val_batches)):
+        return False
+    if (every := trainer.val_check_batch) is None:  # by the clock
+        return True
+    done = loop.total_batch_idx if trainer.check_val_every_n_epoch is None else batch_idx
+    return done % every + trainer.accumulate_grad_batches >= every
 
 
 def _carry_on(trainer: Trainer) -> None:
