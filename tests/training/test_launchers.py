@@ -29,9 +29,18 @@ def test_a_slurm_job_is_requeued_if_its_time_is_up_and_it_is_not_finished(time_i
     warned = "kill -USR1 $PPID; until [ -e signalled ]; do sleep 0.05; done; " * time_is_up
     ended, (srun, *rest) = calls("train_slurm.sh", f"{warned}exit {status}", SLURM_JOB_ID="7")
     assert ended == status
-    assert srun.endswith("|zoo|fit|--out|runs/job-7|my recipe.yaml|")
+    assert srun == ("srun|--kill-on-bad-exit=1|zoo|fit|--out|runs/job-7|my recipe.yaml|")
     expected = ["scancel|--signal=USR1|7|", "scontrol|requeue|7|"][: 2 if status else 1]
     assert rest == expected * time_is_up
+
+
+def test_a_job_of_an_array_leaves_its_siblings_alone_and_passes_its_resources_on():
+    slurm = {"JOB_ID": "7", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "0"}
+    slurm |= {"CPUS_PER_TASK": "8", "GPUS_PER_TASK": "1"}
+    warned = "kill -USR1 $PPID; until [ -e signalled ]; do sleep 0.05; done; exit 138"
+    _, (srun, *rest) = calls("train_slurm.sh", warned, **{f"SLURM_{k}": slurm[k] for k in slurm})
+    assert "|--cpus-per-task=8|--gpu-bind=none|zoo|" in srun
+    assert rest == ["scancel|--signal=USR1|7_0|", "scontrol|requeue|7_0|"]
 
 
 def test_the_other_launchers_pass_the_command_on():

@@ -13,14 +13,13 @@ from lightning_fabric.plugins.environments.lightning import find_free_network_po
 
 from tests.training.mishaps import assert_same_weights, final, zoo
 from tests.training.on_each_rank import FAMILIES, STUDY, TWIN
-from zoo.training import files, launch
+from zoo.training import files
 
 ROOT = Path(__file__).parents[2]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
 def start(folder, log, *words):
-    env = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     with (folder / log).open("w") as stream:
         command = [sys.executable, "-m", *words]
         return psutil.Popen(command, cwd=folder, env=env, stdout=stream, stderr=subprocess.STDOUT)
@@ -154,16 +153,3 @@ def test_a_dead_rank_gives_a_message_and_keeps_the_checkpoints(tmp_path, capsys)
     assert files.load(Path("a/checkpoints/step-2.ckpt"))["zoo_version"] == 2
     assert zoo(command) == 1
     assert "devices was 2 and is 1" in capsys.readouterr().err
-
-
-def test_slurms_variables_become_a_ranks_place(monkeypatch):
-    slurm = {"STEP_NUM_TASKS": "8", "STEP_NUM_NODES": "2", "STEP_NODELIST": "gpu[07-08]"}
-    slurm |= {"JOB_ID": "123456", "PROCID": "5", "LOCALID": "1", "NODEID": "1"}
-    monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in slurm.items()})
-    launch._translate_slurm()
-    assert [os.environ[name] for name in ("MASTER_ADDR", "RANK", "LOCAL_RANK")] == [
-        "gpu07",
-        "5",
-        "1",
-    ]
-    assert launch.placed({"devices": 1}) == {"devices": 4, "num_nodes": 2}

@@ -16,7 +16,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from zoo.pretrained.predicting import write_predictions
     from zoo.pretrained.twin import Twin
 
-    model = load_trained(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    model = load_trained(source)
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if torch.device(device).type == "mps" and _needs_float64(model):
+        raise ValueError(f"{source} needs float64, which Apple's MPS lacks. Leave --device out.")
+    model.to(device)
     if options.pop("mean_only") and isinstance(model.model, Twin):
         model.model.has_std = False
     given = {name: value for name, value in options.items() if value is not None}
@@ -28,6 +33,19 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         summary = f"Wrote what could be predicted to {job.out}"
     print(f"{summary}; {len(job.failures):,} failed." if job.failures else f"{summary}.")
     return 1 if job.failures else 0
+
+
+def _needs_float64(model: Any) -> bool:
+    """Twins do, and so do the layers and tasks that work with coordinates or quadrature."""
+    import torch
+
+    parts = "layers.continuous_hidden", "layers.functions", "layers.points", "tasks.operator"
+    homes = tuple(f"zoo.{part}" for part in parts)
+    return (
+        model.is_twin
+        or any(type(module).__module__.startswith(homes) for module in model.task.modules())
+        or any(t.dtype == torch.float64 for t in (*model.task.parameters(), *model.task.buffers()))
+    )
 
 
 def _describe(parser: argparse.ArgumentParser) -> None:

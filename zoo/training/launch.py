@@ -21,14 +21,12 @@ import torch
 import torch.distributed as dist
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 from pytorch_lightning import Trainer
-from pytorch_lightning.plugins.environments import (
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
+from pytorch_lightning.accelerators import CUDAAccelerator, MPSAccelerator
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 
+from zoo import joining
 from zoo.signals import Interrupted
-from zoo.training import ranks
+from zoo.training import ranks, slurm
 from zoo.training.quiet import quiet_lightning
 
 _PLACEMENT = ("accelerator", "devices", "num_nodes")
@@ -41,11 +39,16 @@ def launched(trainers: Sequence[Mapping[str, Any]], argv: Sequence[str] | None) 
     `argv` is the command for further ranks to run. Without it they must be there already.
     """
     with ExitStack() as stack:
-        _translate_slurm()
-        if ranks.count() == 1:
+        for options in trainers:
+            accelerator(options)  # refuses before any data is read
+        if not _is_launched():
+            os.environ.update(slurm.as_torchrun())
+        if ranks.count() > 1:
+            joining.bind_gloo()  # an earlier call has put the environment back
+        else:
             if not _is_launched() and (count := _devices_asked(trainers)) > 1:
                 stack.enter_context(_other_ranks(count, argv))
-            if _is_launched() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            if _world() > 1:
                 _join(_agreed(trainers))
                 (atexit.register if argv is None else stack.callback)(ranks.disconnect)
         if not ranks.is_first():
@@ -69,20 +72,64 @@ def launched(trainers: Sequence[Mapping[str, Any]], argv: Sequence[str] | None) 
 
 
 def placed(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A Trainer's `devices` and `num_nodes`. The launcher's numbers stand above the recipe's."""
+    """A Trainer's `devices` and `num_nodes`. The launcher's numbers stand above the recipe's.
+
+    Lightning takes all nodes to have equally many ranks, each of which sees all its node's GPUs.
+    Where that is not so, a rank passes for a node of its own, with one device.
+    """
     if not _is_launched():
         return {}
-    world = int(os.environ.get("WORLD_SIZE", 1))
+    world = _world()
     local, devices = int(os.environ.get("LOCAL_WORLD_SIZE", world)), options["devices"]
-    if world % local:
-        raise ValueError(f"Every node must run as many ranks: this has {local} of {world}")
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", world // local))
     is_listed = isinstance(devices, list) and len(devices) == local
-    return {"devices": devices if is_listed else local, "num_nodes": world // local}
+    gpus = torch.cuda.device_count() if accelerator(options) == "cuda" else 0
+    own = int(os.environ["LOCAL_RANK"])
+    if local * nodes == world and own < local and not 0 < gpus < local:
+        return {"devices": devices if is_listed else local, "num_nodes": nodes}
+    if not gpus:
+        return {"devices": 1, "num_nodes": world}
+    return {"devices": [devices[own] if is_listed else own % gpus], "num_nodes": world}
 
 
-def environment() -> Any:
-    """Never SLURM's, which would save and requeue from inside a signal handler."""
-    return TorchElasticEnvironment() if ranks.count() > 1 else LightningEnvironment()
+def accelerator(options: Mapping[str, Any]) -> Any:
+    """A Trainer's `accelerator`. Lightning's "auto" and "gpu" take MPS, which has no float64."""
+    asked = options.get("accelerator", "auto")
+    if asked == "auto":
+        return "cuda" if CUDAAccelerator.is_available() else "cpu"
+    if asked == "mps" or isinstance(asked, MPSAccelerator):
+        raise ValueError(
+            "Apple's MPS has no float64, which scores and twins need. "
+            "Set trainer.accelerator to auto or cpu."
+        )
+    return "cuda" if asked == "gpu" else asked
+
+
+def environment(options: Mapping[str, Any]) -> Any:
+    """For `placed` options. Never SLURM's, which would save and requeue in a signal handler."""
+    return _Ranks(options["num_nodes"]) if _world() > 1 else LightningEnvironment()
+
+
+class _Ranks(TorchElasticEnvironment):
+    """The launched ranks, as `placed` lays them out."""
+
+    def __init__(self, nodes: int) -> None:
+        self.is_own_node = nodes == self.world_size()
+
+    def local_rank(self) -> int:
+        return 0 if self.is_own_node else super().local_rank()
+
+    def node_rank(self) -> int:
+        return self.global_rank() if self.is_own_node else super().node_rank()
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """Each run of a Trainer begins here. NCCL would not wait long for a rank that is busy."""
+        super().validate_settings(num_devices, num_nodes)
+        ranks.wait()
+
+
+def _world() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if _is_launched() else 1
 
 
 def _is_launched() -> bool:
@@ -99,8 +146,9 @@ def _agreed(trainers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def _probe(options: Mapping[str, Any]) -> Trainer:
     """Lightning reads `devices`, and refuses GPUs that are not there."""
+    options = {**options, **placed(options), "accelerator": accelerator(options)}
     with quiet_lightning():
-        return Trainer(**options, plugins=[LightningEnvironment()], barebones=True)
+        return Trainer(**options, plugins=[environment(options)], barebones=True)
 
 
 def _devices_asked(trainers: Sequence[Mapping[str, Any]]) -> int:
@@ -121,39 +169,20 @@ def _devices_asked(trainers: Sequence[Mapping[str, Any]]) -> int:
     return probe.num_devices
 
 
-def _translate_slurm() -> None:
-    """Into torchrun's variables. A batch script has SLURM_NTASKS too, but is a single process."""
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    if tasks > 1 and not _is_launched():
-        nodes = os.environ["SLURM_STEP_NODELIST"]
-        os.environ.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
-        os.environ.setdefault("MASTER_PORT", str(15000 + int(os.environ["SLURM_JOB_ID"]) % 10000))
-        os.environ.update(
-            RANK=os.environ["SLURM_PROCID"],
-            LOCAL_RANK=os.environ["SLURM_LOCALID"],
-            GROUP_RANK=os.environ["SLURM_NODEID"],
-            WORLD_SIZE=str(tasks),
-            LOCAL_WORLD_SIZE=str(-(-tasks // int(os.environ["SLURM_STEP_NUM_NODES"]))),
-        )
-
-
 def _join(options: Mapping[str, Any]) -> None:
     if parent := os.environ.get("ZOO_FIRST_RANK"):
         threading.Thread(target=_die_with, args=[int(parent)], daemon=True).start()
-    device = _probe({**options, **placed(options)}).strategy.root_device
-    if not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        dist.init_process_group(
-            dist.Backend.default_device_backend_map[device.type],
-            timeout=ranks.PATIENCE,
-            device_id=None if device.type == "cpu" else device,
-        )
+    device = _probe(options).strategy.root_device
+    if dist.is_initialized():
+        joining.bind_gloo()
+    else:
+        joining.join(device)
     ranks.connect(int(os.environ["LOCAL_RANK"]))
-    asked, given = options["devices"], placed(options)["devices"]
-    if str(asked) not in ("1", "-1", "auto", str(given)) and ranks.is_first():
+    asked, given = options["devices"], int(os.environ.get("LOCAL_WORLD_SIZE", _world()))
+    count = len(asked) if isinstance(asked, list) else asked
+    if str(count) not in ("1", "-1", "auto", str(given)) and ranks.is_first():
         warnings.warn(
-            f"trainer.devices is {asked}, but the launcher has started {given} on each node. "
+            f"trainer.devices is {asked}, but the launcher has started {given} on this node. "
             "Its number counts, for the batch of a step too.",
             stacklevel=1,
         )

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from zoo import joining
+
 T = TypeVar("T")
 
-PATIENCE = timedelta(days=7)
-"""A rank may wait for a download or a twin. A dead one is noticed by its closed connection."""
 MEETING = timedelta(seconds=15)
 
 _groups: dict[str, Any] = {}
@@ -26,8 +26,9 @@ def connect(local_rank: int) -> None:
     """Groups on the CPU beside the default one, so that no message waits for a GPU."""
     global _local_rank
     _local_rank = local_rank
-    _groups["messages"] = dist.new_group(backend="gloo", timeout=PATIENCE)
-    _groups["meeting"] = dist.new_group(backend="gloo", timeout=MEETING)
+    for name in ("messages", "meeting"):
+        _groups[name] = dist.new_group(backend="gloo", timeout=joining.PATIENCE)
+    _groups["meeting"].set_timeout(MEETING)  # only now, since connecting may take longer
 
 
 def disconnect() -> None:

@@ -29,6 +29,7 @@ def build_trainer(
     Lightning's bars and summary.
     """
     options = {**options, **launch.placed(options), "default_root_dir": folder}
+    options["accelerator"] = launch.accelerator(options)
     # An object from Python would carry one network's best score and weights to the next.
     own = [copy.deepcopy(c) if c.state_dict() else c for c in _listed(options.get("callbacks"))]
     for callback in own:
@@ -50,7 +51,7 @@ def build_trainer(
     options["plugins"] = plugins = _listed(options.get("plugins"))
     for kind, ours in (
         (CheckpointIO, AtomicCheckpoints()),
-        (ClusterEnvironment, launch.environment()),
+        (ClusterEnvironment, launch.environment(options)),
     ):
         if not any(isinstance(plugin, kind) for plugin in plugins):
             plugins.append(ours)

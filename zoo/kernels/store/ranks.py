@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed as dist
 
+from zoo import joining
+
 Value = TypeVar("Value")
 
 _SILENCE = timedelta(minutes=30)  # a working rank reports after every tile
-_PATIENCE = timedelta(days=7)  # for one that solves
 
 
 class Ranks:
@@ -21,7 +22,7 @@ class Ranks:
 
     def __init__(self, distributed: bool) -> None:
         if distributed and not dist.is_initialized() and "WORLD_SIZE" in os.environ:
-            dist.init_process_group("gloo")
+            joining.join(torch.device("cpu"))
         self.rank, self.size = 0, 1
         if distributed and dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -89,7 +90,8 @@ class Ranks:
 @cache
 def _own_group(_world: Any) -> Any:
     """Of gloo, also beside NCCL, whose watchdog would end a rank that waits for a long solve."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    joining.bind_gloo()
+    return dist.new_group(backend="gloo", timeout=joining.PATIENCE)
 
 
 def _portable(error: Exception | None) -> tuple[type[Exception], str] | None:
