@@ -11,6 +11,7 @@ from zoo import batches
 from zoo.kernels.checkpointing import without_checkpoints
 from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.modes import Steady, normalised, statistics_of, switch_off_noise
+from zoo.kernels.unfused import forward_mode
 
 Weights = tuple[Tensor, ...]
 
@@ -52,7 +53,11 @@ class Linearized(nn.Module):
             torch.is_grad_enabled(),
         )
         # Inference mode has no derivatives of any kind.
-        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(has_gradients),
+            forward_mode(self.model),
+        ):
             if not self._has_run and (self.training or not self._following):
                 self._switch_off_noise(args, kwargs)
             value, change = _jvp(output, start, tuple(self.changes))

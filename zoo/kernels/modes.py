@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from zoo import batches
 from zoo.kernels.checkpointing import without_checkpoints
 from zoo.kernels.inspecting import unwrapped_copy
+from zoo.kernels.unfused import reverse_mode
 
 Statistics = tuple[Tensor, Tensor]
 """The mean and the variance of each channel."""
@@ -257,7 +258,7 @@ class Replica(nn.Module):
     def _run(self, x: Any) -> Tensor:
         for module, name, buffer in self._kept:
             setattr(module, name, buffer.clone())
-        with torch.enable_grad():  # the model may differentiate in its input
+        with torch.enable_grad(), reverse_mode(self.model):  # it may differentiate in its input
             y = batches.call(self.model, self._cast(x))
         if not isinstance(y, Tensor):
             hint = ", as some do only after eval()" if self.model.training else ""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from zoo import batches
 from zoo.kernels.checkpointing import without_checkpoints
+from zoo.kernels.unfused import forward_mode, reverse_mode
 
 Predictor = Callable[[Any], Tensor]
 """From a batch of a model's inputs to its outputs."""
@@ -87,7 +88,8 @@ class Network:
 
     def __call__(self, weights: Tensor, x: Any) -> Tensor:
         args, kwargs = batches.arguments_for(self.model, x)
-        with without_checkpoints():  # which would run again with the model's own weights
+        # A checkpoint would run again with the model's own weights.
+        with without_checkpoints(), reverse_mode(self.model):
             return torch.func.functional_call(self.model, self._named(weights), args, kwargs)
 
     def module(self, weights: Tensor) -> nn.Module:
@@ -104,7 +106,10 @@ class Network:
 
         def push(x: Any) -> Tensor:
             # torch's forward mode calls the deprecated torch.jit.script itself.
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            with (
+                warnings.catch_warnings(action="ignore", category=FutureWarning),
+                forward_mode(self.model),
+            ):
                 return torch.func.jvp(lambda w: self(w, x), (weights,), (direction,))[1]
 
         return push
