@@ -17,12 +17,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 
 from datamodules.base import DataError
 from datamodules.tabular.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, transpose
 from datamodules.tabular.decimals import likely_decimal
 from datamodules.tabular.numbers import Decimal, is_missing, is_number
+from zoo.memory import require_memory
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -243,9 +243,5 @@ def _evened(rows: Iterator[Row]) -> tuple[bytes, np.ndarray, np.ndarray]:
 
 
 def _require_memory(rows: int, width: int, bytes_each: int) -> None:
-    size, free = bytes_each * rows * width, psutil.virtual_memory().available
-    if size > free:
-        raise DataError(
-            f"its {rows:,} rows of {width:,} cells need {size / 1e9:,.1f} GB, and "
-            f"{free / 1e9:,.1f} GB of memory is free. Keep fewer rows or columns."
-        )
+    what, remedy = f"reading its {rows:,} rows of {width:,} cells", "Keep fewer rows or columns."
+    require_memory(bytes_each * rows * width, "cpu", what, remedy, DataError)

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zoo.inference.nystrom import landmarks_among
-from zoo.inference.posterior import Posterior, factor
+from zoo.inference.posterior import SOLVE_BYTES, SOLVED_ENTRIES, Posterior, factor
 from zoo.inference.system import System, times
 from zoo.kernels.kernel import Kernels
+from zoo.memory import require_memory
 
 _ROWS, _COSTLY_ROWS = 1024, 256  # that are predicted: each is a right-hand side of the system
 _LARGE = 2**15  # rows of a system in which those are costly
-_ENTRIES = 2**23  # of the right-hand sides that are held at once
 
 Residuals = Iterator[tuple[Tensor, Tensor]]
 """Parts of the residuals, [rows, outputs], with the twin's variances for them, [rows]."""
@@ -113,5 +113,7 @@ def _picked(system: System, among: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield parts of a fixed random choice of a mask's rows, each with its unit vectors."""
     rows, total = among.nonzero()[:, 0], len(among)
     count = _COSTLY_ROWS if system.method == "cg" or total > _LARGE else _ROWS
-    for part in rows[landmarks_among(len(rows), count)].split(max(_ENTRIES // total, 1)):
+    for part in rows[landmarks_among(len(rows), count)].split(max(SOLVED_ENTRIES // total, 1)):
+        size = (SOLVE_BYTES + 3 * 8) * len(part) * total  # and the units, distances and masks
+        require_memory(size, among.device, f"Calibrating the variance on {total:,} rows")
         yield part, F.one_hot(part, total).T.double()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zoo import batches
 from zoo.inference.checks import Snapshot, columns_of, require_columns, settings_of
+from zoo.inference.covariance import Explained, covariance_bytes, write_covariance
 from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
 from zoo.inference.rows import needs_float64
 from zoo.kernels.eigen import eigh
@@ -82,23 +83,35 @@ class TrainingDynamics:
                 f"{self.max_learning_rate:.4g}. Lower it, or pass flow=True."
             )
         x = as_input(x, "x")
+        dtype = torch.promote_types(batches.values_of(x).dtype, self._dtype)
+        count, rate = batches.count(x), learning_rate * self._scale
+        if return_cov:
+            require_memory(
+                covariance_bytes(count, times.numel(), dtype) + 5 * 8 * count * len(self._y),
+                self._y.device,
+                f"The covariance of {count:,} samples at {times.numel():,} times",
+                "Ask for fewer samples or steps at a time.",
+            )
         nngp, ntk = self.kernel(x, self._x, dtype=torch.float64)
         require_graph(batches.tensors_of(x), [nngp, ntk] if return_cov else [ntk])
-        prior = self.kernel(x, dtype=torch.float64, against=self._x).nngp if return_cov else None
-        rotated, means, covariances = ntk @ self._vectors, [], []
-        for time in times.flatten().tolist():
-            weighted = rotated * self._filter(time, learning_rate * self._scale, flow)
-            means.append(weighted @ (self._vectors.T @ self._y))
-            if prior is not None:
-                a = weighted @ self._vectors.T
-                covariances.append(prior - a @ nngp.T - nngp @ a.T + a @ self._nngp @ a.T)
-        dtype = torch.promote_types(batches.values_of(x).dtype, self._dtype)
-        results = [
-            torch.stack(r).view(*times.shape, *r[0].shape).to(dtype)
-            for r in (means, covariances)
-            if r
-        ]
-        return tuple(results) if return_cov else results[0]
+        filters = [self._filter(time, rate, flow)[:, None] for time in times.flatten().tolist()]
+        y = self._vectors.T @ self._y.reshape(len(self._y), -1)
+        means = torch.stack([ntk @ (self._vectors @ (learned * y)) for learned in filters])
+        means = means.view(*times.shape, count, *self._y.shape[1:]).to(dtype)
+        if not return_cov:
+            return means
+        prior = self.kernel(x, dtype=torch.float64, against=self._x).nngp
+        rotated = self._vectors.T @ ntk.T
+        covariances = means.new_empty(len(filters), count, count, 1)
+        for at, learned in enumerate(filters):
+            write_covariance(covariances[at], prior, self._explained(rotated, learned, nngp))
+        return means, covariances.view(*times.shape, count, count)
+
+    def _explained(self, rotated: Tensor, learned: Tensor, nngp: Tensor) -> Explained:
+        """`rotated` is TD* in the NTK's eigenvectors, and `nngp` is K*D."""
+        weights = self._vectors @ (learned * rotated)
+        halves = torch.addmm(nngp.T, self._nngp, weights, alpha=-0.5)
+        return Explained(weights, halves, nngp.new_zeros(len(nngp)))
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -127,9 +140,11 @@ def log_marginal_likelihood(gram: Tensor, y: Any, noise: float | Tensor) -> Tens
     if gram.ndim != 2 or gram.shape[0] != gram.shape[1]:
         raise ValueError(f"gram must be a square matrix, not {list(gram.shape)}")
     y = as_targets(y, len(gram), gram.device).reshape(len(gram), -1)
-    covariance = gram.double() + noise * torch.eye(
-        len(gram), dtype=torch.float64, device=gram.device
-    )
+    copies = 5 if wants_gradient([gram, noise]) else 2  # with the backward pass
+    what, remedy = f"The likelihood of {len(gram):,} samples", "Use fewer samples."
+    require_memory(copies * 8 * gram.numel(), gram.device, what, remedy)
+    covariance = gram.to(torch.float64, copy=True)
+    covariance.diagonal().add_(noise.to(gram.device) if isinstance(noise, Tensor) else noise)
     factor, failed = torch.linalg.cholesky_ex(covariance)
     if failed:
         raise ValueError("The Gram matrix with this noise is singular: raise the noise")

@@ -13,10 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zoo.inference.covariance import Explained
 from zoo.inference.system import System, times
 from zoo.kernels.grams import Inverse, ModalGram
 from zoo.kernels.kernel import Kernels
 from zoo.kernels.store import StoredGram
+from zoo.memory import require_memory
+
+SOLVED_ENTRIES = 2**23
+"""Of the right-hand sides that are solved for at once."""
+SOLVE_BYTES = 4 * 8
+"""That a solve and its products hold for each of those entries."""
 
 
 class Factored(NamedTuple):
@@ -58,33 +65,33 @@ class Posterior:
         """Return what the data take off the variance of each row of a kernel to the support."""
         basis = cross.ntk.left if isinstance(cross.ntk, ModalGram) else None
         if basis is None or len(basis) <= basis.shape[1]:
-            terms = [self._terms(part, whole=False) for part in _dense_parts(cross)]
+            basis = None
         else:  # an output with fewer modes than points has them from the covariance of its modes
             modes = torch.eye(basis.shape[1]).to(basis)
-            parts = _dense_parts(Kernels(*(replace(k, left=modes) for k in cross)))
-            terms = [
-                ((basis @ square * basis).sum(1), basis @ line)
-                for square, line in (self._terms(part, whole=True) for part in parts)
-            ]
-        return torch.cat([square + 2 * line for square, line in terms]) - self._own
+            cross = Kernels(*(replace(k, left=modes) for k in cross))
 
-    def explained_covariance(self, cross: Kernels) -> Tensor:
-        """Return what the data take off the covariance between all its rows."""
-        square, line = self._terms(Kernels(*map(dense, cross)), whole=True)
-        return square + line[:, None] + line - self._own
+        def half(part: Kernels) -> Tensor:
+            weights, halves, line = self._terms(part)
+            if basis is None:
+                return (weights * halves).sum(0) + line
+            return (basis @ (weights.T @ halves) * basis).sum(1) + basis @ line
 
-    def _terms(self, cross: Kernels, whole: bool) -> tuple[Tensor, Tensor]:
-        """Return the parts that are quadratic and linear in the kernel to the support."""
+        return 2 * torch.cat([half(part) for part in _dense_parts(cross)]) - self._own
 
-        def product(left: Tensor, right: Tensor) -> Tensor:
-            return left.T @ right if whole else (left * right).sum(0)
+    def explained_covariance(self, cross: Kernels) -> list[Explained]:
+        """Return what the data take off the covariance between its rows, in parts."""
+        terms = map(self._terms, _dense_parts(cross))
+        return [Explained(weights, halves, line - self._own / 2) for weights, halves, line in terms]
 
+    def _terms(self, cross: Kernels) -> tuple[Tensor, Tensor, Tensor]:
+        """Return two factors of half the part that is quadratic in `cross`, and the linear part."""
         k, base = cross.nngp.T, self.base[:, 0]
+        what = f"The variance of {k.shape[1]:,} rows, given {len(k):,},"
+        require_memory(SOLVE_BYTES * k.numel(), k.device, what)
         if self.nngp is None:
-            return product(self.inverse(k), k), base @ k
+            return self.inverse(k), k / 2, base @ k
         a = self.inverse(cross.ntk.T)
-        square = product(a, k) + product(k, a) - product(a, times(self.nngp, a))
-        return square, base @ k - self._spread[:, 0] @ a
+        return a, k.sub(times(self.nngp, a), alpha=0.5), base @ k - self._spread[:, 0] @ a
 
 
 def dense(k: Any) -> Any:
@@ -93,7 +100,8 @@ def dense(k: Any) -> Any:
 
 def _dense_parts(cross: Kernels) -> Iterator[Kernels]:
     if isinstance(cross.ntk, Tensor):
-        yield cross
+        step = max(SOLVED_ENTRIES // cross.ntk.shape[1], 1)
+        yield from map(Kernels, *(k.split(step) for k in cross))
     elif isinstance(cross.ntk, StoredGram):
         for rows in torch.arange(cross.ntk.shape[0]).split(cross.ntk.rows):
             yield Kernels(*(k[rows] for k in cross))

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -22,10 +23,11 @@ from zoo.inference.checks import (
     require_signal,
     settings_of,
 )
+from zoo.inference.covariance import Explained, covariance_bytes, write_covariance
 from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
-from zoo.inference.posterior import Factored, Posterior, dense, factor
+from zoo.inference.posterior import SOLVE_BYTES, SOLVED_ENTRIES, Factored, Posterior, dense, factor
 from zoo.inference.ridge import Solution, solve
-from zoo.inference.rows import from_rows, needs_float64, to_rows
+from zoo.inference.rows import count_rows, from_rows, needs_float64, to_rows
 from zoo.inference.solver import Method, Solver
 from zoo.inference.system import System
 from zoo.kernels.grams import DenseGram, ModalGram
@@ -33,6 +35,7 @@ from zoo.kernels.inputs import as_input, as_tensor
 from zoo.kernels.kernel import Kernels
 from zoo.kernels.store import GramStore
 from zoo.kernels.store.store import gram_matrices
+from zoo.memory import require_memory
 
 Kind = Literal["ntk", "nngp"]
 
@@ -114,15 +117,18 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         if self.ridge is not None and self.noise is not None:
             raise ValueError("Give a relative ridge or an absolute noise, but not both")
         solver, columns, y = self._solver, columns_of(x), as_tensor(y, "y")
-        precision = torch.float64
+        precision, leave_one_out = torch.float64, self.ridge is None and self.noise is None
         if self.kernel == "precomputed":
             if solver.is_approximate:
                 raise ValueError("solver='nystrom' takes no precomputed kernel")
             grams, precision = self._given(x)
             self._require_direct([getattr(grams, self.kind)])
+            count, copies = len(grams.ntk), 1 + (grams.nngp is not None)
+            what = f"Solving a {count:,} by {count:,} precomputed kernel"
+            workspace = 4 if leave_one_out else 1  # an eigendecomposition, or a factor
+            require_memory((copies + workspace) * grams.ntk.nbytes, grams.ntk.device, what)
             grams = Kernels(*(k if k is None else k.clone() for k in grams))
-            gram = getattr(grams, self.kind)
-            if gram.shape[0] != gram.shape[1] or not torch.allclose(gram, gram.T, 1e-4):
+            if not _is_symmetric(gram := getattr(grams, self.kind)):
                 raise ValueError("A precomputed kernel of the training samples must be symmetric")
             x = support = None
             targets, has_channels = _targets(y, gram, ())
@@ -131,7 +137,6 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             self._require_direct(sources := self._sources(x))
             targets, has_channels = _targets(y, x, self.kernel.output_positions(x))
             support = solver.support(self.kernel, x)
-            leave_one_out = self.ridge is None and self.noise is None
             (grams,) = solver.matrices(self.kernel, x, support, [], self._store, leave_one_out)
             require_graph(sources, [gram := getattr(grams, self.kind)])
             if isinstance(gram, ModalGram) and wants_gradient([gram, self.ridge, self.noise]):
@@ -178,44 +183,69 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         given_back = [result.cpu().numpy() if as_array else result for result in results]
         return tuple(given_back) if return_std or return_cov else given_back[0]
 
+    def score(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the mean over the outputs of R^2, for samples and targets on any device.
+
+        Where the outputs have positions, each counts as a row, unless its target is NaN.
+        """
+        with torch.no_grad():
+            predicted = as_tensor(self.predict(x), "The prediction").cpu()
+            positions = () if self.x_ is None else self.kernel.output_positions(as_input(x, "x"))
+            pair = as_tensor(y, "y"), predicted
+            truth, predicted = (_targets(part, predicted, positions)[0] for part in pair)
+        known = ~truth.isnan().any(1)
+        if sample_weight is not None:
+            weights = as_tensor(sample_weight, "sample_weight").detach().cpu()
+            sample_weight = weights.repeat_interleave(math.prod(positions or ()))[known].numpy()
+        truth, predicted = truth[known].numpy(), predicted[known].numpy()
+        return float(r2_score(truth, predicted, sample_weight=sample_weight))
+
     def _predict(self, x: Any, return_std: bool, return_cov: bool, prior: Any) -> list[Tensor]:
         spread, sources = return_std or return_cov, [] if self.x_ is None else self._sources(x)
         posterior = self._posterior() if spread else None
+        amplitude, noise = self.calibration() if spread and self._calibrates else (1.0, 0.0)
         crosses: Iterable[Kernels]
         if self.x_ is None:
             given, dtype = self._given(x, columns=len(self.dual_coef_))
-            crosses, positions = [given], ()
+            crosses, positions, rows = [given], (), len(given.ntk)
             prior = _given_prior(prior, given, return_cov) if spread else None
         else:
             x = as_input(x, "x")
             positions, dtype = self.kernel.output_positions(x), batches.values_of(x).dtype
-            crosses = self._crosses(x, whole=return_cov)
-            if spread:
-                own = self.kernel if return_cov else self.kernel.diagonal
-                prior = dense(own(x, dtype=torch.float64, against=self.x_).nngp)
-                require_graph(sources, [prior])
+            crosses, rows = self._crosses(x), count_rows(x, positions)
+        dtype = torch.promote_types(dtype, torch.float64 if self.is_float64_ else torch.float32)
+        outputs = len(self.intercept_) if self._calibrates else 1
+        if return_cov:
+            self._require_room_for_covariance(rows, outputs, dtype)
 
-        means, explained = [], []
+        means, explained = [], list[Any]()
         for cross in crosses:
             require_graph(sources, cross if spread else [getattr(cross, self.kind)])
             means.append(getattr(cross, self.kind) @ self.dual_coef_ + self.intercept_)
             if posterior and return_cov:
-                explained.append(posterior.explained_covariance(cross))
+                explained += posterior.explained_covariance(cross)
             elif posterior:
                 explained.append(posterior.explained_variances(cross))
+            del cross  # before the next is made
 
-        dtype = torch.promote_types(dtype, torch.float64 if self.is_float64_ else torch.float32)
+        def shaped(values: Tensor) -> Tensor:
+            values = from_rows(values, positions).to(dtype)
+            return values if self.has_channels_ else values[:, 0]
 
-        def shaped(rows: Tensor) -> Tensor:
-            outputs = from_rows(rows, positions)
-            return outputs if self.has_channels_ else outputs[:, 0]
-
-        results = [shaped(torch.cat(means))]
+        mean = shaped(torch.cat(means))
+        if not spread:
+            return [mean]
+        joined: Any = Explained.joined(explained) if return_cov else torch.cat(explained)
+        explained.clear()
+        if self.x_ is not None:
+            own = self.kernel if return_cov else self.kernel.diagonal
+            prior = dense(own(x, dtype=torch.float64, against=self.x_).nngp)
+            require_graph(sources, [prior])
         if return_std:
-            results.append(shaped(self._deviation(prior - torch.cat(explained))))
-        elif return_cov:
-            results.append(self._covariance(prior - torch.cat(explained)))
-        return [result.to(dtype) for result in results]
+            return [mean, shaped(self._deviation(prior - joined))]
+        covariance = mean.new_empty(rows, rows, outputs)
+        write_covariance(covariance, prior, joined, amplitude, noise)
+        return [mean, covariance.squeeze(2)]
 
     def calibration(self) -> Calibration:
         """Return each output's `amplitude` and `noise`, which are fitted when first needed.
@@ -344,20 +374,23 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         is_positive = variances > 0  # elsewhere the root's gradient would be NaN
         return variances.where(is_positive, 1).sqrt() * is_positive
 
-    def _covariance(self, covariance: Tensor) -> Tensor:
-        covariance = (covariance + covariance.T) / 2
-        covariance = covariance.diagonal_scatter(covariance.diagonal().clamp(min=0))
-        if not self._calibrates:
-            return covariance
-        amplitude, noise = self.calibration()
-        identity = torch.eye(len(covariance)).to(covariance)
-        return (covariance[..., None] * amplitude + identity[..., None] * noise).squeeze(2)
+    def _require_room_for_covariance(self, rows: int, outputs: int, dtype: torch.dtype) -> None:
+        entries = rows * len(self.dual_coef_)
+        terms = 2 * 8 * entries  # of `Explained`, which are held twice while they are joined
+        solving = 2 * 8 * min(entries, _CROSS_ENTRIES)
+        solving += SOLVE_BYTES // 2 * min(entries, SOLVED_ENTRIES)  # beside the terms themselves
+        require_memory(
+            terms + max(terms, solving, covariance_bytes(rows, outputs, dtype)),
+            self.dual_coef_.device,
+            f"The covariance of {rows:,} rows",
+            "Predict fewer samples at a time, or ask for return_std.",
+        )
 
-    def _crosses(self, x: Any, whole: bool) -> Iterable[Kernels]:
+    def _crosses(self, x: Any) -> Iterable[Kernels]:
         """The kernel from x to the support, in parts that fit in memory or from the store."""
         if self._store is not None and not wants_gradient(self._sources(x)):
             return gram_matrices(self.kernel, [(x, self.x_)], self._store)
-        parts = [x] if whole else batches.split(x, self._samples_at_once())
+        parts = batches.split(x, self._samples_at_once())
         return (self.kernel(part, self.x_, dtype=torch.float64) for part in parts)
 
     def _given(self, x: Any, columns: int | None = None) -> tuple[Kernels, torch.dtype]:
@@ -419,8 +452,16 @@ def _targets(y: Tensor, x: Any, positions: tuple[int, ...] | None) -> tuple[Tens
     return to_rows(y), has_channels
 
 
+def _is_symmetric(gram: Tensor) -> bool:
+    """Compare bands, since `allclose` holds several copies of what it is given."""
+    bands = zip(gram.split(256), gram.T.split(256), strict=True)
+    return gram.shape[0] == gram.shape[1] and all(torch.allclose(*pair, 1e-4) for pair in bands)
+
+
 def _given_prior(prior: Any, cross: Kernels, whole: bool) -> Tensor:
     if prior is None or cross.nngp is None:
         raise ValueError("That needs `prior`, and for 'ntk' both kernels throughout")
-    prior = as_tensor(prior, "prior").double()
+    prior, rows = as_tensor(prior, "prior").to(cross.ntk.device, torch.float64), len(cross.ntk)
+    if whole and prior.shape != (rows, rows):
+        raise ValueError(f"A covariance needs a `prior` of {[rows, rows]}, not {list(prior.shape)}")
     return prior.diagonal() if prior.ndim == 2 and not whole else prior

@@ -1,7 +1,19 @@
 """A model's outputs as the rows of a Gram matrix: by sample, then by position."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from zoo import batches
+
+
+def count_rows(x: Any, positions: tuple[int, ...] | None) -> int:
+    """Return the number of a batch's rows. Without `positions`, each point of a cloud is one."""
+    if positions is None:
+        return sum(batches.cloud_sizes(x))
+    return batches.count(x) * math.prod(positions)
 
 
 def to_rows(outputs: Tensor) -> Tensor:

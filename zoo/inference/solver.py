@@ -69,12 +69,13 @@ class Solver:
     ) -> list[Kernels]:
         """From x to its support, and then of the `others`. What cannot be solved is not begun."""
         rows, device = batches.count(x), batches.values_of(x).device
+        if isinstance(kernel, Kernel) and kernel.output_positions(x) != ():
+            job, leave_one_out = kernel._job(x, None), False
+            rows = rows if job.bases else sum(job.rows.rows)
         if store is None:
             what = f"Solving a {rows:,} by {rows:,} Gram matrix without a store"
             require_memory(self._held_bytes(rows, leave_one_out), device, what)
         else:
-            job = kernel._job(x, None) if isinstance(kernel, Kernel) else None
-            rows = sum(job.rows.rows) if job and not job.bases else rows
             Ranks(store.distributed).first(partial(self.require_memory, rows, device))
         pairs = [(x, None if support is x else support), *others]
         return gram_matrices(kernel, pairs, store, partial(self._cost, rows, device))

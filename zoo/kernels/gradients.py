@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.jit import ScriptModule
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from zoo import batches
 from zoo.kernels.filters import Filter
@@ -51,6 +51,11 @@ def products(
     return sums
 
 
+def of_samples(factors: list[Factors], samples: slice) -> list[Factors]:
+    """Return views of some samples' factors."""
+    return tree_map(lambda rows: rows[samples], factors)
+
+
 class Irregular(Exception):
     """A layer's inputs and output gradients do not make up these samples' gradients."""
 
@@ -61,6 +66,7 @@ class Gradients:
     Attributes:
         layers: Those that go by their inputs and output gradients.
         size: The numbers in the factors of one sample and one output.
+        widest: The most of those in one factor.
         is_coupled: A sample's output depends on the others, so gradients come by `of_outputs`.
     """
 
@@ -70,17 +76,18 @@ class Gradients:
             raise ValueError("The model has no parameter that requires a gradient")
         self.forget_layers()
         self.is_coupled = is_coupled
-        if is_coupled:  # a sample cannot run alone
-            self.outputs = self._forward(example)[0].numel() // batches.count(example)
-            return
+        probe = example if is_coupled else batches.take(example, slice(-1, None))
         sizes: list[int] = []
         with _hooked(
             (module for module in model.modules() if not isinstance(module, ScriptModule)),
             lambda _, __, out: sizes.extend(map(torch.numel, batches.tensors_of(out))),
         ):
-            last = self._forward(batches.take(example, slice(-1, None)))[0]
-        self.outputs = last.numel()
-        self._activations = sum(sizes) or self.size
+            last = self._forward(probe)[0]
+        self.outputs = last.numel() // batches.count(probe)
+        self._activations = sum(sizes) // batches.count(probe) or self.size
+        self._itemsize = self.weights[0].real.itemsize
+        if is_coupled:  # a sample cannot run alone
+            return
         y = self._forward(example)[0]
         if _has_samples_first(example, y, last):
             gap = (y.flatten()[-last.numel() :] - last.flatten()).abs().max()
@@ -94,18 +101,39 @@ class Gradients:
         self.layers: list[nn.Module] = []
         self._used: list[nn.Module] | None = None
         self.size = sum(weight.numel() for weight in self.weights)
+        self.widest, self._shared = max(weight.numel() for weight in self.weights), 0
+
+    def factor_bytes(self, samples: int, outputs: int) -> int:
+        """Return the memory of what `of` gives. Within one pass, all outputs share the inputs."""
+        shared = self._shared if samples <= self._at_once(samples, outputs) else 0
+        return samples * (shared + outputs * (self.size - shared)) * self._itemsize
+
+    def passing_bytes(self, samples: int, outputs: int) -> int:
+        """Return the memory that `of` takes beside its result, for a while."""
+        if self.is_coupled:
+            return 0
+        part = min(samples, self._at_once(samples, outputs))
+        return self.graph_bytes(part) + (self.factor_bytes(part, outputs) if part < samples else 0)
+
+    def graph_bytes(self, samples: int) -> int:
+        """Return about the memory of a forward and a backward pass."""
+        return 2 * samples * self._activations * self._itemsize
 
     def of(self, x: Any, outputs: range) -> list[Factors]:
         """The factors of each of these outputs. After an `Irregular`, call `forget_layers`."""
-        if self.layers and self.size * len(outputs) > 4 * self._activations:
-            return self._of_part(x, outputs)  # joining parts would cost more than the cache saves
-        at_once = max(_ACTIVATIONS // self._activations, 1)
-        parts = [self._of_part(part, outputs) for part in batches.split(x, at_once)]
-        return tree_map(lambda *rows: torch.cat(rows), *parts) if len(parts) > 1 else parts[0]
+        count = batches.count(x)
+        if (at_once := self._at_once(count, len(outputs))) >= count:
+            return self._of_part(x, outputs)
+        return _joined((self._of_part(part, outputs) for part in batches.split(x, at_once)), count)
 
     def of_outputs(self, y: Tensor, outputs: range) -> list[Factors]:
         """The same from rows of a batch's outputs, each by a backward pass through all of it."""
-        return [_stacked(y[:, output], self.weights) for output in outputs]
+        return [_stacked(list(y[:, output]), self.weights) for output in outputs]
+
+    def _at_once(self, samples: int, outputs: int) -> int:
+        if self.layers and self.size * outputs > 4 * self._activations:
+            return samples  # joining parts would cost more than the cache saves
+        return max(_ACTIVATIONS // self._activations, 1)
 
     def _of_part(self, x: Any, outputs: range) -> list[Factors]:
         try:
@@ -114,7 +142,7 @@ class Gradients:
             if batches.count(x) > 1:
                 raise
         # A `squeeze()` takes the batch axis off a single sample.
-        return tree_map(lambda rows: rows[:1], self._of_part(batches.join([x, x]), outputs))
+        return of_samples(self._of_part(batches.join([x, x]), outputs), slice(1))
 
     def _choose_layers(self, example: Any) -> None:
         """Keeps the known layers if they give the right gradient, of a blend of all outputs.
@@ -134,7 +162,9 @@ class Gradients:
                 blend @ products(factors, factors, [dict.fromkeys(factors, 1.0)], dtype)[0] @ blend
             )
             if (ours - truth).abs() <= torch.finfo(y.dtype).eps ** 0.6 * truth:
-                self.size = sum(part.shape[1] for term in factors.values() for part in term)
+                widths = [part.shape[1] for term in factors.values() for part in term]
+                self.size, self.widest = sum(widths), max(widths)
+                self._shared = sum(term[1].shape[1] for term in factors.values() if len(term) > 1)
                 return
         self.forget_layers()
 
@@ -156,7 +186,7 @@ class Gradients:
         for output in outputs:
             factors = self._of_layers(_read(y, output), calls) if self.layers else {}
             if others:
-                factors |= _stacked((_read(one, output) for one in singles), others)
+                factors |= _stacked([_read(one, output) for one in singles], others)
             yield factors
 
     def _of_layers(self, y: Tensor, calls: list[Any]) -> Factors:
@@ -245,10 +275,26 @@ def _gradient(value: Tensor, weights: list[Any]) -> list[Tensor]:
     return [(torch.view_as_real(g) if g.is_complex() else g).flatten() for g in dense]
 
 
-def _stacked(values: Iterable[Tensor], weights: list[Any]) -> Factors:
+def _stacked(values: Sequence[Tensor], weights: list[Any]) -> Factors:
     """The gradient of each sample's value, by a backward pass of its own."""
-    by_weight = zip(*(_gradient(value, weights) for value in values), strict=True)
-    return {id(w): (torch.stack(rows),) for w, rows in zip(weights, by_weight, strict=True)}
+    matrices: list[Tensor] = []
+    for row, value in enumerate(values):
+        parts = _gradient(value, weights)
+        matrices = matrices or [part.new_empty(len(values), len(part)) for part in parts]
+        for matrix, part in zip(matrices, parts, strict=True):
+            matrix[row] = part
+    return {id(w): (matrix,) for w, matrix in zip(weights, matrices, strict=True)}
+
+
+def _joined(parts: Iterable[list[Factors]], count: int) -> list[Factors]:
+    """Join the factors of `count` samples in all, and hold only one part beside the result."""
+    whole, start = list[Factors](), 0
+    for part in parts:
+        whole = whole or tree_map(lambda rows: rows.new_empty(count, rows.shape[1]), part)
+        samples = slice(start, start := start + len(tree_leaves(part)[0]))
+        tree_map(Tensor.copy_, of_samples(whole, samples), part)
+        del part  # before the next is made
+    return whole
 
 
 def _known_layers(module: nn.Module) -> Iterator[nn.Module]:

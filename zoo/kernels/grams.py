@@ -88,6 +88,8 @@ class DenseGram(Gram):
         return self.matrix.diagonal()
 
     def inverse(self, noise: float) -> Inverse | None:
+        size = self.matrix.nbytes * (1 + self.matrix.requires_grad)
+        require_memory(size, self.device, f"Factoring {len(self.matrix):,} rows")
         factor = self.matrix.clone().T  # the order that LAPACK factors in place
         factor.diagonal().add_(noise)
         if factor.requires_grad:

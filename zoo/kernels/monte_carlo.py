@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -59,7 +60,8 @@ class MonteCarloKernel:
         x1, x2 = as_inputs(x1, x2)
         sides = [x1] if x2 is None else [x1, x2]
         reference = sides[-1] if against is None else as_input(against, "against")
-        draws = self._draws(lambda network: network.between(sides, reference), reference)
+        copies = chain([3], repeat(1))  # at first, the mean and the variance need room too
+        draws = self._draws(lambda net: net.between(sides, reference, next(copies)), reference)
         return self._mean(draws, dtype or dtype_of(x1))
 
     def diagonal(
@@ -82,6 +84,7 @@ class MonteCarloKernel:
                 self._require_repeatable(network, seed)
                 draw = measure(_Draw(network, x, self._readout))
             yield draw
+            del draw  # before the next is made
 
     def _surveyed(self, x: Any) -> list[str]:
         """Name the last weights over which the NNGP's mean is exact. There may be none."""
@@ -127,12 +130,15 @@ class MonteCarloKernel:
             )
 
     def _mean(self, draws: Iterator[Tensor], dtype: torch.dtype) -> Estimates:
-        mean = squares = torch.zeros(())
-        for count, draw in enumerate(draws, 1):  # Welford's update
-            before, mean = mean, mean + (draw - mean) / count
-            squares = squares + (draw - before) * (draw - mean)
+        mean, count = next(draws), 1
+        squares = torch.zeros_like(mean)
+        for draw in draws:  # Welford's update, in place
+            count += 1
+            mean.add_(draw.sub_(mean), alpha=1 / count)
+            squares.addcmul_(draw, draw, value=(count - 1) / count)
+            del draw
         estimates = Estimates(*mean.to(dtype))
-        estimates.stderr = Kernels(*(squares / (count - 1) / count).sqrt().to(dtype))
+        estimates.stderr = Kernels(*squares.div_((count - 1) * count).sqrt_().to(dtype))
         return estimates
 
 
@@ -149,9 +155,10 @@ class _Draw:
         # Products in float64 keep a faint signal, which the features hold at the root of its size.
         self._tangent = TangentKernels(replica, [self._variances, rates], torch.float64)
 
-    def between(self, sides: list[Any], reference: Any) -> Tensor:
-        kernels, rests = self._tangent.between(sides, reference), self._rests(sides, reference)
-        kernels[0] += rests[0] @ rests[-1].T / rests[0].shape[1]
+    def between(self, sides: list[Any], reference: Any, copies: int) -> Tensor:
+        kernels = self._tangent.between(sides, reference, copies=copies)
+        rests = self._rests(sides, reference)
+        kernels[0].addmm_(rests[0], rests[-1].T, alpha=1 / rests[0].shape[1])
         return kernels
 
     def diagonal(self, x: Any, reference: Any) -> Tensor:

@@ -40,8 +40,8 @@ class SignKernel:
             / math.sqrt(math.pi)
             / self.delta
         )
-        distances = torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
-        k = (1 - c * distances).to(dtype or dtype_of(x1))
+        k = -c * torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
+        k = k.add_(1).to(dtype or dtype_of(x1))
         return Kernels(k, k)
 
     def diagonal(self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None) -> Kernels:

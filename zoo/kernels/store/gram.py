@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.grams import DenseGram, Gram, Inverse
-from zoo.kernels.memory import require_memory
 from zoo.kernels.store.files import Index
+from zoo.memory import require_memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)
