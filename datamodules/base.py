@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -83,6 +83,9 @@ class DataModule(OneNamespace, LightningDataModule):
     """
 
     views: ClassVar[tuple[View, ...]]
+    trained: Preparation | None = None
+    """A trained model's, whose statistics and classes replace the data's own. See `as_trained`."""
+    trained_classes: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -183,6 +186,28 @@ class DataModule(OneNamespace, LightningDataModule):
                     raise DataError(f"{type(self).__name__} cannot be capped by {name}")
                 setattr(subset, name, min(cap, getattr(self, name) or cap))
         return subset
+
+    def as_trained(self, trained_on: Mapping[str, Any] | None) -> Self:
+        """A copy that is prepared as a task's training data was: with its statistics and classes.
+
+        Data that cannot be is refused when it loads. `trained_on` is the task's attribute.
+        """
+        if not (trained_on and trained_on["preparation"]):
+            return self
+        other = self.capped()
+        other.trained = Preparation.from_state(trained_on["preparation"])
+        other.trained_classes = tuple(trained_on["class_names"])
+        return other
+
+    def trained_labels(self, class_names: Sequence[str]) -> list[int]:
+        """The trained model's number for each of these classes."""
+        labels = {name: label for label, name in enumerate(self.trained_classes)}
+        if new := [name for name in class_names if name not in labels]:
+            raise DataError(
+                f"The model was trained on other classes, and not on {new[0]!r}. "
+                "Leave that class out, or fine-tune the model by --pretrained."
+            )
+        return [labels[name] for name in class_names]
 
     def shuffled(self, count: int, classes: Ids = None) -> Tensor:
         """The seeded order of so many samples. Every prefix, and so every cap, is stratified."""
@@ -318,15 +343,29 @@ class DataModule(OneNamespace, LightningDataModule):
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         # Lightning skips validation for an empty list, and warns of an empty loader.
-        return self._scored_loader(self.splits.val) if self.splits.val else []
+        data = self._scored_data
+        return data._scored_loader(data.splits.val) if data.splits.val else []
 
     def test_dataloader(self) -> DataLoader | dict[str, DataLoader]:
-        tests = self.splits.tests
-        loaders = {name: self._scored_loader(samples) for name, samples in tests.items()}
+        data = self._scored_data
+        loaders = {name: data._scored_loader(part) for name, part in data.splits.tests.items()}
         return loaders if len(loaders) > 1 else loaders["test"]
 
     def predict_dataloader(self) -> DataLoader:
-        return self._pinned(self.loader(self.splits.tests["test"]), torch.cuda.is_available())
+        data = self._scored_data
+        return data._pinned(data.loader(data.splits.tests["test"]), torch.cuda.is_available())
+
+    @property
+    def _scored_data(self) -> Self:
+        """This data as the running Trainer's task takes it, which may have learnt from other."""
+        trainer = self._running_trainer
+        if not trainer or trainer.state.fn == "fit" or self.trained:
+            return self
+        other = self.as_trained(getattr(trainer.lightning_module, "trained_on", None))
+        if not (other.trained and (own := self.preparation())):
+            return self
+        has_same_classes = other.trained_classes == self.description.class_names
+        return self if has_same_classes and own.equals(other.trained) else other
 
     @property
     def _running_trainer(self) -> Trainer | None:

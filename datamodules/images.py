@@ -74,6 +74,9 @@ class Images(InMemory):
     def decoding(self) -> list[Step]:
         return [Brightness(self.white)]
 
+    def trained_standardisation(self) -> list[Step] | None:
+        return [self.trained.fitted] if isinstance(self.trained, ImagePreparation) else None
+
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
         # Counting the 256 levels is exact, and needs no floating-point copy of the images.
         counts = torch.zeros(x.shape[1], 256, dtype=torch.float64)
@@ -102,13 +105,13 @@ class ImagePreparation(Preparation):
 
     def batch(self, x: Tensor, model_transform: Callable | None) -> Any:
         """From uint8 images of that shape, with levels from 0 to `white`."""
-        grids = through([Brightness(self.white), self._fitted, *viewing(self.view)], x)
+        grids = through([Brightness(self.white), self.fitted, *viewing(self.view)], x)
         if self.view != "points":
             return (grids,)
         return pixel_batch(grids, self.max_points, self.seed, model_transform)
 
     @cached_property
-    def _fitted(self) -> Step:
+    def fitted(self) -> Step:
         if "matrix" in self.statistics:
             return Whitening(self.statistics["matrix"].double(), self.statistics["step"])
         return Standardise(**self.statistics)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -122,6 +122,20 @@ class InMemory(DataModule):
         """Steps fitted to the training `rows` of the inputs as they are held."""
         return []
 
+    def trained_source(self, source: Source) -> Source:
+        """The samples with the classes of the `trained` model, and in the layout that it takes."""
+        if bool(source.class_names) != bool(self.trained_classes):
+            task = "classification" if self.trained_classes else "regression"
+            raise DataError(f"The model was trained for {task}. Set the data's task to that.")
+        if not source.class_names:
+            return source
+        labels = torch.tensor(self.trained_labels(source.class_names))
+        return replace(source, y=labels[source.y], class_names=self.trained_classes)
+
+    def trained_standardisation(self) -> list[Step] | None:
+        """The `standardisation` of the `trained` model, if it has learnt from data of this kind."""
+        return None
+
     @property
     def is_read(self) -> bool:
         """Whether there is a reading with the present settings."""
@@ -132,7 +146,8 @@ class InMemory(DataModule):
         if not self.is_read:
             if self._source:  # the copies that share it may not have changed
                 self._source, self._read_with = [], []
-            self._source.append(self.read())
+            source = self.read()
+            self._source.append(self.trained_source(source) if self.trained else source)
             self._read_with.append(Snapshot(self, _SERVING_SETTINGS))
         return self._source[0]
 
@@ -153,11 +168,12 @@ class InMemory(DataModule):
         source = self.source
         train, val = self.training_rows(source)
         test = self.test_rows(source)
-        _warn_of_unseen_classes(source, train, test)
+        if not self.trained:
+            _warn_of_unseen_classes(source, train, test)
 
         first = self.decoding()
         random = self.augmentation() + each_sample(self.train_transform)
-        self._fitted = self.standardisation(source.x, train)
+        self._fitted = self.trained_standardisation() or self.standardisation(source.x, train)
         last = self._fitted + each_sample(self.transform) + viewing(self.view)
         y = source.y if source.class_names else source.y.to(self.target_dtype(source))
 

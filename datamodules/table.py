@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,6 +40,7 @@ from datamodules.tabular.files import read_sheet
 from datamodules.tabular.names import find_name
 from datamodules.tabular.numbers import Decimal, check_decimal
 from datamodules.tabular.preparation import TablePreparation
+from datamodules.tabular.recoding import recoded
 from datamodules.tabular.summaries import refuse_summary
 
 log = logging.getLogger(__name__)
@@ -135,6 +136,22 @@ class Table(InMemory):
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
         one_hot = cast(TableSource, self.source).one_hot
         return [Standardise(*one_hot.statistics(x.index_select(0, rows), self.screen))]
+
+    def trained_source(self, source: Source) -> Source:
+        own, trained = cast(TableSource, source), self.trained
+        if isinstance(trained, TablePreparation):
+            try:
+                x = recoded(own.x, own.layout, trained)
+            except DataError as error:
+                raise DataError(f"{self._file()}: {error}") from None
+            layout = {name: getattr(trained, name) for name in own.layout}
+            source = replace(own, x=x, layout=layout, one_hot=trained.one_hot)
+        return super().trained_source(source)
+
+    def trained_standardisation(self) -> list[Step] | None:
+        if isinstance(self.trained, TablePreparation):
+            return [Standardise(self.trained.mean, self.trained.std)]
+        return None
 
     def preparation(self) -> Preparation | None:
         match self.decoding() + self.fitted:

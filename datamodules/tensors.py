@@ -149,12 +149,20 @@ class Tensors(InMemory):
             distinct = rows["train"][groups[rows["train"]] == rows["train"]]
             _refuse_counter(x, y, distinct)
             offset = _offset(x, train)
+        if isinstance(self.trained, TensorPreparation):
+            offset = self.trained.offset
         if offset is None and x.is_floating_point():
             x = x.to(dtype)
             require_finite("x", x)  # float64 may overflow
         return TensorSource(
             x, y, train, test, val, class_names, groups=groups, as_floats=Cast(dtype, offset)
         )
+
+    def trained_source(self, source: Source) -> Source:
+        """Labels without names are taken to be the model's own."""
+        sides = source.class_names, self.trained_classes
+        is_named = all(names != tuple(map(str, range(len(names)))) for names in sides)
+        return super().trained_source(source) if is_named else source
 
     @property
     def _as_floats(self) -> Cast:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, cast
 from torch import Tensor
 
 from datamodules.base import DataModule, Description, Splits
-from datamodules.functions.preparation import FunctionPreparation, place_of, same_points
+from datamodules.functions.preparation import FunctionPreparation, domain_of, place_of, same_points
 from datamodules.functions.samples import Batch, Pairs, Sampling
 from datamodules.functions.statistics import pair_statistics
 from datamodules.functions.views import in_view
@@ -35,6 +35,10 @@ class FunctionData(DataModule):
     @property
     def resolutions(self) -> list[list[int]] | None:
         """The training points along each axis, of the inputs and of the targets."""
+        if isinstance(trained := self.trained, FunctionPreparation):
+            grids = [place["axes"] for place in trained.places]
+            if all(grids):
+                return [list(map(len, axes)) for axes in grids]
         train = cast(Pairs, self.splits.train)
         return [resolution_of(side, len(train)) for side in (train.points, train.queries)]
 
@@ -66,6 +70,8 @@ class FunctionData(DataModule):
             "domain": pairs.points.domain,
             "out_domain": pairs.queries.domain,
         }
+        if isinstance(self.trained, FunctionPreparation):  # the model's bases lie on these
+            sizes["domain"], sizes["out_domain"] = map(domain_of, self.trained.places)
         description = Description("operator", sizes, arguments, target_name=target_name)
         description, tests = in_view(self.view, description, pairs, tests)
         return Splits(description, train, val, dict(tests), self.augmented(train))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, cast, get_args
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from datamodules.functions.files.leading import open_pairs
 from datamodules.functions.files.reading import Options, PairFile
 from datamodules.functions.module import FunctionData
 from datamodules.functions.preparation import FunctionPreparation, same_points
-from datamodules.functions.quadrature import Domain, Spacing
+from datamodules.functions.quadrature import Domain, Spacing, same_axes
 from datamodules.functions.samples import Pairs, Sampling
 from datamodules.functions.statistics import trajectory_statistics, weight_scale
 from datamodules.functions.trajectories import Trajectories
@@ -207,6 +207,8 @@ class FunctionPairs(FunctionData):
         whole = held(stored, limit)
         tested = [(test, held(test.pairs(stride, like=stored), limit)) for test in test_sources]
         self.remember(source, test_sources, whole, stride)
+        if isinstance(self.trained, FunctionPreparation):
+            self.require_trained_places(self.trained, whole)
 
         self._overlaps = self.overlaps([(source, whole), *tested], stride)
         if tested:
@@ -247,6 +249,33 @@ class FunctionPairs(FunctionData):
             "unplaced": [side for side in sides if side in source.unplaced()],
             "dimension": whole.points.dimension,
         }
+
+    def require_trained_places(self, trained: FunctionPreparation, whole: Pairs) -> None:
+        """Refuse frames and grids that do not stand where the `trained` model's did."""
+        steps = self._time_step, trained.time_step
+        if steps[0] and steps[1] and not math.isclose(steps[0], steps[1], rel_tol=1e-3):
+            raise DataError(
+                f"{self.path} has steps of {steps[0]:g}, and the model takes steps of "
+                f"{steps[1]:g}. Save both alike, or see --data.time_stride."
+            )
+        sides = {"points": whole.points, "queries": whole.queries}
+        for (name, side), place in zip(sides.items(), trained.places, strict=True):
+            axes, is_grid = place["axes"], isinstance(side.points, tuple)
+            if not axes or (is_grid and same_axes(cast(tuple, side.points), axes, side.domain)):
+                continue
+            if name in trained.unplaced and self.options.spacing != "open":
+                raise DataError(
+                    "The model was trained without coordinates, so only its own grid has a known "
+                    "place. If that lay at i/n, pass --data.spacing open. Else train with one."
+                )
+            if name in self._layout["unplaced"]:
+                raise DataError(f"{self.path} has no coordinates. See --data.spacing.")
+            ours, theirs = np.array(side.domain), np.array(place["domain"])
+            if ours.shape != theirs.shape or (abs(ours - theirs) > np.diff(theirs) / 10).any():
+                raise DataError(
+                    f"{self.path} lies on {ours.tolist()}, and the model was trained on "
+                    f"{theirs.tolist()}. Mend the coordinates' unit, or see --data.domain."
+                )
 
     def overlaps(self, files: list[tuple[PairFile, Pairs]], stride: int) -> Overlaps | None:
         if self.is_benchmark or self.split == "random" or self.options.reader_version == 1:

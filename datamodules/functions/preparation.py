@@ -57,6 +57,11 @@ class FunctionPreparation(Preparation):
     """1 or 2 if the points lay on a curve or a surface, and their weights were estimated."""
 
     @property
+    def places(self) -> tuple[Place, Place]:
+        """Of the inputs, and of the targets."""
+        return self.points, self.queries or self.points
+
+    @property
     def is_on_whole_grid(self) -> bool:
         """Whether the inputs lay on a grid without a mask or weights."""
         return self.points["axes"] is not None and not {"mask", "weights"} & self.keys.keys()

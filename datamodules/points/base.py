@@ -1,7 +1,7 @@
 """What the datamodules of point clouds share: augmentation, seeded choices and PyG batches."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from datamodules.base import DataModule, View, require_counts
+from datamodules.base import DataError, DataModule, View, require_counts
 from datamodules.points.augmentation import Augmentation
 from datamodules.points.clouds import Clouds, as_batch
+from datamodules.points.features import statistics
 
 
 class PointDataModule(DataModule):
@@ -80,6 +81,21 @@ class PointDataModule(DataModule):
             kept[splits == split] = ""
             kept[self.without_copies(rows, others, groups).numpy()] = split
         return kept
+
+    def _statistics(
+        self, features: Sequence[str], blocks: Iterable[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation of the features in training, or a `trained` model's."""
+        trained: Any = self.trained
+        if not hasattr(trained, "feature_mean"):
+            return statistics(blocks, self._normals)
+        if getattr(trained, "is_kitti", False):
+            raise DataError(
+                "The model takes scans as KITTI's sensor gives them. Fine-tune it by --pretrained."
+            )
+        if list(map(str.lower, features)) != list(map(str.lower, trained.features)):
+            raise DataError(f"The model takes the features {list(trained.features)}. Name those.")
+        return np.array(trained.feature_mean), np.array(trained.feature_std)
 
     def _last_steps(self) -> list[Callable | None]:
         return [self.transform, self.model_transform]

@@ -11,7 +11,7 @@ import numpy as np
 from datamodules.base import DataError, require_counts
 from datamodules.in_memory import check_test_fraction
 from datamodules.points.copies import copy_links, groups_of
-from datamodules.points.features import normal_columns, require_names, standardised, statistics
+from datamodules.points.features import normal_columns, require_names, standardised
 from datamodules.points.listing import own_folder
 from datamodules.points.placing import Axis, require_axis
 from datamodules.points.ranges import on_one_scale, require_full_scale
@@ -80,7 +80,8 @@ class CloudFolder(ShapeDataModule):
         )
         factors = np.ones((len(paths), len(shapes.features)))
         if self.sampling.convert_units:
-            factors, common = on_one_scale(paths, ranges, shapes.features, self.full_scale)
+            trained = getattr(self.trained, "ranges", None)
+            factors, common = on_one_scale(paths, ranges, shapes.features, self.full_scale, trained)
             shapes = replace(shapes, ranges=common, full_scale=self.full_scale)
             for cloud, own in zip(shapes.clouds, factors, strict=True):
                 cloud[:, 3:] *= own
@@ -97,8 +98,8 @@ class CloudFolder(ShapeDataModule):
         self._normals = normal_columns(shapes.features)
         if shapes.features:
             train = np.flatnonzero(shapes.splits == "train").tolist()
-            self.feature_mean, self.feature_std = statistics(
-                (shapes.clouds[i][:, 3:] for i in train), self._normals
+            self.feature_mean, self.feature_std = self._statistics(
+                self.sampling.features, (shapes.clouds[i][:, 3:] for i in train)
             )
             for cloud in shapes.clouds:
                 cloud[:, 3:] = standardised(cloud[:, 3:], self.feature_mean, self.feature_std)

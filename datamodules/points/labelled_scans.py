@@ -16,7 +16,7 @@ from datamodules.base import DataError
 from datamodules.in_memory import check_test_fraction
 from datamodules.points.cache import fetch_array
 from datamodules.points.copies import copy_links, groups_of, overlap_links
-from datamodules.points.features import normal_columns, require_names, statistics
+from datamodules.points.features import normal_columns, require_names
 from datamodules.points.labels import LABEL_FOLDER, assign_classes
 from datamodules.points.listing import (
     SPLIT_NAMES,
@@ -111,28 +111,35 @@ class LabelledScans(SegmentationDataModule):
 
         ids = dict(zip(self.files, (own.tolist() for own in stored("ids")), strict=True))
         self.class_of, class_names = assign_classes(ids, self.class_map, self.ignore)
+        if self.trained:
+            labels = dict(enumerate(self.trained_labels(class_names))) | {IGNORED: IGNORED}
+            self.class_of = {raw: labels[index] for raw, index in self.class_of.items()}
+            class_names = self.trained_classes
         classes = [np.array([self.class_of[raw] for raw in own], np.int64) for own in ids.values()]
         has = np.array([np.isin(np.arange(len(class_names)), own) for own in classes])
         columns = _same_features(entries)
         factors = np.ones((len(entries), len(columns)))
         self._ranges: dict[str, Range] = {}
         if self.reading.convert_units:
-            ranges = np.array(stored("ranges"))
-            factors, self._ranges = on_one_scale(self.files, ranges, columns, self.full_scale)
+            ranges, trained = np.array(stored("ranges")), getattr(self.trained, "ranges", None)
+            factors, self._ranges = on_one_scale(
+                self.files, ranges, columns, self.full_scale, trained
+            )
         self.unit = "m" if np.any(stored("is_converted")) else type(self).unit
 
         links = copy_links(np.array(stored("signature")), factors), overlap_links(stored("sketch"))
         splits = self._split(splits, *links, has, folder)
         self._sources = [*files, *splits.tolist()]
         for split, outcome in {"train": "cannot be learned", "test": "are not scored"}.items():
-            if absent := np.array(class_names)[~has[splits == split].any(0)].tolist():
+            absent = np.array(class_names)[~has[splits == split].any(0)].tolist()
+            if absent and (split == "test" or not self.trained):
                 log.warning("No %s scan has the classes %s, so they %s", split, absent, outcome)
 
         self._normals = normal_columns(columns)
         scans = zip(entries.values(), factors, splits, strict=True)
-        self.feature_mean, self.feature_std = statistics(
+        self.feature_mean, self.feature_std = self._statistics(
+            self.reading.features,
             (fetch_array(entry, "x") * own for entry, own, split in scans if split == "train"),
-            self._normals,
         )
         tiles: dict[str, list[Piece]] = defaultdict(list)
         for number, entry in enumerate(entries.values()):
@@ -160,7 +167,9 @@ class LabelledScans(SegmentationDataModule):
             "convert_units": self.reading.convert_units,
             "ranges": self._ranges,
             "full_scale": self.full_scale,
-            "label_ids": [ids[index] for index in range(len(self.description.class_names))],
+            "label_ids": [
+                ids.get(index, unused) for index in range(len(self.description.class_names))
+            ],
             "unlabelled_id": ids.get(IGNORED, unused),
             "tile_points": self.crop_points,
         }

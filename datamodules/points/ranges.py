@@ -77,11 +77,16 @@ def may_share_a_scale(ranges: Sequence[Range]) -> bool:
 
 
 def on_one_scale(
-    paths: Sequence[Path], ranges: np.ndarray, columns: Sequence[str], full_scale: float | None
+    paths: Sequence[Path],
+    ranges: np.ndarray,
+    columns: Sequence[str],
+    full_scale: float | None,
+    trained: Mapping[str, Sequence[float]] | None = None,
 ) -> tuple[np.ndarray, dict[str, Range]]:
     """Factors `[files, columns]` that bring all files to one scale, and each band's range then.
 
     `ranges` is `[files, bands, 2]`, and `full_scale` is that of the files which leave it open.
+    The scale is that of a model's `trained` ranges, where they are given.
     """
     factors, common = np.ones((len(paths), len(columns))), {}
     for (name, band), rows in zip(bands_of(columns).items(), ranges.swapaxes(0, 1), strict=True):
@@ -99,6 +104,15 @@ def on_one_scale(
             )
         top = float(max((one.reach * factors[at, band[0]] for at, one in own.items()), default=0))
         common[name] = Range(full if full_scale or top <= full else 0, top)
+        if trained and name in trained:
+            found, common[name] = common[name], Range(*trained[name])
+            if found.full and common[name].full:
+                factors[:, band] *= common[name].full / found.full
+            elif not may_share_a_scale([found, common[name]]):
+                raise DataError(
+                    f"The model was trained on values of {name} {common[name]}, and these files "
+                    f"have them {found}. Set full_scale, in training too, or rescale the files."
+                )
     return factors, common
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -102,6 +102,9 @@ class ShapeDataModule(PointDataModule):
 
     def load(self) -> Splits:
         shapes = self.read()
+        if self.trained:
+            labels = np.array(self.trained_labels(shapes.class_names))[shapes.labels]
+            shapes = replace(shapes, labels=labels, class_names=self.trained_classes)
         self._preparation, self._sources = self._prepared(shapes), shapes.sources
         pool, given_val, test = (
             np.flatnonzero(part)[stratified_order(shapes.labels[part], self._rng())]

@@ -210,7 +210,7 @@ def test_a_run_of_format_1_names_its_old_rows_and_knows_its_file(capsys):
     notes = [note["note"] for note in results("runs/stopped")["notes"]]
     assert any("network: computed by an earlier release" in note for note in notes)
 
-    write_table("data/prices.csv")
+    pd.read_csv("data/prices.csv")[::-1].to_csv("data/prices.csv", index=False)
     assert zoo(f"compare {words} --out runs/finished") == 1
     assert "the content of data/prices.csv" in capsys.readouterr().err
     assert zoo("test runs/stopped") == 1

@@ -41,6 +41,8 @@ class Source:
     name: str
     weights: dict[str, Tensor]
     described: dict[str, Any]
+    statistics: dict[str, Tensor]
+    """The task's own buffers, which a fine-tuning takes from its new data instead."""
 
     @classmethod
     def read(cls, name: str | os.PathLike) -> "Source":
@@ -50,11 +52,13 @@ class Source:
                 f"{name} is a twin, which has no weights to fine-tune. Name a network."
             )
         weights = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
-        if described is not None:  # the task's own are statistics, which the new data replaces
+        statistics = {}
+        if described is not None:
+            statistics = {key: value for key, value in weights.items() if "." not in key}
             weights = _under("model.", weights)
         if broken := [key for key, weight in weights.items() if not weight.isfinite().all()]:
             raise ValueError(f"{name} cannot be fine-tuned: its {broken[0]} is not finite")
-        return cls(os.fspath(name), weights, described or {})
+        return cls(os.fspath(name), weights, described or {}, statistics)
 
     @property
     def architecture(self) -> dict[str, Any]:
@@ -64,6 +68,10 @@ class Source:
     def arguments(self) -> dict[str, Any]:
         """Empty, unless the network is one of the zoo's."""
         return architecture.arguments_of(self.architecture) if self.architecture.get("name") else {}
+
+    @property
+    def side(self) -> Side:
+        return Side(self.arguments, self.described.get("data") or {})
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -130,15 +138,23 @@ def _start_task(
     before = (source.described.get("task") or {}).get("name", "bare")
     if len(tasks := {before, task.saved_as} - {"bare"}) > 1 and tasks != _ONE_ANSWER:
         raise ValueError(f"{source.name} is for {before}, and this data is for {task.saved_as}")
-    _start(
-        source, task.model, Side(arguments, blueprint.describe_data(data)), freeze_body, is_scored
-    )
+    old, new = source.side, Side(arguments, blueprint.describe_data(data))
+    _start(source, task.model, new, freeze_body, is_scored)
+    if is_scored and not any(side.preparation.get("is_kitti") for side in (old, new)):
+        # The weights of KITTI's features are converted. Any other data is prepared as the source's.
+        if (end := input_end(old, new)) and end.change:
+            raise ValueError(
+                f"{source.name} takes other inputs than this data's: {end.change}. "
+                "Fine-tune it by `zoo fit`, and score that run."
+            )
+        task.load_state_dict(source.statistics, strict=False)
+        task.trained_on = old.data or None
 
 
 def _start(
     source: Source, model: nn.Module, new: Side, freeze_body: bool, is_scored: bool = False
 ) -> None:
-    old = Side(source.arguments, source.described.get("data") or {})
+    old = source.side
     _log.info("%s starts from %s", type(model).__name__, source.name)
     name, arguments = origin_of(model) or ("", new.sizes)
     new, is_same_class = new._replace(sizes=arguments), name == source.architecture.get("name")

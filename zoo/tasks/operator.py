@@ -263,6 +263,7 @@ class OperatorRegression(Task):
         super().on_load_checkpoint(checkpoint)
         if "blueprint" in checkpoint:  # its weights were trained with these, whatever the data says
             saved = checkpoint["blueprint"]["task"]["arguments"]
+            self._given.pop("weight_scale", None)
             for name, default in ("error", "relative"), ("weight_scale", 1.0):
                 if name not in self._given:
                     self._adopted[name] = saved.get(name, default)

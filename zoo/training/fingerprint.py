@@ -75,12 +75,17 @@ def changes(before: Fingerprint, now: Fingerprint, splits: Sequence[str] | None 
         return "its class has changed"
     if before["files"] != now["files"]:
         return "its files have another content"
-    for name, (old, new) in pairs.items():
-        for tensor in old["sums"].keys() & new["sums"].keys():
-            *was, tolerance = old["sums"][tensor]
-            if math.dist(was, new["sums"][tensor][:2]) > tolerance:
-                return f"its {name} split has other samples"
-    return ""
+    others = (name for name in names if not has_same_samples(before, now, name))
+    return next((f"its {name} split has other samples" for name in others), "")
+
+
+def has_same_samples(before: Fingerprint, now: Fingerprint, split: str) -> bool:
+    old, new = before["splits"][split], now["splits"][split]
+    shared = old["sums"].keys() & new["sums"].keys()
+    sums = ((old["sums"][tensor], new["sums"][tensor]) for tensor in shared)
+    return old["samples"] == new["samples"] and all(
+        math.dist(a[:2], b[:2]) <= a[2] for a, b in sums
+    )
 
 
 def named_files(value: Any, root: Path) -> list[Path]:

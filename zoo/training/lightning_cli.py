@@ -12,7 +12,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from zoo.recipes import Recipe, dotted
 from zoo.training import files, ranks
-from zoo.training.assembly import assemble, seed
+from zoo.training.assembly import assemble, build_data, seed
 from zoo.training.fingerprint import fingerprint
 from zoo.training.fitting import fit
 from zoo.training.identity import Command, Request
@@ -147,8 +147,11 @@ class RecipeCLI(LightningCLI):
         self.config_init = self.parser.instantiate(self.config)
         settings.seed_everything = asked  # for another folder, should this one's data differ
         values = converted(self.config_init[self.stage])
+        data = build_data(self.recipe, values)
+        if self.stage != "fit":
+            data = data.as_trained(ranks.from_first(_trained_on, values.ckpt_path))
         task, data = self.model, self.datamodule = ranks.in_turn(
-            lambda: assemble(self.recipe, values)
+            lambda: assemble(self.recipe, values, data=data)
         )
         found = ranks.from_first(fingerprint, data, config["data"])
         if values.ckpt_path and Path(values.ckpt_path).is_file():
@@ -190,5 +193,12 @@ def _resolved(stage: str, recipe: Recipe) -> dict[str, Any]:
 
 
 def _is_of_format_1(checkpoint: str | None) -> bool:
-    is_file = checkpoint and Path(checkpoint).is_file()
-    return bool(is_file) and files.load(Path(str(checkpoint))).get("zoo_version") == 1
+    return _saved(checkpoint).get("zoo_version") == 1
+
+
+def _trained_on(checkpoint: str | None) -> dict[str, Any] | None:
+    return _saved(checkpoint).get("blueprint", {}).get("data")
+
+
+def _saved(checkpoint: str | None) -> dict[str, Any]:
+    return files.load(Path(checkpoint)) if checkpoint and Path(checkpoint).is_file() else {}

@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from zoo.recipes import run_folders_of
-from zoo.training.fingerprint import Fingerprint, changes, start_digest
+from zoo.training.fingerprint import Fingerprint, changes, has_same_samples, start_digest
 from zoo.training.identity import binding, differences, is_location
 from zoo.training.run_folder import read_record
 
@@ -79,6 +79,13 @@ def require_same_data(
         raise ValueError(
             f"The data is not what {file} was trained with: {fault}. Its training samples may now "
             "be scored. Undo that, or pass --other_data if you mean it."
+        )
+    is_prepared = checkpoint.get("blueprint", {}).get("data", {}).get("preparation")
+    if before and not (is_fit or is_meant or is_prepared or has_same_samples(before, now, "train")):
+        raise ValueError(
+            f"This data has other training samples than {file}, which does not tell how its own "
+            "were prepared. Any statistics would be this data's, and so not the model's. "
+            "If it takes none from its training samples, pass --other_data."
         )
     said = "; ".join(
         filter(None, [_described(changed, old, new), found and f"the data differs: {found}"])
