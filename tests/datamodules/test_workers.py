@@ -23,6 +23,8 @@ from datamodules import (
     Splits,
 )
 from datamodules.points.stacked import StackedClouds
+from zoo.tasks import Classification
+from zoo.tasks.hooks import BatchHooks, hooked
 
 FEW = {"max_train_samples": 6, "max_test_samples": 4, "batch_size": 2}
 SHAPES = {"train_samples": 10, "test_samples": 5, "max_points": 8, "batch_size": 2}
@@ -82,6 +84,27 @@ def test_what_a_worker_is_sent_holds_no_trainer(kind):
         vars(loader)["dataset"], loader.collate_fn, _ = pickle.loads(pickle.dumps(sent))
         torch.testing.assert_close(tensors(next(iter(loader))), expected, rtol=0, atol=0)
     assert copy.copy(data).trainer is data.trainer
+
+
+class Halving(Classification):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch.update({"pos": batch.pos / 2 + self.trainer.current_epoch})
+
+
+def test_hooks_go_to_a_worker_with_what_their_trainer_is_doing(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "6")  # Lightning refuses it without --ntasks-per-node
+    task = Halving(torch.nn.Linear(1, 1), num_classes=2, optimizer=lambda weights: None)
+    plain = Shifted(transform=copy.copy, **SHAPES)
+    clouds = next(iter(plain.test_dataloader()))
+    loader = hooked(plain, task).capped(max_test_samples=5).test_dataloader()
+    samples, collate = pickle.loads(pickle.dumps((loader.dataset, loader.collate_fn)))
+    assert collate([samples[0], samples[1]]).pos.equal(clouds.pos / 2 + 1)
+
+    monkeypatch.undo()
+    trainer = running(plain).trainer
+    trainer.training, trainer.fit_loop.epoch_progress.current.completed = True, 3
+    hooks = pickle.loads(pickle.dumps(BatchHooks(plain, task, trainer)))
+    assert hooks(clouds.clone()).pos.equal(clouds.pos / 2 + 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

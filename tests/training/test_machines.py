@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from pytorch_lightning import Trainer
 from pytorch_lightning.utilities import rank_zero_only
 
 from tests.training.mishaps import QUIET, final, zoo
+from zoo.tasks import Regression
 from zoo.training import launch, slurm
 
 TINY = f"digits/continuous-mlp --model.width 4 --data.max_train_samples 8 {QUIET}"
@@ -96,3 +98,11 @@ def test_a_run_in_an_interactive_shell_on_a_mac_takes_the_cpu(as_task, monkeypat
         assert zoo(words) == 1
         assert message in capsys.readouterr().err
     assert launch.accelerator({"accelerator": "gpu"}) == "cuda"
+
+
+def test_a_task_refuses_mps_under_a_users_trainer():
+    task = Regression(torch.nn.Linear(1, 1))
+    task.trainer = Trainer(accelerator="cpu", logger=False)
+    task.trainer.strategy._root_device = torch.device("mps")
+    with pytest.raises(ValueError, match="accelerator='cpu'"):
+        task.setup("fit")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.core.hooks import DataHooks
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
@@ -18,6 +19,7 @@ from zoo.tasks.truth import targets_of
 
 HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 _DEFAULTS = {name: getattr(DataHooks(), name) for name in HOOKS}
+_TRAINING = "optimizer", "schedule"
 
 
 def hooks_of(owner: LightningDataModule | LightningModule | None) -> list[str]:
@@ -37,23 +39,42 @@ class BatchHooks:
         module: LightningModule | None = None,
         trainer: Trainer | None = None,
     ) -> None:
-        self._hooks: dict[str, Any] = {}
+        self._owners: dict[str, Any] = {}
+        """For each hook, the copy of the datamodule or module that runs it."""
         for owner in () if isinstance(data, Hooked) else (module, data):
             if names := hooks_of(owner):
                 own: Any = copy.copy(owner) if owner is data else copy.deepcopy(owner)
                 if owner is module:
                     own.cpu().eval()
-                own.trainer = trainer or idle_trainer()
-                self._hooks |= {name: getattr(own, name) for name in names}
+                own.trainer = trainer = trainer or idle_trainer()
+                self._owners |= dict.fromkeys(names, own)
+        self._trainer = trainer
 
     def __bool__(self) -> bool:
-        return bool(self._hooks)
+        return bool(self._owners)
 
     def __call__(self, batch: Any) -> Any:
-        for name in filter(self._hooks.__contains__, HOOKS):
+        for name in filter(self._owners.__contains__, HOOKS):
             device = [torch.device("cpu")] if name == "transfer_batch_to_device" else []
-            batch = self._hooks[name](batch, *device, 0)
+            batch = getattr(self._owners[name], name)(batch, *device, 0)
         return batch
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker that is not forked: no Trainer, but what it is doing, and in which epoch."""
+        owners = {name: copy.copy(owner) for name, owner in self._owners.items()}
+        for owner in owners.values():
+            owner.trainer = None
+            if isinstance(owner, LightningModule):  # a recipe's are closures, and no hook's concern
+                vars(owner).update((key, None) for key in _TRAINING if key in vars(owner))
+        doing = self._trainer and (self._trainer.training, self._trainer.current_epoch)
+        return {"owners": owners, "doing": doing}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._owners, self._trainer = state["owners"], None
+        if state["doing"]:
+            self._trainer = idle_trainer(*state["doing"])
+        for owner in self._owners.values():
+            owner.trainer = self._trainer
 
 
 class Hooked(DataModule):
@@ -65,6 +86,10 @@ class Hooked(DataModule):
     @property
     def collate(self) -> Any:
         return partial(_collated, self._unhooked, self._hooks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """No import path leads to the class, so a pickle makes it again."""
+        return _blank, (type(self._unhooked),), self.__getstate__()
 
     def preparation(self) -> None:
         """No file holds a hook, and without it raw input would be prepared wrongly."""
@@ -78,10 +103,15 @@ def hooked(data: DataModule, module: LightningModule | None = None) -> DataModul
     source.trainer = None
     source.setup("fit")  # a hook may need what this or loading works out
     _ = source.splits
-    served: Any = copy.copy(source)
-    served.__class__ = type(type(data).__name__, (Hooked, type(data)), dict(_DEFAULTS))
+    served = _blank(type(data))
+    vars(served).update(vars(source))
     served._unhooked, served._hooks = source, BatchHooks(source, module)
     return served
+
+
+def _blank(kind: type) -> Any:
+    """An object without attributes, of the hooked form of a datamodule's class."""
+    return object.__new__(type(kind.__name__, (Hooked, kind), dict(_DEFAULTS)))
 
 
 def unhooked(data: DataModule) -> DataModule:
@@ -121,10 +151,12 @@ def _collated(data: DataModule, hooks: BatchHooks, samples: Any) -> Any:
     return hooks(data.collate(samples))
 
 
-def idle_trainer(training: bool = False) -> Trainer:
+def idle_trainer(training: bool = False, epoch: int = 0) -> Trainer:
     """One that only says what it is doing."""
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    trainer = Trainer(accelerator="cpu", devices=1, **dict.fromkeys(quiet, False))  # type: ignore[arg-type]
+    alone = LightningEnvironment()  # SLURM's would check the job's tasks against this one device
+    trainer = Trainer(accelerator="cpu", devices=1, plugins=alone, **dict.fromkeys(quiet, False))  # type: ignore[arg-type]
+    trainer.fit_loop.epoch_progress.current.completed = epoch
     trainer.state.fn = TrainerFn.FITTING if training else TrainerFn.TESTING
     trainer.state.stage = RunningStage.TRAINING if training else RunningStage.TESTING
     return trainer

@@ -63,6 +63,11 @@ class Scored(OneNamespace, LightningModule):
                 f"The precision {self.trainer.precision} would round the targets and the scores. "
                 "Use bf16-mixed."
             )
+        if self.trainer.strategy.root_device.type == "mps":
+            raise ValueError(
+                "Apple's MPS has no float64, which scores and twins need. "
+                "Give the Trainer accelerator='cpu'."
+            )
         data, task = getattr(self.trainer, "datamodule", None), self._task
         task.meet(data, stage)
         if task is not self and not isinstance(data, Hooked):
