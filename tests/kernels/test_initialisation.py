@@ -193,6 +193,8 @@ UNEXPLAINED = {
     "trained": lambda: trained(mlp(16, 64, 64, 1), 16),
     "trained from kaiming": lambda: trained(mlp(16, 128, 128, 1, weight=init.kaiming_normal_), 16),
     "small and trained": lambda: trained(mlp(8, 64, 1), 8),
+    "tiny and trained": lambda: trained(mlp(2, 16, 1), 2, steps=200),
+    "trained and copied": lambda: copy.deepcopy(trained(mlp(8, 64, 1), 8)),
     "positive": partial(changed, torch.abs_),
     "constant": partial(changed, init.ones_),
     "identity": partial(changed, init.eye_),
@@ -212,6 +214,14 @@ def test_weights_that_fit_nothing_need_a_stated_prior(name):
     x, fresh = torch.randn(2, model[0].in_features), copy.deepcopy(model).to("meta")
     stated, expected = (zoo.infinite_width(m, w_std=1.2, b_std=0.1)(x) for m in (model, fresh))
     torch.testing.assert_close(stated, expected)
+
+
+@pytest.mark.parametrize("draw", [lambda v: v.data.mul_(8), partial(init.normal_, std=0.37)])
+def test_a_tiny_new_model_with_scales_of_its_own_is_not_taken_for_trained(draw):
+    for _ in range(4):
+        model = mlp(2, 16, 1, weight=draw, bias=draw)
+        found, mean_square = inferred(model), model[0].weight.square().mean().item()
+        assert found["0.weight"].variance == pytest.approx(mean_square, rel=0.7)
 
 
 def test_copied_layers_are_refused_until_they_are_drawn_again():

@@ -172,3 +172,38 @@ def test_many_dense_inputs_keep_the_gaussian_kernel_and_the_fused_path():
     torch.testing.assert_close(real, gaussian, rtol=0, atol=0)
     convnet = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(128, 1))
     assert zoo.infinite_width(convnet).backend(torch.randn(2, 1, 4, 4)) == "fused"
+
+
+def pooled_filters(bias, *tail):
+    layers = nn.Conv2d(1, 32, 3, padding=1, bias=bias), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+    return nn.Sequential(*layers, nn.Flatten(), *tail, nn.Linear(32, 1, bias=False))
+
+
+def dots(count):
+    return 5 * torch.eye(25)[torch.randperm(25)[:count]].view(-1, 1, 5, 5)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_large_filter_on_sparse_images_against_a_sobol_sum(bias):
+    x, model = dots(4), pooled_filters(bias)
+    patches = F.pad(F.unfold(x, 3, padding=1), (0, 0, 0, 1), value=float(bias))
+    weights = (2 * torch.quasirandom.SobolEngine(10, True, 0).draw(2**12) - 1) / 3
+    features = (weights @ patches).relu().mean(2)
+    expected = features @ features.T / 2**12 / 3
+    assert error(zoo.infinite_width(model)(x).nngp, expected) < 2e-3
+    assert error(zoo.infinite_width(model, "standard")(x).nngp, expected) > 0.03
+
+
+def test_sparse_images_leave_the_others_on_the_fused_path(monkeypatch):
+    x, model = torch.rand(7, 1, 5, 5), pooled_filters(True, nn.Dropout(0.3))
+    x[[1, 4]] = dots(2)
+    kernel = zoo.infinite_width(model, backend="fused")
+    own, cross, diagonal = kernel(x), kernel(x[:3], x[3:]), kernel.diagonal(x)
+    gaussian = zoo.infinite_width(model, "standard")(x[2:4])
+    torch.testing.assert_close(kernel(x[2:4]), gaussian, rtol=0, atol=0)
+    monkeypatch.setattr("zoo.kernels.kernel.large_filters", lambda program: [])
+    whole = zoo.infinite_width(model, backend="plain")(x)
+    torch.testing.assert_close(own, whole, rtol=1e-4, atol=0)
+    torch.testing.assert_close(cross, [k[:3, 3:] for k in whole], rtol=1e-4, atol=0)
+    torch.testing.assert_close(diagonal, [k.diagonal() for k in whole], rtol=1e-4, atol=0)
+    assert all(torch.linalg.eigvalsh(k.double())[0] > 0 for k in own)

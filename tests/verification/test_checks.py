@@ -129,7 +129,6 @@ PLANTED = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:The variance of")
 @pytest.mark.parametrize(
     ("name", "plant", "figure"), PLANTED, ids=[plant.__name__ for _, plant, _ in PLANTED]
 )

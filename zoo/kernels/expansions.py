@@ -25,7 +25,7 @@ from torch.nn import functional as F
 
 from zoo.kernels.duals import gauss_rule
 from zoo.kernels.schemes import BOUNDS
-from zoo.kernels.terms import BOUNDED, Terms
+from zoo.kernels.terms import BOUNDED, Terms, smooth_step
 
 Functions = Callable[[Tensor], Tensor]
 """Gives several pointwise functions of its argument, stacked."""
@@ -97,7 +97,7 @@ class Expansion:
         families = [part.family for part in terms for _ in range(part.values.shape[1])]
         # Products of weights go by their columns, which neither tokens nor sorted terms keep.
         powers = _powers(len(families), degree, has_products=not tokens)
-        blend = _blend(shares) * is_live
+        blend = _blend(terms, shares) * is_live
         rows = (part.flatten(0, 1).split(_ROWS) for part in (shares, variances, blend, squares))
         chunks = [_expand(families, powers, functions, *chunk) for chunk in zip(*rows, strict=True)]
         parts = (torch.cat(part).unflatten(0, std.shape) for part in zip(*chunks, strict=True))
@@ -169,11 +169,13 @@ def _shared_columns(left: Expansion, right: Expansion) -> Iterator[Tensor]:
     yield from filter(len, columns[is_used].split(_COLUMNS))
 
 
-def _blend(shares: Tensor) -> Tensor:
-    """From 0 for many terms to 1 for few, with every derivative continuous."""
-    kurtosis = shares.square().square().sum(-1)
-    x = ((kurtosis - 1 / _MANY) / (1 / _FEW - 1 / _MANY)).clamp(1e-3, 1 - 1e-3)
-    return torch.sigmoid((1 / (1 - x) - 1 / x).clamp(-40, 40)) * (x > 1 / 40)
+def _blend(terms: list[Terms], shares: Tensor) -> Tensor:
+    """From 0 for many terms to 1 for few."""
+    blend = smooth_step(shares.square().square().sum(-1), 1 / _MANY, 1 / _FEW)
+    sparsities = [part.sparsity for part in terms if part.sparsity is not None]
+    if len(sparsities) < len(terms):
+        return blend
+    return blend * torch.stack(sparsities).amax(0)[:, None]
 
 
 def _expand(

@@ -14,8 +14,10 @@ from zoo.kernels.schemes import Distribution, Draw, Pool, evidence_of_training
 from zoo.layers.gaussian import Gaussian, GaussianRNN
 
 _CONCLUSIVE = 2**14  # entries: training shows in a matrix of that size
-_ODDS_OF_FRESH = math.log(30)  # that a model is untrained, before its weights are seen
-_ODDS_OF_NEW_DRAW = math.log(1 / 30)  # the same for one whose layers carry another prior
+_ODDS_OF_FRESH = math.log(1e5)  # that a model is untrained, before its weights are seen
+_ODDS_IF_STEPPED = math.log(30)  # the same for one that an optimiser seems to have stepped
+_ODDS_OF_NEW_DRAW = math.log(1 / 30)  # and for one whose layers carry another prior
+_WRITES = 16  # in place, which is more than an initialisation makes
 
 
 @dataclass
@@ -31,6 +33,11 @@ class _Parameter:
     @property
     def is_norm(self) -> bool:
         return isinstance(self.layer, nn.LayerNorm | nn.GroupNorm)
+
+    @property
+    def seems_stepped(self) -> bool:
+        """A small model's values hardly show training, but torch counts the writes to them."""
+        return not self.values.is_inference() and self.values._version > _WRITES
 
     @property
     def role(self) -> tuple[bool, bool]:
@@ -145,7 +152,8 @@ def _inferred(parameters: list[_Parameter], is_suspect: bool = False) -> dict[st
         if draw.size == 1 and draw.values[0] in constants:
             found[path] = constants[draw.values[0]]
     may_be_trained = not any(draws[path].is_trained for path in found)
-    odds = _ODDS_OF_NEW_DRAW if is_suspect else _ODDS_OF_FRESH
+    odds = _ODDS_IF_STEPPED if any(p.seems_stepped for p in parameters) else _ODDS_OF_FRESH
+    odds = _ODDS_OF_NEW_DRAW if is_suspect else odds
     defaults = {path for path in draws if draws[path].looks_default()}
     for role in dict.fromkeys(p.role for p in parameters):
         paths = [p.path for p in parameters if p.role == role and p.path not in found]

@@ -13,7 +13,9 @@ from zoo.kernels.compiled import Compiled
 from zoo.kernels.fused.fusion import backend_of, fuse
 from zoo.kernels.grams import DenseGram, ModalGram
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
+from zoo.kernels.non_gaussian import for_dense_samples, large_filters
 from zoo.kernels.program import Step
+from zoo.kernels.sparse_tiling import SparseTiling
 from zoo.kernels.tiling import CloudTiling, Samples, Tiling, narrowed
 from zoo.kernels.tracing import Trace
 
@@ -194,16 +196,23 @@ class Kernel:
             tiling: Tiling = CloudTiling(program, left.known, pairs=True)
         else:
             pairs = left.positions != () and not (by_mode or by_position)
+            whole, has_large_filters = program, bool(large_filters(program))
+            if has_large_filters:
+                program = for_dense_samples(program)
             if fusable:
                 device, fits = batches.values_of(left.x).device, partial(_fits_float32, reference)
                 program = fuse(program, device, fits, insist=self._backend == "fused")
-            tiling = Tiling(program, left.known, pairs)
+            if has_large_filters:
+                tiling = SparseTiling(program, whole, left.known, pairs)
+            else:
+                tiling = Tiling(program, left.known, pairs)
         if self._backend == "fused" and not tiling.is_fused:
             raise ValueError(
                 "The fused back end takes float32 inputs without gradients, and "
                 "stride-1 2-D convolutions with closed-form activations, sums and average "
                 "pooling, up to a flatten or a global pooling readout. On CUDA, an image has "
-                "at most 64 rows and columns."
+                "at most 64 rows and columns. A first filter of under 9 inputs needs Gaussian "
+                "weights, which parameterization='standard' gives it."
             )
         _log.info("Using the %s back end, in %s", backend_of(tiling.plan.steps), tiling.dtype)
         return tiling

@@ -9,9 +9,9 @@ from torch import Tensor
 from zoo.kernels import duals, ops
 from zoo.kernels.expansions import Expansion, corrected, needs_expansion, products
 from zoo.kernels.formulas import formula
-from zoo.kernels.program import Context, Covariance, Op, Side
+from zoo.kernels.program import Context, Covariance, Op, Side, Step
 from zoo.kernels.quadrature import with_slope
-from zoo.kernels.terms import Terms, terms_of
+from zoo.kernels.terms import NonGaussianAffine, Terms, has_weights, terms_of
 
 _MOST_SINES = 12  # terms, up to which a sine's closed form is cheap
 
@@ -66,6 +66,7 @@ class NonGaussianActivation(Op):
             self.gaussian == ops.Activation(duals.sine)
             and sum(part.values.shape[1] for part in terms) <= _MOST_SINES
             and all(part.family == "uniform" and part.tokens is None for part in terms)
+            and all(part.sparsity is None for part in terms)
         )
 
 
@@ -87,6 +88,26 @@ class NonGaussianMeans(Op):
             for e in expansions
         )
         return means._replace(nngp=means.nngp + products(left, right, context.own, k.has_pairs)[0])
+
+
+def large_filters(program: Step) -> list[Step]:
+    """Its steps whose weights count as Gaussian on all but sparse samples."""
+    return [s for s in program.in_order() if isinstance(s.op, NonGaussianAffine) and s.op.is_large]
+
+
+def for_dense_samples(program: Step) -> Step:
+    """The same kernel between samples that are not sparse, without large filters' expansions."""
+    with_terms: set[Step] = set()
+    rewritten: dict[Step, Step] = {}
+    for step in program.in_order():
+        op, passes_terms = step.op, not (has_weights(step.op) or with_terms.isdisjoint(step.inputs))
+        if passes_terms or (isinstance(op, NonGaussianAffine) and not op.is_large):
+            with_terms.add(step)
+        elif isinstance(op, NonGaussianActivation | NonGaussianMeans):
+            op = op.gaussian
+        inputs = tuple(rewritten[source] for source in step.inputs)
+        rewritten[step] = Step(op, inputs, step.positions)
+    return rewritten[program]
 
 
 def _sines(

@@ -158,7 +158,7 @@ class Window(Op):
         )
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
-        return k.map(self._mean)
+        return k.map(self.mean)
 
     def spread_out(self, k: Tensor) -> Tensor:
         """With zeros between the pixels of [rows, *shape], or of [rows, *shape, *shape]."""
@@ -170,7 +170,8 @@ class Window(Op):
         spread[(slice(None), *(slice(None, None, gap) for gap in gaps))] = k
         return spread
 
-    def _mean(self, k: Tensor) -> Tensor:
+    def mean(self, k: Tensor) -> Tensor:
+        """Of one covariance, between matching positions or between all pairs."""
         images, rank = k.ndim - 2, len(self.shape)
         samples, k = k.shape[:2], k.reshape(-1, *self.shape * images)
         k = self.spread_out(k)

@@ -18,7 +18,8 @@ from zoo.kernels.priors import Slot
 from zoo.kernels.program import Op, Side, Step
 
 BOUNDED = "uniform", "truncated"
-_DENSE_PATCH = 9  # inputs of a filter, from which it counts as Gaussian and can be fused
+_LARGE_FILTER = 9  # inputs, from which a filter counts as Gaussian on all but sparse samples
+_SPARSE = 0.5, 0.6  # one over the effective number of a patch's values; noise has 0.27 in 3x3
 
 
 @formula("non_gaussian_affine")
@@ -30,6 +31,8 @@ class NonGaussianAffine(ops.Affine):
     """Of the weights, if they are not Gaussian."""
     biases: tuple[tuple[str, float], ...] = ()
     """The family and the variance of each bias that is not Gaussian."""
+    is_large: bool = False
+    """They are a filter of so many inputs that only a sample's `sparsity` calls for its terms."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Terms:
     """For an embedding, the row that each entry of `values` takes its weight from."""
     are_patches: bool = False
     """They are a filter's, so that a sample has many rows of them."""
+    sparsity: Tensor | None = None
+    """Under a large filter, how far each sample takes their real distribution, from 0 to 1."""
 
     def at(self, positions: Tensor | slice) -> "Terms":
         tokens = None if self.tokens is None else self.tokens[..., positions]
@@ -53,31 +58,52 @@ def as_drawn(affine: ops.Affine, source: Step, weights: Slot, biases: list[Slot]
     """The step for weights on `source`, with their families where those can matter."""
     family = weights.family if weights.family in BOUNDED else None
     bounded = tuple((bias.family, bias.variance) for bias in biases if bias.family in BOUNDED)
-    if not ((family or bounded) and _has_few_inputs(source)):
+    if not ((family or bounded) and (channels := _channels_of_data(source))):
         return affine
-    return NonGaussianAffine(**vars(affine), family=family, biases=bounded)
+    size = source.op.size if isinstance(source.op, ops.Window) else ()
+    # A sequence's channels may well be one-hot, so only its filter's taps count.
+    is_large = math.prod(size) * (channels if len(size) > 1 else 1) >= _LARGE_FILTER
+    return NonGaussianAffine(**vars(affine), family=family, biases=bounded, is_large=is_large)
 
 
-def _has_few_inputs(step: Step) -> bool:
-    """Its channels are the data's own, which do not widen, and are no large patches."""
-    size: tuple[int, ...] = ()
+def _channels_of_data(step: Step) -> int:
+    """Their number if they are the data's own, which do not widen. Otherwise it is 0."""
     while isinstance(op := step.op, ops.Window | ops.PositionMap | ops.Gather):
         if isinstance(op, ops.Gather) and len(op.groups) > 1:
-            return False
-        size = op.size if isinstance(op, ops.Window) else size
+            return 0
         step = step.inputs[0]
-    if not isinstance(op, ops.Input):
-        return False
-    # A sequence's channels may well be one-hot, so only its filter's taps count.
-    return math.prod(size) * (op.shape[0] if len(size) > 1 else 1) < _DENSE_PATCH
+    return math.prod(op.shape[:1]) if isinstance(op, ops.Input) else 0
+
+
+def sparsity(patches: Step, side: Side) -> Tensor:
+    """For each sample, from 0 where a filter meets many of its values at once to 1 where few.
+
+    It goes by the mean of sum x^4 / (sum x^2)^2 over the patches, weighted by their sum x^2.
+    """
+    window, squares = patches.op, _inputs(patches.inputs[0], side).values.square()
+    assert isinstance(window, ops.Window)
+    second, fourth = (window.mean(p.sum(1, keepdim=True))[:, 0] for p in (squares, squares**2))
+    largest = (fourth / second.where(second > 0, 1)).sum(1) / math.prod(window.size)
+    total = second.sum(1)
+    return smooth_step(largest / total.where(total > 0, 1), *_SPARSE)
+
+
+def smooth_step(x: Tensor, low: float, high: float) -> Tensor:
+    """From 0 at `low` to 1 at `high`, with every derivative continuous."""
+    x = ((x - low) / (high - low)).clamp(1e-3, 1 - 1e-3)
+    return torch.sigmoid((1 / (1 - x) - 1 / x).clamp(-40, 40)) * (x > 1 / 40)
+
+
+def has_weights(op: Op) -> bool:
+    """Its channels are new sums, so no earlier terms pass it."""
+    return isinstance(op, ops.Affine) and not isinstance(op, ops.Scale)
 
 
 def terms_of(step: Step, side: Side) -> list[Terms]:
     """Those of a step that weights have made, for the samples of a side."""
 
     def is_last(step: Step) -> bool:
-        is_weights = isinstance(step.op, ops.Affine) and not isinstance(step.op, ops.Scale)
-        return is_weights or (step, "terms") in side.memos
+        return has_weights(step.op) or (step, "terms") in side.memos
 
     for each in step.in_order(stop=is_last):
         if (each, "terms") not in side.memos:
@@ -92,9 +118,11 @@ def _after(step: Step, op: Op, side: Side, given: list[list[Terms]]) -> list[Ter
             inputs = _inputs(step.inputs[0], side)
             ones = torch.ones_like(inputs.values[:, :1])
             found = [Terms(ones, variance**0.5, family) for family, variance in op.biases]
-            if op.family is None:
-                return found
-            return [replace(inputs, scale=inputs.scale * op.w_var**0.5, family=op.family), *found]
+            if op.family is not None:
+                scale = inputs.scale * op.w_var**0.5
+                found.insert(0, replace(inputs, scale=scale, family=op.family))
+            sparse = sparsity(step.inputs[0], side) if op.is_large else None
+            return [replace(terms, sparsity=sparse) for terms in found]
         case ops.Scale():
             return _scaled(given[0], op.w_var**0.5)
         case ops.Gained():
