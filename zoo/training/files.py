@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from zoo.drafts import drafted
 from zoo.tasks.saving.checkpoint import MEND, DamagedError, load
 
 __all__ = ["DamagedError", "load", "replace", "save", "serialised"]
@@ -21,16 +22,11 @@ def replace(file: Path, content: str | bytes | memoryview, shared: bool = False)
     """
     partial = file.with_name(f".{uuid.uuid4().hex if shared else file.name}.partial")
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial.unlink(missing_ok=True)  # left by a kill, or a link, which opening would follow
-        with partial.open("xb") as stream:
+        with drafted(file, partial), partial.open("xb") as stream:
             stream.write(content.encode() if isinstance(content, str) else content)
             stream.flush()
             os.fsync(stream.fileno())
-        partial.replace(file)
     except OSError as error:
-        if partial.is_file():
-            partial.unlink()
         raise OSError(f"Cannot write {file}: {error.strerror or error}") from error
 
 

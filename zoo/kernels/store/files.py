@@ -12,6 +12,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from zoo.drafts import drafted
+
 VERSION = 2
 KINDS = "nngp", "ntk"
 INDEXES = "*x*-*.json"
@@ -166,14 +168,8 @@ def _whole_or_not_at_all(store: Path, file: Path) -> Iterator[BinaryIO]:
     """Two jobs may write one tile at once: both write the same, and either rename is right."""
     partial = store / "tiles" / f"{uuid.uuid4().hex}.partial"
     try:
-        for folder in (partial.parent, file.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as stream:
-                yield stream
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
+        with drafted(file, partial), partial.open("xb") as stream:
+            yield stream
     except OSError as error:
         raise OSError(
             f"Cannot write to the Gram store {store}: {error.strerror}. "

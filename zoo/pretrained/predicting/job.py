@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from zoo.drafts import drafted
 from zoo.pretrained.predicting.finding import BESIDE_INPUT, about, absolute, files_in
 
 
@@ -98,15 +99,10 @@ class Job:
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
         """A scratch path with the same suffix, which becomes `path` only if all goes well."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = path.with_stem(f".partial-{uuid.uuid4().hex}")
-        try:
+        with drafted(path, path.with_stem(f".partial-{uuid.uuid4().hex}")) as scratch:
             yield scratch
             self._set_aside(path, scratch)
-            scratch.replace(path)
-            self.written.append(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+        self.written.append(path)
 
     def close(self) -> None:
         self._bar.close()
