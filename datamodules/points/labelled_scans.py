@@ -214,12 +214,10 @@ class LabelledScans(SegmentationDataModule):
         folder: Path,
     ) -> np.ndarray:
         """Draw the splits that were not given. `has` tells the classes of each scan."""
-        splits = self._apart(given, groups_of(len(given), copies))
-        for a, b in overlaps:
-            if splits[a] and splits[b] and splits[a] != splits[b]:
-                message = "%s (%s) and %s (%s) share points, so their split flatters the score"
-                log.warning(message, self.files[a], splits[a], self.files[b], splits[b])
-                break
+        originals = groups_of(len(given), copies)
+        splits = self._apart(given, originals)
+        if self.split != "random":
+            self._leave_out_overlaps(splits, overlaps[np.not_equal(*originals[overlaps].T)])
         groups = groups_of(len(given), copies, overlaps)
         for key, (split, share) in enumerate(
             [("test", self.test_fraction), ("val", self.val_fraction)]
@@ -234,6 +232,23 @@ class LabelledScans(SegmentationDataModule):
                 "so none to test on. Cut it into parts that share no points, or list the splits."
             )
         return splits
+
+    def _leave_out_overlaps(self, splits: np.ndarray, overlaps: np.ndarray) -> None:
+        """Unlist each scan that shares points with one that the user has held out from it."""
+        scans, others = np.vstack([overlaps, overlaps[:, ::-1]]).T
+        for split, later in ("val", ["test"]), ("train", ["val", "test"]):
+            shares = (splits[scans] == split) & np.isin(splits[others], later)
+            if not shares.any():
+                continue
+            example = f"{self.files[scans[shares][0]]} does with {self.files[others[shares][0]]}"
+            splits[left_out := np.unique(scans[shares])] = ""
+            if "train" not in splits:
+                raise DataError(
+                    f"Every training scan shares points with a held-out one, as {example}. Cut "
+                    "them without a buffer, or pass --data.split random to use them as they are."
+                )
+            message = "Left out %d %s scans that share points with a held-out one, as %s"
+            log.warning(message, len(left_out), split, example)
 
     def _drawn(
         self, split: str, pool: np.ndarray, held: int, groups: np.ndarray, has: np.ndarray

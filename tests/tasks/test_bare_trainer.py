@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -136,3 +136,29 @@ def test_a_regression_checkpoint_predicts_in_the_datas_units():
 def test_a_checkpoint_of_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="format 99"):
         Regression(zoo.models.MLP(3, 1)).on_load_checkpoint({"zoo_version": 99})
+
+
+def test_our_datamodules_training_loader_gives_its_statistics_and_no_other_loader_does():
+    x = torch.randn(30, 3)
+    data = Tensors((x, 100 + x.sum(1)))
+    for loader, mean in (data.train_dataloader(), 100), (data.test_dataloader(), 0):
+        trainer(max_epochs=1).fit(task := Regression(torch.nn.Linear(3, 1)), loader)
+        assert task.target_mean.item() == pytest.approx(mean, abs=2)
+        assert bool(task.trained_on["preparation"]) == bool(mean)
+
+
+def test_a_modules_own_loss_may_not_broadcast_its_targets(in_scratch):
+    class Own(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(3, 1)
+
+        def forward(self, x):
+            return self.layer(x).squeeze(1)
+
+        def training_step(self, batch):
+            return torch.nn.functional.mse_loss(self(batch[0]), batch[1])
+
+    x = torch.randn(30, 3)
+    with pytest.raises(ValueError, match="compares each output with every target"):
+        zoo.compare(Own(), Tensors((x, x.sum(1))), predictors=["network"])

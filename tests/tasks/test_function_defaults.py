@@ -275,3 +275,16 @@ def test_an_exported_stepper_steps_as_predict_does_on_any_grid(forced, tmp_path)
     values = torch.from_numpy(np.concatenate([u[:, None], f], 1))
     found = torch.export.load("model.pt2").module()(values=values, points_0=torch.arange(20) / 20)
     assert_allclose(found, model.predict({"u": u, "f": f}).values, rtol=0, atol=1e-4)
+
+
+def test_the_default_modes_of_a_network_built_by_hand_must_fit_the_grid():
+    data = pairs({"a": noise(12, 8), "u": noise(12, 1, 8)})
+
+    def fit(**modes):
+        task = OperatorRegression(OperatorNetwork(1, 1, width=4, depth=1, **modes))
+        trainer(max_steps=1).fit(task, data)
+
+    with pytest.raises(ValueError, match="with modes=6"):
+        fit()
+    with pytest.warns(UserWarning, match="too many for a grid"):
+        fit(modes=12)

@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, cast
 
@@ -17,8 +16,9 @@ from datamodules.functions.trajectories import Trajectories
 from datamodules.statistics import has_offset, standardise
 from zoo import batches
 from zoo.errors import require_positive
-from zoo.layers.functions.bases import Expansion
+from zoo.layers.functions.bases import Expansion, modes_held
 from zoo.layers.functions.sampling import Points, Weights, as_real, require_channels
+from zoo.models.registry import origin_of
 from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
 from zoo.tasks.relative_l2 import MeanRelativeL2, MeanStandardisedL2, relative_l2, standardised_l2
@@ -183,7 +183,7 @@ class OperatorRegression(Task):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self.global_step == batch_idx == 0:
-            _warn_of_unseen_modes(self.model, batch[0].get("queries"))
+            _check_modes(self.model, batch[0].get("queries"))
             if self.error == "relative" and not self._has_own_loss:
                 _warn_of_drowned_channels(self.target_mean, self.target_std)
 
@@ -357,19 +357,29 @@ class OperatorRegression(Task):
         return detour.back(rollout) if detour else rollout
 
 
-def _warn_of_unseen_modes(model: nn.Module, queries: Points | None) -> None:
-    """No score on the training grid would show that the answer is wrong between its points."""
+def _check_modes(model: nn.Module, queries: Points | None) -> None:
+    """No score on the training grid would show that the answer is wrong between its points.
+
+    A number of modes that the user has chosen draws a warning, and the class's default is refused.
+    """
     if queries is None or isinstance(queries, Tensor):
         return
-    for basis in [module for module in model.modules() if isinstance(module, Expansion)][-1:]:
-        with suppress(ValueError):  # the last basis of a user's model may lie on another domain
-            if not basis.is_resolved_by(queries):
-                warnings.warn(
-                    f"The output's {list(basis.modes)} {basis.name} modes are too many for a grid "
-                    f"of {[len(axis) for axis in queries]} points, so answers between those points "
-                    "will be unreliable. To predict on a finer grid, lower out_modes.",
-                    stacklevel=1,
-                )
+    bases = [module for module in model.modules() if isinstance(module, Expansion)]
+    try:
+        if not bases or (basis := bases[-1]).is_resolved_by(queries):
+            return
+    except ValueError:  # the last basis of a user's model may lie on another domain
+        return
+    counts = [len(axis) for axis in queries]
+    problem = (
+        f"The output's {list(basis.modes)} {basis.name} modes are too many for a grid of {counts} "
+        "points, so answers between those points will be unreliable."
+    )
+    for name, arguments in filter(None, map(origin_of, model.modules())):
+        if arguments.get("modes", 0) is None and arguments.get("out_modes") is None:
+            held = min(modes_held(basis.name, count) for count in counts)
+            raise ValueError(f"{problem} Build the {name} with modes={held}, or fewer.")
+    warnings.warn(f"{problem} To predict on a finer grid, lower out_modes.", stacklevel=1)
 
 
 def _warn_of_drowned_channels(mean: Tensor, std: Tensor) -> None:

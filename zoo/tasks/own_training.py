@@ -1,5 +1,8 @@
 """Trains a network that is a LightningModule by its own steps, optimisers and hooks."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +27,7 @@ _FOLLOWING = (
     *("prepare_data", "setup", "teardown", "validation_step"),
 )
 """The module's runs after the task's, during a fit. The scores are always the task's."""
+_BROADCAST = "Using a target size"
 
 
 def hand_over(task: Task) -> None:
@@ -65,6 +69,24 @@ def _call(task: Task, name: str, *args: Any, **kwargs: Any) -> Any:
     # `self.log` asks which hook is running, which Lightning tells only the module that it runs.
     outer, module._current_fx_name = module._current_fx_name, task._current_fx_name
     try:
-        return hook(*args, **kwargs)
+        is_first = name == "training_step" and task.global_step == 0
+        with _without_broadcast_targets(module) if is_first else nullcontext():
+            return hook(*args, **kwargs)
     finally:
         module._current_fx_name = outer
+
+
+@contextmanager
+def _without_broadcast_targets(module: LightningModule) -> Iterator[None]:
+    """Torch's losses only warn of targets `[n, 1]` for outputs `[n]`, and then learn their mean."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", _BROADCAST)
+        try:
+            yield
+        except UserWarning as warning:
+            if not str(warning).startswith(_BROADCAST):
+                raise
+            raise ValueError(
+                f"{type(module).__name__}.training_step compares each output with every target. "
+                f"Give the two one shape, as by y.view_as(output). Torch says: {warning}"
+            ) from None

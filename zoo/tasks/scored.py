@@ -10,6 +10,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from datamodules.base import DataModule
 from datamodules.dealing import is_filler
 from datamodules.namespaces import OneNamespace
 from zoo.tasks.hooks import Hooked, hooks_of
@@ -69,7 +70,7 @@ class Scored(OneNamespace, LightningModule):
                 "Give the Trainer accelerator='cpu'."
             )
         data, task = getattr(self.trainer, "datamodule", None), self._task
-        task.meet(data, stage)
+        task.meet(self._datamodule, stage)
         if task is not self and not isinstance(data, Hooked):
             for name in hooks_of(task):  # a twin's batches go through its task's hooks
                 vars(self).setdefault(name, getattr(task, name))
@@ -94,7 +95,20 @@ class Scored(OneNamespace, LightningModule):
         return next((child for child in self.children() if isinstance(child, Scored)), self)
 
     def _described_data(self) -> dict[str, Any]:
-        return describe_data(getattr(self._trainer, "datamodule", None), self._task)
+        return describe_data(self._datamodule, self._task)
+
+    @property
+    def _datamodule(self) -> Any:
+        """The Trainer's; or one of ours whose `train_dataloader()` was given in its place."""
+        trainer: Any = self._trainer
+        if trainer is None or trainer.datamodule is not None or trainer.state.fn != "fit":
+            return trainer and trainer.datamodule
+        loader = trainer.fit_loop._data_source.instance
+        data = getattr(getattr(loader, "collate_fn", None), "__self__", None)
+        if not isinstance(data, DataModule) or hooks_of(data):
+            return None
+        samples, splits = getattr(loader, "dataset", None), data.splits
+        return data if samples is splits.train or samples is splits.augmented else None
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores([split for split in self._metrics if split != "train"])

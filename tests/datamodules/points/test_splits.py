@@ -98,16 +98,21 @@ def test_copies_and_overlapping_tiles_of_a_scan_stay_together(tmp_path):
         LabelledScans(root=tmp_path).load()
 
 
-def test_given_splits_lose_their_copies_and_tell_of_an_overlap(tmp_path, caplog):
+def test_given_splits_lose_their_copies_and_their_overlaps(tmp_path, caplog):
     for name, rows in {
         "train/a": scan(0),
         "train/b": scan(1)[:30],
+        "train/e": scan(2),
         "test/c": scan(0),
         "test/d": scan(1)[20:],
     }.items():
         save(tmp_path / f"{name}.txt", rows)
-    assert stems(LabelledScans(root=tmp_path)) == [{"b"}, set(), {"c", "d"}]
-    assert "d.txt (test) and" in caplog.text
+    assert stems(LabelledScans(root=tmp_path)) == [{"e"}, set(), {"c", "d"}]
+    assert "b.txt does with" in caplog.text
+    assert stems(LabelledScans(root=tmp_path, split="random", val_fraction=0))[0] == set("abe")
+    (tmp_path / "train/e.txt").unlink()
+    with pytest.raises(DataError, match="Every training scan shares points"):
+        LabelledScans(root=tmp_path).load()
 
 
 def test_large_scans_overlap_by_their_shared_points():
