@@ -103,7 +103,7 @@ def test_a_task_takes_the_statistics_that_it_was_not_given_and_keeps_them_once_t
 
 def test_weights_that_were_trained_on_plain_loaders_stay_in_raw_units():
     data, task = offset_data(5e4), Regression(zoo.models.MLP(3, 1, 8))
-    trainer(max_epochs=1).fit(task, data.train_dataloader())
+    trainer(max_epochs=1).fit(task, DataLoader(list(data.splits.train), 8))
     trainer().test(task, data, verbose=False)
     assert (task.target_mean.item(), task.target_std.item()) == (0, 1)
 

@@ -95,6 +95,8 @@ class Task(Scored):
         """The run's id and its recipe, as plain values. Checkpoints hold them."""
         self.lacking: list[str] = []
         """Which of `objects` it was trained with before it was saved, and has not been given."""
+        self.needs_loss = False
+        """Whether it may not train without the lacking loss. A file of format 1 only warns."""
         self._has_own_loss = loss is not None
         self.handed_over: list[str] = []
         """The hooks that call those of a network that is a LightningModule."""
@@ -182,7 +184,7 @@ class Task(Scored):
         return {**schedule, "schedule_interval": self.schedule_interval, "warmup": self.warmup}
 
     def objects(self) -> list[str]:
-        """The names of the constructor's other arguments that were given, which no file holds."""
+        """The names of the constructor's other arguments that were given, which are objects."""
         given = self._has_own_loss, self.optimizer is not _adamw, callable(self.schedule)
         return list(compress(("loss", "optimizer", "schedule"), given))
 
@@ -302,6 +304,12 @@ class Task(Scored):
             self._metrics["train"] = restored(self.new_metric(), state["metric"]).to(self.device)
 
     def configure_optimizers(self) -> Any:
+        if self.needs_loss:
+            raise ValueError(
+                "The task was trained with a loss that is code, which no file holds. To train on, "
+                "give it to load_from_checkpoint as loss=..., or pass loss=None for the default. "
+                "zoo.load takes a task that has it: model=Task(network, loss=...)."
+            )
         if self.lacking:
             warnings.warn(
                 f"No file holds a task's {' or '.join(self.lacking)}, so training goes on with the "

@@ -136,11 +136,29 @@ def test_a_missing_weight_is_refused_or_on_request_named(saved):
         Classification.load_from_checkpoint(saved.checkpoint, strict=False)
 
 
-def test_training_on_without_the_users_loss_is_warned_of(digits, tmp_path):
-    loss = nn.CrossEntropyLoss(torch.rand(10))
+def test_training_on_keeps_a_loss_of_torchs(tmp_path):
+    logits, labels = torch.randn(9, 10), torch.arange(9)
+    for weight, class_weights in (torch.rand(10), None), (None, torch.rand(10).tolist()):
+        loss = nn.CrossEntropyLoss(weight, reduction="sum", label_smoothing=0.2)
+        task = Classification(Net(), loss=loss, class_weights=class_weights)
+        file = checkpoint_of(task, tmp_path / "a.ckpt")
+        zoo.load(file, model=Net()).save(tmp_path / "a.safetensors")
+        for again in (
+            Classification.load_from_checkpoint(file, model=Net()),
+            zoo.load(tmp_path / "a.safetensors", model=Net()).task,
+        ):
+            assert again.loss(logits, labels) == task.loss(logits, labels)
+
+
+def test_training_on_without_the_users_loss_is_refused(digits, tmp_path):
+    class Own(nn.CrossEntropyLoss):
+        pass
+
+    loss = Own(torch.rand(10))
     file = checkpoint_of(Classification(Net(), loss=loss), tmp_path / "a.ckpt")
-    with pytest.warns(UserWarning, match="No file holds a task's loss"):
+    with pytest.raises(ValueError, match="a loss that is code"):
         fitted(Classification.load_from_checkpoint(file, model=Net()), digits)
+    fitted(Classification.load_from_checkpoint(file, model=Net(), loss=None), digits)
     task = Classification.load_from_checkpoint(
         file, model=Net(), loss=nn.CrossEntropyLoss(torch.ones(10))
     )

@@ -9,7 +9,7 @@ from torch import nn
 from datamodules import DataModule
 from zoo.tasks.hooks import hooks_of
 from zoo.tasks.ignoring import ignore_index_of
-from zoo.tasks.saving import architecture, frozen
+from zoo.tasks.saving import architecture, frozen, losses
 from zoo.tasks.saving.values import name_of, plain
 from zoo.tasks.saving.weights import state_of
 
@@ -32,6 +32,7 @@ def describe(task: "Task") -> dict[str, Any]:
         "own_class": None if is_same else name_of(cls),
         "arguments": plain(task.arguments()),
         "objects": task.objects(),
+        "loss": losses.describe(task.loss) if "loss" in task.objects() else None,
         "raw_units": task.raw_units,
         "lr": task._lr,
         "frozen": frozen.describe(task.model),
@@ -83,9 +84,13 @@ def build(
     if model is not None or takes_model:  # a subclass may build its own
         arguments["model"] = architecture.build(blueprint["architecture"], model)
     if "loss" in saved["objects"] and "loss" not in overrides:
-        arguments.pop("class_weights", None)
+        if saved.get("loss") and cls in TASKS.values():  # a subclass may give its own
+            arguments["loss"] = losses.build(saved["loss"])
+        else:
+            arguments.pop("class_weights", None)
     task = cls(**arguments | overrides)
-    task.lacking = [name for name in saved["objects"] if name not in task.objects()]
+    task.lacking = [name for name in saved["objects"] if name not in [*task.objects(), *overrides]]
+    task.needs_loss = "loss" in task.lacking and "loss" in saved
     task.trained_on, task.raw_units = blueprint["data"], saved.get("raw_units", False)
     if task._lr is None and not {"optimizer", "schedule"}.intersection(overrides):
         task.lr = saved.get("lr")

@@ -45,7 +45,7 @@ def task_from(
     else:
         raise ValueError(f"{name} does not describe its network: pass model=Net()")
     task.on_load_checkpoint(saved)
-    state = state if "loss" in arguments else blueprint.for_loss_of(task, state)
+    state = state if arguments.get("loss") else blueprint.for_loss_of(task, state)
     if left_out := load_weights(task, state, strict):
         warnings.warn(f"Some weights were not loaded:{left_out}", stacklevel=3)
     return task
