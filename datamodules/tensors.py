@@ -22,9 +22,11 @@ from datamodules.in_memory import (
     through,
     viewing,
 )
+from datamodules.points.copies import groups_of
 from datamodules.preparation import Preparation
 from datamodules.splitting import equal_rows, find_copies
 from datamodules.statistics import column_statistics, has_offset
+from datamodules.windows import blocks_of_windows
 
 log = logging.getLogger(__name__)
 
@@ -141,12 +143,12 @@ class Tensors(InMemory):
         sizes = [len(pair.x) for pair in parts.values()]
         rows = dict(zip(parts, torch.arange(len(x)).split(sizes), strict=True))
         groups, classes = find_copies(x, y), y if class_names else None
-        train, test, val = self._split(x, rows, groups, classes)
+        distinct = rows["train"][groups[rows["train"]] == rows["train"]]
+        train, test, val, groups = self._split(x, rows, groups, classes)
 
         dtype = torch.float64 if any(pair.double for pair in parts.values()) else torch.float32
         offset = None
         if not self.as_is:
-            distinct = rows["train"][groups[rows["train"]] == rows["train"]]
             _refuse_counter(x, y, distinct)
             offset = _offset(x, train)
         if isinstance(self.trained, TensorPreparation):
@@ -195,8 +197,8 @@ class Tensors(InMemory):
 
     def _split(
         self, x: Tensor, given: dict[str, Tensor], groups: Tensor, classes: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Rows for training, testing and validation. A given test set stays whole."""
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """Rows for training, testing and validation, and their groups. A given test set stays."""
 
         def classes_of(rows: Tensor) -> Tensor | None:
             return None if classes is None else classes[rows]
@@ -220,10 +222,14 @@ class Tensors(InMemory):
             if test is not None and not is_within(val, test):
                 val = self.without_copies(val, test, groups)
             val = mixed(val)
+        if self.split != "random" and (test is None or (val is None and self.val_fraction)):
+            count = 1 if classes is None else len(classes.unique())
+            if (blocks := blocks_of_windows(x[: len(given["train"])].numpy(), count)) is not None:
+                pool, groups = _in_blocks(pool, groups, torch.from_numpy(blocks), test is None)
         if test is not None:
-            return mixed(pool), mixed(test), val
+            return mixed(pool), mixed(test), val, groups
         parts = self.split_off_test(len(pool), self.test_fraction, groups[pool], classes_of(pool))
-        return pool[parts[0]], pool[parts[1]], val
+        return pool[parts[0]], pool[parts[1]], val, groups
 
     def preparation(self) -> Preparation:
         floats, tokens = self._as_floats, self._serves_tokens
@@ -270,6 +276,27 @@ class Tensors(InMemory):
         if classes < 2:
             raise DataError(f"Every label in y is 0. Give at least two classes, {mend}.")
         return labels, tuple(names[:classes] or map(str, range(classes)))
+
+
+def _in_blocks(
+    pool: Tensor, groups: Tensor, blocks: Tensor, needs_test: bool
+) -> tuple[Tensor, Tensor]:
+    """The windows that lie within a block, and the groups with each block as one."""
+    kept = pool[blocks[pool] >= 0]
+    if len(blocks[kept].unique()) < 2:
+        if needs_test:
+            raise DataError(
+                "The samples are windows of one short recording, so a test set would share frames "
+                "with training. Give a test set, or pass datamodules.Tensors(..., split='random')."
+            )
+        return pool, groups
+    log.warning(
+        "The samples are overlapping windows, and are split in blocks. Left out %d between those",
+        len(pool) - len(kept),
+    )
+    copies = torch.stack([torch.arange(len(groups)), groups], 1)
+    neighbours = torch.stack([kept[:-1], kept[1:]], 1)[blocks[kept].diff() == 0]
+    return kept, torch.from_numpy(groups_of(len(groups), copies.numpy(), neighbours.numpy())).long()
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -140,6 +140,9 @@ def test_a_run_is_scored_on_its_own_split_or_on_data_that_is_named(capsys):
     assert zoo("test run --data.path copy.csv --out second") == 0
     assert score_in("second") == score_in("first")
     Path("t.csv").rename("other.csv")
+    assert zoo("test run --data.path other.csv") == 1  # it has grown from the training table
+    assert "holds rows of that table" in capsys.readouterr().err
+    write_table("other.csv", scale=2)
     assert zoo("test run --data.path other.csv") == 0
     assert "the data differs" in capsys.readouterr().err
 

@@ -17,12 +17,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from datamodules import DataModule
+from datamodules import DataModule, Table
+from datamodules.functions.copies import combined
+from datamodules.in_memory import Samples
 from zoo.state import kept_generators
 from zoo.training import files
 
@@ -30,6 +33,7 @@ Fingerprint = dict[str, Any]
 
 _PROBED, _PROBE_TOLERANCE = 8, 1e-4
 """Samples of each split that show how known files were split, and their relative tolerance."""
+_SKETCHED = 256
 _CHUNK, _BLOCK = 64, 2**16
 _REMEMBERED_BYTES = 2**26
 _SETTLED_SECONDS = 2
@@ -53,6 +57,9 @@ def fingerprint(data: DataModule, arguments: Mapping[str, Any]) -> Fingerprint:
     parts = {"train": splits.train, "val": splits.val, **splits.tests}
     with kept_generators(0):  # a transform may be random
         sums = {name: _summed(data, samples, is_listed) for name, samples in parts.items()}
+    if isinstance(data, Table):
+        for name, samples in parts.items():
+            sums[name]["rows"] = _sketch(samples)
     return {
         "files": _digest(sources),
         "is_listed": is_listed,
@@ -86,6 +93,28 @@ def has_same_samples(before: Fingerprint, now: Fingerprint, split: str) -> bool:
     return old["samples"] == new["samples"] and all(
         math.dist(a[:2], b[:2]) <= a[2] for a, b in sums
     )
+
+
+def scores_training_rows(before: Fingerprint, now: Fingerprint, split: str) -> bool:
+    """Whether a table's split has clearly more of the earlier training rows than it had then."""
+
+    def shared(found: Fingerprint) -> tuple[int, int]:
+        parts = before["splits"]["train"], found["splits"].get(split, {})
+        trained, scored = (np.frombuffer(bytes.fromhex(p.get("rows", "")), "<u8") for p in parts)
+        if len(trained) == _SKETCHED:  # it tells nothing of higher hashes
+            scored = scored[scored <= trained[-1]]
+        return int(np.isin(scored, trained).sum()), max(len(scored), 1)
+
+    (natural, of), (count, total) = shared(before), shared(now)
+    return count >= 3 and count / total > 2 * natural / of + 0.05
+
+
+def _sketch(samples: Any) -> str:
+    """The lowest hashes of a table's rows: a sample that keeps the same rows of every table."""
+    if not (isinstance(samples, Samples) and len(samples)):
+        return ""
+    rows = torch.column_stack([part[samples.rows].double() for part in (samples.x, samples.y)])
+    return np.unique(combined(rows.numpy()))[:_SKETCHED].astype("<u8").tobytes().hex()
 
 
 def named_files(value: Any, root: Path) -> list[Path]:

@@ -8,7 +8,13 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from zoo.recipes import run_folders_of
-from zoo.training.fingerprint import Fingerprint, changes, has_same_samples, start_digest
+from zoo.training.fingerprint import (
+    Fingerprint,
+    changes,
+    has_same_samples,
+    scores_training_rows,
+    start_digest,
+)
 from zoo.training.identity import binding, differences, is_location
 from zoo.training.run_folder import read_record
 
@@ -73,6 +79,8 @@ def require_same_data(
         fault = "it has other classes"
     elif is_same_source and split_keys and not now["is_generated"] and (found or not before):
         fault = _described(split_keys, old, new)
+    elif before and scores_training_rows(before, now, "test" if stage == "test" else "val"):
+        fault = "it holds rows of that table, and is split in another way"
     elif not is_named and not (is_same_source and data_keys):
         fault = found
     if fault and not is_meant:
