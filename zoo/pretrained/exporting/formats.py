@@ -3,8 +3,10 @@
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,22 @@ def traced(graph: Graph, inputs: dict[str, Tensor]) -> ExportedProgram:
     shapes = ShapesCollection()
     for name, axes in graph.inputs.items():
         shapes[inputs[name]] = [Dim.DYNAMIC if isinstance(n, str) else Dim.STATIC for n in axes]
-    with _quiet():
+    with _quiet(), _naming(graph, inputs):
         program = torch.export.export(graph, (), inputs, dynamic_shapes=shapes, strict=False)
     program.example_inputs = None  # an archive would hold them as a pickle
     return program
+
+
+@contextmanager
+def _naming(graph: Graph, names: Iterable[str]) -> Iterator[None]:
+    """Spell out the arguments of `forward`: torch 2.9 cannot match free sizes with `**inputs`."""
+    forward: Any = partial(graph.forward)
+    forward.__signature__ = Signature([Parameter(name, Parameter.KEYWORD_ONLY) for name in names])
+    vars(graph)["forward"] = forward
+    try:
+        yield
+    finally:
+        del graph.forward
 
 
 def write_archive(program: ExportedProgram, graph: Graph, facts: dict, file: Path) -> Runner:
@@ -62,7 +76,7 @@ def write_onnx(program: ExportedProgram, graph: Graph, facts: dict, file: Path) 
     values = (*model.graph.inputs, *model.graph.outputs)
     for value, axes in zip(values, (*graph.inputs.values(), graph.output), strict=True):
         value.shape = onnx_ir.Shape(axes)
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         node.metadata_props.clear()  # as above
     model.metadata_props[METADATA_KEY] = json.dumps(facts)
     converted.save(file)  # above 1.5 GB, the weights go to <file>.data
