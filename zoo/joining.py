@@ -111,7 +111,8 @@ def _route_to(host: str) -> tuple[str, str]:
     To connect a datagram socket only looks up the route, and sends nothing.
     """
     with suppress(socket.gaierror):
-        for family, kind, *_, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+        found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM) if host else []
+        for family, kind, *_, address in found:
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(address)
                 return probe.getsockname()[0], str(address[0])
