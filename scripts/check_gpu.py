@@ -14,12 +14,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from compile_triton import NETWORKS, twin
-from torch import Tensor
+from torch import Tensor, nn
 
 import zoo
 from zoo import batches
@@ -75,13 +76,83 @@ def twins(device: str) -> Results:
         x, _ = task.twin_example(next(iter(data.train_dataloader())))
         exact = zoo.infinite_width(task.model, progress=False)
         truths = [*exact(x), zoo.empirical_ntk(task.model, x)]
-        x = batches.map_tensors(lambda tensor: tensor.to(device), x)
+        x = batches.to_device(x, torch.device(device))
         torch.set_float32_matmul_precision("medium")
         with torch.autocast(device):
             ours = [*exact(x), zoo.empirical_ntk(task.model.to(device), x)]
         torch.set_float32_matmul_precision("highest")
         error = difference(ours, truths)
         yield error < 2e-5, f"{recipe}: NNGP, NTK and finite NTK differ by {error:.0e}"
+
+
+def float64_loops(device: str) -> Results:
+    """A deep stock ConvNet, whose faint signal makes the compiled loops run in float64."""
+    layers = [(nn.Conv2d(8 if at else 3, 8, 3, padding=1), nn.ReLU()) for at in range(12)]
+    heads = {
+        "flatten": (nn.Flatten(), nn.Linear(8 * 32**2, 1)),
+        "pooled": (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1)),
+    }
+    x = images(3, 32, device)
+    for name in heads if device == "cuda" else ["flatten"]:
+        model = nn.Sequential(*chain(*layers), *heads[name])
+        ours = zoo.infinite_width(model, backend="fused")(x, dtype=torch.float64)
+        error = difference(ours, zoo.infinite_width(model, backend="plain")(x.double()))
+        yield error < 1e-10, f"{name}: they differ from plain by {error:.0e}"
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.RNNBase]) -> None:
+        super().__init__()
+        self.rnn, self.readout = kind(3, 16, 2, batch_first=True), nn.Linear(16, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.readout(self.rnn(x)[0][:, -1])
+
+
+def recurrent(device: str) -> Results:
+    """The finite NTK, Monte Carlo, `linearize` and `--explain` of cuDNN's layers, in eval mode."""
+    x = torch.randn(4, 5, 3)
+
+    def derivatives(model: nn.Module, x: Tensor) -> list[Tensor]:
+        linear = zoo.linearize(model)
+        gradients = torch.autograd.grad(linear(x).sum(), list(linear.changes))
+        sampled = zoo.infinite_width(
+            lambda: Recurrent(type(model.rnn)).eval(), method="monte_carlo", samples=2
+        )
+        return [zoo.empirical_ntk(model, x), *sampled(x), *gradients]
+
+    for kind in nn.RNN, nn.GRU, nn.LSTM:
+        truths = derivatives(model := Recurrent(kind).eval(), x)
+        error = difference(derivatives(model.to(device), x.to(device)), truths)
+        yield error < 2e-3, f"{kind.__name__} differs from the CPU's by {error:.0e}"  # TF32's
+    options = BRIEFLY | {"trainer.accelerator": device, "trainer.devices": 1, "model.width": 16}
+    rows = zoo.compare("digits/rnn", explain=True, iterations=4, **options)
+    yield bool(rows.attrs["steps"]), "--explain of digits/rnn has its steps"
+    yield torch.backends.cudnn.enabled, "cuDNN is on afterwards"
+
+
+def generators(device: str) -> Results:
+    """A call leaves the device's random numbers as they would have been without it."""
+    x, y = torch.randn(40, 5, 3), torch.randn(40, 1)
+
+    def build() -> nn.Module:
+        return nn.Sequential(nn.Flatten(), nn.Linear(15, 8), nn.Dropout(), nn.Linear(8, 1)).to(
+            device
+        )
+
+    model, trainer = build(), {"accelerator": device, "devices": 1, "max_epochs": 2}
+    calls = {
+        "infinite_width": lambda: zoo.infinite_width(model)(x.to(device)),
+        "Monte Carlo": lambda: zoo.infinite_width(build, method="monte_carlo")(x.to(device)),
+        "empirical_ntk": lambda: zoo.empirical_ntk(model, x.to(device)),
+        "compare": lambda: zoo.compare(model, (x, y), trainer=trainer),
+    }
+    for name, call in calls.items():
+        torch.manual_seed(1)
+        truth = torch.rand(4, device=device)
+        torch.manual_seed(1)
+        call()
+        yield torch.equal(torch.rand(4, device=device), truth), name
 
 
 def speed(device: str) -> Results:
@@ -157,7 +228,8 @@ def judged(name: str, ours: dict[str, float], truth: dict[str, float]) -> tuple[
     return agree and math.isfinite(ours["network"]), f"{name}: {figures}"
 
 
-CHECKS = {c.__name__: c for c in (backends, speed, twins, store, training, ranks, tests)}
+KERNELS = backends, float64_loops, speed, twins, recurrent, store
+CHECKS = {check.__name__: check for check in (*KERNELS, generators, training, ranks, tests)}
 
 
 def main() -> int:

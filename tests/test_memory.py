@@ -4,6 +4,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from zoo import memory
 
@@ -88,6 +89,22 @@ def test_ulimit_counts(name, counted):
     finally:
         process.rlimit(resource, before)
     assert free == pytest.approx(300 * MB, rel=0.1)
+
+
+def test_growing_work_is_refused_once_its_first_parts_tell(monkeypatch):
+    held = [500 * MB]
+    monkeypatch.setattr(memory, "held_bytes", lambda _: held[0])
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 4000 * MB - held[0])
+
+    def work(parts):
+        growth = memory.Growth(parts, torch.device("cpu"), "It", "Stop.")
+        for part in range(parts):
+            held[0] = (500 + 100 * part) * MB
+            growth.advance(1)
+
+    work(35)
+    with pytest.raises(MemoryError, match=r"needs 3\.6 GB, and 3\.2 GB"):
+        work(40)
 
 
 def test_a_refusal_gives_both_sizes_and_the_remedy(monkeypatch):

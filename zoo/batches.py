@@ -128,6 +128,13 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     return tree_map_only(Tensor, function, batch)
 
 
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Return the batch on a device: itself, if it is there already."""
+    if all(tensor.device == device for tensor in tensors_of(batch)):
+        return batch
+    return map_tensors(lambda tensor: tensor.to(device), batch)
+
+
 def _is_by_sample(batch: Mapping[str, Any], key: str) -> bool:
     """Points and weights may be shared by the batch, and then have no axis for it."""
     value = batch[key]

@@ -16,6 +16,7 @@ import torch
 
 _PROCESS = Path("/proc/self")
 _NO_LIMIT = 2**62  # cgroup v1 writes a larger number for it, and v2 writes "max"
+_TELLING = 2**28  # bytes of growth, beside which the allocator's own are small
 
 # By file system: the files of a group's limit and use, and the prefix of its subtree's statistics.
 _CGROUPS = {
@@ -44,6 +45,39 @@ def require_memory(
         raise error(
             f"{what} needs {in_words(size)}, and {in_words(free)} of memory is free. {remedy}"
         )
+
+
+class Growth:
+    """Checks work whose memory cannot be told beforehand, by what its first parts have taken.
+
+    Args:
+        total: The amount of work, in any unit, to which its memory is proportional.
+        device: Where it is held.
+        what: The subject of a refusal.
+        remedy: Its last sentence.
+    """
+
+    def __init__(self, total: int, device: torch.device, what: str, remedy: str) -> None:
+        self._left, self._done, self._device = total, 0, device
+        self._words, self._start = (what, remedy), 0
+
+    def advance(self, amount: int) -> None:
+        """Note a finished part, and raise a `MemoryError` if the rest will not fit."""
+        self._left -= amount
+        if not self._start:  # the first part also pays for workspace, which the others reuse
+            self._start = held_bytes(self._device)
+            return
+        self._done += amount
+        grown = held_bytes(self._device) - self._start
+        if grown > min(_TELLING, free_bytes(self._device)):
+            require_memory(grown * self._left / self._done, self._device, *self._words)
+
+
+def held_bytes(device: torch.device | str = "cpu") -> int:
+    """Return how much this process holds on a device."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return psutil.Process().memory_info().rss
 
 
 def free_bytes(device: torch.device | str = "cpu") -> int:

@@ -48,7 +48,7 @@ class Probe:
     def ntk(self, model: nn.Module, samples: int | None = None) -> Tensor:
         """In eval mode, which the twin describes. It is in float64, on the CPU."""
         device = next(model.parameters()).device
-        x = batches.map_tensors(lambda part: part.to(device), batches.take(self.x, slice(samples)))
+        x = batches.to_device(batches.take(self.x, slice(samples)), device)
         if len(self._picked) < self._outputs:
             model = _SomeOutputs(model, self._outputs, self._picked.to(device))
         return empirical_ntk(sharing_copy(model).eval(), x).double().cpu()

@@ -105,9 +105,11 @@ class Setups:
         return Setup(settings, task, hooked(data, task), changes if self._data is None else None)
 
     def _new_model(self, width: int | None) -> nn.Module | None:
-        if self._model is None or isinstance(self._model, nn.Module):
-            return copy.deepcopy(self._model)
-        model = self._model(width) if width else self._model()
+        if (model := self._model) is None:
+            return None
+        if not isinstance(model, nn.Module):
+            model = model(width) if width else model()
         if not isinstance(model, nn.Module):
             raise OptionError(f"The function must give a torch.nn.Module, not {type(model)}")
-        return copy.deepcopy(model)  # it may share layers between its calls
+        # A function may share layers between its calls. The Trainer chooses the device.
+        return copy.deepcopy(model).cpu()

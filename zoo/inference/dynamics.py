@@ -82,7 +82,8 @@ class TrainingDynamics:
                 f"Gradient descent takes whole steps, and diverges from a learning rate of "
                 f"{self.max_learning_rate:.4g}. Lower it, or pass flow=True."
             )
-        x = as_input(x, "x")
+        home = batches.values_of(x := as_input(x, "x")).device
+        x = batches.to_device(x, self._y.device)
         dtype = torch.promote_types(batches.values_of(x).dtype, self._dtype)
         count, rate = batches.count(x), learning_rate * self._scale
         if return_cov:
@@ -99,13 +100,13 @@ class TrainingDynamics:
         means = torch.stack([ntk @ (self._vectors @ (learned * y)) for learned in filters])
         means = means.view(*times.shape, count, *self._y.shape[1:]).to(dtype)
         if not return_cov:
-            return means
+            return means.to(home)
         prior = self.kernel(x, dtype=torch.float64, against=self._x).nngp
         rotated = self._vectors.T @ ntk.T
         covariances = means.new_empty(len(filters), count, count, 1)
         for at, learned in enumerate(filters):
             write_covariance(covariances[at], prior, self._explained(rotated, learned, nngp))
-        return means, covariances.view(*times.shape, count, count)
+        return means.to(home), covariances.view(*times.shape, count, count).to(home)
 
     def _explained(self, rotated: Tensor, learned: Tensor, nngp: Tensor) -> Explained:
         """`rotated` is TD* in the NTK's eigenvectors, and `nngp` is K*D."""

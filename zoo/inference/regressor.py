@@ -160,7 +160,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
     def predict(
         self, x: Any, return_std: bool = False, return_cov: bool = False, *, prior: Any = None
     ) -> Any:
-        """Predict the targets of new samples. Tensors give tensors, and arrays give arrays.
+        """Predict the targets of new samples. Arrays give arrays, and tensors stay on their device.
 
         Args:
             x: Samples like those of `fit`. A DataFrame must have the same columns, in order.
@@ -180,7 +180,9 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         as_array = not batches.tensors_of(x)
         with torch.set_grad_enabled(not as_array and self._has_graph(x, prior)):
             results = self._predict(x, return_std, return_cov, prior)
-        given_back = [result.cpu().numpy() if as_array else result for result in results]
+        device = "cpu" if as_array else batches.tensors_of(x)[0].device
+        moved = (result.to(device) for result in results)
+        given_back = [result.numpy() if as_array else result for result in moved]
         return tuple(given_back) if return_std or return_cov else given_back[0]
 
     def score(self, x: Any, y: Any, sample_weight: Any = None) -> float:
@@ -207,16 +209,17 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         crosses: Iterable[Kernels]
         if self.x_ is None:
             given, dtype = self._given(x, columns=len(self.dual_coef_))
+            given = batches.to_device(given, self.dual_coef_.device)
             crosses, positions, rows = [given], (), len(given.ntk)
             prior = _given_prior(prior, given, return_cov) if spread else None
         else:
-            x = as_input(x, "x")
+            x = batches.to_device(as_input(x, "x"), self.dual_coef_.device)
             positions, dtype = self.kernel.output_positions(x), batches.values_of(x).dtype
             crosses, rows = self._crosses(x), count_rows(x, positions)
         dtype = torch.promote_types(dtype, torch.float64 if self.is_float64_ else torch.float32)
         outputs = len(self.intercept_) if self._calibrates else 1
-        if return_cov:
-            self._require_room_for_covariance(rows, outputs, dtype)
+        if spread:
+            self._require_room(rows, outputs if return_cov else 0, dtype)
 
         means, explained = [], list[Any]()
         for cross in crosses:
@@ -374,17 +377,18 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         is_positive = variances > 0  # elsewhere the root's gradient would be NaN
         return variances.where(is_positive, 1).sqrt() * is_positive
 
-    def _require_room_for_covariance(self, rows: int, outputs: int, dtype: torch.dtype) -> None:
+    def _require_room(self, rows: int, covariances: int, dtype: torch.dtype) -> None:
+        """Check for the standard deviations of so many rows, or for their covariances."""
         entries = rows * len(self.dual_coef_)
-        terms = 2 * 8 * entries  # of `Explained`, which are held twice while they are joined
-        solving = 2 * 8 * min(entries, _CROSS_ENTRIES)
-        solving += SOLVE_BYTES // 2 * min(entries, SOLVED_ENTRIES)  # beside the terms themselves
-        require_memory(
-            terms + max(terms, solving, covariance_bytes(rows, outputs, dtype)),
-            self.dual_coef_.device,
-            f"The covariance of {rows:,} rows",
-            "Predict fewer samples at a time, or ask for return_std.",
-        )
+        crosses, solved = min(entries, _CROSS_ENTRIES), min(entries, SOLVED_ENTRIES)
+        size = 2 * 8 * crosses + SOLVE_BYTES * solved
+        what, remedy = "standard deviation", "Predict fewer samples at a time."
+        if covariances:
+            terms = 2 * 8 * entries  # of `Explained`, which are held twice while they are joined
+            solving = size - 2 * 8 * solved  # which ends in those terms
+            size = terms + max(terms, solving, covariance_bytes(rows, covariances, dtype))
+            what, remedy = "covariance", "Predict fewer samples at a time, or ask for return_std."
+        require_memory(size, self.dual_coef_.device, f"The {what} of {rows:,} rows", remedy)
 
     def _crosses(self, x: Any) -> Iterable[Kernels]:
         """The kernel from x to the support, in parts that fit in memory or from the store."""

@@ -15,7 +15,7 @@ from zoo.kernels.fused.fusion import FusedConvolutions
 from zoo.kernels.ops import Input
 from zoo.kernels.plain import Interpreter
 from zoo.kernels.program import Covariance, Side, Step
-from zoo.memory import require_memory
+from zoo.memory import Growth, require_memory
 
 _TILE_ENTRIES = 2**18  # of a covariance: it and its temporaries stay near the cache
 _SIDE_NUMBERS = 2**23  # that a side holds for its samples
@@ -77,13 +77,14 @@ class Tiling:
         symmetric, right = right is None, right or left
         shape = 2, self.matrix_count, sum(left.rows), sum(right.rows)
         device = batches.values_of(left.x).device
-        require_memory(
-            math.prod(shape) * dtype.itemsize + self._workspace(left, right),
-            device,
-            f"The NNGP and NTK of {shape[2]:,} by {shape[3]:,} outputs",
-        )
+        size = math.prod(shape) * dtype.itemsize + self._workspace(left, right)
+        what = f"The NNGP and NTK of {shape[2]:,} by {shape[3]:,} outputs"
+        require_memory(size, device, what)
         out = torch.empty(shape, dtype=dtype, device=device)
-        with progress_bar(shape[2] * (shape[3] + symmetric) // (1 + symmetric), progress) as bar:
+        total = shape[2] * (shape[3] + symmetric) // (1 + symmetric)
+        remedy = "Use fewer samples, or work under torch.no_grad()."
+        graph = Growth(total, device, f"{what}, with gradients,", remedy)
+        with progress_bar(total, progress) as bar:
             for rows, columns, k in self._tiles(left, right, symmetric):
                 tile = narrowed(_as_matrices(k), dtype)
                 done = tile[0, 0].numel()
@@ -93,6 +94,8 @@ class Tiling:
                     out[..., columns, rows] = tile.mT
                 out[..., rows, columns] = tile
                 bar.update(done)
+                if tile.requires_grad:  # what autograd keeps depends on each operation
+                    graph.advance(done)
         return out
 
     def work(self, left: Samples, right: Samples) -> int:
@@ -136,7 +139,8 @@ class Tiling:
         return self.interpreter.prepare(self._bare_side(x, samples))
 
     def _workspace(self, left: Samples, right: Samples) -> int:
-        return self.entries * 8 * _TEMPORARIES
+        pairs = len(left.rows) * len(right.rows)
+        return max(min(pairs * self.entries, _TILE_ENTRIES), self.entries) * 8 * _TEMPORARIES
 
     def _own_slices(self, x: Any) -> list[slice]:
         return self._slices(x)

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zoo import batches
 from zoo.inference import KernelRegressor
 
 
@@ -24,8 +23,6 @@ class Twin(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         x = args[0] if args else kwargs
-        device = batches.values_of(x).device
-        x = batches.map_tensors(lambda tensor: tensor.to(self.regressor.dual_coef_.device), x)
         if self._stds is not None and self.has_std:
             try:
                 mean, std = self.regressor.predict(x, return_std=True)
@@ -33,9 +30,9 @@ class Twin(nn.Module):
                 warnings.warn(f"The twin's deviation is left out. {reason}", stacklevel=1)
                 self.has_std = False
             else:
-                self._stds.append(std.to(device))
-                return mean.to(device)
-        return self.regressor.predict(x).to(device)
+                self._stds.append(std)
+                return mean
+        return self.regressor.predict(x)
 
     @contextmanager
     def deviations(self) -> Iterator[list[Tensor]]:

@@ -1,13 +1,14 @@
 """What a long job will cost, in words."""
 
-import psutil
 import torch
+
+from zoo.memory import held_bytes
 
 LONG_SECONDS = 60
 
 
 def estimate(seconds: float, entries: int, ranks: int, disk: int, device: torch.device) -> str:
-    memory = f"{psutil.Process().memory_info().rss / 1e9:,.1f} GB of memory"
+    memory = f"{held_bytes() / 1e9:,.1f} GB of memory"
     if device.type == "cuda":
         memory += f", and {torch.cuda.max_memory_reserved(device) / 1e9:,.1f} GB on its GPU"
     return (

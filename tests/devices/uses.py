@@ -1,0 +1,250 @@
+"""Runs each use on the simulated GPU, and writes report.json. Arguments pick some by name."""
+
+import simulated_cuda  # isort: skip
+
+import json
+import pickle
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import TensorDataset
+
+import zoo as package
+from datamodules import Tensors
+from zoo import batches
+from zoo.cli import main
+from zoo.kernels.fused import fusion
+
+fusion.MAX_GPU_SIDE = 0  # Triton needs a real one
+USES, NAMES = {}, set()
+BRIEFLY = {"trainer.max_steps": 2, "data.max_train_samples": 4, "data.max_test_samples": 2}
+OPTIONS = " ".join(f"--{key} {value}" for key, value in BRIEFLY.items())
+
+
+class Noting:
+    """The package, which notes the names that are taken from it."""
+
+    def __getattr__(self, name):
+        NAMES.add(name)
+        return getattr(package, name)
+
+
+zoo = Noting()
+
+
+def use(function):
+    USES[function.__name__] = function
+    return function
+
+
+def command(line):
+    NAMES.add(f"zoo {line.split()[0]}")
+    assert not main(line.split()), line
+
+
+def on_both(function):
+    """A function of a device must give the CPU's numbers on the GPU, and leave them there."""
+
+    def compared():
+        results = []
+        for device in "cpu", "cuda":
+            torch.manual_seed(0)
+            results.append(tree_leaves(list(function(device))))
+        assert all(result.is_cuda for result in results[1] if isinstance(result, torch.Tensor))
+        on_cpu = [batches.map_tensors(torch.Tensor.cpu, result) for result in results[1]]
+        torch.testing.assert_close(on_cpu, results[0], rtol=1e-3, atol=1e-4)
+
+    USES[function.__name__] = compared
+
+
+def mlp(*more):
+    return nn.Sequential(nn.Linear(3, 4), *more, nn.ReLU(), nn.Linear(4, 2))
+
+
+def data(device, count=12):
+    return torch.randn(count, 3).to(device), torch.randn(count, 2).to(device)
+
+
+@use
+def misuse():
+    x = torch.ones(2, 2).cuda()
+    x + torch.ones(2), x.numpy(), pickle.dumps(x), x.long() @ x.long()
+    x.normal_(generator=torch.Generator())
+
+
+@use
+def without_a_device():
+    command("list")
+    command("verify finite")
+    assert len(zoo.list_models())
+
+
+@on_both
+def twins(device):
+    class Twice(nn.Module):
+        def forward(self, x):
+            return x + x
+
+    zoo.kernel_rule(Twice)(lambda call, x: x.scaled(2))
+    x, y = data(device)
+    model = zoo.parameterize(mlp(Twice()).to(device), "ntk")
+    kernel = zoo.infinite_width(model, w_std=(w_std := torch.tensor(1.5, requires_grad=True)))
+    zoo.log_marginal_likelihood(kernel(x).nngp, y.cpu(), torch.tensor(0.1)).backward()
+    yield kernel(x[:2], x), kernel.diagonal(x), w_std.grad.item(), zoo.SignKernel(9)(x)
+    convnet = zoo.models.ConvNet((2, 4, 4), 1, width=4, depth=2).to(device)
+    yield zoo.infinite_width(convnet, backend="plain")(torch.randn(2, 2, 4, 4).to(device))
+    with pytest.raises(zoo.NoTwinError):
+        zoo.infinite_width(mlp(nn.Softmax(1)).to(device))(x)
+
+
+@on_both
+def regressors(device):
+    (x, y), kernel = data(device), zoo.infinite_width(zoo.models.MLP(3, 2, depth=1))
+    new, store = data(device, 3)[0], zoo.GramStore(f"store-{device}", block=8)
+    for options in {}, {"kind": "nngp", "solver": "cg", "ridge": 0.1}, {"store": store}:
+        gp = zoo.KernelRegressor(kernel, **options).fit(x, y.cpu())
+        yield gp.predict(new, return_std=True), gp.predict(new, return_cov=True), gp.score(x, y)
+    yield gp.score(x, y.cpu().numpy(), sample_weight=x[:, 0].abs())
+    gp = zoo.KernelRegressor(kernel, solver="nystrom", landmarks=4).fit(x, y)
+    yield gp.predict(new)
+    gp = zoo.KernelRegressor("precomputed").fit(kernel(x), y)
+    yield gp.predict(kernel(new, x), return_cov=True, prior=kernel(new).nngp.cpu())
+
+    gp = zoo.KernelRegressor(kernel, ridge=0.1).fit(x, y.requires_grad_())
+    yield torch.autograd.grad(gp.predict(new, return_std=True)[1].sum(), y)
+    gp = zoo.KernelRegressor(kernel).fit(x, y.detach())
+    yield gp.predict(new.cpu().numpy()), gp.predict(new.cpu(), return_std=True)[1].tolist()
+    zoo.save(gp, "gp.safetensors")
+    yield zoo.load("gp.safetensors").predict(new, return_std=True)
+
+
+@on_both
+def dynamics(device):
+    x, y = data(device)
+    found = zoo.TrainingDynamics(zoo.infinite_width(mlp())).fit(x, y.cpu())
+    yield found.predict(x[:2], [1, 10], found.max_learning_rate / 2, return_cov=True)
+    yield found.predict(x[:2].cpu(), 1, 0.1, flow=True).tolist()
+
+
+@on_both
+def finite_networks(device):
+    x, rnn = data(device, 4)[0], zoo.models.RNN((2, 3), 2, width=4).eval()
+    for model, samples in (mlp(), x), (mlp(nn.BatchNorm1d(4)), x), (rnn, x.view(2, 2, 3)):
+        yield zoo.empirical_ntk(model.to(device), samples, block=True)
+        linear = zoo.linearize(model)
+        yield torch.autograd.grad(linear(samples).square().sum(), list(linear.changes))
+    sampled = zoo.infinite_width(mlp, method="monte_carlo", samples=2)
+    yield (both := sampled(x[:2], x)), both.stderr, sampled.diagonal(x)
+
+
+@on_both
+def functions_and_points(device):
+    for recipe, smaller in (
+        ("antiderivative/operator", {"model.modes": 4, "model.out_modes": 4}),
+        ("shapes/pccn", {"model.points": [4], "model.k": 4, "data.max_points": 16}),
+    ):
+        task, source = zoo.from_recipe(recipe, **smaller, data={"max_train_samples": 3})
+        example = task.twin_example(next(iter(source.train_dataloader())))
+        x, y = (batches.to_device(part, torch.device(device)) for part in example)
+        gp = zoo.KernelRegressor(zoo.infinite_width(task.model.to(device), rank=2)).fit(x, y)
+        yield gp.predict(batches.take(x, slice(1)), return_std=True), gp.score(x, y)
+
+
+@use
+def compare_a_module():
+    for model_on, data_on in ("cuda", "cpu"), ("cpu", "cuda"):
+        model, samples = mlp().to(model_on), data(data_on, 20)
+        rows = zoo.compare(model, samples, trainer={"max_steps": 2})
+        assert np.isfinite(rows["test"]).all()
+        assert model[0].weight.device.type == model_on
+    task, samples = zoo.tasks.Regression(mlp()).cuda(), TensorDataset(*data("cuda", 20))
+    zoo.compare(task, samples, trainer={"max_steps": 2}, predictors=["network"])
+
+
+@use
+def own_trainer():
+    source = Tensors(samples := data("cpu", 20))
+    task = zoo.tasks.Regression(nn.Sequential(zoo.layers.ContinuousHidden(3, 2)))
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    pl.Trainer(max_epochs=2, callbacks=[zoo.KeepBest()], **options).fit(task, source)
+    trained = zoo.TrainedModel.of(task.cuda())
+    zoo.save(trained, "own.safetensors")
+    loaded = zoo.load("own.safetensors", model=task.model)
+    np.testing.assert_allclose(trained.predict(samples[0].cuda()), loaded.predict(samples[0]))
+
+
+@use
+def pretrained():
+    network = zoo.create_model("antiderivative/operator", pretrained=True).cuda()
+    assert network(torch.randn(2, 1, 32).cuda()).is_cuda
+    trained, x = zoo.load("antiderivative/operator"), torch.randn(2, 1, 32)
+    truth = trained.predict(x).values
+    torch.testing.assert_close(trained.cuda().predict(x.cuda()).values, truth)
+
+
+@use
+def explain_a_recurrent_network():
+    samples = torch.randn(8, 2, 2), torch.randn(8, 1)
+    zoo.compare(
+        lambda width: zoo.models.RNN((2, 2), 1, width),
+        Tensors(samples, val_fraction=0.3),
+        **{"explain": True, "iterations": 2, "widths": [2], "trainer.max_steps": 1},
+    )
+
+
+@use
+def compare_images():
+    command(f"compare digits/convnet {OPTIONS} --model.width 4 --model.depth 2 --out images")
+
+
+@use
+def compare_functions():
+    small = "--model.modes 4 --model.depth 1 --model.width 2 --twin.max_points 8"
+    command(f"compare meshes/operator {OPTIONS} {small} --out functions")
+
+
+@use
+def compare_points():
+    small = "--data.max_points 16 --model.points [4] --model.k 4 --twin.rank 2"
+    command(f"compare shapes/pccn {OPTIONS} {small} --out points")
+
+
+@use
+def from_a_table_to_a_file():
+    np.savetxt("table.csv", np.random.default_rng(0).normal(size=(20, 3)), "%.3f", ",")
+    recipe = "table/continuous-mlp --data.path table.csv --trainer.max_steps 2"
+    command(f"fit {recipe} --trainer.precision bf16-mixed --out fitted")
+    command("validate fitted")
+    command("test fitted")
+    command("predict fitted table.csv --out by-network")
+    command("export fitted --out fitted.pt2")
+    command(f"compare {recipe} --predictors [nngp] --out compared")
+    command(f"predict {next(Path('compared').rglob('nngp.safetensors'))} table.csv --out by-twin")
+
+
+def outcome(name):
+    simulated_cuda.FAULTS.clear(), NAMES.clear()
+    before, start, error = simulated_cuda.operations, time.process_time(), None
+    try:
+        torch.manual_seed(0)
+        USES[name]()
+    except (Exception, SystemExit):
+        error = traceback.format_exc()
+    found = {"error": error, "faults": dict(simulated_cuda.FAULTS), "names": sorted(NAMES)}
+    operations = simulated_cuda.operations - before
+    return found | {"operations": operations, "seconds": time.process_time() - start}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    report = {name: outcome(name) for name in sys.argv[1:] or USES}
+    Path("report.json").write_text(json.dumps(report, indent=1))
