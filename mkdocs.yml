@@ -62,6 +62,7 @@ nav:
       - Regression: regression.md
       - Finite networks: finite.md
       - At scale: scale.md
+      - Memory: memory.md
       - Back ends: backends.md
       - Verifying the theory: verifying.md
   - Pretrained models:

@@ -114,6 +114,6 @@ def _picked(system: System, among: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     rows, total = among.nonzero()[:, 0], len(among)
     count = _COSTLY_ROWS if system.method == "cg" or total > _LARGE else _ROWS
     for part in rows[landmarks_among(len(rows), count)].split(max(SOLVED_ENTRIES // total, 1)):
-        size = (SOLVE_BYTES + 3 * 8) * len(part) * total  # and the units, distances and masks
+        size = (SOLVE_BYTES + 5 * 8) * len(part) * total  # with units, distances, masks, products
         require_memory(size, among.device, f"Calibrating the variance on {total:,} rows")
         yield part, F.one_hot(part, total).T.double()

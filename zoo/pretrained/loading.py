@@ -22,7 +22,7 @@ Document = dict[str, Any] | None
 
 
 def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
-    """A trained model, on the CPU and in eval mode. Loading runs no code from the source.
+    """A trained model in eval mode, on the CPU or where `model` is. It runs no code of the source.
 
     Args:
         source: A name from `list_models(pretrained=True)`, a model file, a Lightning checkpoint,
@@ -48,6 +48,8 @@ def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
         raise ValueError(f"Cannot load {source}. {error}") from error
     if isinstance(loaded, TrainedModel):
         loaded.eval()
+        if model is not None and (weight := next(model.parameters(), None)) is not None:
+            loaded.to(weight.device)
         if source in catalog.names():
             loaded.card = catalog.card(str(source))
         if loaded.lost_transform:
