@@ -11,13 +11,15 @@ from zoo import batches
 from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.faithful import require_faithful
-from zoo.kernels.function_ops import Computed, Integral, Mapped, Synthesis
+from zoo.kernels.function_ops import Synthesis
 from zoo.kernels.isolation import watched
+from zoo.kernels.lengths import Unlike, merged
 from zoo.kernels.point_ops import PointMap, Pooled
 from zoo.kernels.program import Side, Step
 from zoo.kernels.signal import Signal
 from zoo.kernels.tiling import Samples
 from zoo.kernels.tracing import Trace
+from zoo.kernels.transforms import plain_values, untransformed
 
 
 class Compiled:
@@ -34,6 +36,7 @@ class Compiled:
     def __init__(self, trace: Trace, x: Any) -> None:
         self.trace, self.x, self.is_clouds = trace, x, batches.is_clouds(x)
         example, output = self._applied()
+        self._shapes = {k: v.shape[1:] for k, v in example.items() if isinstance(v, Tensor)}
         assert output.shape is not None
         output = output if len(output.shape) > 1 else output.rearranged(lambda t: t[:, None])
         try:
@@ -82,26 +85,19 @@ class Compiled:
             f"The samples of x1 have shape {shapes[0]} and those of x2 {shapes[1]}, but this "
             "model's twin needs the same shape on both sides"
         )
-        if [type(step.op) for step in self.steps] != [type(step.op) for step in other.steps]:
+        ours, theirs = self._shapes, other._shapes
+        name = next((name for name in ours if ours[name] != theirs.get(name, ours[name])), None)
+        if name is None:
             raise unlike
-        has_points = all(
+        have_points = all(
             isinstance(s.x, Mapping) and s.x.get("points") is not None for s in (self, other)
         )
-        merged: dict[Step, Step] = {}
-        for ours, theirs in zip(self.steps, other.steps, strict=True):
-            op, counts = (
-                ours.op,
-                [step.inputs[0].positions for step in (ours, theirs) if step.inputs],
+        try:
+            return merged(
+                self.program, other.program, name, (ours[name], theirs[name]), have_points
             )
-            if isinstance(op, Computed | Mapped | Integral | Synthesis) and not has_points:
-                raise unlike
-            if op.fixed_shape:
-                if not isinstance(op, ops.Gather | ops.Matrix) or counts[0] == counts[1]:
-                    raise unlike
-                op = ops.ByLength({counts[0]: op, counts[1]: theirs.op})
-            inputs = tuple(merged[source] for source in ours.inputs)
-            merged[ours] = Step(op, inputs, max(ours.positions, theirs.positions))
-        return merged[self.program]
+        except Unlike:
+            raise unlike from None
 
     def _last_points(self) -> Step:
         """The step that decides at which points the output is."""
@@ -145,9 +141,11 @@ class Compiled:
         has_others = recording.takes_indices and batches.count(self.x) > 1
         kind = repr([has_others, *(tensor.shape[1:] for tensor in batches.tensors_of(first))])
         if kind not in self.trace.checked:
-            for pair in pairs:
-                self._require_apart(self.known(first), self.known(pair), output)
-                require_faithful(recording, self._widened(pair))
+            with untransformed():
+                alone = self.known(plain_values(first))
+                for pair in map(plain_values, pairs):
+                    self._require_apart(alone, self.known(pair), output)
+                    require_faithful(recording, self._widened(pair))
             self.trace.checked.add(kind)
         return example, output
 

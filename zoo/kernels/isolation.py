@@ -6,12 +6,12 @@ belong to the whole process.
 
 import inspect
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, fx, nn
@@ -23,7 +23,7 @@ from zoo.kernels.inspecting import random_state
 Result = TypeVar("Result")
 
 TRACING = threading.RLock()
-"""Is held while a model is traced, since some need functions wrapped where they were imported."""
+"""Is held while a model is traced, since some need functions to be wrapped."""
 
 
 def doubled(value: Any) -> Any:
@@ -73,8 +73,8 @@ class LocalTracer(fx.Tracer):
 
     Args:
         whole: Functions that are recorded as one call.
-        wraps: Wrap those, and the ones of `math`, wherever they were imported. A wrapper passes
-            other threads' calls on. Without, a model that uses one on a tensor fails to trace.
+        wraps: Wrap those, and the ones of `math`. A wrapper passes other threads' calls on.
+            Without, a model that uses one on a tensor fails to trace.
     """
 
     def __init__(self, whole: list[Callable[..., Any]], wraps: bool) -> None:
@@ -93,10 +93,17 @@ class LocalTracer(fx.Tracer):
         }
         if isinstance(root, fx.GraphModule):
             root.recompile()
-        with self._intercepting(), _symbolic_trace._Patcher() as patcher, InFloat64():
+        with (
+            self._intercepting(),
+            _symbolic_trace._Patcher() as patcher,
+            InFloat64(),
+            ExitStack() as stack,
+        ):
             forward, args = self.create_args_for_root(type(root).forward, True, concrete_args)
             if self._wraps:
                 self._wrap_functions(patcher)
+                for function in dict.fromkeys(self._whole):
+                    stack.enter_context(_recorded(function))
             self.create_node("output", "output", (self.create_arg(forward(*args)),), {})
         return self.graph
 
@@ -130,11 +137,35 @@ class LocalTracer(fx.Tracer):
         forwards = (inspect.unwrap(type(module).forward) for module in self.root.modules())
         homes = [vars(module) for module in self._autowrap_search]
         homes += [getattr(forward, "__globals__", {}) for forward in forwards]
-        # fx alone finds a function only by a bare name in the file of a `forward`.
-        for module in list(sys.modules.values()):
-            names = getattr(module, "__dict__", {})
-            if any(names.get(function.__name__) is function for function in self._whole):
-                homes.append(names)
         _symbolic_trace._patch_wrapped_functions(patcher)
         for names in homes:
             _symbolic_trace._autowrap_check(patcher, names, self._autowrap_function_ids)
+
+
+@contextmanager
+def _recorded(function: Any) -> Iterator[None]:
+    """Meanwhile a call of the function on a proxy is one node, however the caller has reached it.
+
+    fx replaces only global names. So the function itself gets code that hands its calls on.
+    """
+    code = function.__code__
+    original = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (proxy := _symbolic_trace._find_proxy(args, kwargs)) is None:
+            return original(*args, **kwargs)
+        return proxy.tracer.create_proxy("call_function", function, args, kwargs)
+
+    # The new code needs as many free variables as the old. `...` keeps a place for `call`.
+    cells = ", ".join(f"_{at}" for at in range(len(code.co_freevars)))
+    outer = eval(f"lambda {cells}: lambda *args, **kwargs: [..., {cells}][0](*args, **kwargs)")
+    handing_on = outer(*code.co_freevars).__code__
+    constants = tuple(call if value is ... else value for value in handing_on.co_consts)
+    function.__code__ = handing_on.replace(co_consts=constants)
+    try:
+        yield
+    finally:
+        function.__code__ = code

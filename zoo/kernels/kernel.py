@@ -18,6 +18,7 @@ from zoo.kernels.program import Step
 from zoo.kernels.sparse_tiling import SparseTiling
 from zoo.kernels.tiling import CloudTiling, Samples, Tiling, narrowed
 from zoo.kernels.tracing import Trace
+from zoo.kernels.transforms import looped_under_vmap
 
 Backend = Literal["auto", "plain", "fused"]
 
@@ -76,6 +77,7 @@ class Kernel:
             raise ValueError(f"backend must be 'auto', 'plain' or 'fused', not {backend!r}")
         self._trace, self._backend, self._progress = trace, backend, progress
 
+    @looped_under_vmap
     def __call__(
         self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None, against: Any = None
     ) -> Kernels:
@@ -99,6 +101,7 @@ class Kernel:
         dtype = dtype or _result_dtype(job.tiling, job.rows.x, job.reference)
         return job.shaped(job.tiling.matrices(job.rows, job.columns, dtype, self._progress))
 
+    @looped_under_vmap
     def diagonal(self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None) -> Kernels:
         """Both kernels of each output with itself, as vectors.
 

@@ -199,14 +199,9 @@ class Gather(Op):
     shares: Tensor
     fixed_shape = True
 
-    def __call__(
-        self, context: Context, k: Covariance, right: "Gather | None" = None
-    ) -> Covariance:
-        groups, others = (op.groups.to(k.nngp.device) for op in (self, right or self))
-        index = (groups[:, :, None], others[:, None, :]) if k.has_pairs else (groups,)
-        shares = self.shares.to(k.nngp)
-        if right is not None:
-            shares = (shares * right.shares.to(shares)).sqrt()
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        groups, shares = self.groups.to(k.nngp.device), self.shares.to(k.nngp)
+        index = (groups[:, :, None], groups[:, None, :]) if k.has_pairs else (groups,)
         return k.map(lambda k: k[(..., *index)].movedim(2, -1) @ shares)
 
 
@@ -229,29 +224,12 @@ class Matrix(PositionMap):
     def reads_pairs(self, pairs: bool) -> bool:
         return True
 
-    def __call__(
-        self, context: Context, k: Covariance, right: "Matrix | None" = None
-    ) -> Covariance:
-        first, second = (op.matrix.to(k.nngp) for op in (self, right or self))
-        return k.map(lambda k: first @ k @ second.T)
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        matrix = self.matrix.to(k.nngp)
+        return k.map(lambda k: matrix @ k @ matrix.T)
 
     def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
         return values @ self.matrix.to(values).T
-
-
-@formula("by_length")
-@dataclass(frozen=True, eq=False)
-class ByLength(Op):
-    """A `Gather` or a `Matrix` for each number of positions, where the sides' numbers differ."""
-
-    ops: dict[int, Op]
-
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        left, right = (self.ops[count] for count in k.nngp.shape[2:])
-        return left(context, k, right)
 
 
 @formula("block_mean")

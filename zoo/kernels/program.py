@@ -93,6 +93,10 @@ class Op:
         """The numbers that it holds for each position of a side, if they are costly to compute."""
         return 0
 
+    def on(self, side: Side) -> "Op":
+        """What it is for a side's own numbers, where the two sides' operations differ."""
+        return self
+
     def reads_pairs(self, pairs: bool) -> bool:
         """Whether its input must hold all pairs of positions, given whether its result must."""
         return pairs

@@ -108,7 +108,7 @@ def terms_of(step: Step, side: Side) -> list[Terms]:
     for each in step.in_order(stop=is_last):
         if (each, "terms") not in side.memos:
             given = [side.memos.get((source, "terms"), []) for source in each.inputs]
-            side.memos[each, "terms"] = _after(each, each.op, side, given)
+            side.memos[each, "terms"] = _after(each, each.op.on(side), side, given)
     return side.memos[step, "terms"]
 
 
@@ -135,14 +135,14 @@ def _after(step: Step, op: Op, side: Side, given: list[list[Terms]]) -> list[Ter
 
 def _inputs(step: Step, side: Side) -> Terms:
     """The channels of a step of the data, scaled so that its NNGP is their inner product."""
-    op = step.op
+    op = step.op.on(side)
     if isinstance(op, ops.Input):
         values, tokens = op.entries(side)
         return Terms(values, values.shape[1] ** -0.5, tokens=tokens)
     terms = _inputs(step.inputs[0], side)
     if isinstance(op, ops.Window):
         scale = terms.scale / math.prod(op.size) ** 0.5
-        return replace(terms, values=_patches(op, terms.values), scale=scale, are_patches=True)
+        return replace(terms, values=patches(op, terms.values), scale=scale, are_patches=True)
     moved = _moved(step, op, side, terms)
     assert moved is not None
     return moved
@@ -154,8 +154,6 @@ def _scaled(given: list[Terms], factor: float) -> list[Terms]:
 
 def _moved(step: Step, op: Op, side: Side, terms: Terms) -> Terms | None:
     """After a linear map of the positions, if it is one that is followed."""
-    if isinstance(op, ops.ByLength):
-        op = op.ops[terms.values.shape[2]]
     if isinstance(op, ops.Gather):
         if len(op.groups) > 1:
             return None
@@ -167,7 +165,7 @@ def _moved(step: Step, op: Op, side: Side, terms: Terms) -> Terms | None:
     return None
 
 
-def _patches(window: ops.Window, values: Tensor) -> Tensor:
+def patches(window: ops.Window, values: Tensor) -> Tensor:
     """[samples, channels x shifts, new positions]."""
     x = window.spread_out(values.flatten(0, 1).unflatten(1, window.shape))
     x = F.pad(x, [side for sides in reversed(window.padding) for side in sides])

@@ -18,6 +18,7 @@ from zoo.kernels.priors import Priors, Slot
 from zoo.kernels.recording import Recording
 from zoo.kernels.registry import RULES, Call, key_of
 from zoo.kernels.signal import Known, Signal
+from zoo.kernels.transforms import untransformed
 
 _NARROW = 16
 _ARITHMETIC = [*vars(operator).values(), *vars(math).values()]
@@ -43,13 +44,15 @@ class Trace:
         assume_wide: bool = True,
         weights: dict[str, list[Any]] | None = None,
     ) -> None:
-        self.recording, self.priors, self.rank = Recording(model), priors, rank
+        with untransformed():
+            self.recording, self.priors, self.rank = Recording(model), priors, rank
         self.checked: set[str] = set()
         """The kinds of input on which the recording was found faithful."""
         self._assume_wide = assume_wide or self.recording.is_ours
         self._require_rules()
         if weights is None:
-            self._slots = initial_slots(model, priors, self.recording.called_paths())
+            with untransformed():
+                self._slots = initial_slots(model, priors, self.recording.called_paths())
         else:
             self._slots = {
                 path: Slot(*weights[path]) if path in weights else _gaussian(default)

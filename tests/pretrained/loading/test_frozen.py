@@ -55,6 +55,12 @@ def test_running_statistics_stay_too_until_the_body_is_thawed():
     assert moves(thawed)
 
 
+def test_what_an_architecture_freezes_is_not_thawed():
+    zoo.save(network := tiny("convnet", depth=3, train_ends=False), "model.safetensors")
+    again = zoo.create_model("model.safetensors", pretrained=True)
+    assert trained_names(again) == trained_names(network)
+
+
 def test_a_task_that_was_frozen_for_predicting_can_be_trained_again():
     (task := Classification(tiny("mlp"))).freeze()
     zoo.save(task, "model.safetensors")

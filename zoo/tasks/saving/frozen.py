@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from zoo.tasks.saving import architecture
 from zoo.tasks.saving.architecture import layers_of
 
 
@@ -35,12 +36,16 @@ def freeze(model: nn.Module, described: Mapping[str, list[str]]) -> None:
 
 
 def thawed(model: nn.Module) -> nn.Module:
-    """The same network, all of which is trained again."""
+    """The same network, of the zoo's, in which only what its arguments freeze is frozen."""
+    if not describe(model):
+        return model
     for layer in model.modules():
         hooks = layer._forward_pre_hooks
         for key in [key for key, hook in hooks.items() if hook is _evaluate]:
             del hooks[key]
-    return model.requires_grad_()
+    fresh = architecture.build(architecture.describe(model))
+    freeze(model.requires_grad_(), describe(fresh))
+    return model
 
 
 def _weights(model: nn.Module) -> dict[str, nn.Parameter]:
