@@ -21,7 +21,7 @@ from zoo.cli import main
 from zoo.pretrained.exporting import formats
 from zoo.pretrained.exporting.choosing import graph_of
 from zoo.pretrained.exporting.graph import Scale
-from zoo.pretrained.exporting.points import Scans
+from zoo.pretrained.exporting.points import Scans, Shapes
 from zoo.tasks.bare import Bare
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
@@ -107,7 +107,7 @@ def test_an_operator_takes_and_answers_on_any_grids():
     network = tiny("operator-network", **LINE, degree=3, out_basis="legendre")
     model = zoo.TrainedModel(tasks.OperatorRegression(network, [1, 2], [3, 4], 5, 2), None)
     model.export("model.onnx")
-    for batch, points, queries in (1, 200, 7), (6, 5, 300):
+    for batch, points, queries in (1, 200, 7), (2, 3, 9), (6, 5, 300):
         values = torch.randn(batch, 2, points)
         axis, out = torch.linspace(-1, 3, points), 4 * torch.rand(queries) - 1
         found = run("model.onnx", values=values, points_0=axis, queries_0=out)
@@ -200,10 +200,22 @@ class Own(nn.Linear):
         y = super().forward(x)
         if self.fault == "len":
             return y.view(len(x), -1)
+        if self.fault == "branches":
+            return y if x.shape[0] < 100 else -y
+        if self.fault == "clamps" and torch.compiler.is_exporting():
+            return y.clamp(-20, 20)
         return y + 0.01 * (self.fault == "differs" and torch.compiler.is_exporting())
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("len", r"x.shape\[0\]"), ("differs", "is off")])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("len", r"x.shape\[0\]"),
+        ("differs", "is off"),
+        ("branches", "up to 99"),
+        ("clamps", "30 times as far"),
+    ],
+)
 def test_a_file_that_fails_its_check_is_not_written(fault, reason):
     data = Tensors((torch.randn(20, 3), torch.arange(20) % 2), view="vector")
     model = zoo.TrainedModel.of(tasks.Classification(Own(3, 2)), data)
@@ -212,6 +224,42 @@ def test_a_file_that_fails_its_check_is_not_written(fault, reason):
     with pytest.raises(ValueError, match=f"Own cannot be exported.*{reason}"):
         model.export("model.pt2")
     assert Path("model.pt2").read_bytes() == before
+
+
+def test_an_offset_of_the_targets_hides_no_error():
+    x, network = torch.randn(20, 3), Own(3, 1)
+    network.fault = "differs"
+    task = tasks.Regression(network, target_mean=1.7e9, target_std=1)
+    with pytest.raises(ValueError, match="is off"):
+        zoo.TrainedModel.of(task, Tensors((x, x[:, 0]))).export("model.pt2")
+
+
+def test_values_far_from_the_training_datas_do_not_overflow():
+    x = torch.randn(9, 3)
+    hidden = zoo.create_model(
+        "continuous-mlp", in_features=3, out_features=1, width=8, activation="tanh"
+    )
+    task = tasks.Regression(nn.Sequential(nn.LogSigmoid(), hidden))
+    zoo.TrainedModel.of(task, Tensors((x, x[:, 0]))).export("model.onnx")
+    torch.testing.assert_close(
+        run("model.onnx", x=300 * x), task(300 * x).float(), atol=1e-3, rtol=0
+    )
+
+
+def test_a_float64_operator_keeps_the_digits_of_its_offsets():
+    network = tiny("operator-network", **LINE)
+    task = tasks.OperatorRegression(network, 1.7e9 + 0.5, 1, 1e8 + 0.25, 1).double()
+    graph = graph_of(zoo.TrainedModel(task, None), None)
+    inputs, found = graph.example(2, 9)
+    expected = task(inputs["values"], (inputs["points_0"],), (inputs["queries_0"],))
+    assert_near((found - expected).float(), torch.zeros_like(found))
+
+
+def test_shapes_are_scaled_as_their_data_was_whatever_the_network_does():
+    task = tasks.Classification(tiny("pccn", normalize=False)).eval()
+    graph = Shapes(task, Scale(), 3, in_unit_ball=True).eval()
+    inputs, expected = graph.example(2, 12)
+    assert_near(graph(**inputs | {"pos": 40 * inputs["pos"] + 7}), expected)
 
 
 def test_refusals_give_their_reasons():

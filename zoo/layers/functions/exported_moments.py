@@ -12,18 +12,20 @@ from zoo.layers.functions.families import Family, fourier
 
 
 def exported_moments(axis: Tensor, family: Family, count: int, degree: int) -> Tensor:
-    """[count, points], or NaN unless the axis rises and has more than `degree` points."""
+    """[count, points], or NaN unless the axis rises."""
     nodes, points = axis.double(), axis.shape[0]
-    moments = _by_node(nodes, family, count, degree)
+    used = (torch.ones_like(nodes, dtype=torch.long).sum() - 1).clamp(max=degree)
+    moments = _by_node(nodes, family, count, degree, used)
     if family is fourier:
-        around = _by_node(torch.cat([nodes - 1, nodes, nodes + 1]), family, count, degree)
+        around = _by_node(torch.cat([nodes - 1, nodes, nodes + 1]), family, count, degree, used)
         is_open = nodes[-1] - nodes[0] < 1 - 1e-5  # the ends are neighbours
         moments = around.reshape(3, points, count).sum(0).where(is_open, moments)
     rises = (nodes[1:] > nodes[:-1]).long().sum()
-    return moments.T.where((rises == points - 1) & (rises >= degree), torch.nan)
+    return moments.T.where(rises == points - 1, torch.nan)
 
 
-def _by_node(nodes: Tensor, family: Family, count: int, degree: int) -> Tensor:
+def _by_node(nodes: Tensor, family: Family, count: int, degree: int, used: Tensor) -> Tensor:
+    """The polynomials have the degree `used`, which a short axis makes lower than `degree`."""
     last = nodes.shape[0] - 1
     low, high = 2 * nodes[:1] - nodes[1:2], 2 * nodes[-1:] - nodes[-2:-1]
     halves = torch.arange(2 * last + 1)
@@ -34,14 +36,16 @@ def _by_node(nodes: Tensor, family: Family, count: int, degree: int) -> Tensor:
     x = starts + widths * torch.from_numpy((offsets + 1) / 2)  # [pieces, order]
 
     passed = (torch.arange(2 * last + 4) - 1).clamp(min=0)  # entries of `inner` left of each piece
-    first = (passed + degree % 2) // 2 - (degree + 1) // 2
-    stencils = first.clamp(max=last - degree).clamp(min=0)[:, None] + torch.arange(degree + 1)
-    stencils = stencils.clamp(max=last)
+    first = (passed + used % 2) // 2 - (used + 1) // 2
+    slots = torch.arange(degree + 1)
+    stencils = (first.minimum(last - used).clamp(min=0)[:, None] + slots).clamp(max=last)
+    is_real = (slots <= used)[:, None]
     knots, held = nodes[stencils][..., None], x.maximum(low).minimum(high)[:, None]
-    cardinal = (widths * torch.from_numpy(shares / 2))[:, None].expand(-1, degree + 1, -1)
+    cardinal = (widths * torch.from_numpy(shares / 2))[:, None] * is_real.double()
     for shift in range(1, degree + 1):
-        others = knots[:, (torch.arange(degree + 1) + shift) % (degree + 1)]
-        cardinal = cardinal * (held - others) / (knots - others)
+        other = (slots + shift) % (degree + 1)
+        factors = (held - knots[:, other]) / (knots - knots[:, other])
+        cardinal = cardinal * factors.where(is_real & is_real[other], 1.0)
     pieces = (cardinal @ family(x, count)).flatten(0, 1)
     rows = stencils.reshape(-1, 1).expand(-1, count)
     return pieces.new_zeros(last + 1, count).scatter_add(0, rows, pieces)

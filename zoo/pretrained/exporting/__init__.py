@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from zoo.pretrained.exporting import formats
+from zoo.pretrained.exporting.checking import checked_difference, require_free_sizes
 from zoo.pretrained.exporting.choosing import graph_of
 from zoo.pretrained.exporting.graph import Graph
 
@@ -21,9 +22,7 @@ __all__ = ["export"]
 
 VERSION = 1
 """Of the metadata, and of the inputs' names and meanings."""
-TOLERANCE = 1e-4
-"""As a share of the largest output."""
-_TRACED, _CHECKED = (3, 11), ((2, 29), (1, 17))  # samples, and the measure of the other sizes
+_TRACED = 3, 11  # samples, and the measure of the other sizes
 _LISTED_NUMBERS = 2**16
 
 
@@ -41,8 +40,9 @@ def export(
         facts = _facts(trained, graph)
         try:
             program = formats.traced(graph, graph.example(*_TRACED).inputs)
+            require_free_sizes(program)
             run = formats.WRITERS[suffix](program, graph, facts, draft)
-            difference = max(_difference(graph, run, *sizes) for sizes in _CHECKED)
+            difference = checked_difference(graph, run)
         except Exception as error:  # the exporters and the runtime each have classes of their own
             raise _refusal(trained, _first_lines(error)) from error
         del run  # it holds the files open
@@ -84,21 +84,6 @@ def _graph(trained: "TrainedModel", layout: str | None) -> Graph:
         return graph_of(trained, layout).eval()
     except ValueError as error:
         raise _refusal(trained, str(error)) from error
-
-
-def _difference(graph: Graph, run: formats.Runner, batch: int, size: int) -> float:
-    inputs, expected = graph.example(batch, size)
-    if not expected.isfinite().all():
-        raise ValueError("Its outputs in PyTorch are not finite.")
-    if (found := run(inputs)).shape != expected.shape:
-        raise ValueError(f"The file gives {list(found.shape)}, and PyTorch {list(expected.shape)}.")
-    difference = float((found - expected).abs().max() / graph.size_of(expected).clamp(min=1e-30))
-    if not difference <= TOLERANCE:
-        raise ValueError(
-            f"At another size than the traced one, the file is off PyTorch's output by "
-            f"{difference:.1e} of its largest value, and {TOLERANCE:.0e} is allowed."
-        )
-    return difference
 
 
 def _facts(trained: "TrainedModel", graph: Graph) -> dict[str, Any]:

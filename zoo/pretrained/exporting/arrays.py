@@ -1,6 +1,7 @@
 """The graph of a model that takes one tensor: an image, a table's row, or any other."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class Array(Graph):
         shape: Of a training sample.
         free: Names for the last axes of `shape`, where they may have any size.
         prepare: From the input to the batch that the model takes.
-        draw: Random inputs of a shape.
+        draw: Random inputs of a shape and a `spread`.
     """
 
     def __init__(
@@ -36,10 +37,11 @@ class Array(Graph):
         shape: tuple[int, ...],
         free: tuple[str, ...] = (),
         prepare: Callable[[Tensor], Tensor] | None = None,
-        draw: Callable[..., Tensor] = torch.randn,
+        draw: Callable[..., Tensor] | None = None,
     ) -> None:
         super().__init__(task)
-        self.name, self.shape, self.prepare, self.draw = name, shape, prepare or Scale(), draw
+        self.name, self.shape, self.prepare = name, shape, prepare or Scale()
+        self.draw = draw or Scale().raw
         self.dtype = torch.float64 if has_target_offset(task) else torch.float32
         axes: Axes = ("batch", *shape[: len(shape) - len(free)], *free)
         self.inputs, self.free = {name: axes}, len(free)
@@ -48,9 +50,15 @@ class Array(Graph):
     def forward(self, **inputs: Tensor) -> Tensor:
         return self.task(self.prepare(inputs[self.name])).to(self.dtype)
 
-    def example(self, batch: int, size: int) -> Example:
+    def example(self, batch: int, size: int, spread: float = 1) -> Example:
         shape = list(self.shape)
         for axis in range(1, self.free + 1):
-            shape[-axis] += axis * size
-        inputs = {self.name: self.draw(batch, *shape)}
+            shape[-axis] = max(shape[-axis] + axis * size, 2)
+        inputs = {self.name: self.draw(batch, *shape, spread=spread)}
         return Example(inputs, self(**inputs))
+
+    def small_examples(self) -> list[Example]:
+        examples = [self.example(5, 0)]
+        with suppress(RuntimeError, ValueError):  # the network may need more
+            examples.append(self.example(2, -1))
+        return examples

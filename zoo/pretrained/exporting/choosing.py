@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 import torch
 from torch import nn
 
+from datamodules.in_memory import FLOAT32_TARGET_OFFSET
+from datamodules.statistics import has_offset
 from datamodules.whitening import Whitening
 from zoo import models
 from zoo.errors import suggest
 from zoo.models.registry import origin_of
-from zoo.pretrained.exporting.arrays import Array, has_target_offset
+from zoo.pretrained.exporting.arrays import Array
 from zoo.pretrained.exporting.functions import Layout, Operator
 from zoo.pretrained.exporting.graph import Graph, Scale
 from zoo.pretrained.exporting.points import Scans, Shapes
@@ -31,7 +33,7 @@ def graph_of(trained: "TrainedModel", layout: str | None) -> Graph:
         )
     task = copy.deepcopy(trained.task).cpu().eval().requires_grad_(False)
     if any(weight.dtype != torch.float32 for weight in task.parameters()):
-        (task.model if has_target_offset(task) else task).float()
+        _to_float32(task)
     for weight in task.parameters():
         weight.data = weight.data.contiguous()  # an archive cannot hold another memory format
     known = trained.preparation.state() if trained.preparation else {"kind": None}
@@ -41,14 +43,30 @@ def graph_of(trained: "TrainedModel", layout: str | None) -> Graph:
     if layout is not None:
         raise ValueError("layout is for models that take and give functions. Leave it out.")
     if isinstance(task.model, models.PCCN | models.PCCNSegmentation | models.PCCNFlow) and sizes:
-        kind = Shapes if isinstance(task.model, models.PCCN) else Scans
-        return kind(task, _feature_scale(known), sizes["out_features"])
+        scale, outputs = _feature_scale(known), sizes["out_features"]
+        if isinstance(task.model, models.PCCN):
+            return Shapes(task, scale, outputs, in_unit_ball=known["kind"] == "shapes")
+        return Scans(task, scale, outputs)
     if known.get("view") == "points" or known["kind"] in ("scans", "scan pairs"):
         raise ValueError(
             "It takes PyG batches, and only the zoo's own point networks are known well enough to "
             "turn those into a graph's inputs."
         )
     return _array(task, sizes, known)
+
+
+def _to_float32(task: Task) -> None:
+    """But for a mean that float32 would round by a part of its standard deviation."""
+    statistics = dict(task.named_buffers(recurse=False))
+    task.float()
+    for side in "input", "target":
+        mean, std = (statistics.get(f"{side}_{name}") for name in ("mean", "std"))
+        if (
+            mean is not None
+            and std is not None
+            and has_offset(mean, std, FLOAT32_TARGET_OFFSET).any()
+        ):
+            setattr(task, f"{side}_mean", mean)
 
 
 def _operator(task: Task, sizes: dict, known: dict, layout: str | None) -> Graph:
@@ -97,10 +115,10 @@ def _array(task: Task, sizes: dict[str, Any], known: dict[str, Any]) -> Graph:
         statistics, shape = known["statistics"], tuple(known["shape"])
         if "matrix" in statistics:
             whiten = Whitening(statistics["matrix"].double(), statistics["step"])
-            return Array(task, "images", shape, (), lambda x: viewing(whiten(x)), torch.rand)
+            return Array(task, "images", shape, (), lambda x: viewing(whiten(x)), _pixels)
         sides = ("rows", "columns") if is_resizable else ()
         steps = nn.Sequential(Scale(**statistics), viewing)
-        return Array(task, "images", shape, sides, steps, torch.rand)
+        return Array(task, "images", shape, sides, steps, _pixels)
     if known["kind"] == "tensors":
         shape = tuple(known["shape"])
     elif "domain" in sizes:
@@ -112,13 +130,24 @@ def _array(task: Task, sizes: dict[str, Any], known: dict[str, Any]) -> Graph:
     axes = tuple(f"size_{i}" for i in range(len(shape) - 1))
     free = axes if is_resizable else ()
     if known.get("tokens"):
-        return Array(task, "x", shape, free, viewing, lambda *shape: torch.randint(2, shape))
+        return Array(task, "x", shape, free, viewing, partial(_tokens, task.model))
     if (offset := known.get("offset")) is not None:
         centre = Scale(offset)
         draw = partial(centre.raw, dtype=torch.float64)
         free = free if offset.ndim == len(shape) else ()  # it may lie along the last axis
         return Array(task, "x", shape, free, nn.Sequential(centre, viewing), draw)
     return Array(task, "x", shape, free, viewing)
+
+
+def _pixels(*shape: int, spread: float) -> torch.Tensor:
+    """With a large spread they are black and white, and with none a flat grey."""
+    return (0.5 + spread * (torch.rand(shape) - 0.5)).clamp(0, 1)
+
+
+def _tokens(model: nn.Module, *shape: int, spread: float) -> torch.Tensor:
+    """Of all that every embedding has a row for. With no spread they are all 0."""
+    counts = [layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)]
+    return torch.randint(min(counts, default=2) if spread else 1, shape)
 
 
 def _unknown_input() -> ValueError:

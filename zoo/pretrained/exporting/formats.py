@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from zoo.pretrained.exporting.graph import Graph
 
@@ -23,12 +26,35 @@ _OPSET = 20  # the first with Gelu
 Runner = Callable[[dict[str, Tensor]], Tensor]
 
 
+def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    gap = (input - other).abs().where(input != other, 0)  # both may be infinite
+    return torch.maximum(input, other) + F.softplus(-gap)
+
+
+def _logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    return _logaddexp(input * math.log(2), other * math.log(2)) / math.log(2)
+
+
+_STABLE: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys((torch.logaddexp, Tensor.logaddexp), _logaddexp),
+    **dict.fromkeys((torch.logaddexp2, Tensor.logaddexp2), _logaddexp2),
+    F.logsigmoid: lambda input: -F.softplus(-input),
+}
+
+
+class _WithoutOverflow(TorchFunctionMode):
+    """The ONNX exporter writes these as the logarithm of exponentials, which overflow at 89."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _STABLE.get(func, func)(*args, **kwargs or {})
+
+
 def traced(graph: Graph, inputs: dict[str, Tensor]) -> ExportedProgram:
     """It fails if the model's code fixes a size that the graph names as free."""
     shapes = ShapesCollection()
     for name, axes in graph.inputs.items():
         shapes[inputs[name]] = [Dim.DYNAMIC if isinstance(n, str) else Dim.STATIC for n in axes]
-    with _quiet(), _naming(graph, inputs):
+    with _quiet(), _naming(graph, inputs), _WithoutOverflow():
         program = torch.export.export(graph, (), inputs, dynamic_shapes=shapes, strict=False)
     program.example_inputs = None  # an archive would hold them as a pickle
     return program

@@ -55,11 +55,11 @@ class Operator(Graph):
             output = output.where((inputs[name] - axis).abs().max() <= slack, torch.nan)
         return output
 
-    def example(self, batch: int, size: int) -> Example:
+    def example(self, batch: int, size: int, spread: float = 1) -> Example:
         inputs = self._uneven("points", self.box, batch, size)
         inputs = {name: self.fixed.get(name, axis) for name, axis in inputs.items()}
         shape = [axis.shape[1 if self.layout == "scattered" else 0] for axis in inputs.values()]
-        noise = torch.randn(batch, *shape, self.channels)
+        noise = spread * torch.randn(batch, *shape, self.channels)
         values = (self.task.input_mean + self.task.input_std * noise).movedim(-1, 1)
         cell = torch.tensor(self.box.lengths).prod() / torch.tensor(shape).prod()
         inputs |= self._uneven("queries", self.out_box, batch, size + 5) | self.fixed
@@ -69,9 +69,8 @@ class Operator(Graph):
         inputs = {name: inputs[name].contiguous().clone() for name in self.inputs}
         return Example(inputs, self(**inputs))
 
-    def size_of(self, output: Tensor) -> Tensor:
-        mean = self.task.target_mean  # In float64, it is so large that it would hide any error.
-        return super().size_of(output.movedim(1, -1) - mean * (mean.dtype == torch.float64))
+    def small_examples(self) -> list[Example]:
+        return [self.example(5, 3)]
 
     def _fixed_axes(self, trained: FunctionPreparation | None) -> dict[str, Tensor]:
         if trained is None:

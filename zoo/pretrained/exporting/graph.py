@@ -33,13 +33,24 @@ class Graph(nn.Module):
         self.facts: dict[str, Any] = {}
         """What else a caller must know to build the inputs, for the file's metadata."""
 
-    def example(self, batch: int, size: int) -> Example:
-        """Random inputs, with so many samples. Their other free sizes grow with `size`."""
+    def example(self, batch: int, size: int, spread: float = 1) -> Example:
+        """Random inputs, with so many samples. Their other free sizes grow with `size`.
+
+        Their values lie `spread` times as far from their mean as the training data's did.
+        """
         raise NotImplementedError
 
-    def size_of(self, output: Tensor) -> Tensor:
-        """What a file's difference from PyTorch is measured against."""
-        return output.abs().max()
+    def small_examples(self) -> list[Example]:
+        """At sizes below the traced ones."""
+        return []
+
+    def units(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The training targets' mean and standard deviation, along an output's axis 1."""
+        mean, std = (
+            getattr(self.task, name, torch.tensor(default)).view(-1, *[1] * (output.ndim - 2))
+            for name, default in (("target_mean", 0.0), ("target_std", 1.0))
+        )
+        return mean, std.where(std > 0, 1)
 
 
 class Scale(nn.Module):
@@ -56,6 +67,6 @@ class Scale(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return standardise(x, self.mean, self.std).float()
 
-    def raw(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Random values of the size that the training data had."""
-        return (self.mean + self.std * torch.randn(shape)).to(dtype)
+    def raw(self, *shape: int, spread: float = 1, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Random values of `spread` times the size that the training data had."""
+        return (self.mean + spread * self.std * torch.randn(shape)).to(dtype)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 
+from datamodules.points.placing import to_unit_ball
 from datamodules.statistics import has_offset
 from datamodules.tensors import INPUT_OFFSET
 from zoo.layers.points.blocks import MaxPool, mean_by
@@ -56,12 +57,16 @@ class _Points(Graph):
 
 
 class Shapes(_Points):
-    """A classifier's graph. The clouds of one call have the same number of points."""
+    """A classifier's graph. The clouds of one call have the same number of points.
+
+    With `in_unit_ball`, its data was scaled to that, whether or not the network does so too.
+    """
 
     builder: FarthestPoints
 
-    def __init__(self, task: Task, scale: Scale, classes: int) -> None:
+    def __init__(self, task: Task, scale: Scale, classes: int, in_unit_ball: bool = False) -> None:
         super().__init__(task, scale)
+        self.in_unit_ball = in_unit_ball
         pools: Any = self.model.pools
         self.model.pools = nn.ModuleList(_Pool(isinstance(pool, MaxPool)) for pool in pools)
         k, self.output = self.builder.k, ("batch", classes)
@@ -77,7 +82,7 @@ class Shapes(_Points):
     def forward(self, **inputs: Tensor) -> Tensor:
         pos = inputs["pos"].double()
         pos = pos - pos.mean(1, keepdim=True)
-        if self.builder.normalize:
+        if self.builder.normalize or self.in_unit_ball:
             radius = pos.square().sum(2, keepdim=True).amax(1, keepdim=True).sqrt()
             pos = pos / radius.where(radius > 0, 1)
         clouds = {0: pos.float()}
@@ -94,14 +99,17 @@ class Shapes(_Points):
         features = self.builder.features(x, pyramid, {})
         return self.task.predict(({"": pyramid._replace(x=features)},), self.model)
 
-    def example(self, batch: int, size: int) -> Example:
+    def example(self, batch: int, size: int, spread: float = 1) -> Example:
         points = self.builder.counts[0] * size // 12 + 2
-        pos, x = torch.randn(batch, points, self.dim), self.draw(batch, points, self.channels)
+        pos = torch.randn(batch, points, self.dim)
+        x = self.draw(batch, points, self.channels, spread=spread)
         pos = pos / pos.norm(dim=2, keepdim=True) * (1 + torch.rand(batch, 1, self.dim)) / 2
         tables = self.builder.stacked({"pos": pos})["pyramid"]
         inputs = {name.replace(" ", "_"): table.contiguous() for name, table in tables.items()}
         is_chosen = (tables["pos 1"][:, :, None] == tables["pos 0"][:, None]).all(3)
         inputs |= {"pos": pos, "x": x, "chosen": is_chosen.long().argmax(2)}
+        if self.in_unit_ball:
+            pos = torch.stack([torch.from_numpy(to_unit_ball(p.numpy())).float() for p in pos])
         clouds = [Data(pos=p, x=self.scale(f)) for p, f in zip(pos, x, strict=True)]
         expected = self.task(Batch.from_data_list(clouds))
         return Example({name: inputs[name] for name in self.inputs}, expected)
@@ -156,8 +164,8 @@ class Scans(_Points):
             tables["descriptors"] = self.builder.descriptors_of(tables)
         return pyramid._replace(x=self.builder.features(pyramid.x, pyramid, tables))
 
-    def example(self, batch: int, size: int) -> Example:
-        samples = [self._scenes(40 * size + 7 * i) for i in range(batch)]
+    def example(self, batch: int, size: int, spread: float = 1) -> Example:
+        samples = [self._scenes(40 * size + 7 * i, spread) for i in range(batch)]
         raw = Batch.from_data_list(samples, follow_batch=["next_pos"])
         data, model = raw.clone(), self.task.model
         inputs: dict[str, Tensor] = {}
@@ -170,14 +178,14 @@ class Scans(_Points):
                 inputs |= {f"{scan}{kind}_{n}": rows for n, rows in getattr(pyramid, kind).items()}
         return Example({name: inputs[name] for name in self.inputs}, self.task(data))
 
-    def _scenes(self, points: int) -> Data:
+    def _scenes(self, points: int, spread: float) -> Data:
         """The faces of a box a few of the coarsest cells wide, scanned once or twice."""
         scans = {}
         for i, scan in enumerate(self.builder.scans):
             pos = torch.randn(points + 3 * i, self.dim)
             pos = pos / pos.abs().amax(1, keepdim=True) + 0.01 * torch.randn_like(pos) + 0.05 * i
             scans[f"{scan}pos"] = pos * self.builder.sizes[-1]
-            scans[f"{scan}x"] = self.draw(len(pos), self.channels)
+            scans[f"{scan}x"] = self.draw(len(pos), self.channels, spread=spread)
         return Data(**scans)
 
 
