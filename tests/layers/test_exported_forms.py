@@ -17,6 +17,7 @@ AXES = {
     "closed": torch.linspace(0, 1, 9),
     "uneven": torch.tensor([0.01, 0.05, 0.3, 0.31, 0.5, 0.77, 0.8, 0.98]),
     "short of both ends": torch.linspace(0.4, 0.5, 8),
+    "fewer points than the degree": torch.tensor([0.1, 0.5, 0.8]),
 }
 
 
@@ -37,8 +38,8 @@ def test_the_quadrature_is_the_same(family, axis):
         )
 
 
-@pytest.mark.parametrize("axis", [[0.1, 0.5, 0.4, 0.9], [0.1, 0.4, 0.4, 0.9], [0.1, 0.5, 0.9]])
-def test_an_unsorted_or_short_axis_gives_no_numbers(axis):
+@pytest.mark.parametrize("axis", [[0.1, 0.5, 0.4, 0.9], [0.1, 0.4, 0.4, 0.9]])
+def test_an_unsorted_axis_gives_no_numbers(axis):
     assert exported_moments(torch.tensor(axis), cosine, 4, 3).isnan().all()
 
 
