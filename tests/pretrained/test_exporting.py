@@ -226,6 +226,14 @@ def test_a_file_that_fails_its_check_is_not_written(fault, reason):
     assert Path("model.pt2").read_bytes() == before
 
 
+def test_an_archive_takes_images_that_pooling_shrinks_to_one_pixel():
+    task, data = zoo.from_recipe("digits/convnet", model={"width": 2, "depth": 4, "pool_every": 1})
+    zoo.TrainedModel.of(task, data).export("model.pt2")
+    levels = torch.randint(17, (2, 1, 8, 8), dtype=torch.uint8)
+    expected = task.predict(data.preparation().batch(levels, None))
+    assert_near(run("model.pt2", images=levels / 16), expected)
+
+
 def test_an_offset_of_the_targets_hides_no_error():
     x, network = torch.randn(20, 3), Own(3, 1)
     network.fault = "differs"

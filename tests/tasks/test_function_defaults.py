@@ -270,8 +270,7 @@ def test_an_exported_stepper_steps_as_predict_does_on_any_grid(forced, tmp_path)
     )
     assert model.export("model.pt2")["forcing_channels"] == 2
     graph = graph_of(model, None)
-    output = graph.example(2, 5).expected
-    assert (output - graph.units(output)[0]).abs().max() < 100
+    assert graph.size_of(graph.example(2, 5).expected) < 100
     u, f = 1.7e9 + noise(2, 20), noise(2, 2, 20)
     values = torch.from_numpy(np.concatenate([u[:, None], f], 1))
     found = torch.export.load("model.pt2").module()(values=values, points_0=torch.arange(20) / 20)

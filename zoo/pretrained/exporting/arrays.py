@@ -58,7 +58,8 @@ class Array(Graph):
         return Example(inputs, self(**inputs))
 
     def small_examples(self) -> list[Example]:
-        examples = [self.example(5, 0)]
-        with suppress(RuntimeError, ValueError):  # the network may need more
-            examples.append(self.example(2, -1))
-        return examples
+        """Of the training size, and of the least that the network takes."""
+        for size in range(-max(self.shape), 0) if self.free else ():
+            with suppress(RuntimeError, ValueError):
+                return [self.example(2, size), self.example(5, 0)]
+        return [self.example(5, 0)]

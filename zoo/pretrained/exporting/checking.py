@@ -29,7 +29,7 @@ def checked_difference(graph: Graph, run: Runner) -> float:
     usual = [graph.example(*sizes) for sizes in _SIZES]
     if not all(example.expected.isfinite().all() for example in usual):
         raise ValueError("Its outputs in PyTorch are not finite.")
-    least = max(_size(graph, example) for example in usual)
+    least = max(graph.size_of(example.expected) for example in usual)
     where = "At another size than the traced one"
     differences = [_difference(graph, run, example, least, where) for example in usual]
     for example in graph.small_examples():
@@ -41,12 +41,6 @@ def checked_difference(graph: Graph, run: Runner) -> float:
     return max(differences)
 
 
-def _size(graph: Graph, example: Example) -> float:
-    """The largest output, without an offset, which would hide any error."""
-    mean, std = graph.units(example.expected)
-    return float(((example.expected - mean) / std).nan_to_num(0, 0, 0).abs().max())
-
-
 def _difference(
     graph: Graph, run: Runner, example: Example, least: float, where: str, slack: float = 1
 ) -> float:
@@ -56,7 +50,7 @@ def _difference(
     rounding = torch.finfo(found.dtype).eps * expected.abs()
     errors = ((found - expected).abs() - rounding).clamp(min=0) / graph.units(expected)[1]
     error = float(errors.where(expected.isfinite(), 0).max())
-    difference = error / max(_size(graph, example), least, 1e-30)
+    difference = error / max(graph.size_of(example.expected), least, 1e-30)
     if not math.isfinite(difference):
         raise ValueError(f"{where}, the file gives NaN or infinity, and PyTorch does not.")
     if difference > (allowed := TOLERANCE * slack):

@@ -75,6 +75,10 @@ def _naming(graph: Graph, names: Iterable[str]) -> Iterator[None]:
 def write_archive(program: ExportedProgram, graph: Graph, facts: dict, file: Path) -> Runner:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it names the folders of this machine
+    # A trace assumes that no axis shrinks to 1, as pooling makes one. The check shows that it may.
+    for size, bounds in program.range_constraints.items():
+        program.range_constraints[size] = type(bounds)(min(bounds.lower, 2), bounds.upper)
+    program._guards_code = []
     with _quiet():
         torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(facts)})
         module = torch.export.load(file).module()

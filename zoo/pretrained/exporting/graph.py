@@ -44,6 +44,11 @@ class Graph(nn.Module):
         """At sizes below the traced ones."""
         return []
 
+    def size_of(self, output: Tensor) -> float:
+        """Its largest value in standard units, since an offset would hide any error."""
+        mean, std = self.units(output)
+        return float(((output - mean) / std).nan_to_num(0, 0, 0).abs().max())
+
     def units(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """The training targets' mean and standard deviation, along an output's axis 1."""
         mean, std = (
