@@ -81,7 +81,7 @@ class _Looped(torch.autograd.Function):
         count = len(tensors := ctx.saved_tensors)
 
         def pull(function: Function, primals: tuple, vectors: tuple) -> Any:
-            outputs, pulled = torch.func.vjp(function, *primals)
+            outputs, pulled = torch.func.vjp(function, *primals)[:2]
             return pulled(tuple(map(Tensor.type_as, vectors, outputs)))
 
         derivative = partial(_derivative, pull, ctx.function, ctx.places, count)
@@ -92,7 +92,7 @@ class _Looped(torch.autograd.Function):
     def jvp(ctx: Any, _: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
         def push(function: Function, primals: tuple, vectors: tuple) -> Any:
             # As the transpose of the backward pass, since forward mode does not nest in itself.
-            outputs, pulled = torch.func.vjp(function, *primals)
+            outputs, pulled = torch.func.vjp(function, *primals)[:2]
             return torch.func.vjp(pulled, outputs)[1](vectors)[0]
 
         tensors = ctx.saved_tensors

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 def hyperparameters_of(task: "Task") -> dict[str, Any]:
     """Plain values under flat keys, such as `lr`, `warmup`, `model_width`."""
     model = unwrapped(task.model)
-    values = {"task": name_of(task), "model": name_of(model), "loss": _name(task.loss)}
+    values: dict[str, Any] = {
+        "task": name_of(task),
+        "model": name_of(model),
+        "loss": _name(task.loss),
+    }
     values |= {"schedule": _name(task.schedule), **task.arguments(), "compile": task.compiles}
     values |= _flat("model", (origin_of(model) or ("", {}))[1])
     if optimizers := task._trainer and task.trainer.optimizers:

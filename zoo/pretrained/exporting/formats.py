@@ -36,8 +36,10 @@ def _logaddexp2(input: Tensor, other: Tensor) -> Tensor:
 
 
 _STABLE: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys((torch.logaddexp, Tensor.logaddexp), _logaddexp),
-    **dict.fromkeys((torch.logaddexp2, Tensor.logaddexp2), _logaddexp2),
+    torch.logaddexp: _logaddexp,
+    Tensor.logaddexp: _logaddexp,
+    torch.logaddexp2: _logaddexp2,
+    Tensor.logaddexp2: _logaddexp2,
     F.logsigmoid: lambda input: -F.softplus(-input),
 }
 
