@@ -175,7 +175,7 @@ def _stop(number: int) -> NoReturn:
 def _may_validate_after(trainer: Trainer, batch_idx: int) -> bool:
     """Whether Lightning may validate after one of the batches of the step that begins here."""
     loop = trainer.fit_loop.epoch_loop
-    if not (loop._should_check_val_epoch() and sum(trainer.num_val_batches)):
+    if not (loop._should_check_val_epoch() and any(trainer.num_val_batches)):
         return False
     if (every := trainer.val_check_batch) is None:  # by the clock
         return True
