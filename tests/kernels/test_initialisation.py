@@ -174,13 +174,26 @@ def test_a_parameterized_copy_has_the_twin_even_with_other_weights(name, options
     torch.testing.assert_close(zoo.infinite_width(drawn)(x), expected)
 
 
-@pytest.mark.parametrize("constant", [0.01, -0.7, 2.0])
-def test_a_shifted_relu_equals_quadrature(constant):
+SHIFTED = [
+    *((torch.relu, duals.relu, constant) for constant in (0.01, -0.7, 2.0)),
+    (nn.LeakyReLU(0.3), duals.LeakyReLU(0.3), -0.7),
+    (torch.abs, duals.absolute, 0.1),
+    (torch.tanh, duals.tanh, -0.2),
+    (torch.erf, duals.erf, 0.2),
+    (torch.sin, duals.sine, 0.2),
+]
+
+
+@pytest.mark.parametrize(("function", "dual", "constant"), SHIFTED)
+def test_a_shifted_activation_equals_quadrature(function, dual, constant):
     cosines = torch.tensor([-1, -0.6, 0, 0.3, 0.999, 1]).double()[:, None]
     left, right = torch.tensor([[1, 0.3, 0, 2, 0], [1, 2, 1, 0.5, 0]]).double()
     given = cosines * (left * right).sqrt(), left, right
-    expected = ByQuadrature(lambda u: (u + constant).relu())(*given)
-    torch.testing.assert_close(duals.ShiftedReLU(constant)(*given), expected, atol=1e-3, rtol=0)
+    expected = ByQuadrature(lambda u: function(u + constant))(*given)
+    tolerance = 2e-3 if abs(constant) != 0.2 else 1e-4  # quadrature is coarser at a kink
+    torch.testing.assert_close(
+        duals.shifted(dual, constant)(*given), expected, atol=tolerance, rtol=0
+    )
 
 
 def changed(change, layer=2):

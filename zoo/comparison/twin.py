@@ -1,5 +1,6 @@
 """The twin's part of a comparison: checked before anything trains, and solved after."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +10,11 @@ import torch
 
 from zoo import batches
 from zoo.comparison.contestants import Setup, scored
+from zoo.inference.checks import require_signal
 from zoo.inference.predictor import TwinPredictor
 from zoo.inference.regressor import Kind
+from zoo.inference.scale import Scale
+from zoo.kernels import Kernel
 from zoo.kernels.store.store import GramStore, require_disk
 from zoo.pretrained.trained import save_twin
 from zoo.report.results import Outcome
@@ -18,6 +22,8 @@ from zoo.tasks import KernelBaseline
 from zoo.training import ranks
 
 _ENTRY_BYTES = 8  # at least: both kernels, in float32
+_PROBED = 4  # samples
+_LENIENCE = 2  # since so few may happen to differ less than all do
 
 
 def prepare_twin(setup: Setup, options: Any, kinds: Sequence[Kind], folder: Path) -> KernelBaseline:
@@ -29,6 +35,7 @@ def prepare_twin(setup: Setup, options: Any, kinds: Sequence[Kind], folder: Path
     kernel, solver, x = twin.predictor.kernel, twin.predictor.solver, _first_inputs(setup)
     kernel.backend(x)
     solver.support(kernel, x)
+    _require_signal(kernel, kinds, x)
     solver.require_memory(setup.samples[0], torch.device("cpu"))
     store = GramStore(twin.store or twin.default_store).path
     held = sum(tile.stat().st_size for tile in store.glob("tiles/*/*/*.npz"))
@@ -65,6 +72,18 @@ def solve_twin(
                 f"{solution.residual:.1e}."
             )
     return outcomes
+
+
+def _require_signal(kernel: Kernel, kinds: Sequence[Kind], x: Any) -> None:
+    """A few samples show a kernel that is constant but for rounding, as a very deep network's."""
+    if not isinstance(x, torch.Tensor) or kernel.output_positions(x) != ():
+        return  # the rows of a few functions or clouds may cost as much as the solve
+    x = x[:: math.ceil(len(x) / _PROBED)]
+    grams, unlike = kernel(x, dtype=torch.float64), torch.arange(len(x))[:, None]
+    for kind in kinds:
+        gram = getattr(grams, kind)
+        signal = Scale(gram.diagonal().mean(), gram.mean(), has_intercept=True).signal
+        require_signal(kernel, kind, _LENIENCE * signal, x, unlike)
 
 
 def _approximation(predictor: TwinPredictor, setup: Setup, notes: list[str]) -> dict[str, Any]:

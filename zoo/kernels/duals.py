@@ -26,6 +26,9 @@ _TANH_AS_ERFS = (
     (0.1556956252, 1.2928392840),
     (0.0154299725, 1.7374363208),
 )
+# Variances t and weights w, for which the sums of w t^n are 1, 1, 1/3 and 1/15.
+_SIGN_AS_GAUSSIANS = (0, -1.8), (1 / 3, 2.4), (2 / 3, 0.6), (1, -0.2)
+_SMALL_SHIFT = 0.2
 
 
 @cache
@@ -132,6 +135,61 @@ class ShiftedReLU:
             slopes = slopes + normal(h) / 2 - _owens_t(h.abs(), t * math.copysign(1, c))
             values = values + s * _density(h) * (c * normal(t) + other * sine * _density(t) / 2)
         return values + (k + c * c) * slopes, slopes
+
+
+@formula("shifted_leaky_relu")
+@dataclass(frozen=True)
+class ShiftedLeakyReLU:
+    """g(u) = a (u + c) + (1 - a) relu(u + c).
+
+    With h = c / s on v's side, E[(u + c) relu(v + c)] = (K + c^2) Phi(h) + c s phi(h).
+    """
+
+    slope: float
+    constant: float
+
+    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        a, c = self.slope, self.constant
+        values, slopes = ShiftedReLU(c)(k, left, right)
+        deviations = [v.clamp(min=(1e-9 * c) ** 2).sqrt() for v in (left, right)]
+        on = sum(torch.special.ndtr(c / s) for s in deviations)
+        mixed = (k + c * c) * on + sum(c * s * _density(c / s) for s in deviations)
+        return (
+            a * a * (k + c * c) + a * (1 - a) * mixed + (1 - a) ** 2 * values,
+            a * a + a * (1 - a) * on + (1 - a) ** 2 * slopes,
+        )
+
+
+@formula("shifted_odd")
+@dataclass(frozen=True)
+class ShiftedOdd:
+    """g(u + c) for a smooth, odd g and a small c.
+
+    The dual is even in c, so a bias of random sign has it too. That bias has the moments, up to
+    the seventh, of a signed mixture of four Gaussian ones, and each of those adds its variance.
+    """
+
+    dual: Dual
+    constant: float
+
+    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = torch.zeros_like(k), torch.zeros_like(k)
+        for share, weight in _SIGN_AS_GAUSSIANS:
+            bias = share * self.constant**2
+            value, slope = self.dual(k + bias, left + bias, right + bias)
+            values, slopes = values + weight * value, slopes + weight * slope
+        return values, slopes
+
+
+def shifted(dual: Dual | None, constant: float) -> Dual | None:
+    """The dual of g(u + constant) from that of g, or None where only quadrature gives it."""
+    if dual is relu:
+        return ShiftedReLU(constant)
+    if dual is absolute or isinstance(dual, LeakyReLU):
+        return ShiftedLeakyReLU(getattr(dual, "slope", -1.0), constant)
+    if dual in (tanh, erf, sine) and abs(constant) <= _SMALL_SHIFT:
+        return ShiftedOdd(dual, constant)
+    return None
 
 
 def _density(z: Tensor) -> Tensor:

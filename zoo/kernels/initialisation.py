@@ -98,7 +98,8 @@ def initial_slots(
         parameter, reason = error.args
         raise NoTwinError(
             f"No twin for {parameter.path!r}: {reason}. A twin describes a network before "
-            "training: pass a new model, or state the prior with w_std and b_std."
+            "training: pass a new model, or state the prior by giving w_std and b_std to "
+            "zoo.infinite_width or zoo.parameterize."
         ) from None
     return found | _drawn_again([p for p in unstated if p.is_carried])
 

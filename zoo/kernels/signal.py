@@ -221,7 +221,7 @@ def with_offset(function: Function, dual: Dual | None, constant: float) -> tuple
     def moved(u: Tensor) -> Tensor:
         return function(u + constant)
 
-    return moved, duals.ShiftedReLU(constant) if dual is duals.relu else ByQuadrature(moved)
+    return moved, duals.shifted(dual, constant) or ByQuadrature(moved)
 
 
 def _keeps_constants(op: Op) -> bool:
