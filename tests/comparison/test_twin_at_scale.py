@@ -59,6 +59,22 @@ def test_a_twin_too_large_for_the_disk_is_refused_before_any_training(tmp_path, 
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
+def test_a_constant_nngp_is_left_out_and_the_ntk_is_kept():
+    model, x = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 1)), torch.randn(60, 3)
+    nn.init.zeros_(model[2].weight)
+    table = zoo.compare(model, (x, x[:, 0]), predictors=["ntk", "nngp"])
+    assert table.predictor.tolist() == ["ntk"]
+    assert table.test[0] < 0.2
+
+
+def test_a_kernel_without_signal_is_refused_before_the_solve(monkeypatch):
+    model, x = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 1)), torch.randn(60, 3)
+    nn.init.zeros_(model[2].weight)
+    monkeypatch.delattr(predictor.TwinPredictor, "fit")
+    with pytest.raises(zoo.NoTwinError, match="cannot tell these samples apart"):
+        zoo.compare(model, (x, x[:, 0]), predictors=["nngp"])
+
+
 def test_a_job_has_a_store_if_its_rows_would_not_fit_in_memory(monkeypatch):
     kernel, x = zoo.infinite_width(points.segmenter()), points.clouds(10, 10)
     twin = predictor.TwinPredictor(kernel, ["ntk"], 0, solver.Solver())

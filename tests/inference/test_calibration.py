@@ -96,3 +96,15 @@ def test_the_covariance_has_each_outputs_variances_on_its_diagonal(kernel):
     amplitude = gp.set_params(calibrate=True).calibration().amplitude
     torch.testing.assert_close(covariance[0, 1], plain[0, 1] * amplitude)
     assert gp.fit(x, y[:, 0]).predict(new, return_cov=True)[1].shape == (4, 4)
+
+
+@pytest.mark.parametrize("bias", [0, 1])
+def test_after_a_last_layer_of_zeros_the_deviation_is_that_of_the_errors(bias):
+    model, x = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 1)), torch.randn(400, 4)
+    model[2].weight.data *= 0
+    model[2].bias.data *= bias
+    y = x[:, 0] + 0.2 * torch.randn(400)
+    regressor = zoo.KernelRegressor(zoo.infinite_width(model)).fit(x[:150], y[:150])
+    mean, std = regressor.predict(x[150:], return_std=True)
+    error = (mean - y[150:]).square().mean().sqrt()
+    torch.testing.assert_close(std, error.expand(250), rtol=0.25, atol=0)

@@ -173,3 +173,17 @@ def test_no_eigendecomposition_beyond_the_limit_goes_to_torch(kernel, monkeypatc
     monkeypatch.setattr(eigen, "_MOST_ROWS", 0)
     monkeypatch.delattr(torch.linalg, "eigh")
     torch.testing.assert_close(list(results()), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"fit_intercept": False}, {"solver": "nystrom", "landmarks": 50}]
+)
+def test_copies_of_noisy_samples_do_not_lower_the_ridge(kernel, options):
+    x = torch.randn(60, 3)
+    y = x[:, 0] + torch.randn(60)
+    once, twice = (
+        zoo.KernelRegressor(kernel, "nngp", **options).fit(a, b).ridge_
+        for a, b in ((x, y), (x.repeat(2, 1), y.repeat(2)))
+    )
+    assert once > 0.03
+    assert once <= twice <= 10 * once  # twice the data take twice the penalty, on a coarse grid

@@ -135,7 +135,7 @@ def test_generalised_cross_validation_is_its_formula(kernel):
     features = nystrom.Features(across := kernel(x, x[picked]).ntk, picked)
     hat = across @ torch.linalg.solve(across.T @ across + 0.1 * across[picked], across.T)
     expected = (y - hat @ y).square().sum() / (30 - hat.trace()) ** 2
-    found = features.cross_validation_error(features.project(y), y, 0.1)
+    found = features.cross_validation(features.project(y), y)(0.1)
     assert found == pytest.approx(expected.item())
 
 

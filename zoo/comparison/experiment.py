@@ -108,7 +108,7 @@ class Experiment:
         run = self._run.part(part) if width else self._run
         ranks.from_first(partial(run.path.mkdir, exist_ok=True))
         try:
-            done = solve_twin(twin, setup, self._planner.kinds, run.path, notes)
+            done = solve_twin(twin, setup, run.path, notes)
         except MemoryError as reason:  # as meshes may, whose Gram matrix has no structure
             if not self._outcomes or self._study.explain:
                 raise

@@ -185,6 +185,11 @@ class Planner:
 
     def _notes(self, plan: Plan) -> Iterator[str]:
         like, splits = plan.like, plan.like.data.splits
+        if plan.twin and list(plan.twin.predictor.kinds) != self.kinds:
+            yield (
+                "The NNGP is left out, since it is the same for all samples but for rounding. That "
+                "is so after a last layer of zeros, and in a very deep network of small weights."
+            )
         if like.samples != plan.full.samples:
             yield (
                 "A twin's cost grows with the square of the samples, so it is capped at "

@@ -10,6 +10,7 @@ import torch
 
 from zoo import batches
 from zoo.comparison.contestants import Setup, scored
+from zoo.errors import NoTwinError
 from zoo.inference.checks import require_signal
 from zoo.inference.predictor import TwinPredictor
 from zoo.inference.regressor import Kind
@@ -23,7 +24,6 @@ from zoo.training import ranks
 
 _ENTRY_BYTES = 8  # at least: both kernels, in float32
 _PROBED = 4  # samples
-_LENIENCE = 2  # since so few may happen to differ less than all do
 
 
 def prepare_twin(setup: Setup, options: Any, kinds: Sequence[Kind], folder: Path) -> KernelBaseline:
@@ -35,7 +35,7 @@ def prepare_twin(setup: Setup, options: Any, kinds: Sequence[Kind], folder: Path
     kernel, solver, x = twin.predictor.kernel, twin.predictor.solver, _first_inputs(setup)
     kernel.backend(x)
     solver.support(kernel, x)
-    _require_signal(kernel, kinds, x)
+    twin.predictor.kinds = _with_signal(kernel, kinds, x)
     solver.require_memory(setup.samples[0], torch.device("cpu"))
     store = GramStore(twin.store or twin.default_store).path
     held = sum(tile.stat().st_size for tile in store.glob("tiles/*/*/*.npz"))
@@ -43,11 +43,10 @@ def prepare_twin(setup: Setup, options: Any, kinds: Sequence[Kind], folder: Path
     return twin
 
 
-def solve_twin(
-    twin: KernelBaseline, setup: Setup, kinds: Sequence[Kind], folder: Path, notes: list[str]
-) -> list[Outcome]:
+def solve_twin(twin: KernelBaseline, setup: Setup, folder: Path, notes: list[str]) -> list[Outcome]:
     """One pass gives both kernels, so each predictor is charged the time of all of it."""
     start, outcomes, predictor = time.perf_counter(), [], twin.predictor
+    kinds = predictor.kinds
     setup.trainer(folder / kinds[0]).fit(twin, setup.data)
     for twin.kind in kinds:
         outcomes.append(scored(twin, setup, twin.kind, folder / twin.kind))
@@ -74,16 +73,26 @@ def solve_twin(
     return outcomes
 
 
-def _require_signal(kernel: Kernel, kinds: Sequence[Kind], x: Any) -> None:
-    """A few samples show a kernel that is constant but for rounding, as a very deep network's."""
+def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Any) -> Sequence[Kind]:
+    """Leave out a second kind that is constant, as the NNGP is after a last layer of zeros.
+
+    Raises:
+        NoTwinError: The first is constant but for rounding, as in a very deep network.
+    """
     if not isinstance(x, torch.Tensor) or kernel.output_positions(x) != ():
-        return  # the rows of a few functions or clouds may cost as much as the solve
+        return kinds  # the rows of a few functions or clouds may cost as much as the solve
     x = x[:: math.ceil(len(x) / _PROBED)]
     grams, unlike = kernel(x, dtype=torch.float64), torch.arange(len(x))[:, None]
-    for kind in kinds:
+    for index, kind in enumerate(kinds):
         gram = getattr(grams, kind)
         signal = Scale(gram.diagonal().mean(), gram.mean(), has_intercept=True).signal
-        require_signal(kernel, kind, _LENIENCE * signal, x, unlike)
+        try:
+            require_signal(kernel, kind, signal, x, unlike)
+        except ValueError as reason:
+            if index == 0:
+                raise NoTwinError(str(reason)) from None
+            return kinds[:index]
+    return kinds
 
 
 def _approximation(predictor: TwinPredictor, setup: Setup, notes: list[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ alone would make one of them zero, and the intervals too narrow far from the dat
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from zoo.inference.nystrom import landmarks_among
 from zoo.inference.posterior import SOLVE_BYTES, SOLVED_ENTRIES, Posterior, factor
+from zoo.inference.scale import ROUNDING
 from zoo.inference.system import System, times
 from zoo.kernels.kernel import Kernels
 from zoo.memory import require_memory
@@ -48,9 +49,19 @@ def calibrate(posterior: Posterior, coefficients: Tensor, sizes: list[int]) -> C
     else:
         parts = list(_left_out(posterior, coefficients, spread))
     residuals, variances = (torch.cat(part) for part in zip(*parts, strict=True))
+    if len(residuals) and posterior.nngp is not None and _is_constant(posterior.nngp, system.kept):
+        # As after a last layer of zeros. The variances are then rounding, and all error is noise.
+        return Calibration(torch.zeros_like(spread), residuals.square().mean(0))
     if not (variances > 0).any():  # all samples are alike, so nothing speaks against the prior
         return Calibration(torch.ones_like(spread), spread)
     return _expected(residuals, variances.clamp(min=0))
+
+
+def _is_constant(gram: Any, kept: Tensor) -> bool:
+    """Whether the kept rows and columns are all alike, but for rounding."""
+    shares = kept.double()[:, None] / kept.sum()
+    diagonal, mean = gram.diagonal()[kept].mean(), (shares * times(gram, shares)).sum()
+    return bool(diagonal - mean <= ROUNDING * torch.finfo(mean.dtype).eps * diagonal)
 
 
 def _expected(residuals: Tensor, variances: Tensor) -> Calibration:

@@ -85,7 +85,8 @@ def require_signal(
         raise ValueError(
             f"The {kind.upper()} cannot tell these samples apart: it varies by {abs(signal):.0e} "
             f"of its size, which is lost in {str(dtype).removeprefix('torch.')}'s rounding. Centre "
-            "and scale the inputs, use fewer layers, or use larger weights, such as Kaiming's."
+            "and scale the inputs, use fewer layers, or use larger weights, such as Kaiming's. "
+            "After a last layer of zeros only the NTK can."
         )
 
 

@@ -1,6 +1,6 @@
 """K as K_nm K_mm^+ K_mn, from its columns at m landmark samples (Williams and Seeger, 2001)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -60,13 +60,30 @@ class Features:
         weights = self.basis @ (projected / (self.spectrum[:, None] + noise))
         return weights - weights.mean(0) if self.has_intercept else weights
 
-    def cross_validation_error(self, projected: Tensor, y: Tensor, noise: float) -> float:
-        """Generalised: |y - H y|^2 / (n - tr H)^2, with H the map from targets to fits."""
-        shrunk = self.spectrum / (self.spectrum + noise)
-        fitted = projected.square().sum(1) @ ((2 - shrunk) / (self.spectrum + noise))
-        total = y.square().sum()
-        error = (total - fitted).clamp(min=1e-10 * total)  # or rounding would win
-        return (error / (len(y) - self.has_intercept - shrunk.sum()) ** 2).item()
+    def cross_validation(self, projected: Tensor, y: Tensor) -> Callable[[float], float]:
+        """The generalised error of a noise: |y - H y|^2 / (n - tr H)^2, where H y is the fit.
+
+        Copies of a sample count as one, with their mean target, or they would predict each other.
+        """
+        groups, sizes = self._copies()
+        sums = y.new_zeros(len(sizes), y.shape[1]).index_add_(0, groups, y)
+        total = (sums.square() / sizes[:, None]).sum()
+
+        def error(noise: float) -> float:
+            shrunk = self.spectrum / (self.spectrum + noise)
+            fitted = projected.square().sum(1) @ ((2 - shrunk) / (self.spectrum + noise))
+            rest = (total - fitted).clamp(min=1e-10 * total)  # or rounding would win
+            return (rest / (len(sizes) - self.has_intercept - shrunk.sum()) ** 2).item()
+
+        return error
+
+    def _copies(self) -> tuple[Tensor, Tensor]:
+        """Return each row's group of equal rows, and the groups' sizes, by a random projection."""
+        direction = torch.randn(self.columns.shape[1], 1, generator=torch.Generator())
+        marks, order = torch.cat([*self._parts(direction.to(self.means))])[:, 0].sort()
+        is_new = marks.diff(prepend=marks[:1]) > 1e-10 * (marks[-1] - marks[0])
+        groups = is_new.cumsum(0)[order.argsort()]
+        return groups, groups.bincount()
 
     def _bands(self) -> Iterator[Tensor]:
         for at in range(0, self.columns.shape[0], _ROWS):

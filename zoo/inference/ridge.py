@@ -20,6 +20,8 @@ from zoo.kernels.store.gram import StoredGram
 
 CANDIDATES = [10.0**power for power in range(-9, 2)]
 
+_ROWS = 256  # of a Gram matrix, in which copies are looked for at a time
+
 _log = logging.getLogger(__name__)
 
 Validation = tuple[Tensor | Gram, Tensor]
@@ -115,13 +117,13 @@ def _approximate(
         weights = features.weights(projected, penalty)
         return weights, offset - features.means @ weights
 
-    def error(ridge: float) -> float:
-        if validation:
-            return _error(*validation, *fit(ridge * scale.unit))
-        return features.cross_validation_error(projected, rest, ridge * scale.unit)
+    def validated(penalty: float) -> float:
+        assert validation
+        return _error(*validation, *fit(penalty))
 
     if ridge is None and noise is None:
-        ridge = min(scale.candidates, key=error)
+        error = validated if validation else features.cross_validation(projected, rest)
+        ridge = min(scale.candidates, key=lambda ridge: error(ridge * scale.unit))
     ridge, penalty = scale.ridge_and_penalty(ridge, noise)
     return Solution(ridge, penalty, *fit(penalty), "nystrom", scale.signal)
 
@@ -177,8 +179,12 @@ def _by_descending(candidates: list[float], error: Callable[[float], float]) -> 
 
 
 def _by_leave_one_out(system: System, y: Tensor) -> float:
-    """Leaving sample i out gives the residual (P y)_i / P_ii, with P as in `System.inverse`."""
+    """Leave each sample out with its copies, which would otherwise predict it without any ridge.
+
+    With u their mask and P as in `System.inverse`, their mean residual is u^T P y / u^T P u.
+    """
     gram, scale = system.gram.dense(), system.scale
+    groups, sizes = _copies(gram, scale.negligible(1e-7, 1e-6))
     if system.has_intercept:
         # Less a constant, the direction of the intercept comes first, and is dropped.
         spectrum, vectors = eigh(centred(gram).sub_(scale.unit))
@@ -186,12 +192,29 @@ def _by_leave_one_out(system: System, y: Tensor) -> float:
     else:
         spectrum, vectors = eigh(gram)
     spectrum = spectrum / scale.unit
-    rotated, squares = vectors.T @ y, vectors.square()
+    rotated = vectors.T @ y
+    if len(sizes) < len(y):
+        vectors = vectors.new_zeros(len(sizes), len(spectrum)).index_add_(0, groups, vectors)
+    squares = vectors.square()
 
     def error(ridge: float) -> float:
         if ridge < -2 * spectrum[0]:  # within the Gram matrix's own rounding
             return math.inf
         inverse = 1 / (spectrum[:, None] + ridge)
-        return (vectors @ (inverse * rotated) / (squares @ inverse)).square().sum().item()
+        residuals = vectors @ (inverse * rotated) / (squares @ inverse)
+        return (residuals.square() * sizes[:, None]).sum().item()
 
     return min([ridge * step for ridge in scale.candidates for step in (1, 10**0.5)], key=error)
+
+
+def _copies(gram: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
+    """Return each row's group of rows within a squared distance, and the groups' sizes.
+
+    Where all are alike, each is a group of its own, since some must be left to fit on.
+    """
+    diagonal, firsts = gram.diagonal(), []
+    for rows, own in zip(gram.split(_ROWS), diagonal.split(_ROWS), strict=True):
+        firsts.append((own[:, None] + diagonal - 2 * rows <= tolerance).byte().argmax(1))
+    if not (first := torch.cat(firsts)).any():
+        first = torch.arange(len(gram), device=gram.device)
+    return first.unique(return_inverse=True, return_counts=True)[1:]
