@@ -266,3 +266,12 @@ def test_our_layers_keep_their_prior_through_training_but_follow_a_new_draw():
             init.kaiming_normal_(layer.weight, nonlinearity="tanh"), init.zeros_(layer.bias)
     kernel = pickle.loads(pickle.dumps(zoo.infinite_width(model)))
     torch.testing.assert_close(kernel(x), zoo.infinite_width(model, w_std=5 / 3, b_std=0.0)(x))
+
+
+@pytest.mark.parametrize(("index", "factor"), [(0, 5.0), (0, 0.5), (-1, 0.4)])
+def test_one_of_our_small_layers_is_followed_when_it_is_scaled(index, factor):
+    model = zoo.models.MLP(16, 4, 128, 2)
+    name, weight = [pair for pair in model.named_parameters() if pair[1].ndim == 2][index]
+    before = inferred(model)[name].variance
+    weight.data *= factor
+    assert inferred(model)[name].variance == pytest.approx(factor**2 * before, rel=0.2)

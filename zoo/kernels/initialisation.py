@@ -199,7 +199,7 @@ def _drawn_again(parameters: list[_Parameter]) -> dict[str, Slot]:
     except _Unexplained:
         return {}
     is_new = (_is_new(p, found[p.path], p.values.numel() == largest) for p in random)
-    return gains | found if any(is_new) else gains
+    return gains | found if any(is_new) or _is_one_scaled(random, found) else gains
 
 
 def _is_telling(parameter: _Parameter) -> bool:
@@ -223,3 +223,13 @@ def _is_new(parameter: _Parameter, slot: Slot, is_largest: bool) -> bool:
         return False
     growth = slot.variance / own.variance
     return growth < 0.1 or (is_largest and not 0.8 < growth < 1.25)
+
+
+def _is_one_scaled(parameters: list[_Parameter], found: dict[str, Slot]) -> bool:
+    """Training changes no matrix that much while it leaves the others, but may grow the last."""
+    matrices = [p for p in parameters if p.slot.fan_in and p.slot.variance]
+    changed = [p for p in matrices if not p.draw().looks_default()]
+    if len(changed) != 1 or len(matrices) == 1 or changed[0].seems_stepped:
+        return False
+    growth = found[changed[0].path].variance / changed[0].slot.variance
+    return growth < 0.5 or (growth > 2 and changed[0] is not matrices[-1])
