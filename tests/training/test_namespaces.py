@@ -98,7 +98,6 @@ def test_a_recipe_names_them_and_its_run_loads_again():
     Path("other_parts.py").write_text(SOURCE.format(namespace="lightning.pytorch"))
     stop = {"monitor": "val_rmse", "min_delta": 1e9, "patience": 1}
     callbacks = [
-        {"class_path": "other_parts.Marks"},
         {"class_path": "lightning.pytorch.callbacks.EarlyStopping", "init_args": stop},
     ]
     recipe = {
@@ -106,8 +105,10 @@ def test_a_recipe_names_them_and_its_run_loads_again():
         "data": {"class_path": "other_parts.Rows", "count": 30},
         "trainer": {"max_epochs": 9, "callbacks": callbacks},
     }
+    added = ["--trainer.callbacks+", "other_parts.Marks"]
+    added += ["--trainer.callbacks+", "lightning.pytorch.callbacks.LearningRateMonitor"]
     Path("recipe.yaml").write_text(json.dumps(recipe))
-    assert main(["fit", "recipe.yaml", "--out", "run"]) == 0
+    assert main(["fit", "recipe.yaml", "--out", "run", *added]) == 0
     assert Path("ended").read_text() == "2"
     assert main(["test", "run", "--out", "scores"]) == 0
 

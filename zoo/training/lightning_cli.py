@@ -18,7 +18,7 @@ from zoo.training.fitting import fit
 from zoo.training.identity import Command, Request
 from zoo.training.launch import launched
 from zoo.training.migration import with_old_defaults
-from zoo.training.namespaces import admitted, converted
+from zoo.training.namespaces import admitted, admitted_flag, converted
 from zoo.training.provenance import KeepsFingerprint, require_same_data
 from zoo.training.run_folder import RunFolder, in_run_folder
 from zoo.training.schema import (
@@ -73,8 +73,9 @@ class RecipeCLI(LightningCLI):
         require_known_keys(self._parser(self.stage), self.keys)
         require_harmless(self.recipe, self._parser(self.stage))
         config = admitted(self._given, self.recipe, self._parser(self.stage))
+        flags = [admitted_flag(flag, self.recipe, self._parser(self.stage)) for flag in self.flags]
         # YAML reads a date, as in a file's name, into an object.
-        args = [*args, f"--config={json.dumps(config, default=str)}", *self.flags]
+        args = [*args, f"--config={json.dumps(config, default=str)}", *flags]
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:

@@ -1,5 +1,6 @@
 """Lets a recipe's Trainer take callbacks and loggers of `lightning.pytorch`."""
 
+import json
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -32,6 +33,15 @@ def admitted(config: dict[str, Any], recipe: Recipe, parser: ArgumentParser) -> 
                 raise ValueError(f"trainer.{key} is a {cls.__name__} of lightning.pytorch. {MEND}")
             _take_both(parser)
     return config | {"trainer": trainer}
+
+
+def admitted_flag(flag: str, recipe: Recipe, parser: ArgumentParser) -> str:
+    """Likewise for a flag such as `--trainer.callbacks+=NAME`."""
+    name, _, text = flag.partition("=")
+    if (key := name.removeprefix("--trainer.")) not in (f"{known}+" for known in _CONVERTED):
+        return flag
+    value = admitted({"trainer": {key: text}}, recipe, parser)["trainer"][key]
+    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def converted(values: Namespace) -> Namespace:
