@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from datamodules import CloudFolder, DataError, Digits, FunctionPairs, LabelledScans, Table, Tensors
+from datamodules.points.ranges import on_one_scale
 from tests.stored.examples import score_in
 from tests.training.mishaps import QUIET, zoo
 from zoo import load
@@ -127,3 +128,14 @@ def test_other_data_is_refused_where_the_checkpoint_holds_no_preparation(capsys)
     assert zoo("test run") == 0
     assert zoo("test run --data.path other.csv") == 1
     assert "how its own were prepared" in capsys.readouterr().err
+
+
+def test_colours_are_brought_to_the_models_scale():
+    def factor(own):
+        trained = {"colour": [255, 250]}
+        return on_one_scale([Path("a")], np.array([[own]]), ["red"], None, trained)[0].item()
+
+    assert factor([65535, 60000]) == pytest.approx(1 / 257)
+    assert factor([0, 200]) == 1
+    with pytest.raises(DataError, match="trained on values of colour"):
+        factor([0, 4000])
