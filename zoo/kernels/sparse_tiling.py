@@ -61,7 +61,7 @@ class SparseTiling(Tiling):
         found = []
         for part in batches.split(x, max(_SCANNED_NUMBERS // batches.values_of(x)[0].numel(), 1)):
             side = self._bare_side(part, slice(0, batches.count(part)))
-            found.append(sum(sparsity(step.inputs[0], side) for step in self._filters) > 0)
+            found.append(torch.stack([sparsity(s.inputs[0], side) for s in self._filters]).any(0))
         return torch.cat(found).cpu()
 
 
