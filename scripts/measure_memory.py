@@ -161,13 +161,6 @@ def likelihood_gradient(share: float) -> Call:
 
 
 @case
-def kernel_gradient(share: float) -> Call:
-    """a twin's kernels with their gradient in the inputs, 2,500 samples"""
-    kernel, x = twin(), samples(2500 * share).requires_grad_()
-    return lambda: kernel(x).ntk.sum().backward()
-
-
-@case
 def monte_carlo(share: float) -> Call:
     """Monte Carlo, an MLP, 3,000 samples"""
     kernel, x = sampled(mlp), samples(3000 * share)
@@ -222,7 +215,7 @@ def measured(name: str) -> tuple[float, int]:
     CASES[name](WARM_UP)()
     call, sizes = CASES[name](1), [0.0]
 
-    class Unlimited(int):
+    class Unlimited:
         """Notes each size that `require_memory` compares with it."""
 
         def __lt__(self, size: Any) -> bool:
@@ -230,7 +223,7 @@ def measured(name: str) -> tuple[float, int]:
                 sizes.append(size)
             return False
 
-    memory.free_bytes = lambda device: Unlimited(2**62)
+    memory.free_bytes = lambda device: Unlimited()
     ctypes.CDLL(None).malloc_trim(0)  # or the call would hide in what was freed before it
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")

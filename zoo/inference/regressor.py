@@ -199,8 +199,8 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         if sample_weight is not None:
             weights = as_tensor(sample_weight, "sample_weight").detach().cpu()
             sample_weight = weights.repeat_interleave(math.prod(positions or ()))[known].numpy()
-        truth, predicted = truth[known].numpy(), predicted[known].numpy()
-        return float(r2_score(truth, predicted, sample_weight=sample_weight))
+        arrays = truth[known].numpy(), predicted[known].numpy()
+        return float(r2_score(*arrays, sample_weight=sample_weight))
 
     def _predict(self, x: Any, return_std: bool, return_cov: bool, prior: Any) -> list[Tensor]:
         spread, sources = return_std or return_cov, [] if self.x_ is None else self._sources(x)

@@ -278,11 +278,13 @@ def _gradient(value: Tensor, weights: list[Any]) -> list[Tensor]:
 def _stacked(values: Sequence[Tensor], weights: list[Any]) -> Factors:
     """The gradient of each sample's value, by a backward pass of its own."""
     matrices: list[Tensor] = []
-    for row, value in enumerate(values):
-        parts = _gradient(value, weights)
-        matrices = matrices or [part.new_empty(len(values), len(part)) for part in parts]
-        for matrix, part in zip(matrices, parts, strict=True):
-            matrix[row] = part
+    step = max(_ACTIVATIONS // sum(map(Tensor.numel, weights)), 1)  # rows that are held twice
+    for start in range(0, len(values), step):
+        gradients = (_gradient(value, weights) for value in values[start : start + step])
+        by_weight = list(zip(*gradients, strict=True))
+        matrices = matrices or [rows[0].new_empty(len(values), len(rows[0])) for rows in by_weight]
+        for matrix, rows in zip(matrices, by_weight, strict=True):
+            torch.stack(rows, out=matrix[start : start + step])
     return {id(w): (matrix,) for w, matrix in zip(weights, matrices, strict=True)}
 
 

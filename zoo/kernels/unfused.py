@@ -54,7 +54,8 @@ class _WrittenOut(TorchFunctionMode):
 
 def _lstm_cell(x: Tensor, state: State, *weights: Any) -> State:
     """The weights are the input's, the state's, both biases, and perhaps a projection."""
-    w_ih, w_hh, b_ih, b_hh, projection = (*weights, None, None, None)[:5]
+    w_ih, w_hh, *others = weights
+    b_ih, b_hh, projection = (*others, None, None, None)[:3]
     i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, -1)
     memory = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
     output = o.sigmoid() * memory.tanh()
