@@ -24,6 +24,7 @@ _SIDE_POINTS = 1024
 _FUSED_DUALS = 2**33  # of a tile, for each thread: a second or two between updates of the bar
 _TEMPORARIES = 16
 _PLAIN_WORK = 16  # of a plain step on one number
+_WITHOUT_GRAPH = "Use fewer samples, or work under torch.no_grad()."
 
 
 class Samples(NamedTuple):
@@ -82,8 +83,7 @@ class Tiling:
         require_memory(size, device, what)
         out = torch.empty(shape, dtype=dtype, device=device)
         total = shape[2] * (shape[3] + symmetric) // (1 + symmetric)
-        remedy = "Use fewer samples, or work under torch.no_grad()."
-        graph = Growth(total, device, f"{what}, with gradients,", remedy)
+        graph = Growth(total, device, f"{what}, with gradients,", _WITHOUT_GRAPH)
         with progress_bar(total, progress) as bar:
             for rows, columns, k in self._tiles(left, right, symmetric):
                 tile = narrowed(_as_matrices(k), dtype)
@@ -120,12 +120,21 @@ class Tiling:
         row_parts, column_parts = self._parts(left), self._parts(right)
         for first in range(0, len(row_parts), self.panel):
             panel = row_parts[first : first + self.panel]
-            sides = [self._side(left.x, part.samples) for part in panel]
+            sides = list(self._sides(left.x, panel))
             for index, column in enumerate(column_parts[first if symmetric else 0 :]):
                 held = symmetric and index < len(sides)
                 column_side = sides[index] if held else self._side(right.x, column.samples)
                 for row, side in zip(panel[: index + 1] if held else panel, sides, strict=False):
                     yield row.rows, column.rows, self.plan.run(side, column_side)
+
+    def _sides(self, x: Any, panel: list[_Part]) -> Iterator[Side]:
+        """With gradients, costly sides can outgrow memory before the first tile."""
+        device = batches.values_of(x).device
+        growth = Growth(len(panel), device, "The rest of this kernel", _WITHOUT_GRAPH)
+        for part in panel:
+            yield self._side(x, part.samples)
+            if len(panel) > 1:
+                growth.advance(1)
 
     def _parts(self, samples: Samples) -> list[_Part]:
         starts = [0, *accumulate(samples.rows)]
