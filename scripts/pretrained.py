@@ -33,7 +33,8 @@ INTRODUCTION = """\
 
 `zoo list` prints this table, and `zoo list NAME` a card. Each score is from one run of
 `zoo compare NAME`, on the test set, and ± is its standard error over the test samples.
-Compare a twin with its *matched* network, which has the twin's architecture and samples.
+Compare a twin with its *matched* network, which has the twin's architecture and samples. The cards'
+twins have no intercept: `--twin.fit_intercept false` repeats them.
 [Pretrained models](pretrained.md) tells how to load them."""
 
 

@@ -185,14 +185,14 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         given_back = [result.numpy() if as_array else result for result in moved]
         return tuple(given_back) if return_std or return_cov else given_back[0]
 
-    def score(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the mean over the outputs of R^2, for samples and targets on any device.
 
         Where the outputs have positions, each counts as a row, unless its target is NaN.
         """
         with torch.no_grad():
-            predicted = as_tensor(self.predict(x), "The prediction").cpu()
-            positions = () if self.x_ is None else self.kernel.output_positions(as_input(x, "x"))
+            predicted = as_tensor(self.predict(X), "The prediction").cpu()
+            positions = () if self.x_ is None else self.kernel.output_positions(as_input(X, "X"))
             pair = as_tensor(y, "y"), predicted
             truth, predicted = (_targets(part, predicted, positions)[0] for part in pair)
         known = ~truth.isnan().any(1)
