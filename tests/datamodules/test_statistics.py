@@ -32,7 +32,7 @@ def test_a_small_variation_counts(column):
 
 def exported(model, folder):
     model.export(folder / "model.pt2")
-    return torch.export.load(folder / "model.pt2").module()
+    return torch.export.load(folder / "model.pt2").module().requires_grad_(False)
 
 
 def test_constant_columns_have_no_effect_and_offsets_survive_saving_and_export(tmp_path):
