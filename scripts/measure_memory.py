@@ -23,8 +23,8 @@ from torch import nn
 
 import zoo
 from datamodules import Table
-from zoo import memory
 from zoo.inference import KernelRegressor, TrainingDynamics, log_marginal_likelihood
+from zoo.runtime import memory
 
 Call = Callable[[], Any]
 """What is measured. A case prepares one, at a share of its full number of samples."""

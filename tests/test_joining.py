@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
-from zoo import joining
-from zoo.signals import Interrupted, interruptible
-from zoo.training import ranks
+from zoo.runtime import joining, ranks
+from zoo.runtime.signals import Interrupted, interruptible
 
 CARDS = {"lo": "127.0.0.1", "docker0": "198.51.100.1", "ib0": "192.0.2.7"}
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from zoo import memory
+from zoo.runtime import memory
 
 MB = 10**6
 UNLIMITED = 9223372036854771712

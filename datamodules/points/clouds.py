@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from zoo.memory import free_bytes
+from zoo.runtime.memory import free_bytes
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

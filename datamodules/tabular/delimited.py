@@ -22,7 +22,7 @@ from datamodules.base import DataError
 from datamodules.tabular.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, transpose
 from datamodules.tabular.decimals import likely_decimal
 from datamodules.tabular.numbers import Decimal, is_missing, is_number
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 if TYPE_CHECKING:
     import pandas as pd

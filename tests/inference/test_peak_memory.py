@@ -10,9 +10,9 @@ from sklearn.metrics import r2_score
 from torch import nn
 
 import zoo
-from zoo import memory
 from zoo.inference import covariance, posterior, regressor
 from zoo.kernels import empirical, gradients, tiling
+from zoo.runtime import memory
 
 
 def mlp(outputs=1):

@@ -10,7 +10,7 @@ import pytest
 import wandb
 
 from tests.tracking.offline import client_process, logged
-from zoo.signals import Interrupted
+from zoo.runtime.signals import Interrupted
 from zoo.training.tracking import runs
 from zoo.training.tracking.runs import Run, Tracker
 

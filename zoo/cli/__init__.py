@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from zoo.signals import interruptible
+from zoo.runtime.signals import interruptible
 from zoo.training.quiet import without_hints
 
 _COMMANDS = {

@@ -51,7 +51,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     recipe = replace(recipe.reading(out) if out else recipe, trust_code="--trust_code" in argv)
 
     from zoo.pretrained.tuning import with_source
-    from zoo.state import kept_process
+    from zoo.runtime.state import kept_process
     from zoo.training.lightning_cli import RecipeCLI
 
     flags.sort(key=lambda flag: flag in _SWITCHES)

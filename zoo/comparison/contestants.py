@@ -13,10 +13,10 @@ from pytorch_lightning import Callback, Trainer
 from datamodules import DataModule
 from datamodules.dealing import is_filler
 from zoo.report.results import Outcome
+from zoo.runtime import ranks
 from zoo.tasks.hooks import unhooked, without_hooks
 from zoo.tasks.scored import Scored, totals
 from zoo.tasks.task import Task
-from zoo.training import ranks
 from zoo.training.callbacks import Predictions
 from zoo.training.fitting import Trained, fit
 from zoo.training.run_folder import RunFolder

@@ -23,8 +23,8 @@ from zoo.comparison.widths import is_same_twin, prediction_distance, signature, 
 from zoo.report.folder import PAPER
 from zoo.report.pictures import draw
 from zoo.report.results import Outcome
+from zoo.runtime import ranks
 from zoo.tasks import KernelBaseline
-from zoo.training import ranks
 from zoo.training.provenance import KeepsFingerprint
 from zoo.training.run_folder import RunFolder
 

@@ -21,8 +21,8 @@ from zoo.inference.regressor import Kind
 from zoo.pretrained.tuning import with_source
 from zoo.recipes import Recipe
 from zoo.report.results import Section
+from zoo.runtime import ranks
 from zoo.tasks import KernelBaseline
-from zoo.training import ranks
 from zoo.training.fingerprint import Fingerprint, fingerprint
 from zoo.training.identity import Request
 from zoo.training.run_folder import RunFolder

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 
 from zoo.comparison.contestants import Setup
 from zoo.report.results import Outcome, Picture, Section
+from zoo.runtime import ranks
 from zoo.tasks.scored import restored
-from zoo.training import files, ranks
+from zoo.training import files
 from zoo.training.identity import SOLVER_KEYS
 from zoo.training.run_folder import OtherDataError
 

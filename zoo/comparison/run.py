@@ -21,9 +21,9 @@ from zoo.recipes import Recipe
 from zoo.report.folder import subfolders, write_results
 from zoo.report.results import Failure, Results, Section
 from zoo.report.table import print_table
-from zoo.signals import interruptible
-from zoo.state import kept_generators, kept_process
-from zoo.training import ranks
+from zoo.runtime import ranks
+from zoo.runtime.signals import interruptible
+from zoo.runtime.state import kept_generators, kept_process
 from zoo.training.identity import Command, differences
 from zoo.training.launch import launched
 from zoo.training.quiet import quiet_lightning

@@ -12,8 +12,8 @@ from datamodules import DataModule
 from zoo.comparison.contestants import Setup
 from zoo.comparison.study import OptionError, Study
 from zoo.recipes import Recipe
+from zoo.runtime import ranks
 from zoo.tasks.hooks import hooked, unhooked
-from zoo.training import ranks
 from zoo.training.assembly import assemble, build_data, seed
 from zoo.training.schema import Settings, class_of
 

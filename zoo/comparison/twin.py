@@ -19,8 +19,8 @@ from zoo.kernels import Kernel
 from zoo.kernels.store.store import GramStore, require_disk
 from zoo.pretrained.trained import save_twin
 from zoo.report.results import Outcome
+from zoo.runtime import ranks
 from zoo.tasks import KernelBaseline
-from zoo.training import ranks
 
 _ENTRY_BYTES = 8  # at least: both kernels, in float32
 _PROBED = 4  # samples

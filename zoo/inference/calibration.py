@@ -19,7 +19,7 @@ from zoo.inference.posterior import SOLVE_BYTES, SOLVED_ENTRIES, Posterior, fact
 from zoo.inference.scale import ROUNDING
 from zoo.inference.system import System, times
 from zoo.kernels.kernel import Kernels
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 _ROWS, _COSTLY_ROWS = 1024, 256  # that are predicted: each is a right-hand side of the system
 _LARGE = 2**15  # rows of a system in which those are costly

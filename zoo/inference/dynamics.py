@@ -13,7 +13,7 @@ from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
 from zoo.inference.rows import needs_float64
 from zoo.kernels.eigen import eigh
 from zoo.kernels.inputs import as_input, as_targets, as_tensor
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 
 class TrainingDynamics:

@@ -18,7 +18,7 @@ from zoo.inference.system import System, times
 from zoo.kernels.grams import Inverse, ModalGram
 from zoo.kernels.kernel import Kernels
 from zoo.kernels.store import StoredGram
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 SOLVED_ENTRIES = 2**23
 """Of the right-hand sides that are solved for at once."""

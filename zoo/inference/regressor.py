@@ -35,7 +35,7 @@ from zoo.kernels.inputs import as_input, as_tensor
 from zoo.kernels.kernel import Kernels
 from zoo.kernels.store import GramStore
 from zoo.kernels.store.store import gram_matrices
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 Kind = Literal["ntk", "nngp"]
 

@@ -19,7 +19,7 @@ from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.store.estimate import duration
 from zoo.kernels.store.ranks import Ranks
 from zoo.kernels.store.store import GramStore, Pairs, gram_matrices
-from zoo.memory import free_bytes, require_memory
+from zoo.runtime.memory import free_bytes, require_memory
 
 Method = Literal["auto", "cholesky", "cg", "nystrom"]
 

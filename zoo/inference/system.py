@@ -17,7 +17,7 @@ from zoo.inference.scale import Scale
 from zoo.inference.solver import Solver
 from zoo.kernels.grams import DenseGram, Gram, Inverse, ModalGram
 from zoo.kernels.store.gram import Among, StoredGram
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 _HELD_OUT = 0.2
 

@@ -4,7 +4,7 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 _MOST_ROWS = 32_766  # torch asks LAPACK for 2 n^2 + 6 n + 1 numbers, and counts them in 32 bits
 

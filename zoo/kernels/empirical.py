@@ -15,7 +15,7 @@ from zoo.kernels.gradients import Factors, Gradients, Irregular, of_samples, pro
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.inputs import as_inputs
 from zoo.kernels.modes import Replica
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 _NUMBERS = 2**26  # held at once for each side
 _TILE = 512  # samples of each side, whose gradients are multiplied at once

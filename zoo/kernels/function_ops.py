@@ -11,7 +11,7 @@ from zoo.kernels import ops
 from zoo.kernels.features import FeatureKernel
 from zoo.kernels.formulas import formula
 from zoo.kernels.program import Context, Covariance, Op, Side
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 OfSide = Callable[[Side], Any]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.eigen import eigh
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 Inverse = Callable[[Tensor], Tensor]
 """Applies (gram + noise)^-1 to [rows, columns]."""

@@ -17,8 +17,8 @@ from zoo.kernels.modes import Replica, by_sample, sharing_copy
 from zoo.kernels.parameterized import parameterize
 from zoo.kernels.priors import Priors
 from zoo.kernels.readout import is_isotropic, readout_of, replaced
-from zoo.kernels.seeding import seeded_on
-from zoo.state import kept_generators
+from zoo.runtime.seeding import seeded_on
+from zoo.runtime.state import kept_generators
 
 _SURVEYED = 16  # networks, whose last weights show how they are drawn
 _BATCH = 256

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Kernels
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 
 class SignKernel:

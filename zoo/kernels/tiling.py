@@ -15,7 +15,7 @@ from zoo.kernels.fused.fusion import FusedConvolutions
 from zoo.kernels.ops import Input
 from zoo.kernels.plain import Interpreter
 from zoo.kernels.program import Covariance, Side, Step
-from zoo.memory import Growth, require_memory
+from zoo.runtime.memory import Growth, require_memory
 
 _TILE_ENTRIES = 2**18  # of a covariance: it and its temporaries stay near the cache
 _SIDE_NUMBERS = 2**23  # that a side holds for its samples

@@ -12,7 +12,7 @@ from zoo.models import registry
 from zoo.pretrained import catalog, tuning
 from zoo.pretrained.loading import load_trained
 from zoo.recipes import load_recipe
-from zoo.state import kept_generators, kept_import_path
+from zoo.runtime.state import kept_generators, kept_import_path
 from zoo.tasks.saving.architecture import arguments_of
 from zoo.tasks.saving.frozen import thawed
 from zoo.tasks.task import Task

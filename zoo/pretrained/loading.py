@@ -12,7 +12,7 @@ from zoo.inference import KernelRegressor, restoring
 from zoo.pretrained import catalog, format
 from zoo.pretrained.sources import locate
 from zoo.pretrained.trained import TrainedModel, with_twin
-from zoo.state import kept_generators
+from zoo.runtime.state import kept_generators
 from zoo.tasks.bare import Bare
 from zoo.tasks.saving import architecture, blueprint, checkpoint, frozen
 from zoo.tasks.saving.weights import load_weights, prefix_of

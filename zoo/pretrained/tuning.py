@@ -19,7 +19,7 @@ from zoo.pretrained.ends import Side, input_end, output_end
 from zoo.pretrained.loading import read
 from zoo.pretrained.sources import locate
 from zoo.recipes import Recipe, merged
-from zoo.state import kept_generators
+from zoo.runtime.state import kept_generators
 from zoo.tasks.saving import architecture, blueprint
 from zoo.tasks.saving.weights import prefix_of
 from zoo.tasks.task import Task

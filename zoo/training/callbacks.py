@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 
 from datamodules.dealing import is_filler
 from zoo import batches
+from zoo.runtime import ranks
 from zoo.tasks.metrics import higher_is_better
-from zoo.training import ranks
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from typing import Any
 from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.io import CheckpointIO
 
-from zoo.training import files, ranks
+from zoo.runtime import ranks
+from zoo.training import files
 
 FINAL = "final.ckpt"
 _KEPT = 2

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from zoo.drafts import drafted
+from zoo.runtime.drafts import drafted
 from zoo.tasks.saving.checkpoint import MEND, DamagedError, load
 
 __all__ = ["DamagedError", "load", "replace", "save", "serialised"]

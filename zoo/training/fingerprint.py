@@ -26,7 +26,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from datamodules import DataModule, Table
 from datamodules.functions.copies import combined
 from datamodules.in_memory import Samples
-from zoo.state import kept_generators
+from zoo.runtime.state import kept_generators
 from zoo.training import files
 
 Fingerprint = dict[str, Any]

@@ -12,9 +12,10 @@ from jsonargparse import Namespace
 from pytorch_lightning import Callback, Trainer
 
 from datamodules import DataModule
-from zoo.signals import Interrupted, handled_by
+from zoo.runtime import ranks
+from zoo.runtime.signals import Interrupted, handled_by
 from zoo.tasks.task import Task
-from zoo.training import checkpoints, files, launch, ranks
+from zoo.training import checkpoints, files, launch
 from zoo.training.assembly import seed
 from zoo.training.callbacks import Curves, EpochBar, end_with
 from zoo.training.resuming import Resumable

@@ -24,7 +24,7 @@ from datamodules.graphs import Graphs, is_graph
 from datamodules.in_memory import Samples, through
 from datamodules.namespaces import native
 from datamodules.preparation import Preparation
-from zoo.state import kept_generators
+from zoo.runtime.state import kept_generators
 from zoo.tasks.hooks import BatchHooks, hooks_of, idle_trainer
 from zoo.training.quiet import quiet_lightning
 

@@ -24,9 +24,9 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.accelerators import CUDAAccelerator, MPSAccelerator
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 
-from zoo import joining
-from zoo.signals import Interrupted
-from zoo.training import ranks, slurm
+from zoo.runtime import joining, ranks
+from zoo.runtime.signals import Interrupted
+from zoo.training import slurm
 from zoo.training.quiet import quiet_lightning
 
 _PLACEMENT = ("accelerator", "devices", "num_nodes")

@@ -9,7 +9,8 @@ from typing import Any
 
 from pytorch_lightning.loggers import Logger
 
-from zoo.training import files, ranks
+from zoo.runtime import ranks
+from zoo.training import files
 
 
 class MetricsFile(Logger):

@@ -13,9 +13,10 @@ from typing import Any, NoReturn, cast
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import StochasticWeightAveraging
 
-from zoo.signals import Interrupted
+from zoo.runtime import ranks
+from zoo.runtime.signals import Interrupted
 from zoo.tasks.task import Task
-from zoo.training import checkpoints, files, ranks
+from zoo.training import checkpoints, files
 from zoo.training.identity import differences
 from zoo.training.metrics_file import MetricsFile
 

@@ -19,7 +19,8 @@ from typing import Any, TypeVar
 import yaml
 
 from zoo.recipes import read_settings
-from zoo.training import files, ranks
+from zoo.runtime import ranks
+from zoo.training import files
 from zoo.training.fingerprint import Fingerprint, changes
 from zoo.training.identity import CONTENT, Command, OtherRunError, differences, seed_of
 

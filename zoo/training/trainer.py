@@ -11,7 +11,8 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.plugins.io import CheckpointIO
 from pytorch_lightning.strategies.launchers import _SubprocessScriptLauncher
 
-from zoo.training import launch, ranks
+from zoo.runtime import ranks
+from zoo.training import launch
 from zoo.training.checkpoints import AtomicCheckpoints
 from zoo.training.metrics_file import MetricsFile
 

@@ -16,7 +16,7 @@ from datamodules.base import DataError
 from datamodules.functions.files.arrays import Array, Deferred
 from datamodules.functions.files.hdf5 import hdf5_arrays
 from datamodules.pickles import unpickle
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 
 def read_arrays(path: Path, decoded: bool = True) -> dict[str, Array]:

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from datamodules.base import DataError
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 MAX_POINTS = 500_000_000
 """A file is held in memory whole, so one that claims more is refused before it is read."""

@@ -161,7 +161,7 @@ def test_a_panic_of_the_decompressor_is_a_data_error(tmp_path, monkeypatch):
 
 
 def test_a_file_that_unpacks_to_more_than_the_memory_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("zoo.memory.free_bytes", lambda _: 1000)
+    monkeypatch.setattr("zoo.runtime.memory.free_bytes", lambda _: 1000)
     (tmp_path / "a.laz").write_bytes(laz(random.Random(0))[0])
     with pytest.raises(DataError, match=r"a\.laz needs .* of memory"):
         read_points(tmp_path / "a.laz")

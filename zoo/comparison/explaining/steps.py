@@ -23,8 +23,8 @@ from zoo.comparison.probe import Probe
 from zoo.comparison.study import OptionError
 from zoo.inference.scale import Scale
 from zoo.kernels.ieee import ieee_float32
-from zoo.memory import require_memory
 from zoo.report.results import Outcome
+from zoo.runtime.memory import require_memory
 from zoo.training import files
 
 VERSION = 1

@@ -2,7 +2,7 @@
 
 import torch
 
-from zoo.memory import held_bytes
+from zoo.runtime.memory import held_bytes
 
 LONG_SECONDS = 60
 

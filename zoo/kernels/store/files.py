@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from zoo.drafts import drafted
+from zoo.runtime.drafts import drafted
 
 VERSION = 2
 KINDS = "nngp", "ntk"

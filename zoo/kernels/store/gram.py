@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zoo.kernels.grams import DenseGram, Gram, Inverse
 from zoo.kernels.store.files import Index
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)

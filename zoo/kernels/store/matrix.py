@@ -15,7 +15,7 @@ from zoo.kernels.kernel import Job, Kernels
 from zoo.kernels.store.files import KINDS, DamagedTileError, Index, Tile, unversioned_kernels
 from zoo.kernels.store.keys import key_of
 from zoo.kernels.tiling import Samples
-from zoo.memory import require_memory
+from zoo.runtime.memory import require_memory
 
 _ROWS = 2048  # of a tile at most: 34 MB in float32
 _WORK = {"triton": 2**42, "fused": 2**33, "plain": 2**34}  # of a tile: ten seconds or so

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed as dist
 
-from zoo import joining
+from zoo.runtime import joining
 
 Value = TypeVar("Value")
 

@@ -27,11 +27,11 @@ from datamodules.functions.samples import Sampling
 from datamodules.functions.trajectories import forced
 from datamodules.statistics import standardise
 from zoo.layers.functions.interpolation import is_periodic, regridded
-from zoo.memory import free_bytes
 from zoo.pretrained.predicting.fields import WRITERS, Fields, interpolated
 from zoo.pretrained.predicting.finding import is_path, named_files, naming
 from zoo.pretrained.predicting.handler import FAR, Handler
 from zoo.pretrained.predicting.job import Job
+from zoo.runtime.memory import free_bytes
 
 if TYPE_CHECKING:
     from zoo.pretrained.trained import Output, TrainedModel

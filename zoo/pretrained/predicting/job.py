@@ -13,8 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from zoo.drafts import drafted
 from zoo.pretrained.predicting.finding import BESIDE_INPUT, about, absolute, files_in
+from zoo.runtime.drafts import drafted
 
 
 class Job:

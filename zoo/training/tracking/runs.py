@@ -11,8 +11,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Self
 
-from zoo.signals import Interrupted
-from zoo.training import ranks
+from zoo.runtime import ranks
+from zoo.runtime.signals import Interrupted
 
 _log = logging.getLogger(__name__)
 

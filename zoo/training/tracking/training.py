@@ -13,10 +13,11 @@ from pytorch_lightning import Callback, Trainer
 from datamodules import DataModule
 from datamodules.dealing import is_filler
 from zoo import batches
+from zoo.runtime import ranks
 from zoo.tasks.hooks import hooked
 from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.truth import inputs_of
-from zoo.training import callbacks, checkpoints, files, ranks
+from zoo.training import callbacks, checkpoints, files
 from zoo.training.resuming import Resumable
 from zoo.training.tracking.backlog import backlog, clear_backlog
 from zoo.training.tracking.previews import Previews

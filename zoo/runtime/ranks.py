@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from zoo import joining
+from zoo.runtime import joining
 
 T = TypeVar("T")
 

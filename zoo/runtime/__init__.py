@@ -1,0 +1,1 @@
+"""What every part needs of its process: files, memory, ranks, signals and random state."""
