@@ -1,8 +1,5 @@
 """Data sets as LightningDataModules."""
 
-from datamodules.base import DataError, DataModule, Description, Splits
-from datamodules.cifar10 import CIFAR10
-from datamodules.digits import Digits
 from datamodules.functions import (
     Burgers,
     BurgersSteps,
@@ -11,15 +8,18 @@ from datamodules.functions import (
     GeneratedMeshes,
     GeneratedOperator,
 )
+from datamodules.images.cifar10 import CIFAR10
+from datamodules.images.digits import Digits
 from datamodules.points.cloud_folder import CloudFolder
 from datamodules.points.generated import GeneratedShapes
 from datamodules.points.kitti_flow import KITTIFlow
 from datamodules.points.labelled_scans import LabelledScans
 from datamodules.points.modelnet import ModelNet
-from datamodules.points.readers.files import read_points
 from datamodules.points.semantic_kitti import SemanticKITTI
-from datamodules.table import Table
-from datamodules.tensors import Tensors
+from datamodules.tables.table import Table
+from zoo.data.base import DataError, DataModule, Description, Splits
+from zoo.data.points.readers.files import read_points
+from zoo.data.tensors import Tensors
 
 __all__ = [
     "CIFAR10",

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from gzip import BadGzipFile
 from pathlib import Path
 
-from datamodules.base import DataError
+from zoo.data.base import DataError
 
 TIMEOUT_SECONDS = 30
 

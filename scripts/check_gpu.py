@@ -23,7 +23,7 @@ from compile_triton import NETWORKS, twin
 from torch import Tensor, nn
 
 import zoo
-from zoo import batches
+from zoo.data import batches
 
 ROOT = Path(__file__).parents[1]
 TARGET_MS = 0.1  # an entry of the pooled CNTK of depth 21, on an H100

@@ -19,7 +19,7 @@ from pytorch_lightning import Trainer
 
 import zoo
 from datamodules import ModelNet
-from datamodules.points.shapes import Shapes
+from zoo.data.points.shapes import Shapes
 from zoo.recipes import load_recipe
 
 RECIPE = "modelnet10/pccn"

@@ -44,7 +44,7 @@ def test_what_the_data_says_is_said_once_and_hints_never():
         def speak(*_):
             warnings.simplefilter("always", UserWarning)
             for _ in range(2):
-                logging.getLogger("datamodules.table").info("read")
+                logging.getLogger("datamodules.tables.table").info("read")
                 warnings.warn("odd")
                 warnings.warn("`torch.jit.script` is deprecated", FutureWarning)
         zoo.cli.listing.main = speak

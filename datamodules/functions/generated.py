@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.base import DataError, Splits, require_counts
-from datamodules.functions.module import FunctionData
 from datamodules.functions.process import GaussianProcess
-from datamodules.functions.quadrature import even_axis
-from datamodules.functions.samples import Pairs, Sampling
+from zoo.data.base import DataError, Splits, require_counts
+from zoo.data.functions.module import FunctionData
+from zoo.data.functions.quadrature import even_axis
+from zoo.data.functions.samples import Pairs, Sampling
 
 Operator = Literal["antiderivative", "derivative", "fourier", "laplace", "spectrum"]
 
@@ -77,6 +77,10 @@ class GeneratedOperator(FunctionData):
         self.operator, self.length_scale = operator, length_scale
         self.resolution, self.refinements, self.max_points = resolution, refinements, max_points
         self.train_samples, self.test_samples = train_samples, test_samples
+
+    @property
+    def formula(self) -> str:
+        return self.operator
 
     def load(self) -> Splits:
         # Two streams, so that the test functions do not depend on the number of training ones.

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from datamodules.base import Splits, require_counts
-from datamodules.functions.module import FunctionData
-from datamodules.functions.samples import Pairs, Sampling
+from zoo.data.base import Splits, require_counts
+from zoo.data.functions.module import FunctionData
+from zoo.data.functions.samples import Pairs, Sampling
 
 POWERS = np.array([3, 4, 5])
 WAVES = 8

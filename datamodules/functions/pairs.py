@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.base import DataError, Splits, require_counts
-from datamodules.functions.copies import Overlaps, cut_off_end
-from datamodules.functions.files.archive import open_parts
-from datamodules.functions.files.checks import (
+from zoo.data.base import DataError, Splits, require_counts
+from zoo.data.functions.copies import Overlaps, cut_off_end
+from zoo.data.functions.files.archive import open_parts
+from zoo.data.functions.files.checks import (
     require_finite,
     require_same_placing,
     warn_of_unused_parameters,
 )
-from datamodules.functions.files.fields import held
-from datamodules.functions.files.keys import Keys
-from datamodules.functions.files.leading import open_pairs
-from datamodules.functions.files.reading import Options, PairFile
-from datamodules.functions.module import FunctionData
-from datamodules.functions.preparation import FunctionPreparation, same_points
-from datamodules.functions.quadrature import Domain, Spacing, same_axes
-from datamodules.functions.samples import Pairs, Sampling
-from datamodules.functions.statistics import trajectory_statistics, weight_scale
-from datamodules.functions.trajectories import Trajectories
+from zoo.data.functions.files.fields import held
+from zoo.data.functions.files.keys import Keys
+from zoo.data.functions.files.leading import open_pairs
+from zoo.data.functions.files.reading import Options, PairFile
+from zoo.data.functions.module import FunctionData
+from zoo.data.functions.preparation import FunctionPreparation, same_points
+from zoo.data.functions.quadrature import Domain, Spacing, same_axes
+from zoo.data.functions.samples import Pairs, Sampling
+from zoo.data.functions.statistics import trajectory_statistics, weight_scale
+from zoo.data.functions.trajectories import Trajectories
 
 Names = str | list[str] | None
 Intervals = Sequence[tuple[float, float]] | None

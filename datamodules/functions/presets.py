@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from datamodules.base import DataError
 from datamodules.functions.pairs import FunctionPairs
+from zoo.data.base import DataError
 
 
 class OperatorFiles(FunctionPairs):

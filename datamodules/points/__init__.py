@@ -1,4 +1,1 @@
-"""Point clouds: shapes, labelled scans and pairs of scans, and the readers of their files.
-
-PyG takes seconds to import, so every module here imports it only where it builds a sample.
-"""
+"""Data sets of shapes, of labelled scans and of pairs of scans."""

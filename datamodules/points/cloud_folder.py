@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.base import DataError, require_counts
-from datamodules.in_memory import check_test_fraction
-from datamodules.points.copies import copy_links, groups_of
-from datamodules.points.features import normal_columns, require_names, standardised
-from datamodules.points.listing import own_folder
-from datamodules.points.placing import Axis, require_axis
-from datamodules.points.ranges import on_one_scale, require_full_scale
 from datamodules.points.shape_files import read_class_folders
-from datamodules.points.shape_preparation import Sampling
-from datamodules.points.shapes import ShapeDataModule, Shapes
+from zoo.data.base import DataError, require_counts
+from zoo.data.in_memory import check_test_fraction
+from zoo.data.points.copies import copy_links, groups_of
+from zoo.data.points.features import normal_columns, require_names, standardised
+from zoo.data.points.listing import own_folder
+from zoo.data.points.placing import Axis, require_axis
+from zoo.data.points.ranges import on_one_scale, require_full_scale
+from zoo.data.points.shape_preparation import Sampling
+from zoo.data.points.shapes import ShapeDataModule, Shapes
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.base import require_counts
-from datamodules.points.shapes import ShapeDataModule, Shapes
+from zoo.data.base import require_counts
+from zoo.data.points.shapes import ShapeDataModule, Shapes
 
 
 def _sphere(count: int, rng: np.random.Generator) -> np.ndarray:

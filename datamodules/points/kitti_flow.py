@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamodules.base import DataError, Description, Splits
-from datamodules.points.clouds import as_data, training_rng
-from datamodules.points.cropped import CroppedDataModule
-from datamodules.points.crops import Cut, cut
-from datamodules.points.kitti_layout import Frame, lidar_poses, split_frames
 from datamodules.points.motion import is_moving, move, object_shifts, random_motion
-from datamodules.points.scan_preparation import PairPreparation, a_few, measured
+from zoo.data.base import DataError, Description, Splits
+from zoo.data.points.clouds import as_data, training_rng
+from zoo.data.points.cropped import CroppedDataModule
+from zoo.data.points.crops import Cut, cut
+from zoo.data.points.kitti_layout import Frame, lidar_poses, split_frames
+from zoo.data.points.scan_preparation import PairPreparation, a_few, measured
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from datamodules.base import DataError
-from datamodules.in_memory import check_test_fraction
-from datamodules.points.cache import fetch_array
-from datamodules.points.copies import copy_links, groups_of, overlap_links
-from datamodules.points.features import normal_columns, require_names
-from datamodules.points.labels import LABEL_FOLDER, assign_classes
-from datamodules.points.listing import (
+from datamodules.points.scan_splits import covering, least_missed
+from datamodules.points.tiled_scan import Reading, Tile, TiledScan
+from zoo.data.base import DataError
+from zoo.data.in_memory import check_test_fraction
+from zoo.data.points.cache import fetch_array
+from zoo.data.points.copies import copy_links, groups_of, overlap_links
+from zoo.data.points.features import normal_columns, require_names
+from zoo.data.points.labels import LABEL_FOLDER, assign_classes
+from zoo.data.points.listing import (
     SPLIT_NAMES,
     own_folder,
     point_files,
@@ -26,12 +28,10 @@ from datamodules.points.listing import (
     settle_splits,
     split_of,
 )
-from datamodules.points.placing import Axis, box_centre, require_axis
-from datamodules.points.ranges import Range, on_one_scale, require_full_scale
-from datamodules.points.readers.contents import read_text
-from datamodules.points.scan_splits import covering, least_missed
-from datamodules.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
-from datamodules.points.tiled_scan import Reading, Tile, TiledScan
+from zoo.data.points.placing import Axis, box_centre, require_axis
+from zoo.data.points.ranges import Range, on_one_scale, require_full_scale
+from zoo.data.points.readers.contents import read_text
+from zoo.data.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

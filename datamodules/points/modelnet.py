@@ -8,13 +8,13 @@ from typing import Any, Literal
 import numpy as np
 
 from datamodules import download
-from datamodules.base import DataError, require_counts
-from datamodules.functions.files.hdf5 import hdf5_arrays
-from datamodules.points.placing import Axis, require_axis, to_z_up
-from datamodules.points.readers.contents import read_text
 from datamodules.points.shape_files import read_class_folders
-from datamodules.points.shape_preparation import Sampling
-from datamodules.points.shapes import ShapeDataModule, Shapes
+from zoo.data.base import DataError, require_counts
+from zoo.data.functions.files.hdf5 import hdf5_arrays
+from zoo.data.points.placing import Axis, require_axis, to_z_up
+from zoo.data.points.readers.contents import read_text
+from zoo.data.points.shape_preparation import Sampling
+from zoo.data.points.shapes import ShapeDataModule, Shapes
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from datamodules.base import DataError
-from datamodules.points.kitti_layout import IGNORED_IDS, RAW_IDS, Frame, split_frames
-from datamodules.points.scan_preparation import SENSOR_FEATURES, sensor_features
-from datamodules.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
+from zoo.data.base import DataError
+from zoo.data.points.kitti_layout import IGNORED_IDS, RAW_IDS, Frame, split_frames
+from zoo.data.points.scan_preparation import SENSOR_FEATURES, sensor_features
+from zoo.data.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
 
 _UNKNOWN = -2
 _CLASS_OF = np.full(2**16, _UNKNOWN, np.int64)

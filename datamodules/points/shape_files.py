@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.base import DataError
-from datamodules.points.cache import cached, fetch_array
-from datamodules.points.listing import (
+from zoo.data.base import DataError
+from zoo.data.points.cache import cached, fetch_array
+from zoo.data.points.listing import (
     SPLIT_NAMES,
     files_of,
     point_files,
@@ -16,8 +16,8 @@ from datamodules.points.listing import (
     settle_splits,
     split_of,
 )
-from datamodules.points.shape_preparation import Sampling
-from datamodules.points.shapes import Shapes
+from zoo.data.points.shape_preparation import Sampling
+from zoo.data.points.shapes import Shapes
 
 
 class ShapeFiles(NamedTuple):

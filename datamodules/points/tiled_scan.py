@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.base import DataError
-from datamodules.points import labels
-from datamodules.points.cache import cached, fetch_array
-from datamodules.points.copies import signature, sketch
-from datamodules.points.crops import tile
-from datamodules.points.features import standardised, upright
-from datamodules.points.listing import files_of
-from datamodules.points.placing import Axis
-from datamodules.points.ranges import ranges_of
-from datamodules.points.readers.files import read_finite
-from datamodules.points.readers.las import as_measured
-from datamodules.points.readers.raw import require_same_count
-from datamodules.points.segmentation import Points
+from zoo.data.base import DataError
+from zoo.data.points import labels
+from zoo.data.points.cache import cached, fetch_array
+from zoo.data.points.copies import signature, sketch
+from zoo.data.points.crops import tile
+from zoo.data.points.features import standardised, upright
+from zoo.data.points.listing import files_of
+from zoo.data.points.placing import Axis
+from zoo.data.points.ranges import ranges_of
+from zoo.data.points.readers.files import read_finite
+from zoo.data.points.readers.las import as_measured
+from zoo.data.points.readers.raw import require_same_count
+from zoo.data.points.segmentation import Points
 
 _NEIGHBOURS = 8
 

@@ -11,8 +11,8 @@ import torch
 import torchvision
 
 from datamodules import CIFAR10, DataError
-from datamodules.cifar10 import BATCHES
-from datamodules.images import crop_and_flip
+from datamodules.images.cifar10 import BATCHES
+from zoo.data.images.base import crop_and_flip
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 4, 3072), dtype=np.uint8)
 IMAGES[..., 2048:] = 7  # a constant channel

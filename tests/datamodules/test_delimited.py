@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError, Table
-from datamodules.points.readers.files import read_finite
-from datamodules.tabular.delimited import Delimited
-from datamodules.tabular.numbers import parse
+from zoo.data.points.readers.files import read_finite
+from zoo.data.tables.delimited import Delimited
+from zoo.data.tables.numbers import parse
 
 CELLS = st.sampled_from(["1", "-2.5", "1,5", "1e3", "inf", "NA", "True", "", " a ", 'b"', "c\nd"])
 

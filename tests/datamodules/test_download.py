@@ -8,7 +8,7 @@ import pytest
 
 from datamodules import DataError
 from datamodules.download import unpack
-from datamodules.points.cache import cached, fetch_array
+from zoo.data.points.cache import cached, fetch_array
 
 
 @pytest.fixture(autouse=True)

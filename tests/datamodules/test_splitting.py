@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError, Digits, Tensors
-from datamodules.splitting import equal_rows, find_copies
+from zoo.data.splitting import equal_rows, find_copies
 
 
 def permutation(count, seed):

@@ -5,7 +5,7 @@ import torch
 
 import zoo
 from datamodules import Table, Tensors
-from datamodules.statistics import column_statistics
+from zoo.data.statistics import column_statistics
 
 SHARES = np.random.default_rng(0).dirichlet([1, 1, 1], 200)
 NOISE = np.random.default_rng(1).normal(size=200)

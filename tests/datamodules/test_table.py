@@ -136,7 +136,7 @@ def test_one_message_gives_the_options_that_mend_every_column(table, name, ignor
 
 
 def test_the_reading_is_logged(table, caplog):
-    caplog.set_level("INFO", "datamodules")
+    caplog.set_level("INFO")
     table(CLEAN).read()
     assert "regression of 'Net mass' from 2 columns, in 12 rows" in caplog.text
 
@@ -345,6 +345,6 @@ def test_labels_are_held_as_codes_and_served_as_standardised_one_hot_columns(fra
 
 
 def test_a_table_that_does_not_fit_in_memory_is_refused(table, monkeypatch):
-    monkeypatch.setattr("datamodules.tabular.delimited.BYTES_PER_CELL", 10**15)
+    monkeypatch.setattr("zoo.data.tables.delimited.BYTES_PER_CELL", 10**15)
     with pytest.raises(DataError, match="12 rows of 3 cells need"):
         table(CLEAN).read()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from datamodules import CIFAR10, DataError
-from datamodules.whitening import Whitening
+from zoo.data.images.whitening import Whitening
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be learnt")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 from datamodules import DataError, Tensors
-from datamodules.windows import blocks_of_windows
+from zoo.data.windows import blocks_of_windows
 
 
 def windows(seed, frames, length, step=1, channels=()):

@@ -22,7 +22,7 @@ from datamodules import (
     GeneratedShapes,
     Splits,
 )
-from datamodules.points.stacked import StackedClouds
+from zoo.data.points.stacked import StackedClouds
 from zoo.tasks import Classification
 from zoo.tasks.hooks import BatchHooks, hooked
 

@@ -20,8 +20,8 @@ from torch.utils.data import TensorDataset
 
 import zoo as package
 from datamodules import Tensors
-from zoo import batches
 from zoo.cli import main
+from zoo.data import batches
 from zoo.kernels.fused import fusion
 
 fusion.MAX_GPU_SIDE = 0  # Triton needs a real one

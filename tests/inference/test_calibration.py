@@ -13,7 +13,7 @@ from tests.inference.problems import (
     weights_with_intercept,
 )
 from tests.kernels.test_function_twins import on_a_line
-from zoo import batches
+from zoo.data import batches
 from zoo.inference import calibration
 
 KINDS = ["ntk", "nngp"]

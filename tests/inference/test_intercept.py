@@ -48,8 +48,8 @@ def test_functions_have_the_bordered_systems_mean_and_deviation(kind, mixing):
     k = getattr(both, kind).dense()
     weights = weights_with_intercept(k[:45, :45], k[45:, :45], 0.01)
     variances = error_covariance(weights, both.nngp.dense(), 0.01 * (kind == "nngp")).diagonal()
-    gp = zoo.KernelRegressor(kernel, kind, noise=0.01).fit(zoo.batches.take(x, slice(5)), y)
-    mean, std = gp.predict(zoo.batches.take(x, slice(5, 7)), return_std=True)
+    gp = zoo.KernelRegressor(kernel, kind, noise=0.01).fit(zoo.data.batches.take(x, slice(5)), y)
+    mean, std = gp.predict(zoo.data.batches.take(x, slice(5, 7)), return_std=True)
     assert gp.solver_ == "modes"
     torch.testing.assert_close(mean.flatten(), weights @ y.flatten())
     torch.testing.assert_close(std.flatten(), variances.sqrt())

@@ -11,7 +11,7 @@ from torch_geometric.nn import GCNConv, global_mean_pool
 
 import zoo
 from tests.kernels.wide_copies import assert_wide_copies_converge
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels import ops, tiling
 from zoo.layers import SelfAttention
 

@@ -7,7 +7,8 @@ import torch
 
 import zoo
 from tests.kernels.wide_copies import assert_wide_copies_converge, dense
-from zoo import batches, models
+from zoo import models
+from zoo.data import batches
 
 LINE, SQUARE = ((0, 1),), ((0, 1), (-1, 1))
 

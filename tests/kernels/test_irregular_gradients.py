@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import zoo
 from tests.reference.wide import Net
-from zoo import batches
+from zoo.data import batches
 
 
 def one_by_one(model, x):

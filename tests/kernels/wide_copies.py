@@ -3,7 +3,7 @@
 import torch
 
 import zoo
-from zoo import batches
+from zoo.data import batches
 from zoo.layers.gaussian import Gaussian
 
 

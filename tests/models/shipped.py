@@ -3,7 +3,8 @@
 import torch
 from torch_geometric.data import Batch, Data
 
-from zoo import batches, create_model
+from zoo import create_model
+from zoo.data import batches
 
 SQUARE = ((0, 1), (0, 1))
 VECTORS = {"in_features": 5, "out_features": 3, "width": 8}

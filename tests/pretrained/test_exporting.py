@@ -13,11 +13,11 @@ from torch_geometric.data import Data
 
 import zoo
 from datamodules import Digits, Table, Tensors
-from datamodules.points.scan_preparation import PairPreparation, ScanPreparation
 from scripts import predict_without_torch as plain
 from tests.models.shipped import tiny
 from zoo import tasks
 from zoo.cli import main
+from zoo.data.points.scan_preparation import PairPreparation, ScanPreparation
 from zoo.pretrained.exporting import formats
 from zoo.pretrained.exporting.choosing import graph_of
 from zoo.pretrained.exporting.graph import Scale

@@ -10,11 +10,12 @@ from torch import nn
 from torch_geometric.data import Data
 
 import zoo
-from datamodules.points.scan_preparation import ScanPreparation
 from tests.models.shipped import ARGUMENTS, cloud, example, tiny
 from tests.training import mishaps
 from tests.training.mishaps import PLAN, PLANNED, QUIET, assert_same_weights, final, sends
-from zoo import batches, tasks
+from zoo import tasks
+from zoo.data import batches
+from zoo.data.points.scan_preparation import ScanPreparation
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 FILE = "source.safetensors"

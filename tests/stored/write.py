@@ -18,10 +18,10 @@ from pytorch_lightning import Trainer
 
 import datamodules
 import zoo
-from datamodules.points import cache
 from tests.stored import examples
 from tests.training.mishaps import zoo as command
 from zoo.comparison import experiment
+from zoo.data.points import cache
 from zoo.tasks.task import Task
 
 RECIPE = """\

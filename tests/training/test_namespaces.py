@@ -17,8 +17,8 @@ from torch_geometric.nn import GCNConv, global_mean_pool
 
 import zoo
 from datamodules import DataError, Tensors
-from datamodules.namespaces import native
 from zoo.cli import main
+from zoo.data.namespaces import native
 from zoo.tasks import Regression
 from zoo.training.given import as_datamodule
 

@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from datamodules import CloudFolder, DataError, Digits, FunctionPairs, LabelledScans, Table, Tensors
-from datamodules.points.ranges import on_one_scale
 from tests.stored.examples import score_in
 from tests.training.mishaps import QUIET, zoo
 from zoo import load
+from zoo.data.points.ranges import on_one_scale
 from zoo.tasks import Regression
 from zoo.tasks.hooks import idle_trainer
 from zoo.tasks.saving.blueprint import describe_data

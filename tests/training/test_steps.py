@@ -14,9 +14,9 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
 from datamodules import Digits, Tensors
-from datamodules.dealing import is_filler
 from tests.training.mishaps import QUIET, assert_same_weights, zoo
 from zoo import TrainedModel, load
+from zoo.data.sampler import is_filler
 from zoo.models import MLP
 from zoo.tasks import Classification, Flow, Regression, Segmentation
 from zoo.tasks.saving.blueprint import describe_data

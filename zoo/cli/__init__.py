@@ -21,8 +21,9 @@ _COMMANDS = {
     "list": ("listing", "Show the recipes and the pretrained models, or one model's card."),
     "verify": ("verify", "Check the theory numerically, and draw each result."),
 }
+_DATA = "datamodules", "zoo.data"
 _TALKING = (
-    "datamodules",
+    *_DATA,
     "zoo.comparison",
     "zoo.inference",
     "zoo.kernels.store",
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"warning: {message}", file=sys.stderr)
 
     handler = logging.StreamHandler()
-    handler.addFilter(lambda r: not r.name.startswith("datamodules") or is_new(r.getMessage()))
+    handler.addFilter(lambda r: not r.name.startswith(_DATA) or is_new(r.getMessage()))
     logging.basicConfig(format="%(message)s", handlers=[handler])
     for name in _TALKING:
         logging.getLogger(name).setLevel(logging.INFO)

@@ -10,8 +10,8 @@ from typing import Any, cast
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from datamodules import DataModule
-from datamodules.dealing import is_filler
+from zoo.data.base import DataModule
+from zoo.data.sampler import is_filler
 from zoo.report.results import Outcome
 from zoo.runtime import ranks
 from zoo.tasks.hooks import unhooked, without_hooks

@@ -9,13 +9,13 @@ from typing import get_args
 
 import torch
 
-from datamodules import DataModule
 from zoo.comparison.contestants import Setup
 from zoo.comparison.explaining.steps import Explainer
 from zoo.comparison.probe import Probe
 from zoo.comparison.setups import Model, Setups
 from zoo.comparison.study import OptionError, Study
 from zoo.comparison.twin import prepare_twin
+from zoo.data.base import DataModule
 from zoo.errors import NoTwinError
 from zoo.inference.regressor import Kind
 from zoo.pretrained.tuning import with_source

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules import DataModule
-from zoo import batches
+from zoo.data import batches
+from zoo.data.base import DataModule
 from zoo.tasks.truth import inputs_of, targets_of
 from zoo.training import files
 

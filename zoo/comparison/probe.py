@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo import batches
 from zoo.comparison.contestants import Setup
+from zoo.data import batches
 from zoo.kernels import Kernel, empirical_ntk
 from zoo.kernels.modes import sharing_copy
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from datamodules import DataModule
 from zoo.comparison.experiment import Experiment
 from zoo.comparison.planning import Planner
 from zoo.comparison.progress import Progress
 from zoo.comparison.setups import Model
 from zoo.comparison.study import OptionError, Study
 from zoo.comparison.tracked import Group
+from zoo.data.base import DataModule
 from zoo.recipes import Recipe
 from zoo.report.folder import subfolders, write_results
 from zoo.report.results import Failure, Results, Section

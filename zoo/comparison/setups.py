@@ -8,9 +8,9 @@ from typing import Any, cast
 
 from torch import nn
 
-from datamodules import DataModule
 from zoo.comparison.contestants import Setup
 from zoo.comparison.study import OptionError, Study
+from zoo.data.base import DataModule
 from zoo.recipes import Recipe
 from zoo.runtime import ranks
 from zoo.tasks.hooks import hooked, unhooked

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from zoo import batches
 from zoo.comparison.contestants import Setup, scored
+from zoo.data import batches
 from zoo.errors import NoTwinError
 from zoo.inference.checks import require_signal
 from zoo.inference.predictor import TwinPredictor

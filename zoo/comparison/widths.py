@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from zoo import batches
 from zoo.comparison.contestants import Setup
 from zoo.comparison.predictions import tested
+from zoo.data import batches
 from zoo.kernels import Kernel
 from zoo.report.results import Outcome
 from zoo.tasks import Classification, OperatorRegression, Regression, Segmentation

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.inference.scale import ROUNDING
 from zoo.kernels.kernel import Kernel
 

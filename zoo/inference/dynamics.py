@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.inference.checks import Snapshot, columns_of, require_columns, settings_of
 from zoo.inference.covariance import Explained, covariance_bytes, write_covariance
 from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient

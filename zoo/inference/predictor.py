@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.inference.checks import require_signal
 from zoo.inference.regressor import KernelRegressor, Kind, fitted_attributes
 from zoo.inference.ridge import Solution, solve

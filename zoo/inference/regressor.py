@@ -14,7 +14,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.inference.calibration import Calibration, calibrate
 from zoo.inference.checks import (
     Snapshot,

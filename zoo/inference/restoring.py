@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo import batches
+from zoo.data import batches
 from zoo.inference.predictor import costly_grams
 from zoo.inference.regressor import KernelRegressor
 from zoo.kernels.kernel import Kernel, Kernels

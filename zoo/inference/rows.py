@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 
 
 def count_rows(x: Any, positions: tuple[int, ...] | None) -> int:

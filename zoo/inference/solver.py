@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.errors import require_positive
 from zoo.inference.cholesky import factor_bytes, inverse_by_panels
 from zoo.inference.iterative import Centred, Iterative, preconditioner_rank

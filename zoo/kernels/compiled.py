@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.errors import NoTwinError
 from zoo.kernels import ops
 from zoo.kernels.faithful import require_faithful

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.gradients import Factors, Gradients, Irregular, of_samples, products
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.inputs import as_inputs

@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.node import map_arg
 from torch.nn import functional as F
 
-from zoo import batches
+from zoo.data import batches
 from zoo.errors import NoTwinError
 from zoo.kernels.inspecting import backward_nodes
 from zoo.kernels.isolation import InFloat64

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 from torch.utils._pytree import tree_leaves, tree_map
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.filters import Filter
 from zoo.kernels.inspecting import backward_nodes
 from zoo.layers.functions.mixing import Mixing

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 
 
 def as_tensor(x: Any, name: str) -> Tensor:

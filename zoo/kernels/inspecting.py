@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
-from zoo import batches
+from zoo.data import batches
 
 
 def is_wrapper(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels import ops, precision
 from zoo.kernels.compiled import Compiled
 from zoo.kernels.fused.fusion import backend_of, fuse

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.checkpointing import without_checkpoints
 from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.modes import Steady, normalised, statistics_of, switch_off_noise

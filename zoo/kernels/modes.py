@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.checkpointing import without_checkpoints
 from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.unfused import reverse_mode

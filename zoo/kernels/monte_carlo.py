@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.empirical import TangentKernels, differentiating
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Kernels

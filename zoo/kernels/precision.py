@@ -7,7 +7,7 @@ A deep network's kernel, or one of small inputs, is thus a constant plus a far s
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.tiling import Samples, Tiling
 
 # The least signals for which float32 is used. The loops round in every layer and a tile once. A

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zoo import batches
+from zoo.data import batches
 from zoo.errors import NoTwinError
 from zoo.kernels.inspecting import is_wrapper, unwrapped_copy
 from zoo.kernels.isolation import TRACING, LocalTracer, doubled, watched

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.non_gaussian import large_filters
 from zoo.kernels.program import Step
 from zoo.kernels.terms import sparsity

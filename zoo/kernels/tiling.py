@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.fused.fusion import FusedConvolutions
 from zoo.kernels.ops import Input
 from zoo.kernels.plain import Interpreter

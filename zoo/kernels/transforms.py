@@ -10,7 +10,7 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from zoo import batches
+from zoo.data import batches
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Function = Callable[..., tuple[Tensor, ...]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from datamodules import DataModule
+from zoo.data.base import DataModule
 from zoo.errors import suggest
 from zoo.models import registry
 from zoo.pretrained import catalog, tuning

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from datamodules import DataModule
-from datamodules.preparation import Preparation
-from zoo import batches
+from zoo.data import batches
+from zoo.data.base import DataModule
+from zoo.data.preparation import Preparation
 from zoo.inference import KernelRegressor, restoring
 from zoo.kernels.inspecting import unwrapped
 from zoo.pretrained import format, predicting

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from datamodules import DataModule
 from zoo import models
+from zoo.data.base import DataModule
 from zoo.models.registry import create_model, origin_of
 from zoo.pretrained import transfer
 from zoo.pretrained.ends import Side, input_end, output_end

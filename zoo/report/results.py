@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
-from datamodules import DataModule
+from zoo.data.base import DataModule
 from zoo.tasks.task import Task
 
 

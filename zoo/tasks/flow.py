@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from datamodules import DataModule
+from zoo.data.base import DataModule
 from zoo.tasks import motion_baselines
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of

@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from datamodules.functions.preparation import (
+from zoo.data.functions.preparation import (
     FunctionPreparation,
     Place,
     domain_of,
@@ -14,8 +14,8 @@ from datamodules.functions.preparation import (
     has_shape,
     unplaced_grid,
 )
-from datamodules.functions.quadrature import same_axes
-from datamodules.preparation import Preparation
+from zoo.data.functions.quadrature import same_axes
+from zoo.data.preparation import Preparation
 from zoo.inference import KernelRegressor
 from zoo.inference.restoring import network_of
 from zoo.layers.functions.interpolation import is_periodic, regridded

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from datamodules.functions.quadrature import coordinate_dtype
+from zoo.data.functions.quadrature import coordinate_dtype
 from zoo.layers.functions.sampling import Box, Domain, Points
 from zoo.layers.points.pyramid import Builder
 

@@ -13,8 +13,8 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from datamodules import DataModule
-from datamodules.statistics import column_statistics
+from zoo.data.base import DataModule
+from zoo.data.statistics import column_statistics
 from zoo.tasks.truth import targets_of
 
 HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"

@@ -11,8 +11,8 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
-from datamodules import DataModule
-from zoo import batches
+from zoo.data import batches
+from zoo.data.base import DataModule
 from zoo.inference.predictor import Example, TwinPredictor
 from zoo.inference.regressor import Kind
 from zoo.inference.solver import Method, Solver

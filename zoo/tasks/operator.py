@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from datamodules.base import Splits
-from datamodules.functions.trajectories import Trajectories
-from datamodules.statistics import has_offset, standardise
-from zoo import batches
+from zoo.data import batches
+from zoo.data.base import Splits
+from zoo.data.functions.trajectories import Trajectories
+from zoo.data.statistics import has_offset, standardise
 from zoo.errors import require_positive
 from zoo.layers.functions.bases import Expansion, modes_held
 from zoo.layers.functions.sampling import Points, Weights, as_real, require_channels

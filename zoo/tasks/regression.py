@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from datamodules.statistics import standardise
+from zoo.data.statistics import standardise
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of

@@ -10,9 +10,9 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from datamodules.base import DataModule
-from datamodules.dealing import is_filler
-from datamodules.namespaces import OneNamespace
+from zoo.data.base import DataModule
+from zoo.data.namespaces import OneNamespace
+from zoo.data.sampler import is_filler
 from zoo.tasks.hooks import Hooked, hooks_of
 from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.saving.blueprint import describe_data

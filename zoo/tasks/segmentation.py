@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
-from datamodules import DataModule
+from zoo.data.base import DataModule
 from zoo.tasks.classification import centred_one_hot, twin_targets, weighted
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.task import Task

@@ -18,10 +18,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
-from datamodules.base import DataModule, Splits
-from datamodules.dealing import is_filler
-from datamodules.namespaces import MEND, is_foreign
-from zoo import batches
+from zoo.data import batches
+from zoo.data.base import DataModule, Splits
+from zoo.data.namespaces import MEND, is_foreign
+from zoo.data.sampler import is_filler
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
 from zoo.tasks import hooks, schedules

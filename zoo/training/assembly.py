@@ -10,8 +10,8 @@ from jsonargparse import Namespace
 from pytorch_lightning import LightningModule, seed_everything
 from torch import nn
 
-from datamodules import DataModule
-from datamodules.namespaces import native
+from zoo.data.base import DataModule
+from zoo.data.namespaces import native
 from zoo.recipes import Recipe
 from zoo.tasks.hooks import hooked, task_arguments
 from zoo.tasks.own_training import hand_over

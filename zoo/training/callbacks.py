@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from tqdm.auto import tqdm
 
-from datamodules.dealing import is_filler
-from zoo import batches
+from zoo.data import batches
+from zoo.data.sampler import is_filler
 from zoo.runtime import ranks
 from zoo.tasks.metrics import higher_is_better
 

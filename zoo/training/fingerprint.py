@@ -23,11 +23,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from datamodules import DataModule, Table
-from datamodules.functions.copies import combined
-from datamodules.in_memory import Samples
+from zoo.data.base import DataModule
+from zoo.data.functions.copies import combined
+from zoo.data.in_memory import Samples
 from zoo.runtime.state import kept_generators
 from zoo.training import files
+from zoo.training.data_sets import is_ours
 
 Fingerprint = dict[str, Any]
 
@@ -48,16 +49,14 @@ def fingerprint(data: DataModule, arguments: Mapping[str, Any]) -> Fingerprint:
     """
     splits, cls = data.splits, type(data)
     sources = cls.sources(data)  # a user's object may have an attribute of that name
-    is_listed = sources is not None and (
-        cls.__module__.startswith("datamodules.") or "sources" in vars(cls)
-    )
+    is_listed = sources is not None and (is_ours(cls) or "sources" in vars(cls))
     sources = list(sources or ())
     if not is_listed:
         sources += [path for value in arguments.values() for path in named_files(value, data.root)]
     parts = {"train": splits.train, "val": splits.val, **splits.tests}
     with kept_generators(0):  # a transform may be random
         sums = {name: _summed(data, samples, is_listed) for name, samples in parts.items()}
-    if isinstance(data, Table):
+    if data.is_table:
         for name, samples in parts.items():
             sums[name]["rows"] = _sketch(samples)
     return {

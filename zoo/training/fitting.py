@@ -11,7 +11,7 @@ from typing import Any, cast
 from jsonargparse import Namespace
 from pytorch_lightning import Callback, Trainer
 
-from datamodules import DataModule
+from zoo.data.base import DataModule
 from zoo.runtime import ranks
 from zoo.runtime.signals import Interrupted, handled_by
 from zoo.tasks.task import Task

@@ -17,13 +17,13 @@ from torch.utils.data import (
     default_collate,
 )
 
-from datamodules import DataError, DataModule, Tensors
-from datamodules.arrays import as_tensor, class_names_of
-from datamodules.base import Splits
-from datamodules.graphs import Graphs, is_graph
-from datamodules.in_memory import Samples, through
-from datamodules.namespaces import native
-from datamodules.preparation import Preparation
+from zoo.data.arrays import as_tensor, class_names_of
+from zoo.data.base import DataError, DataModule, Splits
+from zoo.data.graphs import Graphs, is_graph
+from zoo.data.in_memory import Samples, through
+from zoo.data.namespaces import native
+from zoo.data.preparation import Preparation
+from zoo.data.tensors import Tensors
 from zoo.runtime.state import kept_generators
 from zoo.tasks.hooks import BatchHooks, hooks_of, idle_trainer
 from zoo.training.quiet import quiet_lightning

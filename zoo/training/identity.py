@@ -29,6 +29,7 @@ from zoo.recipes import (
     shipped_recipes,
 )
 from zoo.training.assembly import FineTuning
+from zoo.training.data_sets import is_ours
 from zoo.training.fingerprint import start_digest
 from zoo.training.migration import was_default
 from zoo.training.schema import class_of
@@ -249,7 +250,7 @@ def _digests(recipe: Recipe, has_objects: bool) -> dict[str, Any]:
     digests = {}
     for section in CLASS_SECTIONS:
         cls = class_of(recipe, section)
-        if cls and cls.__module__.partition(".")[0] not in ("zoo", "datamodules"):
+        if cls and not is_ours(cls):
             source = getattr(inspect.getmodule(cls), "__file__", None)
             digests[f"the code of {cls.__name__}"] = source and start_digest(Path(source))
     if isinstance(recipe, FineTuning):

@@ -5,9 +5,8 @@ from typing import Any, cast
 
 from torch import nn
 
-from datamodules import DataModule
-from datamodules.base import View
 from zoo import tasks
+from zoo.data.base import DataModule, View
 from zoo.tasks.task import Task
 from zoo.training.modes import with_fitting_modes
 

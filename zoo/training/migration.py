@@ -9,27 +9,28 @@ from typing import Any, TypeVar
 
 from jsonargparse import ArgumentParser
 
-import datamodules
-from datamodules.points.segmentation import SegmentationDataModule
 from zoo import tasks
+from zoo.data.points.segmentation import SegmentationDataModule
 from zoo.recipes import Recipe, dotted
+from zoo.training.data_sets import is_ours
 from zoo.training.twin_options import Twin
 
 R = TypeVar("R", bound=Recipe)
 
-_OLD_DEFAULTS: dict[str, dict[type, dict[str, Any]]] = {
+_OLD_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "data": {
-        datamodules.DataModule: {"split": "random"},
-        datamodules.Table: {"screen": False},
-        datamodules.Tensors: {"as_is": True},
-        datamodules.FunctionPairs: {"reader_version": 1},
-        datamodules.LabelledScans: {"convert_units": False},
-        datamodules.CloudFolder: {"convert_units": False, "seed_by_name": True},
-        datamodules.ModelNet: {"seed_by_name": True},
+        "DataModule": {"split": "random"},
+        "Table": {"screen": False},
+        "Tensors": {"as_is": True},
+        "FunctionPairs": {"reader_version": 1},
+        "LabelledScans": {"convert_units": False},
+        "CloudFolder": {"convert_units": False, "seed_by_name": True},
+        "ModelNet": {"seed_by_name": True},
     },
-    "task": {tasks.Segmentation: {"mean_over": "all"}},
-    "twin": {Twin: {"fit_intercept": False}},
+    "task": {"Segmentation": {"mean_over": "all"}},
+    "twin": {"Twin": {"fit_intercept": False}},
 }
+"""By section, and by the name of a class of ours that the section's class is or derives from."""
 _SAVED_DEFAULTS: dict[str, tuple] = {"task.schedule_interval": ("epoch",), "model.modes": (8, 12)}
 """What format 1 has saved for keys whose default has become None."""
 
@@ -54,8 +55,9 @@ def with_old_defaults(recipe: R, class_of: Callable[[Recipe, str], Any]) -> R:
         classes["task"] = tasks.Segmentation  # a task takes its own keys only once it is named
         changes["task.class_path"] = "Segmentation"
     for section, cls in classes.items():
+        bases = {base.__name__ for base in (cls or object).__mro__ if is_ours(base)}
         for base, values in _OLD_DEFAULTS[section].items():
-            if cls and issubclass(cls, base):
+            if base in bases:
                 taken = ArgumentParser().add_class_arguments(cls, section, fail_untyped=False)
                 free = set(taken).difference(recipe.written())
                 changes |= {k: v for k, v in dotted({section: values}) if k in free}

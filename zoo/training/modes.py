@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from datamodules import DataModule
-from datamodules.functions.module import FunctionData
+from zoo.data.base import DataModule
+from zoo.data.functions.module import FunctionData
 from zoo.layers.functions.bases import modes_held
 
 

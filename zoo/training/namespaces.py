@@ -12,7 +12,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from datamodules.namespaces import MEND, is_foreign, native, our_name
+from zoo.data.namespaces import MEND, is_foreign, native, our_name
 from zoo.recipes import Recipe
 from zoo.training.trust import imported
 

@@ -33,7 +33,7 @@ class Resumable(Callback):
     ends in one, a checkpoint is held in memory. A signal during the validation writes that, and the
     resumed run repeats the step. Where validations come in quick succession, an earlier one serves.
 
-    Random numbers and the data's order need no saving: see `datamodules.dealing`.
+    Random numbers and the data's order need no saving: see `zoo.data.sampler`.
 
     Args:
         conditions: What must be the same for the place in the data to mean the same.

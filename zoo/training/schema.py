@@ -7,6 +7,7 @@ import re
 import textwrap
 import warnings
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Literal
 
 import yaml
@@ -16,12 +17,12 @@ from pytorch_lightning import LightningDataModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 from torch import nn, optim
 
-import datamodules
-from datamodules.namespaces import native_class
 from zoo import models, tasks
+from zoo.data.namespaces import native_class
 from zoo.errors import suggest
 from zoo.recipes import VERSION, Recipe, dotted
 from zoo.tasks.task import Task
+from zoo.training.data_sets import data_sets
 from zoo.training.linking import LINKED, TASK_LINKED
 from zoo.training.migration import is_outdated, with_old_defaults
 from zoo.training.namespaces import admitted, converted
@@ -32,7 +33,7 @@ Predictor = Literal["network", "ntk", "nngp"]
 
 _BASES = {
     "model": (nn.Module, models),
-    "data": (LightningDataModule, datamodules),
+    "data": (LightningDataModule, None),
     "task": (Task, tasks),
 }
 _FROM_DATA = {"model": LINKED, "task": TASK_LINKED}
@@ -64,13 +65,17 @@ def class_of(recipe: Recipe, section: str) -> Any:
         raise ValueError(
             f"{section} takes a class's name, such as 'my_file.MyClass', not the object itself"
         )
-    ours = {key.lower(): getattr(home, key) for key in home.__all__ if key[0].isupper()}
-    found = imported(name, recipe) if "." in name else ours.get(name.lower().replace("-", ""))
-    if found is None:
-        hint = suggest(name, [value.__name__ for value in ours.values()])
-        raise ValueError(f"There is no {section} {name!r}. {hint} Name your own as module.Class.")
+    found = imported(name, recipe) if "." in name else _ours(name, section, home or data_sets())
     if not (isinstance(found, type) and issubclass(native_class(found), base)):
         raise ValueError(f"{section}.class_path must name a subclass of {base.__name__}: {name!r}")
+    return found
+
+
+def _ours(name: str, section: str, home: ModuleType) -> Any:
+    ours = {key.lower(): getattr(home, key) for key in home.__all__ if key[0].isupper()}
+    if (found := ours.get(name.lower().replace("-", ""))) is None:
+        hint = suggest(name, [value.__name__ for value in ours.values()])
+        raise ValueError(f"There is no {section} {name!r}. {hint} Name your own as module.Class.")
     return found
 
 

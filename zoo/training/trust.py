@@ -28,8 +28,9 @@ from pytorch_lightning.profilers import Profiler
 from pytorch_lightning.strategies import Strategy
 from torch import nn, optim
 
-from datamodules.namespaces import native_class
+from zoo.data.namespaces import native_class
 from zoo.recipes import Recipe, dotted
+from zoo.training.data_sets import HOMES, require_visible
 
 _MEND = "If you trust whoever made it, pass --trust_code, or trust_code=True from Python."
 _KINDS = (
@@ -51,6 +52,8 @@ def imported(name: str, recipe: Recipe) -> Any:
         _prepare_import(name, recipe)
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError) as error:
+        if module == "datamodules":
+            require_visible()
         raise ValueError(
             f"Cannot import {name!r}: {error}. Put its file beside the recipe, or install it."
         ) from None
@@ -145,9 +148,8 @@ def _is_data(folder: Path, recipe: Recipe) -> bool:
 
 
 def _is_installed(path: Path) -> bool:
-    ours = Path(__file__).parents[1]
     return bool({"site-packages", "dist-packages"}.intersection(path.parts)) or any(
-        map(path.is_relative_to, (ours, ours.with_name("datamodules")))
+        map(path.resolve().is_relative_to, HOMES)
     )
 
 

@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from datamodules import DataError, FunctionPairs
-from datamodules.functions.files.formats import read_arrays
 from tests.pretrained.predicting.models import saved
+from zoo.data.functions.files.formats import read_arrays
 from zoo.models import OperatorNetwork
 
 X = np.arange(8) / 8

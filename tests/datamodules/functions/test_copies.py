@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 from datamodules import FunctionPairs
-from datamodules.functions.copies import digests
+from zoo.data.functions.copies import digests
 
 
 def sides(data):

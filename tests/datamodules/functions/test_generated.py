@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.base import DataError
 from datamodules.functions import GeneratedOperator
 from datamodules.functions.process import GaussianProcess
+from zoo.data.base import DataError
 
 OPERATORS = ["antiderivative", "derivative", "fourier", "laplace", "spectrum"]
 

@@ -348,7 +348,7 @@ def test_an_unused_number_for_each_sample_is_warned_of(save, random):
 
 
 def test_the_log_names_every_inferred_role(save, random, caplog):
-    caplog.set_level("INFO", "datamodules")
+    caplog.set_level("INFO")
     FunctionPairs(save({"a": random(5, 8), "u": random(5, 8, 2), "mask": np.ones(8)})).load()
     assert "inputs a:nx; targets u:nxc; mask mask; spacing not known" in caplog.text
 

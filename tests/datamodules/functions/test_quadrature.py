@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import FunctionPairs
-from datamodules.functions.quadrature import axis_weights, even_axis, interval_of, scattered_weights
-from datamodules.functions.statistics import Moments
+from zoo.data.functions.quadrature import axis_weights, even_axis, interval_of, scattered_weights
+from zoo.data.functions.statistics import Moments
 
 INTERVALS = [(0, 1), (-1, 1), (-2.5, 2.5), (0, 2 * math.pi), (10, 20), (0, 0.001)]
 

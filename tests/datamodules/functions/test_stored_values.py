@@ -7,8 +7,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datamodules import DataError, FunctionPairs
-from datamodules.functions.files.arrays import Deferred
-from datamodules.functions.files.formats import read_arrays
+from zoo.data.functions.files.arrays import Deferred
+from zoo.data.functions.files.formats import read_arrays
 
 NAN = np.nan
 

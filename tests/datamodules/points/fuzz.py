@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 
 from datamodules import DataError
-from datamodules.points.readers.files import explained, read_finite
-from datamodules.points.readers.streams import stream
 from tests.datamodules.points.formats import WRITERS
+from zoo.data.points.readers.files import explained, read_finite
+from zoo.data.points.readers.streams import stream
 
 WORDS = [
     b"-1",

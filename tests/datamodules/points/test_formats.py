@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError, read_points
-from datamodules.points.readers.files import read_contents
-from datamodules.points.readers.las import las_header, las_records
-from datamodules.points.readers.streams import stream
 from tests.datamodules.points.formats import WRITERS, laz
+from zoo.data.points.readers.files import read_contents
+from zoo.data.points.readers.las import las_header, las_records
+from zoo.data.points.readers.streams import stream
 
 MAP = np.random.default_rng(0).uniform(-5, 5, (4, 3)).round(3) + np.array([500_000, 4_300_000, 9])
 XYZ = "property float x\nproperty float y\nproperty float z\n"
@@ -72,7 +72,7 @@ def test_obj_normals_are_the_vertices_own_only_if_the_faces_say_so(tmp_path):
 
 
 def test_a_ply_is_streamed_as_it_is_read_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("datamodules.points.readers.las.CHUNK", 2)
+    monkeypatch.setattr("zoo.data.points.readers.las.CHUNK", 2)
     header = "ply\nformat binary_big_endian 1.0\nelement camera 2\nproperty int8 f\n"
     header += f"element vertex 5\nproperty uint16 label\n{XYZ}{FACE.replace('1', '0')}end_header\n"
     rows = b"".join(struct.pack(">H3f", at, at, 2 * at, -at) for at in range(5))

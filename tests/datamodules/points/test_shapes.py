@@ -8,7 +8,7 @@ import torch
 import trimesh
 
 from datamodules import CloudFolder, DataError, Digits, GeneratedShapes, ModelNet, download
-from datamodules.points import shape_preparation
+from zoo.data.points import shape_preparation
 
 NAMES = [
     "bathtub",
@@ -211,7 +211,7 @@ def test_meshes_in_unread_formats_are_named(tmp_path, caplog):
     for name in ("a/1.xyz", "a/2.xyz", "a/2.step", "a/3.GLB", "a/Thumbs.db", "b/1.xyz", "c/1.fbx"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("1 2 3")
-    caplog.set_level("INFO", "datamodules")
+    caplog.set_level("INFO")
     with pytest.warns(UserWarning, match=r"left out \(1 \.(glb|fbx), 1 \.(glb|fbx)\).*3\.GLB"):
         CloudFolder(root=tmp_path).read()
     assert "2 of 'a', 1 of 'b'" in caplog.text

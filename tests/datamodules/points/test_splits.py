@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import CloudFolder, DataError, LabelledScans
-from datamodules.points.copies import overlap_links, sketch
 from datamodules.points.scan_splits import covering
+from zoo.data.points.copies import overlap_links, sketch
 
 UTM = np.array([5e5, 5.4e6, 0])
 

@@ -8,8 +8,8 @@ import torch
 from torch_geometric.data import Batch
 
 from datamodules import Digits, GeneratedShapes
-from datamodules.points import shapes, stacked
-from datamodules.points.shapes import ShapeDataModule, Shapes
+from zoo.data.points import shapes, stacked
+from zoo.data.points.shapes import ShapeDataModule, Shapes
 from zoo.layers.points.pyramid import FarthestPoints
 
 BUILDER = FarthestPoints(4, ("",), (8, 3), (True, False), True)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from datamodules import CloudFolder, DataError, LabelledScans
-from datamodules.points.features import standardised, statistics
-from datamodules.points.readers.las import las_header
-from datamodules.points.readers.las_units import metres_per_unit
+from zoo.data.points.features import standardised, statistics
+from zoo.data.points.readers.las import las_header
+from zoo.data.points.readers.las_units import metres_per_unit
 
 FOOT, US = 0.3048, 1200 / 3937
 GEOGRAPHIC = 'GEOGCS["NAD83",DATUM["N",SPHEROID["GRS",6378137,298.26]],UNIT["degree",0.01745]]'

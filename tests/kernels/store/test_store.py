@@ -21,7 +21,7 @@ import zoo
 from tests.kernels import test_function_twins as functions
 from tests.kernels import test_point_twins as points
 from tests.kernels.wide_copies import dense
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels import duals, ops
 from zoo.kernels.formulas import Formula
 from zoo.kernels.store import estimate, store

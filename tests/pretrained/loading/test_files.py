@@ -13,7 +13,7 @@ import zoo
 from datamodules import Digits
 from tests.models.shipped import ARGUMENTS, example, tiny
 from tests.pretrained.loading.examples import Net, batch_of, fitted, header_of, predicted, rewrite
-from zoo import batches
+from zoo.data import batches
 from zoo.pretrained import format
 from zoo.tasks import Classification, Regression
 

@@ -44,7 +44,7 @@ def regressor_cases():
 def test_a_regressor_gives_the_same_mean_and_deviation(file):
     for case, (name, kernel, options) in regressor_cases().items():
         x, new = example(name, 3), example(name, 3)
-        count = zoo.batches.count(x)
+        count = zoo.data.batches.count(x)
         y = torch.randn(count, 3, *kernel.output_positions(x))
         gp = zoo.KernelRegressor(kernel, **options).fit(x, y)
         zoo.save(gp, file)

@@ -6,9 +6,9 @@ import torch
 
 import zoo
 from datamodules import DataError, FunctionPairs, GeneratedMeshes, GeneratedOperator
-from datamodules.functions.files.formats import read_arrays
-from datamodules.functions.samples import Sampling
 from tests.pretrained.predicting.models import run, saved, served
+from zoo.data.functions.files.formats import read_arrays
+from zoo.data.functions.samples import Sampling
 from zoo.models import MLP, BasisAfterFunctional, OperatorNetwork
 from zoo.pretrained.predicting.fields import interpolated
 

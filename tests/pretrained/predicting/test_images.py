@@ -11,10 +11,10 @@ from scipy.special import softmax
 
 import zoo
 from datamodules import CIFAR10, DataError, Digits
-from datamodules.image_files import as_levels, open_image
-from datamodules.in_memory import Source
 from tests.pretrained.predicting.models import read_csv, run, saved, served
 from zoo.cli import main
+from zoo.data.images.files import as_levels, open_image
+from zoo.data.in_memory import Source
 from zoo.models import MLP, PCCN, ConvNet
 from zoo.tasks import Classification
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.checkpointing import without_checkpoints
 from zoo.kernels.unfused import forward_mode, reverse_mode
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from datamodules import DataModule
+from zoo.data.base import DataModule
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.scored import restored
 from zoo.tasks.task import Task

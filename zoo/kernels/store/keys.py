@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.formulas import formula_of
 
 _PLAIN = bool | int | float | complex | str | bytes | None | torch.dtype | slice

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo import batches
+from zoo.data import batches
 from zoo.kernels.formulas import formula_of
 from zoo.kernels.kernel import Job, Kernels
 from zoo.kernels.store.files import KINDS, DamagedTileError, Index, Tile, unversioned_kernels

@@ -6,8 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from datamodules.in_memory import FLOAT32_TARGET_OFFSET
-from datamodules.statistics import has_offset
+from zoo.data.in_memory import FLOAT32_TARGET_OFFSET
+from zoo.data.statistics import has_offset
 from zoo.pretrained.exporting.graph import Axes, Example, Graph, Scale
 from zoo.tasks import Regression
 from zoo.tasks.task import Task

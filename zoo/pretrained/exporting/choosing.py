@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 import torch
 from torch import nn
 
-from datamodules.in_memory import FLOAT32_TARGET_OFFSET
-from datamodules.statistics import has_offset
-from datamodules.whitening import Whitening
 from zoo import models
+from zoo.data.images.whitening import Whitening
+from zoo.data.in_memory import FLOAT32_TARGET_OFFSET
+from zoo.data.statistics import has_offset
 from zoo.errors import suggest
 from zoo.models.registry import origin_of
 from zoo.pretrained.exporting.arrays import Array

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from datamodules.functions.preparation import FunctionPreparation, unplaced_grid
-from datamodules.functions.quadrature import TOLERANCE, coordinate_dtype
+from zoo.data.functions.preparation import FunctionPreparation, unplaced_grid
+from zoo.data.functions.quadrature import TOLERANCE, coordinate_dtype
 from zoo.layers.functions.sampling import Box
 from zoo.pretrained.exporting.graph import Example, Graph
 from zoo.tasks import OperatorRegression

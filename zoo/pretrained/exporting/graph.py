@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from datamodules.statistics import standardise
+from zoo.data.statistics import standardise
 from zoo.tasks.task import Task
 
 Axes = tuple[str | int, ...]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 
-from datamodules.points.placing import to_unit_ball
-from datamodules.statistics import has_offset
-from datamodules.tensors import INPUT_OFFSET
+from zoo.data.points.placing import to_unit_ball
+from zoo.data.statistics import has_offset
+from zoo.data.tensors import INPUT_OFFSET
 from zoo.layers.points.blocks import MaxPool, mean_by
 from zoo.layers.points.pyramid import FarthestPoints, Pyramid, Voxels
 from zoo.pretrained.exporting.graph import Example, Graph, Scale

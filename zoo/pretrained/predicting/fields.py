@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.functions.samples import Sampling
+from zoo.data.functions.samples import Sampling
 
 FORMAT_VERSION = 1
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from datamodules.base import DataError
-from datamodules.unread import unread_suffixes, warn_of_unread
+from zoo.data.base import DataError
+from zoo.data.unread import unread_suffixes, warn_of_unread
 
 BESIDE_INPUT = ".predicted"
 """Ends the stem of an output that lies in its input's folder."""

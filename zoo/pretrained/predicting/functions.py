@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.base import DataError, require_counts
-from datamodules.functions.files.archive import Archive, open_parts
-from datamodules.functions.files.arrays import Deferred
-from datamodules.functions.files.formats import READERS
-from datamodules.functions.files.input_file import SAY_SPACING, InputFile, open_inputs
-from datamodules.functions.preparation import (
+from zoo.data.base import DataError, require_counts
+from zoo.data.functions.files.archive import Archive, open_parts
+from zoo.data.functions.files.arrays import Deferred
+from zoo.data.functions.files.formats import READERS
+from zoo.data.functions.files.input_file import SAY_SPACING, InputFile, open_inputs
+from zoo.data.functions.preparation import (
     FunctionPreparation,
     domain_of,
     grid_on,
     has_shape,
     unplaced_grid,
 )
-from datamodules.functions.quadrature import Spacing, same_axes
-from datamodules.functions.samples import Sampling
-from datamodules.functions.trajectories import forced
-from datamodules.statistics import standardise
+from zoo.data.functions.quadrature import Spacing, same_axes
+from zoo.data.functions.samples import Sampling
+from zoo.data.functions.trajectories import forced
+from zoo.data.statistics import standardise
 from zoo.layers.functions.interpolation import is_periodic, regridded
 from zoo.pretrained.predicting.fields import WRITERS, Fields, interpolated
 from zoo.pretrained.predicting.finding import is_path, named_files, naming

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from datamodules.preparation import Preparation
+from zoo.data.preparation import Preparation
 from zoo.pretrained.predicting.job import Job
 
 if TYPE_CHECKING:

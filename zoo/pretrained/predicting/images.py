@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from datamodules.base import DataError
-from datamodules.image_files import SUFFIXES, as_levels, open_image
-from datamodules.images import ImagePreparation
+from zoo.data.base import DataError
+from zoo.data.images.base import ImagePreparation
+from zoo.data.images.files import SUFFIXES, as_levels, open_image
 from zoo.pretrained.predicting.finding import is_path, naming
 from zoo.pretrained.predicting.samples import OneTable
 

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from datamodules.base import require_counts
+from zoo.data.base import require_counts
 from zoo.pretrained.predicting.finding import named_files, naming
 from zoo.pretrained.predicting.handler import Handler
 from zoo.pretrained.predicting.job import Job

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from datamodules.base import DataError
-from datamodules.tabular.numbers import is_number
+from zoo.data.base import DataError
+from zoo.data.tables.numbers import is_number
 from zoo.tasks import Classification
 
 if TYPE_CHECKING:

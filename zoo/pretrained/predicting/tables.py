@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from datamodules.arrays import unmasked
-from datamodules.base import DataError
-from datamodules.tabular.cells import Cells
-from datamodules.tabular.columns import Column
-from datamodules.tabular.decimals import find_decimal
-from datamodules.tabular.delimited import SEPARATORS, check_separator
-from datamodules.tabular.files import read_sheet
-from datamodules.tabular.matching import Matched, by_name, by_position, columns_of, match_sheet
-from datamodules.tabular.numbers import Cell, Decimal, as_text, check_decimal
-from datamodules.tabular.preparation import Problems, TablePreparation
+from zoo.data.arrays import unmasked
+from zoo.data.base import DataError
+from zoo.data.tables.cells import Cells
+from zoo.data.tables.columns import Column
+from zoo.data.tables.decimals import find_decimal
+from zoo.data.tables.delimited import SEPARATORS, check_separator
+from zoo.data.tables.files import read_sheet
+from zoo.data.tables.matching import Matched, by_name, by_position, columns_of, match_sheet
+from zoo.data.tables.numbers import Cell, Decimal, as_text, check_decimal
+from zoo.data.tables.preparation import Problems, TablePreparation
 from zoo.pretrained.predicting.finding import named_files, naming
 from zoo.pretrained.predicting.handler import FAR
 from zoo.pretrained.predicting.job import Job

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from datamodules.functions.files.archive import Archive
-from datamodules.functions.files.formats import READERS, read_arrays
-from datamodules.tensors import TensorPreparation
+from zoo.data.functions.files.archive import Archive
+from zoo.data.functions.files.formats import READERS, read_arrays
+from zoo.data.tensors import TensorPreparation
 from zoo.pretrained.predicting.samples import OneTable
 
 if TYPE_CHECKING:

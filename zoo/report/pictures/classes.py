@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from datamodules.points.shapes import ShapeDataModule
+from zoo.data.points.shapes import ShapeDataModule
 from zoo.report.pictures.canvas import (
     Figures,
     by_samples,

@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from datamodules.functions.trajectories import Trajectories
+from zoo.data.functions.trajectories import Trajectories
 from zoo.report.pictures.canvas import Figures, colour_of, panels, tested_batches
 from zoo.report.pictures.functions import as_frames, times
 from zoo.report.results import Outcome

@@ -9,7 +9,8 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from datamodules import DataModule, GeneratedOperator
+from zoo.data.base import DataModule
+from zoo.data.functions.module import FunctionData
 from zoo.report.pictures.canvas import Figures, colour_bar, colour_of, panels, tested_batches
 from zoo.report.pictures.fields import Cut, colours
 from zoo.report.results import Outcome
@@ -53,8 +54,8 @@ def examples(outcomes: list[Outcome]) -> Figures:
 
 
 def query_names(data: DataModule) -> tuple[str, ...]:
-    if isinstance(data, GeneratedOperator):
-        return (_QUERY_NAMES.get(data.operator, "t"),)
+    if isinstance(data, FunctionData) and data.formula:
+        return (_QUERY_NAMES.get(data.formula, "t"),)
     return ()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules import GeneratedOperator
+from zoo.data.functions.module import FunctionData
 from zoo.report.pictures.canvas import Figures, colour_bar, panels
 from zoo.report.pictures.fields import colours
 from zoo.report.pictures.functions import query_names
@@ -47,8 +47,8 @@ def learned_weights(outcomes: list[Outcome]) -> Figures:
     (s,), (t,) = x["points"], x["queries"]
     whole = {"learned": learned}
     projected = {"learned, projected": (learned * lengths).double() @ modes.T @ modes}
-    if isinstance(outcome.data, GeneratedOperator) and outcome.data.operator in TRUE_WEIGHTS:
-        if formula := TRUE_WEIGHTS[outcome.data.operator]:
+    if isinstance(outcome.data, FunctionData) and outcome.data.formula in TRUE_WEIGHTS:
+        if formula := TRUE_WEIGHTS[outcome.data.formula]:
             whole["true"] = formula(t[:, None], s)
         # The targets are exact, so they give the true operator's image of each mode.
         projected["true, projected"] = y.movedim(0, -1) @ (u[:, seen] / strengths[seen]) @ modes

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from datamodules import DataModule
+from zoo.data.base import DataModule
 from zoo.tasks.hooks import hooks_of
 from zoo.tasks.ignoring import ignore_index_of
 from zoo.tasks.saving import architecture, frozen, losses

@@ -10,9 +10,9 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from datamodules import DataModule
-from datamodules.images import Images
-from zoo.batches import is_clouds
+from zoo.data.base import DataModule
+from zoo.data.batches import is_clouds
+from zoo.data.images.base import Images
 from zoo.tasks.scored import Scored, evaluating
 from zoo.tasks.truth import targets_of
 from zoo.training.tracking import clouds, functions

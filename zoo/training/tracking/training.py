@@ -10,9 +10,9 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from datamodules import DataModule
-from datamodules.dealing import is_filler
-from zoo import batches
+from zoo.data import batches
+from zoo.data.base import DataModule
+from zoo.data.sampler import is_filler
 from zoo.runtime import ranks
 from zoo.tasks.hooks import hooked
 from zoo.tasks.metrics import higher_is_better

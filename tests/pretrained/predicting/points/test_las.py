@@ -52,7 +52,7 @@ def survey(path, scan, point_format=6, wkt=WKT):
     [("a.las", 3, None), ("a.LAZ", 7, None), ("a.las", 6, "laz"), ("a.laz", 1, "las")],
 )
 def test_a_survey_keeps_all_that_it_has(streets, scan, name, point_format, format, monkeypatch):
-    monkeypatch.setattr("datamodules.points.readers.las.CHUNK", 150)
+    monkeypatch.setattr("zoo.data.points.readers.las.CHUNK", 150)
     before = survey(name, scan, point_format)
     (path,) = write_predictions(streets, [name], Path("out"), format=format, **OPTIONS).written
     after = laspy.read(path)
@@ -111,7 +111,7 @@ def test_an_id_that_five_bits_cannot_hold_is_refused(scan):
 
 
 def test_other_formats_become_las_and_las_becomes_others(streets, scan, monkeypatch):
-    monkeypatch.setattr("datamodules.points.readers.las.CHUNK", 150)
+    monkeypatch.setattr("zoo.data.points.readers.las.CHUNK", 150)
     frame = pd.DataFrame(np.c_[scan[:, :3] + UTM, scan[:, 3]], columns=[*"xyz", "intensity"])
     frame["user_data"], frame["tree id"] = 7, np.arange(400) * 2**33
     frame.to_csv("a.csv", index=False)

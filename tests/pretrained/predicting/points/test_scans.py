@@ -11,8 +11,8 @@ from torch import nn
 from torch_geometric.data import Data
 
 from datamodules import DataError, LabelledScans, SemanticKITTI, read_points
-from datamodules.points.kitti_layout import RAW_IDS
 from zoo.cli import main
+from zoo.data.points.kitti_layout import RAW_IDS
 from zoo.layers import ContinuousConv
 from zoo.models import PCCNSegmentation
 from zoo.pretrained.predicting import write_predictions
@@ -114,7 +114,7 @@ def test_overlapping_tiles_agree_with_the_whole_cloud(local, block, monkeypatch)
     with pytest.warns(match="2 of its points have a NaN"):
         whole = local.predict(rows, tile_points=3000)
     monkeypatch.setattr("zoo.pretrained.predicting.points.tiles.BLOCK", block)
-    monkeypatch.setattr("datamodules.points.readers.las.CHUNK", 900)
+    monkeypatch.setattr("zoo.data.points.readers.las.CHUNK", 900)
     with pytest.warns(match="2 of its points have a NaN"):
         tiled, apart = (local.predict(rows, tile_points=400, overlap=share) for share in (1, 0))
     assert_same(tiled, whole)
@@ -163,7 +163,7 @@ def test_a_large_file_is_never_read_whole(local, name, monkeypatch):
         lines = ["ply", f"format binary_{name[:-4]}_endian 1.0", "element vertex 1000"]
         lines += [f"property double {key}" for key in "xyz"] + ["property float64 intensity"]
         Path(name).write_bytes("\n".join([*lines, "end_header\n"]).encode() + records.tobytes())
-    monkeypatch.setattr("datamodules.points.readers.las.CHUNK", 300)
+    monkeypatch.setattr("zoo.data.points.readers.las.CHUNK", 300)
     monkeypatch.setattr("zoo.pretrained.predicting.points.sources.read_contents", pytest.fail)
     (path,) = write_predictions(local, [name], Path("out"), columns="x,y,z,intensity").written
     found = read_points(path)

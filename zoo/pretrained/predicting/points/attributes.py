@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.base import DataError
-from datamodules.points.features import attribute
-from datamodules.points.ranges import INTENSITIES, Range, bands_of, may_share_a_scale
-from datamodules.points.readers.contents import Contents
+from zoo.data.base import DataError
+from zoo.data.points.features import attribute
+from zoo.data.points.ranges import INTENSITIES, Range, bands_of, may_share_a_scale
+from zoo.data.points.readers.contents import Contents
 from zoo.pretrained.predicting.points.doubts import Doubts
 from zoo.pretrained.predicting.points.sources import Source
 

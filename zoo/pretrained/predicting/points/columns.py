@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from datamodules.points.readers.contents import Contents
+from zoo.data.points.readers.contents import Contents
 from zoo.pretrained.predicting.points.sources import Source
 
 Columns = dict[str, np.ndarray]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from datamodules.points.scan_preparation import Scanned, spacing
+from zoo.data.points.scan_preparation import Scanned, spacing
 from zoo.pretrained.predicting.points.sources import Source
 
 _REPEATS = 3

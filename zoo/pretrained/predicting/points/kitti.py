@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import pandas as pd
 
-from datamodules.base import DataError
-from datamodules.points.kitti_layout import RAW_IDS
+from zoo.data.base import DataError
+from zoo.data.points.kitti_layout import RAW_IDS
 from zoo.pretrained.predicting.finding import absolute
 from zoo.pretrained.predicting.job import Job
 

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
-from datamodules.base import DataError
-from datamodules.points.readers.las import las_records
+from zoo.data.base import DataError
+from zoo.data.points.readers.las import las_records
 from zoo.pretrained.predicting.points.columns import (
     Columns,
     beside,

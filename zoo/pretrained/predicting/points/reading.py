@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from datamodules.base import DataError
-from datamodules.points.features import standardised, upright
-from datamodules.points.placing import box_centre, require_axis
-from datamodules.points.ranges import Range, ranges_of
-from datamodules.points.readers.contents import Contents
-from datamodules.points.scan_preparation import Scanned, sensor_features
+from zoo.data.base import DataError
+from zoo.data.points.features import standardised, upright
+from zoo.data.points.placing import box_centre, require_axis
+from zoo.data.points.ranges import Range, ranges_of
+from zoo.data.points.readers.contents import Contents
+from zoo.data.points.scan_preparation import Scanned, sensor_features
 from zoo.pretrained.predicting.points.attributes import (
     Attributes,
     Features,

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from datamodules.base import DataError
-from datamodules.points.clouds import as_batch
+from zoo.data.base import DataError
+from zoo.data.points.clouds import as_batch
 
 if TYPE_CHECKING:
     from zoo.pretrained.trained import Output, TrainedModel

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from datamodules.base import DataError, require_counts
-from datamodules.points.clouds import as_data
-from datamodules.points.readers.files import SUFFIXES
-from datamodules.points.readers.las import LAS_SUFFIXES
-from datamodules.points.scan_preparation import ScanPreparation
+from zoo.data.base import DataError, require_counts
+from zoo.data.points.clouds import as_data
+from zoo.data.points.readers.files import SUFFIXES
+from zoo.data.points.readers.las import LAS_SUFFIXES
+from zoo.data.points.scan_preparation import ScanPreparation
 from zoo.pretrained.predicting.handler import Handler
 from zoo.pretrained.predicting.job import Job
 from zoo.pretrained.predicting.points import kitti, las_output, writing

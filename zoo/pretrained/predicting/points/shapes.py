@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from datamodules.base import DataError
-from datamodules.points.features import standardised
-from datamodules.points.placing import require_axis
-from datamodules.points.readers.files import SUFFIXES, finite_part
-from datamodules.points.shape_preparation import (
+from zoo.data.base import DataError
+from zoo.data.points.features import standardised
+from zoo.data.points.placing import require_axis
+from zoo.data.points.readers.files import SUFFIXES, finite_part
+from zoo.data.points.shape_preparation import (
     Sampling,
     ShapePreparation,
     occupancies,

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.arrays import unmasked
-from datamodules.base import DataError
-from datamodules.points.labels import LABEL_FOLDER
-from datamodules.points.listing import SPLIT_NAMES, holds_points
-from datamodules.points.readers import las
-from datamodules.points.readers.arrays import from_array
-from datamodules.points.readers.contents import Contents
-from datamodules.points.readers.files import explained, read_contents
-from datamodules.points.readers.las import LAS_SUFFIXES
-from datamodules.points.readers.las_units import metres_per_unit
-from datamodules.points.readers.streams import stream
+from zoo.data.arrays import unmasked
+from zoo.data.base import DataError
+from zoo.data.points.labels import LABEL_FOLDER
+from zoo.data.points.listing import SPLIT_NAMES, holds_points
+from zoo.data.points.readers import las
+from zoo.data.points.readers.arrays import from_array
+from zoo.data.points.readers.contents import Contents
+from zoo.data.points.readers.files import explained, read_contents
+from zoo.data.points.readers.las import LAS_SUFFIXES
+from zoo.data.points.readers.las_units import metres_per_unit
+from zoo.data.points.readers.streams import stream
 from zoo.pretrained.predicting.finding import is_path
 
 _POINTCEPT = "coord.npy"

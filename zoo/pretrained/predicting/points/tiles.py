@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from datamodules.points.crops import tile
+from zoo.data.points.crops import tile
 from zoo.pretrained.predicting.points.reading import POS, Scan
 
 BLOCK = 2**22

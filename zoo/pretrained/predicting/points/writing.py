@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from datamodules.points.readers.files import TEXT_SUFFIXES
-from datamodules.points.readers.las import LAS_SUFFIXES
-from datamodules.points.readers.ply import PLY_TYPES
+from zoo.data.points.readers.files import TEXT_SUFFIXES
+from zoo.data.points.readers.las import LAS_SUFFIXES
+from zoo.data.points.readers.ply import PLY_TYPES
 from zoo.pretrained.predicting.points.columns import beside, flat, numbers_only, plain_names
 from zoo.pretrained.predicting.points.las_output import write_las
 from zoo.pretrained.predicting.points.sources import Source

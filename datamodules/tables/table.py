@@ -1,0 +1,311 @@
+"""A user's own table."""
+
+import logging
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.tables.faults import Gaps, refusal
+from datamodules.tables.recoding import recoded
+from datamodules.tables.summaries import refuse_summary
+from zoo.data.base import DataError
+from zoo.data.counters import counting, sorts
+from zoo.data.in_memory import (
+    InMemory,
+    Source,
+    Standardise,
+    Step,
+    Task,
+    check_task,
+    check_test_fraction,
+)
+from zoo.data.preparation import Preparation
+from zoo.data.splitting import equal_rows, find_copies
+from zoo.data.tables.columns import Column, find_columns
+from zoo.data.tables.decimals import find_decimal
+from zoo.data.tables.delimited import check_separator
+from zoo.data.tables.encoding import (
+    Labels,
+    OneHot,
+    encode_features,
+    encode_target,
+    read_feature,
+)
+from zoo.data.tables.files import read_sheet
+from zoo.data.tables.names import find_name
+from zoo.data.tables.numbers import Decimal, check_decimal
+from zoo.data.tables.preparation import TablePreparation
+
+log = logging.getLogger(__name__)
+
+_PROBED_ROWS = 5000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSource(Source):
+    layout: dict[str, Any]
+    """The fields of a `TablePreparation` that describe the columns."""
+    one_hot: OneHot
+    """`x` has one column for each feature, with the codes of its labels."""
+
+
+class Table(InMemory):
+    """A CSV, TSV or xlsx file with one sample in each row.
+
+    Args:
+        path: The file. A relative path that does not exist is looked up under `root`.
+        target: Name of the column to predict. By default the last that is not ignored.
+        task: By default classification for text or a few whole numbers, otherwise regression.
+        test_fraction: Share of the rows that is held out for testing.
+        ignore: Names of columns to leave out.
+        categorical: Names of columns whose cells are labels, whatever they look like.
+        numeric: Names of columns that are measurements, although they look like row numbers.
+        screen: Whether to leave out columns that count the rows or are constant in training, and to
+            ask about a first row that looks like an axis, last rows that look like statistics, and
+            numbers such as 1.234 between tabs.
+        drop_incomplete: Whether to leave out the rows that lack a value, which are else refused.
+        header: Whether the table's first row holds names. By default its cells decide.
+        separator: Character between the cells. By default a tab, semicolon, bar, comma or spaces.
+        decimal: Decimal mark. By default the numbers decide.
+        sheet: Name of a workbook's sheet. By default the only one that holds a table.
+        encoding: Encoding of a text file.
+    """
+
+    views = ("vector",)
+    is_table = True
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        target: str | int | None = None,
+        task: Task | None = None,
+        *,
+        test_fraction: float = 0.2,
+        ignore: list[str | int] | str | None = None,
+        categorical: list[str | int] | str | None = None,
+        numeric: list[str | int] | str | None = None,
+        screen: bool = True,
+        drop_incomplete: bool = False,
+        header: bool | None = None,
+        separator: str | None = None,
+        decimal: Decimal | None = None,
+        sheet: str | int | None = None,
+        encoding: str = "utf-8",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.path, self.task = path, check_task(task)
+        self.test_fraction = check_test_fraction(test_fraction)
+        self.target, self.sheet = target, sheet
+        self.ignore, self.categorical, self.numeric = map(_names, (ignore, categorical, numeric))
+        self.screen, self.drop_incomplete = screen, drop_incomplete
+        self.header, self.separator = header, check_separator(separator)
+        self.decimal, self.encoding = check_decimal(decimal), encoding
+
+    def sources(self) -> list[Path]:
+        return [self._file()]
+
+    def _file(self) -> Path:
+        if self.path is None:
+            raise DataError("No table was given. Pass a CSV, TSV or xlsx file as --data.path.")
+        path = Path(self.path).expanduser()
+        places = path, self.root / path
+        return next(filter(os.path.exists, places), path)
+
+    def read(self) -> Source:
+        path = self._file()
+        try:
+            return self._read(path)
+        except OSError as error:
+            elsewhere = "" if path.is_absolute() or path.exists() else f" here or in {self.root}"
+            raise DataError(
+                f"Cannot read {path}{elsewhere}: {error.strerror}. Check --data.path."
+            ) from error
+        except DataError as error:
+            raise DataError(f"{path}: {error}") from error.__cause__
+
+    def decoding(self) -> list[Step]:
+        return [cast(TableSource, self.source).one_hot]
+
+    def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
+        one_hot = cast(TableSource, self.source).one_hot
+        return [Standardise(*one_hot.statistics(x.index_select(0, rows), self.screen))]
+
+    def trained_source(self, source: Source) -> Source:
+        own, trained = cast(TableSource, source), self.trained
+        if isinstance(trained, TablePreparation):
+            try:
+                x = recoded(own.x, own.layout, trained)
+            except DataError as error:
+                raise DataError(f"{self._file()}: {error}") from None
+            layout = {name: getattr(trained, name) for name in own.layout}
+            source = replace(own, x=x, layout=layout, one_hot=trained.one_hot)
+        return super().trained_source(source)
+
+    def trained_standardisation(self) -> list[Step] | None:
+        if isinstance(self.trained, TablePreparation):
+            return [Standardise(self.trained.mean, self.trained.std)]
+        return None
+
+    def preparation(self) -> Preparation | None:
+        match self.decoding() + self.fitted:
+            case [OneHot(), Standardise(mean, std)]:
+                given: dict[str, Any] = {"separator": self.separator, "decimal": self.decimal}
+                layout = cast(TableSource, self.source).layout
+                return TablePreparation(**layout, mean=mean, std=std, **given)
+        return None  # a subclass has steps of its own, which are code
+
+    def _read(self, path: Path) -> Source:
+        x, y, layout = self._encoded(path)  # whose text is freed before the search for copies
+        one_hot = OneHot(tuple(len(feature["labels"] or ()) for feature in layout["features"]))
+        classes = torch.from_numpy(y.codes) if isinstance(y, Labels) else None
+        targets = torch.tensor(y) if classes is None else classes
+        groups = find_copies(x, targets, one_hot.is_label.tolist())
+        return TableSource(
+            x,
+            targets,
+            *self.split_off_test(len(x), self.test_fraction, groups, classes),
+            groups=groups,
+            layout=layout,
+            one_hot=one_hot,
+            class_names=y.names if isinstance(y, Labels) else (),
+            target_name=layout["target"],
+        )
+
+    def _encoded(self, path: Path) -> tuple[Tensor, np.ndarray | Labels, dict[str, Any]]:
+        """The features, the target, and the layout of a `TableSource`."""
+        # A name such as 2024 arrives from YAML as a number.
+        name = None if self.sheet is None else str(self.sheet)
+        sheet = read_sheet(path, self.separator, self.encoding, name)
+        columns = find_columns(sheet, self.header, self.screen)
+
+        def position(name: str | int) -> int:
+            return find_name(str(name), [column.name for column in columns], "column")
+
+        ignored, categorical, numeric = (
+            set(map(position, _names(names)))
+            for names in (self.ignore, self.categorical, self.numeric)
+        )
+        used = [at for at in range(len(columns)) if at not in ignored]
+        if len(used) < 2:
+            raise DataError("--data.ignore must leave a feature and a target")
+        target = used[-1] if self.target is None else position(self.target)
+        if target in ignored:
+            raise DataError(f"the target {self.target!r} is also in --data.ignore")
+
+        plain = [columns[at] for at in used if at not in categorical]
+        # Files with decimal commas have points for thousands, and no commas between their cells.
+        is_european = sheet.separator not in (None, ",") if self.screen else sheet.separator == ";"
+        decimal = self.decimal or find_decimal(plain, lambda _, mark: mark == "," or is_european)
+        if self.screen:
+            refuse_summary(columns, plain, decimal)
+        gaps = Gaps(plain, [columns[target]] if target in categorical else [])
+        if np.count_nonzero(~gaps.rows) < 2:
+            raise DataError(f"{gaps.among}. Fill in the cells, or see --data.ignore.")
+        if gaps.counts:
+            complete = np.flatnonzero(~gaps.rows)
+            columns = [column.take(complete) for column in columns]
+
+        features, faults = {}, {}
+        for at in used:
+            column = columns[at]
+            try:
+                if at == target:
+                    y = encode_target(column, decimal, at in categorical, at in numeric, self.task)
+                else:
+                    features[at] = read_feature(column, decimal, at in categorical, at in numeric)
+            except DataError as error:
+                faults[column.name] = str(error)
+                if at == target and self.target is None and "--data.target" not in str(error):
+                    faults[column.name] += " It is the target, unless you pass --data.target."
+        unmended = gaps.fault if gaps.counts and not self.drop_incomplete else ""
+        if faults or unmended:
+            named_target = "" if self.target is None else columns[target].name
+            left_out = [columns[at].name for at in sorted(ignored)]
+            raise refusal(unmended, faults, left_out, named_target)
+        if gaps.counts:
+            warnings.warn(f"{path}: {gaps.among}, and are left out", stacklevel=1)
+        if self.screen:
+            for at in _counters(
+                columns, features, numeric, y.codes if isinstance(y, Labels) else y
+            ):
+                column = columns[at]
+                if len(features) == 1:
+                    raise DataError(
+                        f"its only feature, {column.name!r}, counts the rows. "
+                        f"Add another column, or {column.keep}."
+                    )
+                del features[at]
+                warnings.warn(
+                    f"{path}: column {column.name!r} counts the rows, and is left out. "
+                    f"To use it, {column.keep}.",
+                    stacklevel=1,
+                )
+        log.info(
+            "%s: %s of %r from %d columns, in %d rows",
+            path,
+            "classification" if isinstance(y, Labels) else "regression",
+            columns[target].name,
+            len(features),
+            len(columns[target]),
+        )
+        layout = {
+            "columns": [column.name for column in columns],
+            "named": columns[target].heading is not None,
+            "target": columns[target].name,
+            "features": [
+                {
+                    "name": columns[at].name,
+                    "labels": list(values.names) if isinstance(values, Labels) else None,
+                }
+                for at, values in features.items()
+            ],
+        }
+        return encode_features(list(features.values())), y, layout
+
+
+def _counters(
+    columns: list[Column], features: dict[int, np.ndarray | Labels], kept: set[int], y: np.ndarray
+) -> list[int]:
+    """The features that count the rows. One that only may is refused if the target follows it."""
+    suspects = {
+        at: values
+        for at, values in features.items()
+        if not isinstance(values, Labels) and at not in kept and _may_count(values, features)
+    }
+    if not suspects:
+        return []
+    first = equal_rows(encode_features(list(features.values()))).numpy()
+    distinct = np.flatnonzero(first == np.arange(len(first)))  # a copy repeats the count too
+    counters = []
+    for at, values in suspects.items():
+        column, verdict = columns[at], counting(values[distinct], columns[at].dropped)
+        if verdict == "yes":
+            counters.append(at)
+        elif verdict == "perhaps" and sorts(values[distinct], y[distinct]):
+            raise DataError(
+                f"the rows are sorted by the target, and column {column.name!r} may only number "
+                f"them, which gives the answer away. Either {column.leave_out}, or {column.keep}."
+            )
+    return counters
+
+
+def _may_count(values: np.ndarray, features: dict[int, np.ndarray | Labels]) -> bool:
+    """Whether the first rows have whole numbers in it, which only copies of a row share."""
+    head = values[:_PROBED_ROWS]
+    if (head % 1).any():
+        return False
+    _, first, level = np.unique(head, return_index=True, return_inverse=True)
+    others = (other.codes if isinstance(other, Labels) else other for other in features.values())
+    return all((other[first[level]] == other[:_PROBED_ROWS]).all() for other in others)
+
+
+def _names(names: Sequence[str | int] | str | None) -> list[str]:
+    return [str(names)] if isinstance(names, str | int) else list(map(str, names or []))

@@ -1,0 +1,419 @@
+"""What every datamodule shares: views, seeded splits, caps and loaders."""
+
+import copy
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, get_args
+
+import platformdirs
+import torch
+from pytorch_lightning import LightningDataModule, Trainer
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from zoo.data import splitting
+from zoo.data.namespaces import OneNamespace
+from zoo.data.preparation import Preparation
+from zoo.data.sampler import Batches, Place, deal
+from zoo.data.settings import Snapshot, is_argument
+from zoo.data.splitting import Ids, Split
+from zoo.data.workers import pinning
+
+log = logging.getLogger(__name__)
+
+View = Literal["vector", "grid", "points"]
+
+LOADER_SETTINGS = frozenset({"batch_size", "num_workers", "trainer"})
+"""These attributes may change without a change of any sample."""
+
+
+class DataError(ValueError):
+    """Data that cannot be used as it is. The message names the cause and the mend."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model, a task and a report need to know of the data."""
+
+    task: str
+    sizes: dict[str, Any]
+    """Constructor arguments that a model may ask for by name, such as `in_features`."""
+    task_arguments: dict[str, Any] = field(default_factory=dict)
+    """Constructor arguments of the task, such as `num_classes` or `target_mean`."""
+    class_names: tuple[str, ...] = ()
+    target_name: str = "target"
+
+
+@dataclass(frozen=True)
+class Splits:
+    description: Description
+    train: Dataset
+    """The training samples as they are scored: not augmented."""
+    val: Dataset
+    tests: dict[str, Dataset]
+    """The test set under the key "test", then any others, such as another resolution."""
+    augmented: Dataset | None = None
+    """The training samples as training sees them, where that differs."""
+
+
+class DataModule(OneNamespace, LightningDataModule):
+    """Base of all datamodules. A subclass names its `views` and implements `load`.
+
+    After a change of a public attribute, such as `data.seed = 1`, the data is loaded anew.
+
+    Args:
+        root: Folder that holds the data sets. By default $ZOO_DATA, then the user's cache folder.
+        view: How a sample is served. A model's class sets it; by default the data's own.
+        batch_size: Samples in a batch, on each device.
+        val_fraction: Share of the training data that is held out for validation.
+        max_train_samples: Train on at most this many samples. Validation shrinks in proportion.
+        max_test_samples: Test on at most this many samples.
+        seed: Seed of the splits.
+        split: "stratified" keeps copies of a sample on one side, and each class in its share.
+            "random" draws samples one by one, regardless of both.
+        transform: Applied to each input of every split.
+        train_transform: Applied to each input during training only, before `transform`.
+        num_workers: Processes that load batches.
+    """
+
+    views: ClassVar[tuple[View, ...]]
+    is_table: ClassVar[bool] = False
+    """Whether its samples are rows that a run can recognise in another file."""
+    trained: Preparation | None = None
+    """A trained model's, whose statistics and classes replace the data's own. See `as_trained`."""
+    trained_classes: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        *,
+        root: str | Path | None = None,
+        view: View | None = None,
+        batch_size: int = 128,
+        val_fraction: float = 0.1,
+        max_train_samples: int | None = None,
+        max_test_samples: int | None = None,
+        seed: int = 0,
+        split: Split = "stratified",
+        transform: Callable | None = None,
+        train_transform: Callable | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        if not 0 <= val_fraction < 1:
+            raise DataError(f"val_fraction must be at least 0 and below 1, not {val_fraction}")
+        if split not in get_args(Split):
+            raise DataError(f"split must be 'stratified' or 'random', not {split!r}")
+        require_counts(
+            batch_size=batch_size,
+            max_train_samples=max_train_samples,
+            max_test_samples=max_test_samples,
+        )
+        root = root or os.environ.get("ZOO_DATA") or platformdirs.user_cache_dir("continuum-zoo")
+        self.root = Path(root).expanduser()
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self.val_fraction, self.seed, self.split = val_fraction, seed, split
+        self.max_train_samples, self.max_test_samples = max_train_samples, max_test_samples
+        self.transform, self.train_transform = transform, train_transform
+        self._training_seed = seed
+        self._fixed_seed: int | None = None
+        self.serve(view or self.views[0])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # An argument that the constructor has turned into something else would be set in vain.
+        is_unkept = name not in vars(self) and not hasattr(type(self), name)
+        is_from_outside = is_unkept and sys._getframe(1).f_locals.get("self") is not self
+        if is_from_outside and is_argument(type(self), name):
+            kind = type(self).__name__
+            raise AttributeError(
+                f"{kind} takes {name} only when it is built. Build another: {kind}({name}=...)."
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the Trainer: a loader's worker that is not forked gets this object by pickle."""
+        return vars(self) | {"trainer": None}
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def load(self) -> Splits:
+        """Read the data, in `self.view` and within the caps."""
+        raise NotImplementedError
+
+    def preparation(self) -> Preparation | None:
+        """How raw input becomes a sample of `self.view`. Without it a model takes batches only."""
+        return None
+
+    def sources(self) -> Sequence[Path | str] | None:
+        """What identifies the data, once the splits are loaded.
+
+        These are the files that the samples come from, in a fixed order, and as text whatever is
+        taken from a name, such as a file's class or split. Generated data has none. With None, a
+        run identifies the data by reading every sample once.
+        """
+        return None
+
+    def collate(self, samples: Any) -> Any:
+        return default_collate(samples)
+
+    def serve(self, view: View, model_transform: Callable | None = None) -> None:
+        """Serve a model's view, with its own last step for each sample, such as neighbour lists."""
+        if view not in self.views:
+            raise DataError(
+                f"{type(self).__name__} has no {view!r} view. "
+                f"Use a model that takes its {' or '.join(map(repr, self.views))} view."
+            )
+        self.view, self.model_transform = view, model_transform
+        self._loaded: tuple[Splits, Snapshot] | None = None
+
+    def suit(self, model: nn.Module) -> None:
+        """Serve inputs in the type that a model takes, where the data leaves a choice."""
+
+    def capped(self, **caps: int | None) -> Self:
+        """A copy within further caps, such as `max_train_samples=500`: a subset of each split."""
+        require_counts(**caps)
+        subset = copy.copy(self)
+        subset._loaded = None
+        for name, cap in caps.items():
+            if cap is not None:
+                if not hasattr(self, name):
+                    raise DataError(f"{type(self).__name__} cannot be capped by {name}")
+                setattr(subset, name, min(cap, getattr(self, name) or cap))
+        return subset
+
+    def as_trained(self, trained_on: Mapping[str, Any] | None) -> Self:
+        """A copy that is prepared as a task's training data was: with its statistics and classes.
+
+        Data that cannot be is refused when it loads. `trained_on` is the task's attribute.
+        """
+        if not (trained_on and trained_on["preparation"]):
+            return self
+        other = self.capped()
+        other.trained = Preparation.from_state(trained_on["preparation"])
+        other.trained_classes = tuple(trained_on["class_names"])
+        return other
+
+    def trained_labels(self, class_names: Sequence[str]) -> list[int]:
+        """The trained model's number for each of these classes."""
+        labels = {name: label for label, name in enumerate(self.trained_classes)}
+        if new := [name for name in class_names if name not in labels]:
+            raise DataError(
+                f"The model was trained on other classes, and not on {new[0]!r}. "
+                "Leave that class out, or fine-tune the model by --pretrained."
+            )
+        return [labels[name] for name in class_names]
+
+    def shuffled(self, count: int, classes: Ids = None) -> Tensor:
+        """The seeded order of so many samples. Every prefix, and so every cap, is stratified."""
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(self.seed))
+        return self._stratified(order, classes)
+
+    def set_aside(
+        self, order: Tensor, held: int, groups: Ids = None, classes: Ids = None
+    ) -> tuple[Tensor, Tensor]:
+        """Split shuffled samples into the rest and about `held` others, as `split` asks.
+
+        Args:
+            order: Numbers of samples, which index `groups` and `classes`.
+            held: How many to set aside. Groups may make it a few more or fewer, or none.
+            groups: A number for each sample. Samples with the same number stay on one side.
+            classes: Each sample's class. Every prefix of either side has each in its share.
+        """
+        if self.split == "random" or (groups is None and classes is None):
+            return order[held:], order[:held]
+        rest, aside = splitting.set_aside(order, held, groups, classes)
+        return self._stratified(rest, classes), self._stratified(aside, classes)
+
+    def split_off_test(
+        self, count: int, test_fraction: float, groups: Ids = None, classes: Ids = None
+    ) -> tuple[Tensor, Tensor]:
+        """Indices for training and for testing, shuffled, so that a cap keeps a fair sample."""
+        if count < 2:
+            raise DataError(f"A training and a test set need at least 2 samples, not {count}")
+        held = max(_held(count, test_fraction), 1)
+        rest, test = self.set_aside(self.shuffled(count), held, groups, classes)
+        if not len(test):
+            within = "" if classes is None else " within each class"
+            raise DataError(
+                f"The {count:,} samples are copies of a single one{within}, which leaves none to "
+                "test on. Give more samples, or pass --data.split random to part copies."
+            )
+        return rest, test
+
+    def hold_out(
+        self, count: int, groups: Ids = None, classes: Ids = None
+    ) -> tuple[Tensor, Tensor]:
+        """Indices for training and for validation, each in rising order and within the cap.
+
+        The cap keeps the first samples, of each of the `classes` if they are given. So the caller's
+        samples must not be sorted by anything else. `groups` are as for `set_aside`.
+        """
+        held = _held(count, self.val_fraction)
+        rest, val = self.set_aside(self.shuffled(count), held, groups, classes)
+        train = self._stratified(rest.sort().values, classes)[: self.max_train_samples]
+        val = val[: math.ceil(len(val) * len(train) / len(rest))]
+        return train.sort().values, val.sort().values
+
+    def without_copies(self, rows: Tensor, others: Tensor, groups: Ids) -> Tensor:
+        """The `rows` that have no copy among `others`, a set that the user has held out.
+
+        Where the two hold the very same samples, the user means to score on them, and all stay.
+        """
+        if self.split == "random" or groups is None:
+            return rows
+        ids = torch.as_tensor(groups)
+        copied = torch.isin(ids[rows], ids[others])
+        if not copied.any():
+            return rows
+        if copied.all():
+            if not torch.isin(ids[others], ids[rows]).all():
+                raise DataError(
+                    f"The held-out samples include all {len(rows):,} that they are held out from. "
+                    "Give sets that share no sample, or pass --data.split random."
+                )
+            log.warning("The held-out set is the %d samples that it is held out from", len(rows))
+            return rows
+        log.warning("Left out %d samples that have a copy in a held-out set", int(copied.sum()))
+        return rows[~copied]
+
+    def _stratified(self, order: Tensor, classes: Ids) -> Tensor:
+        return order if self.split == "random" else splitting.stratified(order, classes)
+
+    @property
+    def splits(self) -> Splits:
+        if self._loaded is None or not self._loaded[1].holds_for(self):
+            self.prepare_data()
+            self._loaded = self.load(), Snapshot(self, LOADER_SETTINGS)
+        return self._loaded[0]
+
+    @property
+    def description(self) -> Description:
+        return self.splits.description
+
+    def drops_last(self, count: int) -> bool:
+        """Whether shuffled epochs over so many samples leave out their last, short batch."""
+        return False
+
+    def loader(self, samples: Dataset, shuffle: bool = False) -> DataLoader:
+        """All the samples, on every rank."""
+        return DataLoader(
+            samples,
+            batch_size=self.batch_size,  # by name, or Lightning cannot rebuild it to predict
+            shuffle=shuffle,
+            drop_last=shuffle and self.drops_last(len(samples)),  # type: ignore[arg-type]
+            collate_fn=self.collate,
+            num_workers=self.num_workers,
+        )
+
+    def share(self, samples: Dataset, rank: int, ranks: int) -> DataLoader:
+        """One rank's part of `loader(samples)`, for scoring. Its last batch may be a filler."""
+        batches = Batches(self.loader(samples), self.seed, shuffle=False, per_step=1)
+        return self._deal(batches, rank, ranks, _start)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.trainer:
+            seed = _drawn_seed() if self._fixed_seed is None else self._fixed_seed
+            self._training_seed = self.trainer.strategy.broadcast(seed)
+
+    def fix_training_seed(self) -> None:
+        """Draw now the seed of the order, augmentation and dropout, which `fit` draws otherwise."""
+        self._fixed_seed = _drawn_seed()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"training_seed": self._training_seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._training_seed = state_dict["training_seed"]
+
+    def train_dataloader(self) -> DataLoader:
+        loader = self.loader(self.splits.augmented or self.splits.train, shuffle=True)
+        if not (trainer := self._running_trainer):
+            return self._pinned(loader, torch.cuda.is_available())
+        per_step = trainer.world_size * trainer.accumulate_grad_batches
+        batches = Batches(loader, self._training_seed, shuffle=True, per_step=per_step)
+        return self._deal(
+            batches, trainer.global_rank, trainer.world_size, partial(_place, trainer)
+        )
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        # Lightning skips validation for an empty list, and warns of an empty loader.
+        data = self._scored_data
+        return data._scored_loader(data.splits.val) if data.splits.val else []
+
+    def test_dataloader(self) -> DataLoader | dict[str, DataLoader]:
+        data = self._scored_data
+        loaders = {name: data._scored_loader(part) for name, part in data.splits.tests.items()}
+        return loaders if len(loaders) > 1 else loaders["test"]
+
+    def predict_dataloader(self) -> DataLoader:
+        data = self._scored_data
+        return data._pinned(data.loader(data.splits.tests["test"]), torch.cuda.is_available())
+
+    @property
+    def _scored_data(self) -> Self:
+        """This data as the running Trainer's task takes it, which may have learnt from other."""
+        trainer = self._running_trainer
+        if not trainer or trainer.state.fn == "fit" or self.trained:
+            return self
+        other = self.as_trained(getattr(trainer.lightning_module, "trained_on", None))
+        if not (other.trained and (own := self.preparation())):
+            return self
+        has_same_classes = other.trained_classes == self.description.class_names
+        return self if has_same_classes and own.equals(other.trained) else other
+
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
+
+    def _scored_loader(self, samples: Dataset) -> DataLoader:
+        if trainer := self._running_trainer:
+            return self.share(samples, trainer.global_rank, trainer.world_size)
+        return self._pinned(self.loader(samples), torch.cuda.is_available())
+
+    def _pinned(self, loader: DataLoader, for_gpu: bool) -> DataLoader:
+        """Pin its batches for a Trainer that runs on CUDA. Without a Trainer, `for_gpu` decides."""
+        if trainer := self._running_trainer:
+            for_gpu = trainer.strategy.root_device.type == "cuda"
+        return pinning(loader) if for_gpu else loader
+
+    def _deal(self, batches: Batches, rank: int, ranks: int, place: Place) -> DataLoader:
+        has_epochs = bool((trainer := self._running_trainer) and trainer.state.fn == "fit")
+        loader = deal(
+            batches,
+            rank,
+            ranks,
+            place,
+            num_workers=self.num_workers,
+            persistent_workers=has_epochs and self.num_workers > 0,
+        )
+        return self._pinned(loader, torch.cuda.is_initialized())
+
+
+def _held(count: int, fraction: float) -> int:
+    return min(math.ceil(round(count * fraction, 6)), count - 1)
+
+
+def _drawn_seed() -> int:
+    return int(torch.randint(2**32, ()))
+
+
+def _start() -> tuple[int, int]:
+    return 0, 0
+
+
+def _place(trainer: Trainer) -> tuple[int, int]:
+    return trainer.current_epoch, trainer.fit_loop.batch_idx + 1
+
+
+def require_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise DataError(f"{name} must be at least 1, not {count}")

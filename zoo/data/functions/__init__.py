@@ -1,0 +1,1 @@
+"""Sampled functions: their files, quadrature, statistics and views."""

@@ -1,0 +1,94 @@
+"""Trajectories as pairs: some frames, and the frames that follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.data.functions.samples import Batch, Field, Nodes, Pairs
+
+
+@dataclass(frozen=True, eq=False)
+class Forcing:
+    """Inputs on the time axis, at every frame of the file from the first that is used."""
+
+    fields: Sequence[Field]
+    """Each [samples or 1, frames, channels, *shape]. Parameters have no shape."""
+    frames: int
+    """How many a step is given: those from its oldest frame of history to its end."""
+    stride: int
+    """How many lie between the starts of two steps."""
+
+    @property
+    def channels(self) -> int:
+        """The input channels that it takes up."""
+        return self.frames * sum(field.shape[2] for field in self.fields)
+
+    @property
+    def steps(self) -> int:
+        """The steps that it lasts for."""
+        return (self.fields[0].shape[1] - self.frames) // self.stride + 1
+
+    def at(self, samples: Tensor, starts: Tensor, steps: int, nodes: Nodes) -> Tensor:
+        """[batch, steps, channels, *shape], with a step's frames as channels, oldest first."""
+        shape = nodes.weights.shape[2:]
+        times = starts[:, None] * self.stride + torch.arange(
+            (steps - 1) * self.stride + self.frames
+        )
+        parts = []
+        for field in self.fields:
+            part = field[samples[:, None] * (field.shape[0] > 1), times]
+            part = part if part.ndim > 3 else part[(..., *[None] * len(shape))]
+            parts.append(nodes.restrict(part.flatten(1, 2)).unflatten(1, part.shape[1:3]))
+        windows = torch.cat(parts, 2).unfold(1, self.frames, self.stride)
+        return windows.movedim(-1, 2).flatten(2, 3)
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectories(Pairs):
+    """`targets` is [samples, frames, channels, *shape], and `inputs` is whatever does not move.
+
+    The values are `history` frames on the channels, oldest first, then the inputs, and last the
+    first step's forcing. `x["forcing"]` has those last channels for every step. It and the target
+    are [batch, steps, channels, *shape].
+    """
+
+    history: int = 1
+    rollout: int | None = None
+    """Steps of each window. None serves each trajectory once, to its end."""
+    window_stride: int = 1
+    forcing: Forcing | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.rollout or self.targets.shape[1] - self.history
+
+    @property
+    def windows(self) -> int:
+        """Windows of each trajectory."""
+        return (self.targets.shape[1] - self.history - self.steps) // self.window_stride + 1
+
+    def __len__(self) -> int:
+        return len(self.samples) * self.windows
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        positions = torch.tensor(list(indices))
+        samples = self.samples[positions // self.windows]
+        starts = positions % self.windows * self.window_stride
+        times = starts[:, None] + torch.arange(self.history + self.steps)
+        frames = self.targets[samples[:, None], times]
+        past, y = frames[:, : self.history], frames[:, self.history :]
+        nodes = self.points.nodes(samples)
+        x = self.arguments([past.flatten(1, 2), *self.channels(samples)], nodes, nodes)
+        if self.forcing:
+            x = forced(x, self.forcing.at(samples, starts, self.steps, nodes))
+        if not self.points.plain:
+            y = nodes.restrict(y.flatten(1, 2)).unflatten(1, y.shape[1:3])
+        return x, y.contiguous(), nodes.weights
+
+
+def forced(x: dict[str, Any], forcing: Tensor) -> dict[str, Any]:
+    """The arguments of a model, with the forcing of each step."""
+    return x | {"values": torch.cat([x["values"], forcing[:, 0]], 1), "forcing": forcing}

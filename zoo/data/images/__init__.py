@@ -1,0 +1,1 @@
+"""Images: decoding, statistics, augmentation and whitening."""

@@ -1,0 +1,121 @@
+"""A loader's batches, dealt out to the ranks like cards, with no state to save.
+
+Batch b goes to rank b mod R, so the batches are the same for any number R of ranks. Its samples
+and its random numbers are a function of (seed, epoch, b), so a run can go on from any batch.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, cast
+
+import numpy as np
+import torch
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from zoo.data.workers import obey_parent_alone, starting_workers
+
+Place = Callable[[], tuple[int, int]]
+"""The epoch, and how many of its batches this rank has had."""
+
+
+class Batches(Dataset):
+    """Item `epoch * batches + b` is batch b of that epoch, and a seed to train on it with."""
+
+    def __init__(self, loader: DataLoader, seed: int, shuffle: bool, per_step: int) -> None:
+        self.samples, self.collate = loader.dataset, loader.collate_fn
+        self.seed, self.shuffle = seed, shuffle
+        self.count, size = len(cast(Sized, self.samples)), cast(int, loader.batch_size)
+        self.edges = [*range(0, self.count, size), self.count]
+        if loader.drop_last and self.count % size:
+            # As in a loader of whole steps, the rest is dropped only if it would be a step alone.
+            del self.edges[-2 if self.count // size % per_step else -1]
+        self._epoch, self._order = -1, torch.arange(self.count)
+
+    def __len__(self) -> int:
+        return self.count  # Lightning's batch size finder takes it for the number of samples
+
+    @property
+    def batches(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, key: int) -> tuple[Any, int | None]:
+        epoch, number = divmod(key, self.batches)
+        if self.shuffle and epoch != self._epoch:
+            generator = torch.Generator().manual_seed(self._seed(0, epoch))
+            self._epoch, self._order = epoch, torch.randperm(self.count, generator=generator)
+        indices = self._order[self.edges[number] : self.edges[number + 1]].tolist()
+        if self.shuffle:
+            return self._fetch(indices, key), self._seed(2, key)
+        # Scoring has one seed for ever. Left behind, it would give every later model one start.
+        with isolate_rng(include_cuda=False):
+            return self._fetch(indices, key), None
+
+    def _fetch(self, indices: list[int], key: int) -> Any:
+        _reseed(self._seed(1, key))
+        if fetch := getattr(self.samples, "__getitems__", None):
+            return self.collate(fetch(indices))
+        return self.collate([self.samples[index] for index in indices])
+
+    def _seed(self, purpose: int, key: int) -> int:
+        return hash((self.seed, purpose, key)) % 2**32  # of integers, the same in every process
+
+
+class Hand(DistributedSampler):
+    """One rank's keys. Lightning leaves a DistributedSampler as it is, and pads any other.
+
+    Where the batches run out a rank repeats the last, as a filler, so that all stay in step.
+    """
+
+    def __init__(self, batches: Batches, rank: int, ranks: int, place: Place) -> None:
+        super().__init__(cast(Dataset, range(batches.batches)), ranks, rank, shuffle=False)
+        self.batches, self.place = batches.batches, place
+
+    def __iter__(self) -> Iterator[int]:
+        epoch, done = self.place()
+        for turn in range(done, len(self)):
+            yield epoch * self.batches + min(turn * self.num_replicas + self.rank, self.batches - 1)
+
+
+class Share(DataLoader):
+    """One rank's batches."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator, since Lightning asks for the iterator before it restores a run's place.
+        with starting_workers(self):
+            items = super().__iter__()
+        for batch, seed in items:
+            if seed is not None:  # for dropout, whichever process has drawn the augmentation
+                _reseed(seed)
+                if torch.cuda.is_initialized():
+                    torch.cuda.manual_seed(seed)
+            yield batch
+
+    def state_dict(self) -> dict:
+        """Tells Lightning that the loader can be resumed."""
+        return {}
+
+    def load_state_dict(self, state: dict) -> None:
+        pass
+
+
+def deal(batches: Batches, rank: int, ranks: int, place: Place, **options: Any) -> Share:
+    hand = Hand(batches, rank, ranks, place)
+    options |= {"collate_fn": _unchanged, "worker_init_fn": obey_parent_alone}
+    return Share(batches, batch_size=None, sampler=hand, **options)
+
+
+def is_filler(loader: Any, batch_idx: int) -> bool:
+    """Whether another rank has this batch too, so that it must not count here."""
+    hand = getattr(loader, "sampler", None)
+    return isinstance(hand, Hand) and batch_idx * hand.num_replicas + hand.rank >= hand.batches
+
+
+def _reseed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a hundred times as long
+    np.random.seed(seed)  # noqa: NPY002 (a user's transform may draw from it)
+    random.seed(seed)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
