@@ -47,7 +47,9 @@ def work(check: str, store: Path, meeting: Path, rank: int, ranks: int) -> None:
 def launch(check: str, store: Path, ranks: int) -> list[BaseProcess]:
     """It returns once the job has started."""
     context, meeting = multiprocessing.get_context("forkserver"), store.with_name(uuid.uuid4().hex)
-    context.set_forkserver_preload(["zoo.kernels.store", "zoo.models", "zoo.kernels.fused.stack"])
+    context.set_forkserver_preload(
+        ["zoo.kernels.gram.store", "zoo.models", "zoo.kernels.backends.numba.stack"]
+    )
     jobs: list[BaseProcess] = [
         context.Process(target=work, args=(check, store, meeting, rank, ranks), daemon=True)
         for rank in range(ranks)

@@ -22,9 +22,9 @@ from triton.backends.compiler import GPUTarget
 
 import zoo
 from zoo.kernels import Kernel
-from zoo.kernels.compiled import Compiled
-from zoo.kernels.fused.gpu import slabs, stack
-from zoo.kernels.fused.matching import convolutions_up_to
+from zoo.kernels.backends.matching import convolutions_up_to
+from zoo.kernels.backends.triton import slabs, stack
+from zoo.kernels.tracing.compiled import Compiled
 
 
 class Residual(nn.Sequential):

@@ -9,8 +9,8 @@ from torch import nn
 import zoo
 from tests.kernels import test_point_twins as points
 from zoo.inference import predictor, solver
-from zoo.kernels import faithful
-from zoo.kernels.recording import Recording
+from zoo.kernels.tracing import trace_check as faithful
+from zoo.kernels.tracing.recording import Recording
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

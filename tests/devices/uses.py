@@ -22,7 +22,7 @@ import zoo as package
 from datamodules import Tensors
 from zoo.cli import main
 from zoo.data import batches
-from zoo.kernels.fused import fusion
+from zoo.kernels.backends import fusion
 
 fusion.MAX_GPU_SIDE = 0  # Triton needs a real one
 USES, NAMES = {}, set()

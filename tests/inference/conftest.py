@@ -1,7 +1,7 @@
 import pytest
 
 from tests.inference.problems import SOLVERS, twin
-from zoo.kernels.store import store
+from zoo.kernels.gram.store import store
 
 
 @pytest.fixture

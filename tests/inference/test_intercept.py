@@ -18,7 +18,7 @@ from tests.inference.problems import (
     weights_with_intercept,
 )
 from tests.kernels.test_function_twins import on_a_line
-from zoo.kernels import eigen
+from zoo.kernels.gram import eigen
 
 
 def deep_twin(depth):

@@ -11,7 +11,8 @@ from torch import nn
 
 import zoo
 from zoo.inference import covariance, posterior, regressor
-from zoo.kernels import empirical, gradients, tiling
+from zoo.kernels.finite import empirical, gradients
+from zoo.kernels.gram import tiling
 from zoo.runtime import memory
 
 

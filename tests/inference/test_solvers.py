@@ -13,7 +13,7 @@ from tests.inference.problems import problem
 from tests.kernels import test_point_twins as points
 from zoo.inference import cholesky, iterative, nystrom, solver
 from zoo.inference.ridge import solve
-from zoo.kernels.store import store
+from zoo.kernels.gram.store import store
 
 
 @pytest.fixture(autouse=True)

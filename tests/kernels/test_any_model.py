@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import zoo
-from zoo.kernels import duals
-from zoo.kernels.quadrature import ByQuadrature
+from zoo.kernels.program import duals
+from zoo.kernels.program.quadrature import ByQuadrature
 
 
 def mlp(*middle, width=32):

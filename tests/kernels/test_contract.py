@@ -12,7 +12,8 @@ from torch_geometric.nn import GCNConv, global_mean_pool
 import zoo
 from tests.kernels.wide_copies import assert_wide_copies_converge
 from zoo.data import batches
-from zoo.kernels import ops, tiling
+from zoo.kernels.gram import tiling
+from zoo.kernels.program import ops
 from zoo.layers import SelfAttention
 
 W = 96

@@ -10,7 +10,7 @@ from scipy.special import ndtr
 from torch import nn
 
 import zoo
-from zoo.kernels import duals
+from zoo.kernels.program import duals
 from zoo.layers import ContinuousHidden
 
 ACTIVATIONS = {

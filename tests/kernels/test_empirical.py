@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import zoo
-from zoo.kernels import empirical
-from zoo.kernels.gradients import Gradients
+from zoo.kernels.finite import empirical
+from zoo.kernels.finite.gradients import Gradients
 
 
 class Irregular(nn.Module):

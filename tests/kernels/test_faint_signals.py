@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import zoo
 from tests.kernels.fused_back_end import DEVICE, FUSED
 from tests.reference.wide import Net
-from zoo.kernels.fused.polynomials import FLOAT64
+from zoo.kernels.backends.polynomials import FLOAT64
 from zoo.models import ConvNet
 
 

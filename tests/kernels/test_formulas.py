@@ -1,9 +1,9 @@
 import inspect
 import sys
 
-from zoo.kernels import ops
-from zoo.kernels.formulas import formula_of
-from zoo.kernels.program import Op
+from zoo.kernels.program import ops
+from zoo.kernels.program.formulas import formula_of
+from zoo.kernels.program.steps import Op
 
 
 def computes_a_kernel(definition):

@@ -12,7 +12,7 @@ from torch import nn
 import zoo
 from tests.kernels.fused_back_end import DEVICE, FUSED
 from tests.reference.wide import Net, error
-from zoo.kernels import tiling
+from zoo.kernels.gram import tiling
 from zoo.models import ConvNet
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import zoo
 from tests.reference.wide import error
-from zoo.kernels import tiling
+from zoo.kernels.gram import tiling
 from zoo.models import MLP, ContinuousMLP, ConvNet
 
 MODELS = [

@@ -15,11 +15,11 @@ from torch_geometric.nn import GCNConv
 
 import zoo
 from tests.reference.wide import Net, error, measured
-from zoo.kernels import duals
 from zoo.kernels.initialisation import initial_slots
-from zoo.kernels.priors import Priors, slots
-from zoo.kernels.quadrature import ByQuadrature
-from zoo.kernels.schemes import TRUNCATED_VARIANCE
+from zoo.kernels.program import duals
+from zoo.kernels.program.priors import Priors, slots
+from zoo.kernels.program.quadrature import ByQuadrature
+from zoo.kernels.program.schemes import TRUNCATED_VARIANCE
 
 
 def mlp(*sizes, weight=None, bias=None):

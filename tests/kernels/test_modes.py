@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import zoo
 from tests.reference.wide import Net
-from zoo.kernels import empirical
+from zoo.kernels.finite import empirical
 
 X = torch.linspace(-1, 2, 15).double().view(5, 3).sin() / 10
 

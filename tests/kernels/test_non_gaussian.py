@@ -11,7 +11,7 @@ from torch_geometric.nn import GCNConv, global_mean_pool
 
 import zoo
 from tests.reference.wide import Net, error
-from zoo.kernels import tiling
+from zoo.kernels.gram import tiling
 
 
 def shallow(inputs, activation, bias=True):

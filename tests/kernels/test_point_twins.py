@@ -9,7 +9,7 @@ from torch_geometric.nn import global_mean_pool
 import zoo
 from tests.kernels.wide_copies import assert_wide_copies_converge, dense
 from zoo import models
-from zoo.kernels import tiling
+from zoo.kernels.gram import tiling
 from zoo.layers import ContinuousConv
 
 

@@ -93,7 +93,9 @@ def test_a_users_own_function_may_be_a_closure(monkeypatch):
     def scaled(h, batch, *, sign=1):
         return h * sign * factor if h.sum() else h  # which no trace could go through
 
-    monkeypatch.setitem(zoo.kernels.registry.RULES, scaled, lambda call, h, _: h.scaled(factor))
+    monkeypatch.setitem(
+        zoo.kernels.program.registry.RULES, scaled, lambda call, h, _: h.scaled(factor)
+    )
     cloud = Batch.from_data_list([Data(pos=torch.randn(2, 3))])
     found, expected = (
         zoo.infinite_width(Pooled(reach))(cloud).ntk.dense()

@@ -5,13 +5,13 @@ import torch
 
 import zoo
 from tests.kernels.fused_back_end import DEVICE, FUSED
-from zoo.kernels.fused import self_check
+from zoo.kernels.backends import self_check
 from zoo.models import ConvNet
 
 if FUSED != "triton":
     pytest.skip("test_triton.py runs these", allow_module_level=True)
 
-from zoo.kernels.fused.gpu import encoding, stack
+from zoo.kernels.backends.triton import encoding, stack
 
 
 @pytest.fixture(autouse=True)

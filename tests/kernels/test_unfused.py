@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import zoo
 from zoo.comparison.explaining.network import Examples, Network
-from zoo.kernels.unfused import forward_mode
+from zoo.kernels.finite.unfused import forward_mode
 
 switch = st.booleans()
 

@@ -279,7 +279,7 @@ def test_what_tracing_can_miss_is_right_or_refused(name):
 
 
 def test_a_flattened_image_and_a_vector_add_in_either_order(monkeypatch):
-    monkeypatch.setattr("zoo.kernels.tracing._NARROW", 0)  # both layers widen
+    monkeypatch.setattr("zoo.kernels.tracing.trace._NARROW", 0)  # both layers widen
     long = nn.Linear(24, 12 * WIDTH)
 
     def build(order):

@@ -9,7 +9,7 @@ from torch import nn
 import zoo
 from tests.reference.networks import Concat, Sum
 from tests.reference.wide import Net, error, measured
-from zoo.kernels import duals
+from zoo.kernels.program import duals
 from zoo.kernels.rules import activations
 from zoo.models import MLP, ContinuousMLP, ConvNet
 

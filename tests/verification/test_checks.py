@@ -11,7 +11,7 @@ from torch import nn
 
 from zoo.cli import main
 from zoo.inference.posterior import Posterior
-from zoo.kernels import ops
+from zoo.kernels.program import ops
 from zoo.kernels.rules.continuous_hidden import AffinePieces
 from zoo.layers import activations, continuous_hidden
 from zoo.layers.functions import bases

@@ -26,7 +26,7 @@ _TALKING = (
     *_DATA,
     "zoo.comparison",
     "zoo.inference",
-    "zoo.kernels.store",
+    "zoo.kernels.gram.store",
     "zoo.pretrained.transfer",
     "zoo.pretrained.tuning",
     "zoo.training",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zoo.comparison.contestants import Setup
 from zoo.data import batches
 from zoo.kernels import Kernel, empirical_ntk
-from zoo.kernels.modes import sharing_copy
+from zoo.kernels.finite.modes import sharing_copy
 
 _SAMPLES, _CLOUDS = 100, 32  # a cloud takes a backward pass of its own for each output
 _OUTPUTS = 16

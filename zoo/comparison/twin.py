@@ -16,7 +16,7 @@ from zoo.inference.predictor import TwinPredictor
 from zoo.inference.regressor import Kind
 from zoo.inference.scale import Scale
 from zoo.kernels import Kernel
-from zoo.kernels.store.store import GramStore, require_disk
+from zoo.kernels.gram.store.store import GramStore, require_disk
 from zoo.pretrained.trained import save_twin
 from zoo.report.results import Outcome
 from zoo.runtime import ranks

@@ -2,6 +2,6 @@
 
 from zoo.inference.dynamics import TrainingDynamics, log_marginal_likelihood
 from zoo.inference.regressor import KernelRegressor
-from zoo.kernels.linearized import linearize
+from zoo.kernels.finite.linearized import linearize
 
 __all__ = ["KernelRegressor", "TrainingDynamics", "linearize", "log_marginal_likelihood"]

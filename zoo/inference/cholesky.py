@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from zoo.kernels.grams import Inverse
-from zoo.kernels.tiling import bar_options
+from zoo.kernels.gram.structured import Inverse
+from zoo.kernels.gram.tiling import bar_options
 
 WIDTH = 2048
 

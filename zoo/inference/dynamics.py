@@ -11,7 +11,7 @@ from zoo.inference.checks import Snapshot, columns_of, require_columns, settings
 from zoo.inference.covariance import Explained, covariance_bytes, write_covariance
 from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
 from zoo.inference.rows import needs_float64
-from zoo.kernels.eigen import eigh
+from zoo.kernels.gram.eigen import eigh
 from zoo.kernels.inputs import as_input, as_targets, as_tensor
 from zoo.runtime.memory import require_memory
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.grams import Inverse, ModalGram
+from zoo.kernels.gram.structured import Inverse, ModalGram
 
 
 class _SelfAdjoint(torch.autograd.Function):

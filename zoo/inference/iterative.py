@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from zoo.inference.nystrom import Features, landmarks_among
-from zoo.kernels.grams import Inverse, conjugate_gradients
-from zoo.kernels.store.gram import Among
-from zoo.kernels.tiling import bar_options
+from zoo.kernels.gram.store.gram import Among
+from zoo.kernels.gram.structured import Inverse, conjugate_gradients
+from zoo.kernels.gram.tiling import bar_options
 
 STEPS = 2000
 

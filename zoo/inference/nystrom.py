@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.inference.scale import Scale
-from zoo.kernels.eigen import eigh
+from zoo.kernels.gram.eigen import eigh
 
 _ROWS = 2048
 

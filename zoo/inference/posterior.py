@@ -15,9 +15,9 @@ from torch import Tensor
 
 from zoo.inference.covariance import Explained
 from zoo.inference.system import System, times
-from zoo.kernels.grams import Inverse, ModalGram
+from zoo.kernels.gram.store import StoredGram
+from zoo.kernels.gram.structured import Inverse, ModalGram
 from zoo.kernels.kernel import Kernels
-from zoo.kernels.store import StoredGram
 from zoo.runtime.memory import require_memory
 
 SOLVED_ENTRIES = 2**23

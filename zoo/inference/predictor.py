@@ -16,8 +16,8 @@ from zoo.inference.ridge import Solution, solve
 from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solver import Solver
 from zoo.kernels import GramStore, Kernel, Kernels
+from zoo.kernels.gram.store.ranks import Ranks
 from zoo.kernels.inputs import dtype_of
-from zoo.kernels.store.ranks import Ranks
 
 Example = tuple[Any, Tensor]
 """A batch of inputs, and its targets shaped as the model's output."""

@@ -30,11 +30,11 @@ from zoo.inference.ridge import Solution, solve
 from zoo.inference.rows import count_rows, from_rows, needs_float64, to_rows
 from zoo.inference.solver import Method, Solver
 from zoo.inference.system import System
-from zoo.kernels.grams import DenseGram, ModalGram
+from zoo.kernels.gram.store import GramStore
+from zoo.kernels.gram.store.store import gram_matrices
+from zoo.kernels.gram.structured import DenseGram, ModalGram
 from zoo.kernels.inputs import as_input, as_tensor
 from zoo.kernels.kernel import Kernels
-from zoo.kernels.store import GramStore
-from zoo.kernels.store.store import gram_matrices
 from zoo.runtime.memory import require_memory
 
 Kind = Literal["ntk", "nngp"]

@@ -9,9 +9,9 @@ from zoo.data import batches
 from zoo.inference.predictor import costly_grams
 from zoo.inference.regressor import KernelRegressor
 from zoo.kernels.kernel import Kernel, Kernels
-from zoo.kernels.priors import Priors
+from zoo.kernels.program.priors import Priors
 from zoo.kernels.sign import SignKernel
-from zoo.kernels.tracing import Trace
+from zoo.kernels.tracing.trace import Trace
 
 _FITTED = (
     *("ridge_", "penalty_", "dual_coef_", "intercept_", "solver_", "residual_"),

@@ -14,9 +14,9 @@ from zoo.inference.nystrom import Features, centred, landmarks_among
 from zoo.inference.posterior import Factored
 from zoo.inference.solver import Solver
 from zoo.inference.system import System
-from zoo.kernels.eigen import eigh
-from zoo.kernels.grams import Gram
-from zoo.kernels.store.gram import StoredGram
+from zoo.kernels.gram.eigen import eigh
+from zoo.kernels.gram.store.gram import StoredGram
+from zoo.kernels.gram.structured import Gram
 
 CANDIDATES = [10.0**power for power in range(-9, 2)]
 

@@ -14,11 +14,11 @@ from zoo.errors import require_positive
 from zoo.inference.cholesky import factor_bytes, inverse_by_panels
 from zoo.inference.iterative import Centred, Iterative, preconditioner_rank
 from zoo.inference.nystrom import landmarks_among
-from zoo.kernels.grams import DenseGram, Gram, Inverse, ModalGram
+from zoo.kernels.gram.store.estimate import duration
+from zoo.kernels.gram.store.ranks import Ranks
+from zoo.kernels.gram.store.store import GramStore, Pairs, gram_matrices
+from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels
-from zoo.kernels.store.estimate import duration
-from zoo.kernels.store.ranks import Ranks
-from zoo.kernels.store.store import GramStore, Pairs, gram_matrices
 from zoo.runtime.memory import free_bytes, require_memory
 
 Method = Literal["auto", "cholesky", "cg", "nystrom"]

@@ -15,8 +15,8 @@ from torch import Tensor
 from zoo.inference.gradients import self_adjoint
 from zoo.inference.scale import Scale
 from zoo.inference.solver import Solver
-from zoo.kernels.grams import DenseGram, Gram, Inverse, ModalGram
-from zoo.kernels.store.gram import Among, StoredGram
+from zoo.kernels.gram.store.gram import Among, StoredGram
+from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, ModalGram
 from zoo.runtime.memory import require_memory
 
 _HELD_OUT = 0.2

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError, require_positive
+from zoo.kernels.finite.monte_carlo import MonteCarloKernel
 from zoo.kernels.kernel import Backend, Kernel
-from zoo.kernels.monte_carlo import MonteCarloKernel
-from zoo.kernels.priors import Priors
-from zoo.kernels.tracing import Trace
+from zoo.kernels.program.priors import Priors
+from zoo.kernels.tracing.trace import Trace
 from zoo.layers.gaussian import Parameterization
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
 from zoo.kernels.inspecting import unwrapped
-from zoo.kernels.priors import Priors, Slot, slots
-from zoo.kernels.schemes import Distribution, Draw, Pool, evidence_of_training
+from zoo.kernels.program.priors import Priors, Slot, slots
+from zoo.kernels.program.schemes import Distribution, Draw, Pool, evidence_of_training
 from zoo.layers.gaussian import Gaussian, GaussianRNN
 
 _CONCLUSIVE = 2**14  # entries: training shows in a matrix of that size

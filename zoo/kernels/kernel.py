@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from zoo.data import batches
-from zoo.kernels import ops, precision
-from zoo.kernels.compiled import Compiled
-from zoo.kernels.fused.fusion import backend_of, fuse
-from zoo.kernels.grams import DenseGram, ModalGram
+from zoo.kernels.backends.fusion import backend_of, fuse
+from zoo.kernels.gram import precision
+from zoo.kernels.gram.sparse_tiling import SparseTiling
+from zoo.kernels.gram.structured import DenseGram, ModalGram
+from zoo.kernels.gram.tiling import CloudTiling, Samples, Tiling, narrowed
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
-from zoo.kernels.non_gaussian import for_dense_samples, large_filters
-from zoo.kernels.program import Step
-from zoo.kernels.sparse_tiling import SparseTiling
-from zoo.kernels.tiling import CloudTiling, Samples, Tiling, narrowed
-from zoo.kernels.tracing import Trace
+from zoo.kernels.program import ops
+from zoo.kernels.program.non_gaussian import for_dense_samples, large_filters
+from zoo.kernels.program.steps import Step
+from zoo.kernels.tracing.compiled import Compiled
+from zoo.kernels.tracing.trace import Trace
 from zoo.kernels.transforms import looped_under_vmap
 
 Backend = Literal["auto", "plain", "fused"]

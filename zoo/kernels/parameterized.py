@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from zoo.errors import NoTwinError
 from zoo.kernels.initialisation import initial_slots
 from zoo.kernels.inspecting import unwrapped_copy
-from zoo.kernels.priors import Priors, Slot, carry, slots
-from zoo.kernels.schemes import BOUNDS
+from zoo.kernels.program.priors import Priors, Slot, carry, slots
+from zoo.kernels.program.schemes import BOUNDS
 from zoo.layers.gaussian import Gaussian, GaussianConv2d, GaussianLinear, Parameterization, Prior
 
 NORMS = nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase

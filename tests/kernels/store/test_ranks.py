@@ -9,7 +9,7 @@ import torch
 from torch import distributed as dist
 
 import zoo
-from zoo.kernels.store.matrix import TiledMatrix
+from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.models import ConvNet
 
 
@@ -43,7 +43,9 @@ def rank_of(rank, ranks, folder, mishap):
 
 def launch(ranks, folder, mishap=None):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["zoo.kernels.store", "zoo.models", "zoo.kernels.fused.stack"])
+    context.set_forkserver_preload(
+        ["zoo.kernels.gram.store", "zoo.models", "zoo.kernels.backends.numba.stack"]
+    )
     name = "tests.kernels.store.test_ranks"
     call = f"import {name}; {name}.rank_of(*given)"
     givens = [{"given": (rank, ranks, folder, mishap)} for rank in range(ranks)]

@@ -22,11 +22,11 @@ from tests.kernels import test_function_twins as functions
 from tests.kernels import test_point_twins as points
 from tests.kernels.wide_copies import dense
 from zoo.data import batches
-from zoo.kernels import duals, ops
-from zoo.kernels.formulas import Formula
-from zoo.kernels.store import estimate, store
-from zoo.kernels.store.keys import key_of
-from zoo.kernels.store.matrix import TiledMatrix
+from zoo.kernels.gram.store import estimate, store
+from zoo.kernels.gram.store.keys import key_of
+from zoo.kernels.gram.store.matrix import TiledMatrix
+from zoo.kernels.program import duals, ops
+from zoo.kernels.program.formulas import Formula
 from zoo.models import MLP, ConvNet
 
 

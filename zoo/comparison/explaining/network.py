@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
-from zoo.kernels.checkpointing import without_checkpoints
-from zoo.kernels.unfused import forward_mode, reverse_mode
+from zoo.kernels.finite.checkpointing import without_checkpoints
+from zoo.kernels.finite.unfused import forward_mode, reverse_mode
 
 Predictor = Callable[[Any], Tensor]
 """From a batch of a model's inputs to its outputs."""

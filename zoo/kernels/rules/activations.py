@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
-from zoo.kernels import duals
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Signal
+from zoo.kernels.program import duals
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Signal
 
 
 def _spellings(*names: str) -> list[Any]:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
-from zoo.kernels.formulas import formula
-from zoo.kernels.program import Context, Covariance, Op, Step
-from zoo.kernels.registry import Call, kernel_rule, without_rule
-from zoo.kernels.signal import Known, Signal
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.registry import Call, kernel_rule, without_rule
+from zoo.kernels.program.signal import Known, Signal
+from zoo.kernels.program.steps import Context, Covariance, Op, Step
 from zoo.layers.attention import SelfAttention
 
 without_rule(

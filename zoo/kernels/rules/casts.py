@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Known
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known
 
 
 @kernel_rule(Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.cpu)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels import duals
-from zoo.kernels.formulas import formula
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Known, Signal
+from zoo.kernels.program import duals
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal
 from zoo.layers.continuous_hidden import ContinuousHidden
 
 _DUALS = {"relu": duals.relu, "tanh": duals.tanh}

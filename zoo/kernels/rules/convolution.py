@@ -6,12 +6,12 @@ from typing import Any
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
-from zoo.kernels.filters import Filter
-from zoo.kernels.priors import CONVOLUTIONS, TRANSPOSED
-from zoo.kernels.registry import Call, kernel_rule
+from zoo.kernels.program import ops
+from zoo.kernels.program.filters import Filter
+from zoo.kernels.program.priors import CONVOLUTIONS, TRANSPOSED
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
 from zoo.kernels.rules.sums import concatenated
-from zoo.kernels.signal import Known, Signal, require_channels, resolved
 from zoo.layers.gaussian import GaussianConv2d
 
 

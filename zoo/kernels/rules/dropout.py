@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
-from zoo.kernels.formulas import formula
-from zoo.kernels.program import Context, Covariance, Op
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Signal
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Signal
+from zoo.kernels.program.steps import Context, Covariance, Op
 
 _BY_ENTRY = nn.Dropout, F.dropout
 _BY_CHANNEL = nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, F.dropout1d, F.dropout2d, F.dropout3d

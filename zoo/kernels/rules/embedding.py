@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
-from zoo.kernels.formulas import formula
-from zoo.kernels.layout import Layout
-from zoo.kernels.program import Context, Covariance, Side, Step
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Known, Signal
+from zoo.kernels.program import ops
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.layout import Layout
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal
+from zoo.kernels.program.steps import Context, Covariance, Side, Step
 
 
 @formula("tokens")

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
-from zoo.kernels.features import FeatureKernel
-from zoo.kernels.formulas import formula
-from zoo.kernels.function_ops import (
+from zoo.kernels.program import ops
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.function_ops import (
     Computed,
     Integral,
     Mapped,
@@ -20,9 +19,10 @@ from zoo.kernels.function_ops import (
     Synthesis,
     Trace,
 )
-from zoo.kernels.program import Op, Side, Step
-from zoo.kernels.registry import Call, kernel_rule, without_rule
-from zoo.kernels.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.registry import Call, kernel_rule, without_rule
+from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.steps import Op, Side, Step
+from zoo.kernels.program.weight_functions import FeatureKernel
 from zoo.layers.functions import BasisLayer, FunctionalLayer, OperatorLayer
 from zoo.layers.functions.bases import Basis, Expansion, LearnedBasis
 from zoo.layers.functions.mixing import Dense, Diagonal

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels.formulas import formula
-from zoo.kernels.point_ops import Propagated
-from zoo.kernels.priors import GCN_CONV
-from zoo.kernels.program import Side
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.point_ops import Propagated
+from zoo.kernels.program.priors import GCN_CONV
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.steps import Side
 
 
 @kernel_rule(GCN_CONV)

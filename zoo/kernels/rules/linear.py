@@ -3,8 +3,8 @@ from typing import Any
 from torch import nn
 
 from zoo.kernels.parameterized import Scaled
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Known, Signal, require_channels
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal, require_channels
 from zoo.layers.gaussian import GaussianLinear
 
 

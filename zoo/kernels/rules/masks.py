@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels.formulas import formula
-from zoo.kernels.ops import Reweighting
-from zoo.kernels.program import Side, Step
-from zoo.kernels.signal import Known, Signal
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.ops import Reweighting
+from zoo.kernels.program.signal import Known, Signal
+from zoo.kernels.program.steps import Side, Step
 
 
 @formula("masked")

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
-from zoo.kernels.duals import Dual
-from zoo.kernels.formulas import formula
-from zoo.kernels.non_gaussian import NonGaussianActivation, NonGaussianMeans
-from zoo.kernels.priors import slots
-from zoo.kernels.program import Step
-from zoo.kernels.registry import Call, kernel_rule, without_rule
-from zoo.kernels.signal import Signal, require_channels
+from zoo.kernels.program import ops
+from zoo.kernels.program.duals import Dual
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.non_gaussian import NonGaussianActivation, NonGaussianMeans
+from zoo.kernels.program.priors import slots
+from zoo.kernels.program.registry import Call, kernel_rule, without_rule
+from zoo.kernels.program.signal import Signal, require_channels
+from zoo.kernels.program.steps import Step
 
 without_rule(
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),

@@ -3,13 +3,13 @@
 from typing import Any
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
-from zoo.kernels.features import FeatureKernel
-from zoo.kernels.formulas import formula
-from zoo.kernels.point_ops import Chosen, Convolved, Pooled, Windows
-from zoo.kernels.program import Side
-from zoo.kernels.registry import Call, kernel_rule, without_rule
-from zoo.kernels.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program import ops
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.point_ops import Chosen, Convolved, Pooled, Windows
+from zoo.kernels.program.registry import Call, kernel_rule, without_rule
+from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.steps import Side
+from zoo.kernels.program.weight_functions import FeatureKernel
 from zoo.layers.points import ContinuousConv, blocks
 from zoo.layers.points.pyramid import Geometry
 

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
-from zoo.kernels.program import Op
-from zoo.kernels.registry import Call, kernel_rule, without_rule
-from zoo.kernels.signal import Function, Known, Signal
+from zoo.kernels.program import ops
+from zoo.kernels.program.registry import Call, kernel_rule, without_rule
+from zoo.kernels.program.signal import Function, Known, Signal
+from zoo.kernels.program.steps import Op
 
 Axes = int | Sequence[int] | None
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
-from zoo.kernels.registry import Call, kernel_rule
-from zoo.kernels.signal import Known, Signal
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal
 
 _NAMES = (
     *("flatten", "unflatten", "reshape", "permute", "transpose", "swapaxes", "movedim", "flip"),

@@ -9,17 +9,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
-from zoo.kernels import duals, ops
-from zoo.kernels.expansions import Expansion, corrected, needs_expansion
-from zoo.kernels.formulas import formula
-from zoo.kernels.function_ops import Mapped
-from zoo.kernels.non_gaussian import NonGaussianActivation
-from zoo.kernels.program import Context, Covariance, Op, Side
-from zoo.kernels.registry import NEVER_KNOWN, Call, kernel_rule, without_rule
+from zoo.kernels.program import duals, ops
+from zoo.kernels.program.expansions import Expansion, corrected, needs_expansion
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.function_ops import Mapped
+from zoo.kernels.program.non_gaussian import NonGaussianActivation
+from zoo.kernels.program.registry import NEVER_KNOWN, Call, kernel_rule, without_rule
+from zoo.kernels.program.signal import (
+    Function,
+    Known,
+    Signal,
+    require_channels,
+    resolved,
+    with_offset,
+)
+from zoo.kernels.program.steps import Context, Covariance, Op, Side
+from zoo.kernels.program.terms import Terms, as_drawn, terms_of
 from zoo.kernels.rules.dropout import Dropped
 from zoo.kernels.rules.sums import concatenated
-from zoo.kernels.signal import Function, Known, Signal, require_channels, resolved, with_offset
-from zoo.kernels.terms import Terms, as_drawn, terms_of
 from zoo.layers.gaussian import GaussianRNN
 
 NEVER_KNOWN.add(nn.utils.rnn.pack_padded_sequence)

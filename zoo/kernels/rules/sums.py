@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels import ops
-from zoo.kernels.layout import Layout
-from zoo.kernels.program import Step
-from zoo.kernels.registry import Call, kernel_rule
+from zoo.kernels.program import ops
+from zoo.kernels.program.layout import Layout
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal, mixture
+from zoo.kernels.program.steps import Step
 from zoo.kernels.rules.masks import masked
-from zoo.kernels.signal import Known, Signal, mixture
 
 _SUBTRACTIONS = operator.sub, torch.sub, Tensor.sub, Tensor.sub_
 

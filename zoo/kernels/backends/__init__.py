@@ -1,0 +1,1 @@
+"""The compiled back ends. Numba or Triton is imported only when a program takes it."""

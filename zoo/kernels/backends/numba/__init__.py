@@ -1,0 +1,1 @@
+"""The compiled back end for the CPU, in Numba."""

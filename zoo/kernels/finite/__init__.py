@@ -1,0 +1,1 @@
+"""Kernels of finite networks: the empirical NTK, linearisation and Monte Carlo."""

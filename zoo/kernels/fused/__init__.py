@@ -1,1 +1,0 @@
-"""The fused back ends. Numba or Triton is imported only when a program takes it."""

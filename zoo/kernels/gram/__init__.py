@@ -1,0 +1,1 @@
+"""Gram matrices: their tiles, their structure, and their store on disk."""

@@ -1,0 +1,232 @@
+"""Builds Gram matrices tile by tile, so that the memory beside the result stays bounded."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from zoo.data import batches
+from zoo.kernels.backends.fusion import FusedConvolutions
+from zoo.kernels.program.ops import Input
+from zoo.kernels.program.plain import Interpreter
+from zoo.kernels.program.steps import Covariance, Side, Step
+from zoo.runtime.memory import Growth, require_memory
+
+_TILE_ENTRIES = 2**18  # of a covariance: it and its temporaries stay near the cache
+_SIDE_NUMBERS = 2**23  # that a side holds for its samples
+_PANEL = 8  # row sides that are held at once, where a side is costly
+_SIDE_POINTS = 1024
+_FUSED_DUALS = 2**33  # of a tile, for each thread: a second or two between updates of the bar
+_TEMPORARIES = 16
+_PLAIN_WORK = 16  # of a plain step on one number
+_WITHOUT_GRAPH = "Use fewer samples, or work under torch.no_grad()."
+
+
+class Samples(NamedTuple):
+    """A batch, with the number of the Gram matrix's rows that each sample has."""
+
+    x: Any
+    rows: list[int]
+
+    def part(self, samples: slice) -> "Samples":
+        return Samples(batches.take(self.x, samples), self.rows[samples])
+
+
+class _Part(NamedTuple):
+    samples: slice
+    rows: slice
+
+
+class Tiling:
+    """A program, ready to run on inputs of one shape.
+
+    Args:
+        program: Its last step.
+        known: Gives the values that the program reads of a batch.
+        pairs: Each position of the output is a row. Otherwise each is a matrix of its own.
+
+    Attributes:
+        dtype: The lowest precision of its arithmetic.
+    """
+
+    panel = 1
+    """Row sides that are held at once, and so share the cost of each column side."""
+
+    def __init__(self, program: Step, known: Callable[[Any], dict[str, Any]], pairs: bool) -> None:
+        self.interpreter, self.known = Interpreter(program, pairs), known
+        self.plan, self.entries = self.interpreter.plan, self.interpreter.plan.entries
+        if any(step.op.side_numbers for step in self.plan.steps):
+            self.panel = _PANEL
+        self.matrix_count = 1 if pairs else program.positions
+        fused = [step.op for step in self.plan.steps if isinstance(step.op, FusedConvolutions)]
+        self.is_fused = bool(fused)
+        is_narrow = any(op.stack.dtype == torch.float32 for op in fused)
+        self.dtype = torch.float32 if is_narrow else torch.float64
+
+    def matrices(
+        self, left: Samples, right: Samples | None, dtype: torch.dtype, progress: bool
+    ) -> Tensor:
+        """The NNGP and the NTK, as [2, matrices, rows, columns].
+
+        Without `right`, half is computed and mirrored.
+        """
+        symmetric, right = right is None, right or left
+        shape = 2, self.matrix_count, sum(left.rows), sum(right.rows)
+        device = batches.values_of(left.x).device
+        size = math.prod(shape) * dtype.itemsize + self._workspace(left, right)
+        what = f"The NNGP and NTK of {shape[2]:,} by {shape[3]:,} outputs"
+        require_memory(size, device, what)
+        out = torch.empty(shape, dtype=dtype, device=device)
+        total = shape[2] * (shape[3] + symmetric) // (1 + symmetric)
+        graph = Growth(total, device, f"{what}, with gradients,", _WITHOUT_GRAPH)
+        with progress_bar(total, progress) as bar:
+            for rows, columns, k in self._tiles(left, right, symmetric):
+                tile = narrowed(_as_matrices(k), dtype)
+                done = tile[0, 0].numel()
+                if symmetric and rows == columns:
+                    tile, done = tile.triu() + tile.triu(1).mT, (done + tile.shape[-1]) // 2
+                elif symmetric:
+                    out[..., columns, rows] = tile.mT
+                out[..., rows, columns] = tile
+                bar.update(done)
+                if tile.requires_grad:  # what autograd keeps depends on each operation
+                    graph.advance(done)
+        return out
+
+    def work(self, left: Samples, right: Samples) -> int:
+        """For all pairs, in activations of the fused path: each is about a nanosecond of a core."""
+        pair = sum(
+            step.op.work
+            if isinstance(step.op, FusedConvolutions)
+            else _PLAIN_WORK * step.positions ** (1 + self.plan.pairs[step])
+            for step in self.plan.steps
+        )
+        return pair * len(left.rows) * len(right.rows)
+
+    def diagonals(self, x: Any, dtype: torch.dtype) -> Tensor:
+        """The NNGP and the NTK of each output with itself, as [2, rows]."""
+        sides = (self._bare_side(x, samples) for samples in self._own_slices(x))
+        parts = [self.plan.run(side, side, own=True).matching() for side in sides]
+        return narrowed(torch.cat([torch.stack(k).flatten(1) for k in parts], 1), dtype)
+
+    def _tiles(
+        self, left: Samples, right: Samples, symmetric: bool
+    ) -> Iterator[tuple[slice, slice, Covariance]]:
+        row_parts, column_parts = self._parts(left), self._parts(right)
+        for first in range(0, len(row_parts), self.panel):
+            panel = row_parts[first : first + self.panel]
+            sides = list(self._sides(left.x, panel))
+            for index, column in enumerate(column_parts[first if symmetric else 0 :]):
+                held = symmetric and index < len(sides)
+                column_side = sides[index] if held else self._side(right.x, column.samples)
+                for row, side in zip(panel[: index + 1] if held else panel, sides, strict=False):
+                    yield row.rows, column.rows, self.plan.run(side, column_side)
+
+    def _sides(self, x: Any, panel: list[_Part]) -> Iterator[Side]:
+        """With gradients, costly sides can outgrow memory before the first tile."""
+        device = batches.values_of(x).device
+        growth = Growth(len(panel), device, "The rest of this kernel", _WITHOUT_GRAPH)
+        for part in panel:
+            yield self._side(x, part.samples)
+            if len(panel) > 1:
+                growth.advance(1)
+
+    def _parts(self, samples: Samples) -> list[_Part]:
+        starts = [0, *accumulate(samples.rows)]
+        return [_Part(s, slice(starts[s.start], starts[s.stop])) for s in self._slices(samples.x)]
+
+    def _bare_side(self, x: Any, samples: slice) -> Side:
+        known, device = self.known(batches.take(x, samples)), batches.values_of(x).device
+        return Side(known, samples.stop - samples.start, device, batches.is_clouds(x))
+
+    def _side(self, x: Any, samples: slice) -> Side:
+        return self.interpreter.prepare(self._bare_side(x, samples))
+
+    def _workspace(self, left: Samples, right: Samples) -> int:
+        pairs = len(left.rows) * len(right.rows)
+        return max(min(pairs * self.entries, _TILE_ENTRIES), self.entries) * 8 * _TEMPORARIES
+
+    def _own_slices(self, x: Any) -> list[slice]:
+        return self._slices(x)
+
+    def _slices(self, x: Any) -> list[slice]:
+        size, steps = math.isqrt(_TILE_ENTRIES // self.entries), self.plan.steps
+        numbers = sum(s.positions * (s.op.needs_variances + s.op.side_numbers) for s in steps)
+        for op in (step.op for step in steps):
+            if isinstance(op, Input):
+                numbers += math.prod(op.shape)
+            elif isinstance(op, FusedConvolutions):
+                numbers += op.stack.record_size
+                pairs = _FUSED_DUALS * op.cores // op.work
+                size = min(size, math.isqrt(pairs))
+        size = min(size, _SIDE_NUMBERS // max(numbers, 1))
+        size = max(size - size % 16, 16) if self.is_fused else max(size, 1)  # whole vectors
+        count = batches.count(x)
+        return [slice(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+class CloudTiling(Tiling):
+    """Clouds differ in size, so a side is one sample whose positions are all its clouds' points."""
+
+    panel = _PANEL
+
+    def work(self, left: Samples, right: Samples) -> int:
+        points = (sum(batches.cloud_sizes(side.x)) for side in (left, right))
+        return _PLAIN_WORK * len(self.plan.steps) * math.prod(points)
+
+    def _side(self, x: Any, samples: slice) -> Side:
+        side = self._bare_side(x, samples)
+        # One at a time, or each cloud would be paired with all the others for its variances.
+        clouds = [
+            Tiling._side(self, x, slice(index, index + 1)).variances
+            for index in range(samples.start, samples.stop)
+        ]
+        side.variances = {step: torch.cat([c[step] for c in clouds], 1) for step in clouds[0]}
+        return side
+
+    def _workspace(self, left: Samples, right: Samples) -> int:
+        largest = max(max(batches.cloud_sizes(side.x)) for side in (left, right))
+        return largest**2 * 8 * _TEMPORARIES
+
+    def _own_slices(self, x: Any) -> list[slice]:
+        return [slice(index, index + 1) for index in range(batches.count(x))]
+
+    def _slices(self, x: Any) -> list[slice]:
+        sizes = batches.cloud_sizes(x)
+        step = max(_SIDE_POINTS // max(sizes), 1)
+        return [slice(first, min(first + step, len(sizes))) for first in range(0, len(sizes), step)]
+
+
+def progress_bar(entries: int, is_shown: bool) -> tqdm:
+    counted = {"total": entries, "unit": " entries", "unit_scale": True}
+    return tqdm(desc="Gram matrix", disable=not is_shown, **counted, **bar_options())
+
+
+def bar_options() -> dict[str, Any]:
+    """Only long work has a bar, and a log file gets few of its updates."""
+    interval = 1 if sys.stderr.isatty() else 30
+    return {"delay": 2, "leave": False, "smoothing": 0.05, "mininterval": interval}
+
+
+def _as_matrices(k: Covariance) -> Tensor:
+    both = torch.stack(k)
+    if k.has_pairs:
+        return both.transpose(2, 3).flatten(3).flatten(1, 2)[:, None]
+    return both.movedim(3, 1)
+
+
+def narrowed(k: Tensor, dtype: torch.dtype) -> Tensor:
+    """`k` in `dtype`, if that can hold it."""
+    limits, name = torch.finfo(dtype), str(dtype).removeprefix("torch.")
+    mend = "" if dtype == torch.float64 else "Pass float64 inputs. "
+    sizes = k.detach().abs().flatten(1).amax(1)
+    if not (sizes <= limits.max).all():
+        raise OverflowError(f"The kernel overflows {name}. {mend}Lower w_std or the inputs' scale.")
+    if ((sizes > 0) & (sizes < limits.tiny)).any():
+        raise FloatingPointError(f"The kernel underflows {name}. {mend}Raise w_std.")
+    return k.to(dtype)

@@ -1,0 +1,1 @@
+"""Kernel programs: their steps, operations, duals and priors, and the plain way to run them."""

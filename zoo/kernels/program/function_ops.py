@@ -1,0 +1,141 @@
+"""Operations on functions, whose maps over positions depend on where each side is sampled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.program import ops
+from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.steps import Context, Covariance, Op, Side
+from zoo.kernels.program.weight_functions import FeatureKernel
+from zoo.runtime.memory import require_memory
+
+OfSide = Callable[[Side], Any]
+
+
+@formula("computed")
+@dataclass(frozen=True)
+class Computed(ops.Input):
+    """An input whose values, [samples, channels, positions], are computed from the known ones."""
+
+    compute: OfSide
+
+    def values(self, side: Side) -> Tensor:
+        return side.memo(self, self.compute)
+
+
+@formula("mapped")
+@dataclass(frozen=True, eq=False)
+class Mapped(Op):
+    """K' = L K L'^T, for a matrix of each side shaped [1 or samples, new positions, positions]."""
+
+    matrix: OfSide
+
+    def reads_pairs(self, pairs: bool) -> bool:
+        return True
+
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        left, right = context.across(*context.memos(self, self.matrix))
+        if context.pairs:
+            return k.map(lambda k: left @ k @ right.mT)
+        return k.map(lambda k: (left @ k * right).sum(3))
+
+
+@formula("synthesis")
+@dataclass(frozen=True, eq=False)
+class Synthesis(Op):
+    """From independent coefficients: K'(t, t') = sum_m psi_m(t) K[m] psi_m(t').
+
+    An input of one position stands for every mode. `basis` is [1 or samples, points, modes].
+    """
+
+    basis: OfSide
+
+    def reads_pairs(self, pairs: bool) -> bool:
+        return False
+
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        left, right = context.across(*context.memos(self, self.basis))
+        if k.nngp.shape[2] == 1:
+            if context.pairs:
+                return k.map(lambda k: k[..., None] * (left @ right.mT))
+            return k.map(lambda k: k * (left * right).sum(3))
+        if context.pairs:
+            return k.map(lambda k: (left * k[:, :, None]) @ right.mT)
+        return k.map(lambda k: ((left * right) @ k[..., None])[..., 0])
+
+
+@formula("mixed_modes")
+@dataclass(frozen=True, eq=False)
+class MixedModes(Op):
+    """sum_g M_g K M_g^T, for the maps over modes that an operator layer's mixing has."""
+
+    covariance: Callable[[Tensor], Tensor]
+
+    def reads_pairs(self, pairs: bool) -> bool:
+        return True
+
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        return k.map(self.covariance)
+
+
+@formula("trace")
+@dataclass(frozen=True, eq=False)
+class Trace(Op):
+    """The sum over matching positions."""
+
+    def reads_pairs(self, pairs: bool) -> bool:
+        return False
+
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        k = k.map(lambda k: k.sum(2, keepdim=True))
+        return k.map(lambda k: k[..., None]) if context.pairs else k
+
+
+@formula("integral")
+@dataclass(frozen=True, eq=False)
+class Integral(Op):
+    """Under an MLP weight function: K' = sum kappa K and T' = sum (kappa T + theta K).
+
+    The sums go over both input positions s, with their quadrature weights. `edges` gives the MLP's
+    inputs, [1 or samples, t, s, inputs], and those weights, [1 or samples, s].
+    """
+
+    features: FeatureKernel
+    edges: OfSide
+    _last: list[Any] = field(default_factory=list)
+
+    def reads_pairs(self, pairs: bool) -> bool:
+        return True
+
+    def __call__(self, context: Context, k: Covariance) -> Covariance:
+        (u1, w1), (u2, w2) = context.memos(self, self.edges)
+        w1, w2 = context.across(w1, w2)
+        both = torch.stack(k) * w1[..., None] * w2[..., None, :]
+        if len(u1) == len(u2) == 1:
+            return self._sum(u1[0], u2[0], both)
+        n1, n2 = both.shape[1:3]
+        u1, u2 = (u.expand(n1, n2, *u.shape[2:]) for u in context.across(u1, u2))
+        sums = [
+            torch.stack(self._sum(u1[i, j], u2[i, j], both[:, i, j, None, None]))
+            for i in range(n1)
+            for j in range(n2)
+        ]
+        return Covariance(*torch.cat(sums, 1)[:, :, 0].unflatten(1, (n1, n2)))
+
+    def _sum(self, u1: Tensor, u2: Tensor, both: Tensor) -> Covariance:
+        # On a shared grid, every tile has the same edges.
+        if not (self._last and all(map(torch.equal, self._last[:2], (u1, u2)))):
+            size = u1[..., 0].numel() * u2[..., 0].numel()
+            require_memory(
+                48 * size, u1.device, "The twin of an MLP weight function on these points"
+            )
+            grams = self.features.between(u1, self.features.side(u2))
+            grams = grams.view(2, *u1.shape[:2], *u2.shape[:2]).permute(0, 2, 4, 1, 3).contiguous()
+            self._last[:] = u1, u2, grams
+        kappa, theta = self._last[2]
+        nngp, ntk = torch.tensordot(both, kappa, 2)
+        return Covariance(nngp, ntk + torch.tensordot(both[0], theta, 2))

@@ -1,0 +1,93 @@
+"""Rules by the layer or function that they describe."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from zoo.errors import NoTwinError
+from zoo.kernels.program import ops
+from zoo.kernels.program.priors import Priors, Slot
+from zoo.kernels.program.signal import Known, Signal, require_channels
+from zoo.kernels.program.terms import as_drawn
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[Any, Callable[..., Any]] = {}
+NEVER_KNOWN: set[Any] = set()
+"""Calls whose rule applies even to values that no weight has touched."""
+
+
+class Call(NamedTuple):
+    """One call in a model's forward pass."""
+
+    target: Any
+    """The module, or the function; a tensor's method is given as its attribute of `Tensor`."""
+    priors: Priors
+    rank: int | None = None
+    """Of the approximation to a continuous convolution's kernel MLP. None is exact."""
+
+    def apply(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """The rule of another layer, such as one inside this one."""
+        if key_of(layer) not in RULES:
+            raise NoTwinError(f"it has a {type(layer).__name__}, for which there is no rule")
+        return RULES[key_of(layer)](self._replace(target=layer), *args, **kwargs)
+
+    def weighted(
+        self, x: Signal, layer: nn.Module, channels: int, weight: str = "weight"
+    ) -> Signal:
+        """After a layer's weight across axis 1, and its bias, as they were drawn."""
+        affine = self.priors.centred(layer, weight)
+        weights, bias = (self.priors.slot(layer, name) for name in (weight, "bias"))
+        affine = as_drawn(affine, x.step, weights, [bias])
+        return x.mixed(affine, layer, channels).shifted(bias.mean)
+
+    def linear(
+        self,
+        x: Signal | Known,
+        weight: Tensor,
+        variance: float,
+        bias: Tensor | None = None,
+        bias_variance: float = 0.0,
+        axis: int = -1,
+    ) -> Signal:
+        """A layer's own `weight`, [outputs, inputs], drawn with that variance, along `axis`."""
+        x, (outputs, inputs) = x.along(axis), weight.shape
+        require_channels(x, inputs)
+        w_var, w_rate = self.priors.applied(Slot(variance, inputs)).terms(weight.requires_grad)
+        b_var, b_rate = 0.0, 0.0
+        if bias is not None:
+            b_var, b_rate = self.priors.applied(Slot(bias_variance)).terms(bias.requires_grad)
+        x = x.mixed(ops.Affine(w_var, b_var, w_rate, b_rate), weight, outputs)
+        return x.rearranged(lambda ids: ids.movedim(1, axis))
+
+
+def kernel_rule(*targets: Any) -> Callable[[Rule], Rule]:
+    """Register a rule for module classes (not their subclasses), functions and tensor methods.
+
+    A target from a library that is slow to import is given by its dotted name. A rule takes a
+    `Call`, then the call's own arguments, with a `Signal` or a `Known` for each tensor. It raises
+    `NoTwinError` with a reason where it does not hold.
+    """
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(targets, function))
+        return function
+
+    return register
+
+
+def without_rule(*targets: Any, reason: str = "there is no infinite-width rule for it") -> None:
+    """These are not traced into. They may run as they are, on what no weight has touched."""
+
+    def refuse(*_: Any, **__: Any) -> Signal:
+        raise NoTwinError(reason)
+
+    kernel_rule(*targets)(refuse)
+
+
+def key_of(target: Any) -> Any:
+    """What a module or a function is registered under."""
+    kind = type(target) if isinstance(target, nn.Module) else target
+    name = f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
+    return name if name in RULES else kind

@@ -1,0 +1,279 @@
+"""What rules take and return: a layer's output at infinite width, as a step of a kernel program."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from zoo.errors import NoTwinError
+from zoo.kernels.program import duals, ops
+from zoo.kernels.program.duals import Dual
+from zoo.kernels.program.layout import Layout
+from zoo.kernels.program.non_gaussian import NonGaussianActivation
+from zoo.kernels.program.quadrature import ByQuadrature
+from zoo.kernels.program.steps import Op, Side, Step
+from zoo.kernels.program.terms import NonGaussianAffine
+
+Function = Callable[[Tensor], Tensor]
+Mixture = tuple[tuple[float, Step], ...]
+
+_PROBED_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A tensor that depends on weights. Its channels are the axis that widens."""
+
+    step: Step
+    layout: Layout | None
+    """None while a model is checked without an input."""
+    sources: frozenset[object] = frozenset()
+    """The weights whose output channel i this signal's channel i is a function of."""
+    centred: bool = False
+    """The mean over channels is zero."""
+    alike: bool = False
+    """All channels have the same distribution."""
+    gaussians: Mixture = ()
+    """If every channel is a centred Gaussian process: each kind's share, and its covariance."""
+    normalised: bool = False
+    """That is so only because there are many channels."""
+    has_terms: bool = False
+    """It is so but for the terms of uniform weights on the data, which may be few."""
+    gain: ops.Gain | Literal["further back"] | None = None
+    """A trained gain that is correlated with the channels' values, and so with an activation."""
+    gain_size: float = 1.0
+    pointwise: tuple["Signal", Function] | None = None
+    """This signal is a function of another, entry by entry."""
+    offset: tuple["Signal", float] | None = None
+    """This signal is a centred one plus a constant, as after a constant bias."""
+    width: int | None = None
+    """The channels of the last weights, or those of them that a slice has kept."""
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return None if self.layout is None else tuple(self.layout.ids.shape)
+
+    def along(self, axis: int) -> "Signal":
+        """The same, with `axis` taken for the channels and moved to axis 1."""
+        if self.layout is None:
+            return self
+        shape, gather = self.layout.gathering(axis)
+        if gather is None:
+            return replace(self, layout=Layout.of(shape))
+        if len(gather.groups) == 1:
+            return self.then(gather, shape)
+        # Channels that were different positions are neither alike nor independent.
+        return self.then(gather, shape, alike=False, gaussians=())
+
+    def has_channels_on(self, axis: int) -> bool:
+        try:
+            self.along(axis)
+        except NoTwinError:
+            return False
+        return True
+
+    def rearranged(self, function: Function) -> "Signal":
+        """After a reshape, a permutation or a choice of entries."""
+        if self.layout is None:
+            return self
+        return replace(self, layout=replace(self.layout, ids=function(self.layout.ids)))
+
+    def mapped(self, function: Function) -> "Signal":
+        """After a linear function of [samples, channels, *positions] that treats channels alike."""
+        if (shape := (x := self.along(1)).shape) is None:
+            return x.then(ops.Affine(1))
+        probe = x.probe()
+        if (expected := function(probe.clone())).shape[:2] == probe.shape[:2]:
+            impulses = torch.eye(math.prod(shape[2:]), dtype=torch.float64).view(-1, 1, *shape[2:])
+            responses = function(impulses).flatten(1)
+            if torch.allclose(
+                expected.flatten(), (probe.view(-1, len(impulses)) @ responses).flatten()
+            ):
+                return x.then(ops.Matrix(responses.T), (*shape[:2], *expected.shape[2:]))
+        raise NoTwinError("it is not a linear map of the positions alone")
+
+    def probe(self) -> Tensor:
+        """Fixed random numbers in this shape, with a few of the channels."""
+        assert self.shape is not None
+        shape = 2, min(self.shape[1], _PROBED_CHANNELS), *self.shape[2:]
+        return torch.randn(shape, dtype=torch.float64, generator=torch.Generator())
+
+    def shifted(self, constant: float) -> "Signal":
+        """After a constant is added to every entry."""
+        if not constant:
+            return self
+        if not self.centred:
+            raise NoTwinError("it adds a constant to channels whose mean is not zero")
+        root, inner = self.root
+        return replace(
+            self,
+            step=Step(ops.Affine(1, constant**2), (self.step,), self.step.positions),
+            centred=False,
+            gaussians=(),
+            pointwise=(root, lambda u: inner(u) + constant),
+            offset=(self, constant),
+        )
+
+    def unshifted(self) -> tuple["Signal", float]:
+        """The signal without its constant, and that constant."""
+        if self.offset is None:
+            return self, 0.0
+        return replace(self.offset[0], layout=self.layout, width=self.width), self.offset[1]
+
+    def scaled(self, factor: float) -> "Signal":
+        if self.offset:
+            base, constant = self.unshifted()
+            return base.scaled(factor).shifted(factor * constant)
+        root, inner = self.root
+        return replace(
+            self.then(ops.Scale(factor**2)), pointwise=(root, lambda u: factor * inner(u))
+        )
+
+    def activated(self, function: Function, dual: Dual | None = None) -> "Signal":
+        """After a pointwise function. Without its dual in closed form, quadrature gives one."""
+        base, constant = self.unshifted()
+        if constant:
+            return base.activated(*with_offset(function, dual, constant))
+        root, inner = self.root
+
+        def composed(u: Tensor) -> Tensor:
+            return function(inner(u).clone())
+
+        if self.gaussians:
+            return self._activated(function, dual, (root, composed))
+        return replace(root._activated(composed, None, (root, composed)), layout=self.layout)
+
+    @property
+    def root(self) -> tuple["Signal", Function]:
+        """The furthest signal of which this one is a pointwise function, and that function."""
+        return self.pointwise or (self, lambda u: u)
+
+    def mixed(self, affine: Op, source: object, channels: int) -> "Signal":
+        """After independent weights across axis 1."""
+        shape = self.shape and (self.shape[0], channels, *self.shape[2:])
+        step = Step(affine, (self.step,), self.step.positions)
+        mixed = Signal.of_weights(step, source, channels, shape)
+        return replace(mixed, has_terms=isinstance(affine, NonGaussianAffine))
+
+    def then(self, op: Op, shape: tuple[int, ...] | None = None, **facts: Any) -> "Signal":
+        """After an op that is linear, unless `facts` say otherwise.
+
+        `shape` is [samples, channels, *positions], if that changes.
+        """
+        if self.offset and _keeps_constants(op):
+            base, constant = self.unshifted()
+            return base.then(op, shape, **facts).shifted(constant)
+        layout = facts.pop("layout", self.layout if shape is None else Layout.of(shape))
+
+        def after(source: Step) -> Step:
+            return Step(op, (source,), layout.positions if layout else 1)
+
+        step = after(self.step)
+        gaussians = tuple((s, step if k is self.step else after(k)) for s, k in self.gaussians)
+        linear: dict[str, Any] = {
+            "gaussians": gaussians,
+            "gain": self.gain and "further back",
+            "pointwise": None,
+            "offset": None,
+        }
+        return replace(self, step=step, layout=layout, **(linear | facts))
+
+    @classmethod
+    def of_weights(
+        cls, step: Step, source: object, channels: int, shape: tuple[int, ...] | None
+    ) -> "Signal":
+        facts: dict[str, Any] = {"centred": True, "alike": True, "gaussians": ((1.0, step),)}
+        return cls(
+            step, Layout.of(shape) if shape else None, frozenset([source]), width=channels, **facts
+        )
+
+    def _activated(self, function: Function, dual: Dual | None, pointwise: Any) -> "Signal":
+        if not self.gaussians:
+            raise NoTwinError(
+                "its input is not Gaussian: a layer with weights must come before it, with no "
+                "other activation, no dropout in training mode, and no padding of a constant bias, "
+                "between the two"
+            )
+        if self.gain == "further back":
+            raise NoTwinError("a trained gain reaches it, but not directly: turn the gain off")
+        gaussian = ops.Activation(dual or ByQuadrature(function), self.gain, self.gain_size)
+
+        def activation(k: Step) -> Step:  # each holds the expansions of its own input
+            op = NonGaussianActivation(gaussian, function) if self.has_terms else gaussian
+            return Step(op, (k,), k.positions)
+
+        step = mixture([(share, activation(k)) for share, k in self.gaussians])
+        probe = torch.logspace(-6, 6, 121, dtype=torch.float64)
+        is_odd = torch.allclose(function(-probe), -function(probe.clone()), atol=0)
+        gain: Any = self.gain and "further back"
+        return replace(
+            self, step=step, centred=is_odd, gaussians=(), gain=gain, pointwise=pointwise
+        )
+
+
+def with_offset(function: Function, dual: Dual | None, constant: float) -> tuple[Function, Dual]:
+    """The activation g(u + constant), and its dual."""
+
+    def moved(u: Tensor) -> Tensor:
+        return function(u + constant)
+
+    return moved, duals.shifted(dual, constant) or ByQuadrature(moved)
+
+
+def _keeps_constants(op: Op) -> bool:
+    """It is a weighted mean of positions."""
+    if isinstance(op, ops.Gather | ops.Matrix):
+        sums = op.shares.sum() if isinstance(op, ops.Gather) else op.matrix.sum(1)
+        return bool(((sums - 1).abs() < 1e-12).all())
+    return isinstance(op, ops.BlockMean | ops.GlobalMean) or op == ops.Affine(1)
+
+
+def mixture(parts: Sequence[tuple[float, Step]]) -> Step:
+    """The mean over channels, when shares of them have different covariances."""
+    shares, steps = zip(*parts, strict=True)
+    return steps[0] if len(steps) == 1 else Step(ops.Sum(shares), steps, steps[0].positions)
+
+
+@dataclass(frozen=True)
+class Known:
+    """A value that no weight has touched: the input, or something computed from it."""
+
+    name: str
+    example: Any
+    """Its value for a small batch, or None while a model is checked without an input."""
+    is_constant: bool = False
+    """It does not depend on the input either."""
+
+    def along(self, axis: int, batch_axis: int = 0, part: tuple[int, int] = (0, 1)) -> Signal:
+        """With `axis` taken for the channels: all of them, or one of several equal parts."""
+        if self.example is None:
+            return Signal(Step(ops.Input(self.name, axis, ()), (), 1), None)
+        if self.example.ndim < 2 or axis % self.example.ndim == batch_axis:
+            given = list(self.example.shape)
+            raise ValueError(f"it takes a batch of samples, not a tensor {given}")
+        samples, channels, *positions = self.example.movedim((batch_axis, axis), (0, 1)).shape
+        layout = Layout.of(shape := (samples, channels // part[1], *positions))
+        op = ops.Input(self.name, axis, shape[1:], batch_axis=batch_axis, part=part)
+        return Signal(Step(op, (), layout.positions), layout)
+
+
+def require_channels(x: Signal, channels: int) -> None:
+    if x.shape and x.shape[1] != channels:
+        raise ValueError(f"it takes {channels} features or channels, and is given {x.shape[1]}")
+
+
+def resolved(arguments: Any, side: Side | None = None) -> Any:
+    """The arguments with each `Known` as its value for a side, or else for the example."""
+
+    def value(argument: Any) -> Any:
+        if isinstance(argument, Signal):
+            raise NoTwinError("an argument that must be fixed depends on trained weights")
+        if not isinstance(argument, Known):
+            return argument
+        return argument.example if side is None else side.known[argument.name]
+
+    return map_aggregate(arguments, value)

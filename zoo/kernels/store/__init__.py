@@ -1,6 +1,0 @@
-"""Gram matrices on disk: computed once, by any number of ranks, and never lost."""
-
-from zoo.kernels.store.gram import StoredGram
-from zoo.kernels.store.store import GramStore
-
-__all__ = ["GramStore", "StoredGram"]

@@ -1,0 +1,1 @@
+"""From a module to a kernel program, with the checks that the two agree."""

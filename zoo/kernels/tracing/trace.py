@@ -1,0 +1,207 @@
+"""From a recorded forward pass to a kernel program, by one rule for each call."""
+
+import inspect
+import math
+import operator
+from dataclasses import astuple, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate, map_arg
+
+import zoo.kernels.rules  # noqa: F401 (registers them)
+from zoo.errors import NoTwinError
+from zoo.kernels.initialisation import initial_slots
+from zoo.kernels.program.priors import Priors, Slot
+from zoo.kernels.program.registry import RULES, Call, key_of
+from zoo.kernels.program.signal import Known, Signal
+from zoo.kernels.tracing.recording import Recording
+from zoo.kernels.transforms import untransformed
+
+_NARROW = 16
+_ARITHMETIC = [*vars(operator).values(), *vars(math).values()]
+
+
+class Trace:
+    """A model of which every call has a rule, and every weight a distribution.
+
+    Args:
+        model: It is left unchanged.
+        priors: The options that replace its layers' own.
+        rank: Of the approximation to each continuous convolution.
+        assume_wide: Do not refuse a narrow hidden layer.
+        weights: What `described_weights` gave, in place of reading the model's values. A
+            parameter that it leaves out is Gaussian, with its layer's default variance.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        priors: Priors,
+        rank: int | None,
+        assume_wide: bool = True,
+        weights: dict[str, list[Any]] | None = None,
+    ) -> None:
+        with untransformed():
+            self.recording, self.priors, self.rank = Recording(model), priors, rank
+        self.checked: set[str] = set()
+        """The kinds of input on which the recording was found faithful."""
+        self._assume_wide = assume_wide or self.recording.is_ours
+        self._require_rules()
+        if weights is None:
+            with untransformed():
+                self._slots = initial_slots(model, priors, self.recording.called_paths())
+        else:
+            self._slots = {
+                path: Slot(*weights[path]) if path in weights else _gaussian(default)
+                for path, default in initial_slots(self.recording.model, priors).items()
+            }
+        self.recording.carry(self._slots)
+        self.output(None)
+
+    def described_weights(self) -> dict[str, list[Any]]:
+        """Each parameter's distribution, by its path and as plain values."""
+        return {path: list(astuple(slot)) for path, slot in self._slots.items()}
+
+    def output(self, known: dict[str, Any] | None) -> Signal:
+        """Apply the rules to the known values of a small batch, or check what can be without."""
+        values = self._values(known)
+        output = _checked_output(values.popitem()[1])
+        if not self._assume_wide:
+            self._require_wide(values, output)
+        return output
+
+    def _values(self, known: dict[str, Any] | None) -> dict[fx.Node, Any]:
+        """Each node's, the output's last."""
+        values: dict[fx.Node, Any] = {}
+        from_data: set[fx.Node] = set()  # numbers that would differ in another batch
+        for node in self.recording.graph.nodes:
+            if node not in self.recording.weighted:
+                value = known and known[node.name]
+                is_read = node.target in ("item", "tolist") or from_data & {*node.all_input_nodes}
+                if is_read and not isinstance(value, Tensor):
+                    from_data.add(node)
+                is_size = isinstance(value, int | float | torch.Size) and node not in from_data
+                is_absent = known is not None and value is None
+                is_plain, is_constant = is_size or is_absent, node.op == "get_attr"
+                values[node] = value if is_plain else Known(node.name, value, is_constant)
+                continue
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return values | {node: args[0]}
+            try:
+                values[node] = self._apply(node, args, kwargs)
+            except NoTwinError as reason:
+                raise self._refusal(node, str(reason)) from None
+            except (AttributeError, TypeError) as error:  # such as states in place of one tensor
+                raise self._refusal(node, "its rule does not cover these arguments") from error
+            except (ValueError, RuntimeError, IndexError) as error:
+                raise ValueError(
+                    f"The input does not fit {self.recording.name(node)}: {error}"
+                ) from None
+        raise NoTwinError("The model has no twin: its output depends on no weights.")
+
+    def _apply(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if _is_about_shape(node):
+            if any(_is_unknown(value) for value in _flat((args, kwargs))):
+                return Known(node.name, None)
+            if isinstance(args[0], Signal) and args[0].layout:
+                args = (args[0].layout.ids, *args[1:])
+            return self.recording.run(node, args, kwargs)
+        target = self.recording.target(node)
+        rule, call = RULES[key_of(target)], Call(target, self.priors, self.rank)
+        try:
+            inspect.signature(rule).bind(call, *args, **kwargs)
+        except TypeError as error:
+            raise NoTwinError(f"its rule does not cover these arguments ({error})") from None
+        return rule(call, *args, **kwargs)
+
+    def _require_rules(self) -> None:
+        used: set[int] = set()
+        for node in self.recording.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            target = self.recording.target(node)
+            if node in self.recording.weighted and not node.meta.get("has_gradient", True):
+                raise self._refusal(
+                    node,
+                    "it is in an autograd.Function, whose gradient no rule knows, or under "
+                    "no_grad, for which requires_grad_(False) has a rule",
+                )
+            if node not in self.recording.weighted:
+                continue
+            if node.op == "get_attr":
+                raise self._refusal(node, "it is used outside a layer that has a rule")
+            if key_of(target) not in RULES and not _is_about_shape(node):
+                raise self._refusal(node, "there is no infinite-width rule for it")
+            weights = set(map(id, target.parameters())) if node.op == "call_module" else set()
+            if weights & used:
+                raise self._refusal(node, "it is called more than once, which ties its weights")
+            used |= weights
+
+    def _require_wide(self, values: dict[fx.Node, Any], output: Signal) -> None:
+        """Of the hidden values: those that a later layer of weights reads."""
+        widths: dict[fx.Node, list[int]] = {}
+        for node in reversed(values):
+            signals = [value for value in _flat(values[node]) if isinstance(value, Signal)]
+            if signals and any(n in widths or self.recording.has_weights(n) for n in node.users):
+                widths[node] = [signal.width for signal in signals if signal.width]
+        widest = max(chain(*widths.values()), default=0)
+        for node in reversed(widths):
+            width, sources = (
+                min(widths[node], default=_NARROW),
+                getattr(values[node], "sources", ()),
+            )
+            # A residual stream that ends as the output has as many channels as that, at any width.
+            if width < _NARROW and (8 * width <= widest or output.sources.intersection(sources)):
+                raise self._refusal(
+                    node,
+                    f"with {width} channels beside a layer of {widest}, it is a bottleneck that "
+                    "does not widen. If it does, pass assume_wide=True",
+                )
+
+    def _refusal(self, node: fx.Node, reason: str) -> NoTwinError:
+        return NoTwinError(f"No twin for {self.recording.name(node)}: {reason}.")
+
+
+def _gaussian(slot: Slot) -> Slot:
+    return slot if slot.family == "constant" else replace(slot, family="normal")
+
+
+def _checked_output(output: Any) -> Signal:
+    if not isinstance(output, Signal):
+        raise NoTwinError("The model has no twin: it must return one tensor.")
+    if output.offset and (base := output.unshifted()[0]).gaussians:  # the NNGP is a second moment
+        steps = ((1.0, output.step),) if len(base.gaussians) == 1 else base.gaussians
+        output = replace(output, gaussians=steps, offset=None)
+    if not output.gaussians:
+        raise NoTwinError(
+            "The model has no twin: its output is not Gaussian. End it with a layer that has "
+            "weights, and leave the last activation to the loss."
+        )
+    if output.normalised:
+        raise NoTwinError("The model has no twin: it normalises its outputs, which do not widen.")
+    return output
+
+
+def _is_about_shape(node: fx.Node) -> bool:
+    """The node reads a tensor's shape, or computes with one."""
+    if node.op == "call_method" and node.target in ("size", "dim"):
+        return True
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim")
+    inputs = node.all_input_nodes
+    is_arithmetic = node.op == "call_function" and node.target in _ARITHMETIC
+    return is_arithmetic and bool(inputs) and all(map(_is_about_shape, inputs))
+
+
+def _is_unknown(value: Any) -> bool:
+    return value.layout is None if isinstance(value, Signal) else isinstance(value, Known)
+
+
+def _flat(arguments: Any) -> list[Any]:
+    values: list[Any] = []
+    map_aggregate(arguments, values.append)
+    return values
