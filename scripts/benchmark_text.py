@@ -22,7 +22,7 @@ import torch_geometric  # noqa: F401  (its import is start-up)
 import zoo
 from datamodules import Table, read_points
 from zoo.models import MLP
-from zoo.pretrained.predicting import write_predictions
+from zoo.serving.predicting import write_predictions
 from zoo.training.linking import TASKS, link
 
 KINDS = "numeric", "full-digits", "mixed", "integers", "labels", "cloud"

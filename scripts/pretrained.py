@@ -18,10 +18,10 @@ import torch
 
 import zoo
 from datamodules import DataModule
-from zoo.pretrained import cards, catalog
-from zoo.pretrained.trained import TrainedModel
 from zoo.recipes import load_recipe
-from zoo.tasks.saving.values import plain
+from zoo.saving import cards, catalog
+from zoo.saving.values import plain
+from zoo.serving.trained import TrainedModel
 from zoo.training.assembly import build_data
 from zoo.training.schema import Settings
 
@@ -29,7 +29,7 @@ PAGE = Path(__file__).parents[1] / "docs/cards.md"
 INTRODUCTION = """\
 # Model cards
 
-<!-- Written by `python scripts/pretrained.py cards`, from the files in zoo/pretrained/weights. -->
+<!-- Written by `python scripts/pretrained.py cards`, from the files in zoo/saving/shipped. -->
 
 `zoo list` prints this table, and `zoo list NAME` a card. Each score is from one run of
 `zoo compare NAME`, on the test set, and ± is its standard error over the test samples.

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from datamodules import CIFAR10, DataModule
-from zoo.training import files
+from zoo.saving import files
 
 VERSION = 1
 

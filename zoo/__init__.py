@@ -16,10 +16,10 @@ if TYPE_CHECKING:
         kernel_rule,
         parameterize,
     )
-    from zoo.pretrained.catalog import list_models
-    from zoo.pretrained.creating import create_model, from_recipe
-    from zoo.pretrained.loading import load
-    from zoo.pretrained.trained import TrainedModel, save
+    from zoo.saving.catalog import list_models
+    from zoo.serving.creating import create_model, from_recipe
+    from zoo.serving.loading import load
+    from zoo.serving.trained import TrainedModel, save
     from zoo.training.callbacks import KeepBest
 
 __all__ = [

@@ -18,10 +18,10 @@ from tests.models.shipped import tiny
 from zoo import tasks
 from zoo.cli import main
 from zoo.data.points.scan_preparation import PairPreparation, ScanPreparation
-from zoo.pretrained.exporting import formats
-from zoo.pretrained.exporting.choosing import graph_of
-from zoo.pretrained.exporting.graph import Scale
-from zoo.pretrained.exporting.points import Scans, Shapes
+from zoo.serving.exporting import formats
+from zoo.serving.exporting.choosing import graph_of
+from zoo.serving.exporting.graph import Scale
+from zoo.serving.exporting.points import Scans, Shapes
 from zoo.tasks.bare import Bare
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
@@ -282,5 +282,5 @@ def test_refusals_give_their_reasons():
     twin = zoo.KernelRegressor(zoo.infinite_width(task.model))
     twin.fit(torch.randn(9, 64), torch.randn(9, 10))
     with pytest.raises(ValueError, match="A twin has no graph"):
-        zoo.TrainedModel.of(zoo.pretrained.trained.with_twin(task, twin), data).export("model.pt2")
+        zoo.TrainedModel.of(zoo.serving.trained.with_twin(task, twin), data).export("model.pt2")
     assert not list(Path().iterdir())

@@ -14,7 +14,7 @@ from tests.pretrained.predicting.models import saved, served
 from tests.tasks.test_operator import Formula, first_batch, task_for, trainer
 from zoo.layers.functions.interpolation import regridded
 from zoo.models import BasisAfterFunctional, OperatorNetwork
-from zoo.pretrained.exporting.choosing import graph_of
+from zoo.serving.exporting.choosing import graph_of
 from zoo.tasks import OperatorRegression
 
 pytestmark = [

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import zoo as package
 from tests.training.mishaps import PLAN, PLANNED, QUIET, sends, zoo
-from zoo.training import files
+from zoo.saving import files
 
 # Linear in the gradient, unlike Adam, which would hide a wrong scale.
 COMMON = f"--task.optimizer SGD --task.optimizer.lr 0.05 --trainer.max_epochs 2 {QUIET}"

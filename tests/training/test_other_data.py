@@ -14,8 +14,8 @@ from tests.training.mishaps import QUIET, zoo
 from zoo import load
 from zoo.data.points.ranges import on_one_scale
 from zoo.tasks import Regression
+from zoo.tasks.blueprint import describe_data
 from zoo.tasks.hooks import idle_trainer
-from zoo.tasks.saving.blueprint import describe_data
 
 TABLE = f"table/continuous-mlp --model.width 4 --model.depth 1 --trainer.max_epochs 2 {QUIET}"
 

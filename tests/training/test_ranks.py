@@ -13,7 +13,7 @@ from lightning_fabric.plugins.environments.lightning import find_free_network_po
 
 from tests.training.mishaps import assert_same_weights, final, zoo
 from tests.training.on_each_rank import FAMILIES, STUDY, TWIN
-from zoo.training import files
+from zoo.saving import files
 
 ROOT = Path(__file__).parents[2]
 

@@ -23,7 +23,7 @@ from tests.training.mishaps import (
     zoo,
 )
 from zoo.comparison import experiment
-from zoo.training import files
+from zoo.saving import files
 
 SMALL = "--data.max_train_samples 20 --data.max_test_samples 5 --data.batch_size 5"
 DIGITS = f"digits/continuous-mlp --model.width 8 {SMALL} --trainer.max_epochs 2 {QUIET} {PLANNED}"

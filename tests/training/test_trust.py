@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.training.mishaps import QUIET, zoo
-from zoo.training import files
+from zoo.saving import files
 
 FIT = (
     "fit digits/continuous-mlp --model.width 4 --data.max_train_samples 10 "
@@ -79,7 +79,7 @@ def test_code_in_the_folder_is_not_run(folder, words, key, value, mark, monkeypa
     [
         "os.getcwd",
         "torch.save",
-        "zoo.training.files.os.getcwd",
+        "zoo.saving.files.os.getcwd",
         {"class_path": "argparse.Namespace"},
         "{class_path: numpy.poly1d}",
     ],

@@ -27,8 +27,8 @@ _TALKING = (
     "zoo.comparison",
     "zoo.inference",
     "zoo.kernels.gram.store",
-    "zoo.pretrained.transfer",
-    "zoo.pretrained.tuning",
+    "zoo.saving.transfer",
+    "zoo.serving.tuning",
     "zoo.training",
 )
 

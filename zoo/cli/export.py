@@ -16,7 +16,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     arguments = parser.parse_args(argv)
 
-    from zoo.pretrained.loading import load_trained
+    from zoo.serving.loading import load_trained
 
     facts = load_trained(arguments.source).export(arguments.out, arguments.layout)
     shapes = facts["inputs"] | {"output": facts["output"]}

@@ -2,8 +2,8 @@
 
 import argparse
 
-from zoo.pretrained import cards, catalog
 from zoo.recipes import load_recipe, shipped_recipes
+from zoo.saving import cards, catalog
 
 _KEY = """\
 Compare a twin with its matched network, which has the same samples. Scores on reduced data are

@@ -12,9 +12,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     import torch
 
-    from zoo.pretrained.loading import load_trained
-    from zoo.pretrained.predicting import write_predictions
-    from zoo.pretrained.twin import Twin
+    from zoo.serving.loading import load_trained
+    from zoo.serving.predicting import write_predictions
+    from zoo.serving.twin import Twin
 
     model = load_trained(source)
     if device in (None, "auto"):

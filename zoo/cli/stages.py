@@ -50,8 +50,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             recipe = recipe.overridden({key: value_of(key, text)})
     recipe = replace(recipe.reading(out) if out else recipe, trust_code="--trust_code" in argv)
 
-    from zoo.pretrained.tuning import with_source
     from zoo.runtime.state import kept_process
+    from zoo.serving.tuning import with_source
     from zoo.training.lightning_cli import RecipeCLI
 
     flags.sort(key=lambda flag: flag in _SWITCHES)

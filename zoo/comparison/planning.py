@@ -18,10 +18,10 @@ from zoo.comparison.twin import prepare_twin
 from zoo.data.base import DataModule
 from zoo.errors import NoTwinError
 from zoo.inference.regressor import Kind
-from zoo.pretrained.tuning import with_source
 from zoo.recipes import Recipe
 from zoo.report.results import Section
 from zoo.runtime import ranks
+from zoo.serving.tuning import with_source
 from zoo.tasks import KernelBaseline
 from zoo.training.fingerprint import Fingerprint, fingerprint
 from zoo.training.identity import Request

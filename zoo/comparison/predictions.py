@@ -12,8 +12,8 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.base import DataModule
+from zoo.saving import files
 from zoo.tasks.truth import inputs_of, targets_of
-from zoo.training import files
 
 VERSION = 1
 

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from zoo.comparison.contestants import Setup
 from zoo.report.results import Outcome, Picture, Section
 from zoo.runtime import ranks
+from zoo.saving import files
 from zoo.tasks.scored import restored
-from zoo.training import files
 from zoo.training.identity import SOLVER_KEYS
 from zoo.training.run_folder import OtherDataError
 

@@ -17,9 +17,9 @@ from zoo.inference.regressor import Kind
 from zoo.inference.scale import Scale
 from zoo.kernels import Kernel
 from zoo.kernels.gram.store.store import GramStore, require_disk
-from zoo.pretrained.trained import save_twin
 from zoo.report.results import Outcome
 from zoo.runtime import ranks
+from zoo.serving.trained import save_twin
 from zoo.tasks import KernelBaseline
 
 _ENTRY_BYTES = 8  # at least: both kernels, in float32

@@ -11,7 +11,7 @@ from zoo.report import table
 from zoo.report.page import packages, write_page
 from zoo.report.paper import write_tables
 from zoo.report.results import Results
-from zoo.training import files
+from zoo.saving import files
 
 VERSION = 1
 PAPER = "paper"

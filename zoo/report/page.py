@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from zoo.training import files
+from zoo.saving import files
 
 
 def packages() -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from zoo.report.results import Results
 from zoo.report.table import Sheet, columns_of, sheets, shown_rows
-from zoo.training import files
+from zoo.saving import files
 
 _LATEX = str.maketrans(
     {

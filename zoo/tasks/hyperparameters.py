@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from zoo.kernels.inspecting import unwrapped
 from zoo.models.registry import origin_of
-from zoo.tasks.saving.values import name_of
+from zoo.saving.values import name_of
 
 if TYPE_CHECKING:
     from zoo.tasks.task import Task

@@ -13,9 +13,9 @@ from torchmetrics import Metric
 from zoo.data.base import DataModule
 from zoo.data.namespaces import OneNamespace
 from zoo.data.sampler import is_filler
+from zoo.tasks.blueprint import describe_data
 from zoo.tasks.hooks import Hooked, hooks_of
 from zoo.tasks.metrics import higher_is_better
-from zoo.tasks.saving.blueprint import describe_data
 
 
 class Scored(OneNamespace, LightningModule):

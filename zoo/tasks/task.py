@@ -24,12 +24,11 @@ from zoo.data.namespaces import MEND, is_foreign
 from zoo.data.sampler import is_filler
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
-from zoo.tasks import hooks, schedules
+from zoo.saving.checkpoint import require_version
+from zoo.saving.values import plain
+from zoo.tasks import blueprint, hooks, restoring, schedules
 from zoo.tasks.accumulation import Accumulation
 from zoo.tasks.hyperparameters import hyperparameters_of
-from zoo.tasks.saving import blueprint, restoring
-from zoo.tasks.saving.checkpoint import require_version
-from zoo.tasks.saving.values import plain
 from zoo.tasks.scored import Scored, restored
 from zoo.tasks.truth import inputs_of
 

@@ -9,9 +9,9 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.io import CheckpointIO
 
 from zoo.runtime import ranks
-from zoo.training import files
+from zoo.saving import files
+from zoo.saving.format import FINAL
 
-FINAL = "final.ckpt"
 _KEPT = 2
 
 

@@ -27,7 +27,7 @@ from zoo.data.base import DataModule
 from zoo.data.functions.copies import combined
 from zoo.data.in_memory import Samples
 from zoo.runtime.state import kept_generators
-from zoo.training import files
+from zoo.saving import files
 from zoo.training.data_sets import is_ours
 
 Fingerprint = dict[str, Any]

@@ -14,8 +14,9 @@ from pytorch_lightning import Callback, Trainer
 from zoo.data.base import DataModule
 from zoo.runtime import ranks
 from zoo.runtime.signals import Interrupted, handled_by
+from zoo.saving import files
 from zoo.tasks.task import Task
-from zoo.training import checkpoints, files, launch
+from zoo.training import checkpoints, launch
 from zoo.training.assembly import seed
 from zoo.training.callbacks import Curves, EpochBar, end_with
 from zoo.training.resuming import Resumable

@@ -12,7 +12,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from zoo.recipes import Recipe, dotted
 from zoo.runtime import ranks
-from zoo.training import files
+from zoo.saving import files
 from zoo.training.assembly import assemble, build_data, seed
 from zoo.training.fingerprint import fingerprint
 from zoo.training.fitting import fit

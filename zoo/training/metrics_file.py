@@ -10,7 +10,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 
 from zoo.runtime import ranks
-from zoo.training import files
+from zoo.saving import files
 
 
 class MetricsFile(Logger):

@@ -15,8 +15,9 @@ from pytorch_lightning.callbacks import StochasticWeightAveraging
 
 from zoo.runtime import ranks
 from zoo.runtime.signals import Interrupted
+from zoo.saving import files
 from zoo.tasks.task import Task
-from zoo.training import checkpoints, files
+from zoo.training import checkpoints
 from zoo.training.identity import differences
 from zoo.training.metrics_file import MetricsFile
 

@@ -20,7 +20,7 @@ import yaml
 
 from zoo.recipes import read_settings
 from zoo.runtime import ranks
-from zoo.training import files
+from zoo.saving import files
 from zoo.training.fingerprint import Fingerprint, changes
 from zoo.training.identity import CONTENT, Command, OtherRunError, differences, seed_of
 

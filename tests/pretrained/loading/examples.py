@@ -6,7 +6,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import nn
 
-from zoo.pretrained import format
+from zoo.saving import format
 
 
 class Net(nn.Module):

@@ -14,7 +14,7 @@ from datamodules import Digits
 from tests.models.shipped import ARGUMENTS, example, tiny
 from tests.pretrained.loading.examples import Net, batch_of, fitted, header_of, predicted, rewrite
 from zoo.data import batches
-from zoo.pretrained import format
+from zoo.saving import format
 from zoo.tasks import Classification, Regression
 
 

@@ -6,7 +6,7 @@ from pytorch_lightning import Trainer
 
 import zoo
 from tests.models.shipped import tiny
-from zoo.pretrained.transfer import freeze_all_but
+from zoo.saving.transfer import freeze_all_but
 from zoo.tasks import Classification
 
 pytestmark = pytest.mark.usefixtures("in_scratch")

@@ -10,8 +10,8 @@ import zoo
 from scripts import pretrained as script
 from tests.pretrained.loading.examples import header_of
 from zoo.cli import main
-from zoo.pretrained import catalog
 from zoo.recipes import shipped_recipes
+from zoo.saving import catalog
 
 NAMES = list(yaml.safe_load((catalog.WEIGHTS / "cards.yaml").read_bytes()))
 GENERATED = ("antiderivative", "derivative", "fourier", "laplace", "spectrum", "meshes")

@@ -13,7 +13,7 @@ from datamodules import GeneratedMeshes, GeneratedOperator, Tensors
 from tests.models.shipped import example, tiny
 from tests.pretrained.loading.examples import Net, batch_of, fitted, header_of
 from zoo.cli import main
-from zoo.pretrained.loading import load_trained
+from zoo.serving.loading import load_trained
 from zoo.tasks import Classification, KernelBaseline, OperatorRegression, Regression
 from zoo.training.linking import link
 
@@ -187,7 +187,7 @@ def test_a_comparison_leaves_files_that_score_as_its_rows(digits, tmp_path, monk
 
 def test_a_twin_too_large_to_save_leaves_a_note_and_its_scores(digits, tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.comparison.experiment.draw", lambda *_, **__: [])
-    monkeypatch.setattr("zoo.pretrained.trained._LARGEST_TWIN", 100)
+    monkeypatch.setattr("zoo.serving.trained._LARGEST_TWIN", 100)
     assert len(zoo.compare("digits/continuous-mlp", digits, out=tmp_path, predictors=["ntk"])) == 1
     assert "The twin is not saved" in (tmp_path / "results.json").read_text()
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -5,7 +5,7 @@ import torch
 from pytorch_lightning import Trainer
 
 import zoo
-from zoo.pretrained.predicting import write_predictions
+from zoo.serving.predicting import write_predictions
 from zoo.tasks import KernelBaseline
 from zoo.training.linking import TASKS, link
 

@@ -10,7 +10,7 @@ from tests.pretrained.predicting.models import run, saved, served
 from zoo.data.functions.files.formats import read_arrays
 from zoo.data.functions.samples import Sampling
 from zoo.models import MLP, BasisAfterFunctional, OperatorNetwork
-from zoo.pretrained.predicting.fields import interpolated
+from zoo.serving.predicting.fields import interpolated
 
 SMALL = {"width": 4, "depth": 1, "modes": 4}
 COUNT = 6

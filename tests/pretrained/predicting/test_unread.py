@@ -1,6 +1,6 @@
 import pytest
 
-from zoo.pretrained.predicting.finding import files_in
+from zoo.serving.predicting.finding import files_in
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from zoo.inference.scale import Scale
 from zoo.kernels.ieee import ieee_float32
 from zoo.report.results import Outcome
 from zoo.runtime.memory import require_memory
-from zoo.training import files
+from zoo.saving import files
 
 VERSION = 1
 

@@ -23,7 +23,7 @@ from zoo.report.pictures.canvas import STYLE, Painter
 from zoo.report.pictures.names import font_style
 from zoo.report.pictures.narrow import fit_to_phone
 from zoo.report.results import Outcome, Picture, Section
-from zoo.training import files
+from zoo.saving import files
 
 _MOST_MARKS = 2000
 _PAINTERS: dict[str, list[Painter]] = {

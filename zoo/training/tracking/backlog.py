@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from zoo.training import files
+from zoo.saving import files
 from zoo.training.metrics_file import MetricsFile
 
 VERSION = 1

@@ -14,10 +14,11 @@ from zoo.data import batches
 from zoo.data.base import DataModule
 from zoo.data.sampler import is_filler
 from zoo.runtime import ranks
+from zoo.saving import files
 from zoo.tasks.hooks import hooked
 from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.truth import inputs_of
-from zoo.training import callbacks, checkpoints, files
+from zoo.training import callbacks, checkpoints
 from zoo.training.resuming import Resumable
 from zoo.training.tracking.backlog import backlog, clear_backlog
 from zoo.training.tracking.previews import Previews

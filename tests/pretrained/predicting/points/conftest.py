@@ -4,7 +4,7 @@ import torch
 
 from datamodules import KITTIFlow, SemanticKITTI
 from zoo.models import PCCNFlow, PCCNSegmentation
-from zoo.pretrained.trained import TrainedModel
+from zoo.serving.trained import TrainedModel
 from zoo.tasks import Flow, Segmentation
 
 

@@ -11,8 +11,8 @@ from torch_geometric.data import Batch
 import zoo
 from datamodules import DataError, LabelledScans, read_points
 from zoo.models import PCCNSegmentation
-from zoo.pretrained.predicting import write_predictions
-from zoo.pretrained.trained import TrainedModel
+from zoo.serving.predicting import write_predictions
+from zoo.serving.trained import TrainedModel
 from zoo.tasks import Segmentation
 
 UTM = np.array([5e5, 5.4e6, 300])

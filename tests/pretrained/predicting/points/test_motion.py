@@ -7,7 +7,7 @@ import trimesh
 
 from datamodules import DataError
 from zoo.cli import main
-from zoo.pretrained.predicting import write_predictions
+from zoo.serving.predicting import write_predictions
 
 FLOW = ["flow_x", "flow_y", "flow_z"]
 
@@ -53,6 +53,6 @@ def test_what_is_no_pair_is_refused(flow, scan, scan_file, monkeypatch):
         write_predictions(flow, [scan_file], Path("out"))
     with pytest.raises(DataError, match="do not overlap"):
         flow.predict((scan, scan + np.array([100, 0, 0, 0])))
-    monkeypatch.setattr("zoo.pretrained.predicting.points.motion.MAX_POINTS", 399)
+    monkeypatch.setattr("zoo.serving.predicting.points.motion.MAX_POINTS", 399)
     with pytest.raises(DataError, match="up to 399"):
         flow.predict((scan, scan))

@@ -15,11 +15,11 @@ from zoo.cli import main
 from zoo.data.points.kitti_layout import RAW_IDS
 from zoo.layers import ContinuousConv
 from zoo.models import PCCNSegmentation
-from zoo.pretrained.predicting import write_predictions
-from zoo.pretrained.trained import TrainedModel
+from zoo.serving.predicting import write_predictions
+from zoo.serving.trained import TrainedModel
 from zoo.tasks import KernelBaseline, Segmentation
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:zoo.pretrained.*")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:zoo.serving.*")
 
 UTM = np.array([5e5, 5.4e6, 300])
 
@@ -113,7 +113,7 @@ def test_overlapping_tiles_agree_with_the_whole_cloud(local, block, monkeypatch)
     rows[9, :3] = 0  # a stray point, five million metres from the others
     with pytest.warns(match="2 of its points have a NaN"):
         whole = local.predict(rows, tile_points=3000)
-    monkeypatch.setattr("zoo.pretrained.predicting.points.tiles.BLOCK", block)
+    monkeypatch.setattr("zoo.serving.predicting.points.tiles.BLOCK", block)
     monkeypatch.setattr("zoo.data.points.readers.las.CHUNK", 900)
     with pytest.warns(match="2 of its points have a NaN"):
         tiled, apart = (local.predict(rows, tile_points=400, overlap=share) for share in (1, 0))
@@ -164,7 +164,7 @@ def test_a_large_file_is_never_read_whole(local, name, monkeypatch):
         lines += [f"property double {key}" for key in "xyz"] + ["property float64 intensity"]
         Path(name).write_bytes("\n".join([*lines, "end_header\n"]).encode() + records.tobytes())
     monkeypatch.setattr("zoo.data.points.readers.las.CHUNK", 300)
-    monkeypatch.setattr("zoo.pretrained.predicting.points.sources.read_contents", pytest.fail)
+    monkeypatch.setattr("zoo.serving.predicting.points.sources.read_contents", pytest.fail)
     (path,) = write_predictions(local, [name], Path("out"), columns="x,y,z,intensity").written
     found = read_points(path)
     np.testing.assert_array_equal(np.c_[found.pos, found.intensity], rows)

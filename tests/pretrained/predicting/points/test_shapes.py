@@ -11,7 +11,7 @@ import zoo
 from datamodules import CloudFolder, DataError, GeneratedShapes, read_points
 from zoo.cli import main
 from zoo.models import MLP, PCCN
-from zoo.pretrained.trained import TrainedModel
+from zoo.serving.trained import TrainedModel
 from zoo.tasks import Classification
 
 SMALL = {"points": (16, 4), "blocks": (0, 0), "k": 4}

@@ -33,7 +33,7 @@ def pixel_record(variance: tl.tensor, kind: tl.constexpr) -> tl.tensor:
 def dual(
     k: tl.tensor, left: tl.tensor, right: tl.tensor, a: tl.tensor, kind: tl.constexpr
 ) -> tl.tuple:
-    """F and Fdot as `zoo.kernels.program.duals` has them, but twice ReLU's. `a` is a leaky ReLU's slope."""
+    """F and Fdot as `program.duals` has them, but twice ReLU's. `a` is a leaky ReLU's slope."""
     if kind == instructions.SINE:
         value, slope = _sine(k, left, right)
     elif kind == instructions.ERF or kind == instructions.GELU:

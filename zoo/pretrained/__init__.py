@@ -1,1 +1,0 @@
-"""Trained models: their files, their sources, and their predictions from raw input."""

@@ -1,5 +1,0 @@
-"""Predictions for point files: a class for a shape, a class for each point, and motion."""
-
-from zoo.pretrained.predicting.points import motion, segmentation, shapes
-
-__all__ = ["motion", "segmentation", "shapes"]

@@ -1,0 +1,135 @@
+"""A network without its weights: its registered name and its arguments."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from zoo.kernels.inspecting import unwrapped
+from zoo.layers.gaussian import Gaussian, Prior
+from zoo.models.registry import create_model, origin_of
+from zoo.saving.values import name_of, plain
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """`name` is None for a model that they would not build again: a user's, or a changed one."""
+    model = unwrapped(model)
+    priors = _priors(model)
+    own = {"name": None, "class": name_of(model), "priors": priors}
+    if (origin := origin_of(model)) is None:
+        return own
+    try:
+        described = {"name": origin[0], "arguments": _plain(origin[1]), "priors": {}}
+    except TypeError:
+        return own | {"changed": "arguments"}
+    fresh = build(described)
+    ours, theirs = _outline(model), _outline(fresh)
+    if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        return own | {"changed": changed[0]}
+    initial = _priors(fresh)  # `zoo.parameterize` replaces them
+    return described | {"priors": {k: v for k, v in priors.items() if v != initial[k]}}
+
+
+def build(architecture: dict[str, Any], model: nn.Module | None = None) -> nn.Module:
+    """With random weights, drawn without using up the caller's random numbers.
+
+    `model` stands in for the described one, and is checked as far as its weights cannot tell.
+    """
+    if model is not None:
+        _require_like(model, architecture)
+        return model
+    if architecture["name"] is None:
+        name, changed = architecture["class"], architecture.get("changed")
+        why = f"with its own {changed!r}" if changed else "which is not one of the zoo's"
+        raise ValueError(
+            f"Its network is a {name}, {why}, and a file holds no code. Build one, and pass it "
+            f"from Python: zoo.load(source, model={name}(...))."
+        )
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        try:
+            model = create_model(architecture["name"], **arguments_of(architecture))
+        except TypeError as error:
+            raise ValueError(f"{error}. Upgrade continuum-zoo to load it.") from None
+    set_priors(model, architecture)
+    return model
+
+
+def set_priors(model: nn.Module, architecture: dict[str, Any]) -> None:
+    """Those that `zoo.parameterize` had given the described network."""
+    for path, prior in architecture["priors"].items():
+        model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
+
+
+def arguments_of(architecture: dict[str, Any]) -> dict[str, Any]:
+    return {key: _argument(value) for key, value in architecture["arguments"].items()}
+
+
+def differences(architecture: dict[str, Any], model: nn.Module) -> list[str]:
+    """Between the arguments of the described network and of another of the same architecture."""
+    given = describe(model)
+    if given["name"] is None or given["name"] != architecture["name"]:
+        return []
+    was, now = architecture["arguments"], given["arguments"]
+    return [f"{k} was {was[k]!r} and is {now[k]!r}" for k in was if repr(was[k]) != repr(now[k])]
+
+
+def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
+    return plain({k: asdict(v) if isinstance(v, Prior) else v for k, v in arguments.items()})
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Prior(**value)
+    return tuple(map(_argument, value)) if isinstance(value, list) else value
+
+
+def _require_like(model: nn.Module, architecture: dict[str, Any]) -> None:
+    """The NTK parameterization scales the same weights, so they would load and be wrong."""
+    saved = architecture["priors"] if architecture["name"] is None else _priors(build(architecture))
+    saved, given = (
+        {path: prior for path, prior in priors.items() if prior["parameterization"] == "ntk"}
+        for priors in (saved, _priors(model))
+    )
+    for path in saved | given:
+        if saved.get(path) != given.get(path):
+            was, now = (side.get(path, "the standard one") for side in (saved, given))
+            raise ValueError(
+                f"The layer {path!r} was saved with another parameterization, {was}, than the "
+                f"given model's, {now}. Pass the model through zoo.parameterize as it was trained."
+            )
+
+
+def layers_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """By their paths without the wrappers of DDP and of the compiler."""
+    module = unwrapped(module)
+    yield path, module
+    for name, child in module.named_children():
+        yield from layers_of(child, f"{path}.{name}".lstrip("."))
+
+
+def _priors(model: nn.Module) -> dict[str, dict[str, Any]]:
+    layers = ((path, layer) for path, layer in layers_of(model) if isinstance(layer, Gaussian))
+    return {path: plain(asdict(layer.prior)) for path, layer in layers}
+
+
+def _outline(model: nn.Module) -> dict[str, Any]:
+    """Each layer's class, and its weights' shapes and its settings."""
+    outline: dict[str, Any] = {}
+    for path, layer in layers_of(model):
+        shapes = {name: list(w.shape) for name, w in layer.named_parameters(recurse=False)}
+        settings = {
+            name: plain(value)
+            for name, value in vars(layer).items()
+            if _is_setting(value) and name != "training" and not name.startswith("_")
+        }
+        outline[path] = type(layer)
+        outline |= {f"{path}.{name}".lstrip("."): v for name, v in (shapes | settings).items()}
+    return outline
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str)

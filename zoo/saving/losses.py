@@ -1,0 +1,29 @@
+"""PyTorch's own losses as plain values, so that a loaded task trains on towards the same aim."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from zoo.saving.values import plain
+
+_LOSSES = {name: getattr(nn, name) for name in dir(nn) if name.endswith("Loss")}
+_FOLDED_INTO_REDUCTION = {"size_average", "reduce"}
+
+
+def describe(loss: Any) -> dict[str, Any] | None:
+    """None for any other loss, which is code. The task's `class_weights` are left to the task."""
+    name = type(loss).__name__
+    if _LOSSES.get(name) is not type(loss):
+        return None
+    names = inspect.signature(type(loss)).parameters.keys() - _FOLDED_INTO_REDUCTION
+    names -= loss._non_persistent_buffers_set
+    try:
+        return {"name": name, "arguments": plain({k: getattr(loss, k) for k in sorted(names)})}
+    except (TypeError, AttributeError):  # an argument is a function, or is not kept
+        return None
+
+
+def build(described: Mapping[str, Any]) -> nn.Module:
+    return _LOSSES[described["name"]](**described["arguments"])

@@ -1,0 +1,1 @@
+"""Trained models: loading, fine-tuning, predicting from raw input, and exporting."""

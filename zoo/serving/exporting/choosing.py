@@ -1,0 +1,157 @@
+"""Which graph a trained model has, and how much of its preparation that can hold."""
+
+import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast, get_args
+
+import torch
+from torch import nn
+
+from zoo import models
+from zoo.data.images.whitening import Whitening
+from zoo.data.in_memory import FLOAT32_TARGET_OFFSET
+from zoo.data.statistics import has_offset
+from zoo.errors import suggest
+from zoo.models.registry import origin_of
+from zoo.serving.exporting.arrays import Array
+from zoo.serving.exporting.functions import Layout, Operator
+from zoo.serving.exporting.graph import Graph, Scale
+from zoo.serving.exporting.points import Scans, Shapes
+from zoo.tasks import OperatorRegression
+from zoo.tasks.task import Task
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import TrainedModel
+
+
+def graph_of(trained: "TrainedModel", layout: str | None) -> Graph:
+    """Of a copy in float32 on the CPU."""
+    if trained.is_twin:
+        raise ValueError(
+            "A twin has no graph: it computes a kernel with each of its training samples, in tiles "
+            "that are planned for each call. Export the network, or use `zoo predict`."
+        )
+    task = copy.deepcopy(trained.task).cpu().eval().requires_grad_(False)
+    if any(weight.dtype != torch.float32 for weight in task.parameters()):
+        _to_float32(task)
+    for weight in task.parameters():
+        weight.data = weight.data.contiguous()  # an archive cannot hold another memory format
+    known = trained.preparation.state() if trained.preparation else {"kind": None}
+    sizes = (origin_of(task.model) or ("", {}))[1]
+    if isinstance(task, OperatorRegression) or "out_domain" in sizes:
+        return _operator(task, sizes, known, layout)
+    if layout is not None:
+        raise ValueError("layout is for models that take and give functions. Leave it out.")
+    if isinstance(task.model, models.PCCN | models.PCCNSegmentation | models.PCCNFlow) and sizes:
+        scale, outputs = _feature_scale(known), sizes["out_features"]
+        if isinstance(task.model, models.PCCN):
+            return Shapes(task, scale, outputs, in_unit_ball=known["kind"] == "shapes")
+        return Scans(task, scale, outputs)
+    if known.get("view") == "points" or known["kind"] in ("scans", "scan pairs"):
+        raise ValueError(
+            "It takes PyG batches, and only the zoo's own point networks are known well enough to "
+            "turn those into a graph's inputs."
+        )
+    return _array(task, sizes, known)
+
+
+def _to_float32(task: Task) -> None:
+    """But for a mean that float32 would round by a part of its standard deviation."""
+    statistics = dict(task.named_buffers(recurse=False))
+    task.float()
+    for side in "input", "target":
+        mean, std = (statistics.get(f"{side}_{name}") for name in ("mean", "std"))
+        if (
+            mean is not None
+            and std is not None
+            and has_offset(mean, std, FLOAT32_TARGET_OFFSET).any()
+        ):
+            setattr(task, f"{side}_mean", mean)
+
+
+def _operator(task: Task, sizes: dict, known: dict, layout: str | None) -> Graph:
+    if layout not in (None, *get_args(Layout)):
+        raise ValueError(f"There is no layout {layout!r}. {suggest(str(layout), get_args(Layout))}")
+    if known.get("view", "grid") != "grid" or getattr(task.model, "view", "grid") != "grid":
+        raise ValueError("It sees functions as vectors or as clouds. Export an operator network.")
+    if known["kind"] == "functions":
+        points, queries = known["points"], known["queries"] or known["points"]
+        is_weighted = any(map(known["keys"].get, ("mask", "weights")))
+        trained = "weighted-grid" if is_weighted else "grid"
+        layout = layout or ("scattered" if points["axes"] is None else trained)
+        sizes = sizes or {  # a user's own class
+            "in_channels": task.get_buffer("input_mean").numel(),
+            "out_channels": known["out_channels"],
+            "domain": points["domain"],
+            "out_domain": queries["domain"],
+        }
+    if "domain" not in sizes:
+        raise _unknown_input()
+    if not isinstance(task, OperatorRegression):
+        task = OperatorRegression(task.model).eval()
+    return Operator(task, sizes, cast(Layout, layout or "grid"))
+
+
+def _feature_scale(known: dict[str, Any]) -> Scale:
+    if known["kind"] == "images":
+        if "matrix" in known["statistics"]:
+            raise ValueError("Its pixels are whitened as a whole image, which a cloud is not.")
+        return Scale(*(known["statistics"][name].flatten() for name in ("mean", "std")))
+    if known["kind"] is None or known.get("is_kitti"):
+        return Scale()
+    return Scale(
+        *(torch.tensor(known[f"feature_{n}"], dtype=torch.float64) for n in ("mean", "std"))
+    )
+
+
+def _array(task: Task, sizes: dict[str, Any], known: dict[str, Any]) -> Graph:
+    is_resizable = sizes.get("readout") == "gap" or "domain" in sizes
+    viewing = nn.Flatten() if known.get("view") == "vector" else nn.Identity()
+    if known["kind"] == "table":
+        scale = Scale(known["mean"], known["std"])
+        draw = partial(scale.raw, dtype=torch.float64)  # a column may be a timestamp
+        return Array(task, "x", (len(known["mean"]),), (), scale, draw)
+    if known["kind"] == "images":
+        statistics, shape = known["statistics"], tuple(known["shape"])
+        if "matrix" in statistics:
+            whiten = Whitening(statistics["matrix"].double(), statistics["step"])
+            return Array(task, "images", shape, (), lambda x: viewing(whiten(x)), _pixels)
+        sides = ("rows", "columns") if is_resizable else ()
+        steps = nn.Sequential(Scale(**statistics), viewing)
+        return Array(task, "images", shape, sides, steps, _pixels)
+    if known["kind"] == "tensors":
+        shape = tuple(known["shape"])
+    elif "domain" in sizes:
+        shape = (sizes["in_channels"], *[16] * len(sizes["domain"]))
+    elif sizes:
+        shape = tuple(sizes.get("input_shape") or (sizes["in_features"],))
+    else:
+        raise _unknown_input()
+    axes = tuple(f"size_{i}" for i in range(len(shape) - 1))
+    free = axes if is_resizable else ()
+    if known.get("tokens"):
+        return Array(task, "x", shape, free, viewing, partial(_tokens, task.model))
+    if (offset := known.get("offset")) is not None:
+        centre = Scale(offset)
+        draw = partial(centre.raw, dtype=torch.float64)
+        free = free if offset.ndim == len(shape) else ()  # it may lie along the last axis
+        return Array(task, "x", shape, free, nn.Sequential(centre, viewing), draw)
+    return Array(task, "x", shape, free, viewing)
+
+
+def _pixels(*shape: int, spread: float) -> torch.Tensor:
+    """With a large spread they are black and white, and with none a flat grey."""
+    return (0.5 + spread * (torch.rand(shape) - 0.5)).clamp(0, 1)
+
+
+def _tokens(model: nn.Module, *shape: int, spread: float) -> torch.Tensor:
+    """Of all that every embedding has a row for. With no spread they are all 0."""
+    counts = [layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)]
+    return torch.randint(min(counts, default=2) if spread else 1, shape)
+
+
+def _unknown_input() -> ValueError:
+    return ValueError(
+        "Nothing tells the shape of its input. Save it with its datamodule, by "
+        "zoo.save(task, path, data), or call torch.onnx.export yourself."
+    )

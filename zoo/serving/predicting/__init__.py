@@ -1,0 +1,44 @@
+"""Predictions from raw input: files, folders and data in memory."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zoo.serving.predicting import functions, images, points, tables, tensors  # noqa: F401
+from zoo.serving.predicting.handler import handler_for
+from zoo.serving.predicting.job import Job
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import TrainedModel
+
+__all__ = ["predict", "write_predictions"]
+
+
+def predict(model: "TrainedModel", raw: Any, **options: Any) -> Any:
+    """What `TrainedModel.predict` gives."""
+    if isinstance(raw, dict):
+        raw = {key: _unmasked(value) for key, value in raw.items()}
+    return handler_for(model, options).predict(_unmasked(raw))
+
+
+def write_predictions(
+    model: "TrainedModel", paths: Iterable[str | Path], out: Path, **options: Any
+) -> Job:
+    """What `zoo predict` does. A file that fails is reported, and listed in the job's failures."""
+    handler = handler_for(model, options, lambda name: f"--{name.replace('_', '-')}")
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"--out must be a folder, and {out} is a file")
+    with closing(Job(paths, handler.suffixes, out)) as job:
+        if job.files:
+            out.mkdir(parents=True, exist_ok=True)
+            handler.write(job)
+    return job
+
+
+def _unmasked(raw: Any) -> Any:
+    """With NaN for what is masked, as netCDF's gaps are: NumPy would hand on the hidden values."""
+    is_masked = isinstance(raw, np.ma.MaskedArray) and np.ma.is_masked(raw)
+    return raw.astype(float).filled(np.nan) if is_masked else raw

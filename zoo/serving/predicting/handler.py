@@ -1,0 +1,71 @@
+"""The base of the ways from raw input to predictions, one for each kind of `Preparation`."""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from zoo.data.preparation import Preparation
+from zoo.serving.predicting.job import Job
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import TrainedModel
+
+FAR = 6
+"""Input that is typically so many of the training data's deviations off draws a warning."""
+
+_HANDLERS: dict[type[Preparation], type["Handler"]] = {}
+
+
+class Handler:
+    """A subclass names what it `takes`. Its constructor's keyword-only arguments are its options.
+
+    The constructor checks them, so that a wrong option stops the command before its first file.
+    """
+
+    takes: ClassVar[type[Preparation]]
+    inputs: ClassVar[str]
+    """For messages, such as "images"."""
+    suffixes: ClassVar[tuple[str, ...]]
+    """What a folder is searched for, in lower case. A file that is named is always tried."""
+
+    def __init_subclass__(cls) -> None:
+        if "takes" in vars(cls):
+            _HANDLERS[cls.takes] = cls
+
+    def __init__(self, model: "TrainedModel") -> None:
+        self.model = model
+        self.preparation: Any = model.preparation
+
+    def predict(self, raw: Any) -> Any:
+        """For Python: the predictions for paths or for data in memory. Bad input raises."""
+        raise NotImplementedError
+
+    def write(self, job: Job) -> None:
+        """For the command: predict each of `job.files`, within `job.attempt`."""
+        raise NotImplementedError
+
+
+def handler_for(
+    model: "TrainedModel", options: dict[str, Any], spelt: Callable[[str], str] = str
+) -> Handler:
+    """`spelt` writes an option's name as the user does."""
+    if model.lost_transform:
+        raise ValueError(
+            f"The model was trained on inputs that went through the transform "
+            f"{model.lost_transform}, which it does not hold, so it cannot take raw input. "
+            "Give it batches from a datamodule with that transform: model.outputs(batch)."
+        )
+    if model.preparation is None:
+        raise ValueError(
+            "The model does not know how its training data was prepared, so it cannot take raw "
+            "input. Call it on a batch in its view, as its datamodule serves one: model(batch)."
+        )
+    handler = _HANDLERS[type(model.preparation)]
+    parameters = inspect.signature(handler).parameters.values()
+    known = [option.name for option in parameters if option.kind is option.KEYWORD_ONLY]
+    if unknown := [name for name in options if name not in known]:
+        raise ValueError(
+            f"{spelt(unknown[0])} does not apply to a model of {handler.inputs}. "
+            f"It takes {', '.join(map(spelt, known)) or 'no options'}."
+        )
+    return handler(model, **options)

@@ -1,0 +1,49 @@
+"""Images of any size and mode."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from zoo.data.base import DataError
+from zoo.data.images.base import ImagePreparation
+from zoo.data.images.files import SUFFIXES, as_levels, open_image
+from zoo.serving.predicting.finding import is_path, naming
+from zoo.serving.predicting.samples import OneTable
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import TrainedModel
+
+
+class Images(OneTable):
+    takes = ImagePreparation
+    inputs = "images"
+    suffixes = SUFFIXES
+
+    def __init__(
+        self, model: "TrainedModel", *, batch_size: int = 128, white: float | None = None
+    ) -> None:
+        super().__init__(model, batch_size=batch_size)
+        if white is not None and not 0 < white < math.inf:
+            raise ValueError(f"white must be positive, not {white}")
+        self.white = white
+
+    def read(self, file: Path) -> Tensor:
+        return self.samples(open_image(file))
+
+    def samples(self, raw: Any) -> Tensor:
+        if is_path(raw):
+            with naming(Path(raw)):
+                return self.read(Path(raw).expanduser())
+        if isinstance(raw, list | tuple):
+            if not raw:
+                raise DataError("The list holds no images")
+            if not isinstance(raw[0], list | tuple | int | float):  # else it is one array
+                return torch.cat([self.samples(item) for item in raw])
+        return as_levels(raw, self.preparation.shape, self.preparation.white, self.white)
+
+    def batch(self, x: Tensor) -> Any:
+        transform = getattr(self.model.model, "transform", None)
+        return self.preparation.batch(x, transform if callable(transform) else None)

@@ -1,0 +1,144 @@
+"""The motion of each point of a scan, up to the next scan."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.base import DataError
+from zoo.data.points.clouds import as_data
+from zoo.data.points.readers.files import SUFFIXES
+from zoo.data.points.readers.las import LAS_SUFFIXES
+from zoo.data.points.scan_preparation import PairPreparation
+from zoo.serving.predicting.handler import Handler
+from zoo.serving.predicting.job import Job
+from zoo.serving.predicting.points import las_output, writing
+from zoo.serving.predicting.points.attributes import Features
+from zoo.serving.predicting.points.reading import PLACE, Reader, Scan
+from zoo.serving.predicting.points.running import run
+from zoo.serving.predicting.points.sources import (
+    Opener,
+    Source,
+    clouds_among,
+    is_data,
+)
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import TrainedModel
+
+MAX_POINTS = 2_000_000
+"""Of a scan. One rigid motion is fitted to the whole pair, so it cannot be cut into tiles."""
+_NUMBERED = re.compile(r"(\D*)(\d+(?:\.\d+)?)")
+
+
+class Motion(Handler):
+    takes = PairPreparation
+    inputs = "pairs of scans"
+    suffixes = SUFFIXES
+
+    def __init__(
+        self,
+        model: "TrainedModel",
+        *,
+        format: str | None = None,
+        up: str | None = None,
+        scale: float | None = None,
+        features: Features = None,
+        columns: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(model)
+        self.suffix = writing.suffix_of(format, writing.SUFFIXES)
+        self.open = Opener(self.preparation, columns)
+        self.reader = Reader(self.preparation, up, scale, features)
+
+    def predict(self, raw: Any) -> pd.DataFrame:
+        if hasattr(raw, "to_data_list"):
+            return pd.concat(map(self.predict, raw.to_data_list()), ignore_index=True)
+        if is_data(raw) and "next_pos" in raw:
+            raw = [type(raw)(pos=raw[f"{s}pos"], x=raw.get(f"{s}x")) for s in ("", "next_")]
+        if not isinstance(raw, list | tuple) or len(raw) != 2:
+            raise DataError("Motion needs two scans: (first, second), or a Data with next_pos")
+        return self._table(
+            self.open(raw[0], "The first scan"), self.open(raw[1], "The second scan")
+        )
+
+    def write(self, job: Job) -> None:
+        pairs = _pairs(clouds_among(job.files))
+        if not pairs:
+            raise DataError("Motion needs two scans, or a folder of consecutive ones")
+        job.advance(len(job.files) - len(pairs))
+        for file, next_file in pairs:
+            with job.attempt(file):
+                first, suffix = self.open(file), self.suffix or writing.usual_suffix(file)
+                if suffix in LAS_SUFFIXES:
+                    las_output.require_writable(first, None)
+                table = self._table(first, self.open(next_file))
+                with job.writing(job.target(file, suffix)) as scratch:
+                    if suffix == ".npy":
+                        np.save(scratch, np.ascontiguousarray(table.filter(like="flow_")))
+                    else:
+                        writing.write(scratch, first, table)
+
+    def _table(self, first: Source, second: Source) -> pd.DataFrame:
+        scan, places, pos, x = self._read(first)
+        *_, next_pos, next_x = self._read(second)
+        origin = scan.origin(pos)
+        if (np.maximum(pos.min(0), next_pos.min(0)) > np.minimum(pos.max(0), next_pos.max(0)))[
+            :2
+        ].any():
+            raise DataError(
+                f"{first.path} and {second.path} do not overlap, so nothing can be matched"
+            )
+        pair = as_data(pos=pos - origin, x=x, next_pos=next_pos - origin, next_x=next_x)
+        columns: dict[str, np.ndarray] = {}
+        for part, vectors in zip(("flow", "std"), run(self.model, [pair]), strict=True):
+            if vectors is not None:
+                filled = np.full((first.count, 3), np.nan, np.float32)
+                filled[places] = scan.as_in_file(vectors.numpy())
+                columns |= {f"{part}_{axis}": filled[:, at] for at, axis in enumerate("xyz")}
+        return pd.DataFrame(columns)
+
+    def _read(self, source: Source) -> tuple[Scan, np.ndarray, np.ndarray, np.ndarray]:
+        if source.count > MAX_POINTS:
+            raise DataError(
+                f"{source.path} has {source.count:,} points, and motion is found for up to "
+                f"{MAX_POINTS:,}. Thin it, or cut it."
+            )
+        scan = Scan(self.reader, source)
+        rows = np.concatenate(list(scan.rows()))
+        pos, x = scan.served(rows)
+        scan.review(pos)
+        return scan, rows[:, PLACE].astype(np.int64), pos, x
+
+
+def _pairs(files: list[Path]) -> list[tuple[Path, Path]]:
+    """Two files are a pair. Of more, each is paired with the next one in its folder."""
+    if len(files) == 2:
+        return [(files[0], files[1])]
+    pairs = []
+    for _, group in groupby(files, lambda file: file.parent):
+        scans = list(group)
+        if len(scans) == 1 and len(files) > 1:
+            warnings.warn(f"{scans[0]} is left out: its folder has no other scan.", stacklevel=1)
+        for pair, is_gap in zip(pairwise(scans), _gaps(scans), strict=True):
+            if is_gap:
+                warnings.warn(
+                    f"{pair[0]} gets no motion: {pair[1].name} is not the next scan.", stacklevel=1
+                )
+            else:
+                pairs.append(pair)
+    return pairs
+
+
+def _gaps(scans: list[Path]) -> list[bool]:
+    """Where scans are missing, if their names are frame numbers or times."""
+    names = [found for scan in scans if (found := _NUMBERED.fullmatch(scan.stem))]
+    if len(names) < max(len(scans), 2) or len({name[1] for name in names}) > 1:
+        return [False] * (len(scans) - 1)
+    steps = np.abs(np.diff([float(name[2]) for name in names]))
+    return (steps > 1.5 * np.sort(steps)[(len(steps) - 1) // 2]).tolist()

@@ -1,0 +1,19 @@
+"""A model on some clouds."""
+
+from typing import TYPE_CHECKING, Any
+
+from zoo.data.base import DataError
+from zoo.data.points.clouds import as_batch
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import Output, TrainedModel
+
+
+def run(model: "TrainedModel", clouds: list[Any]) -> "Output":
+    """As a datamodule serves them: each through the model's own transform, then joined."""
+    if callable(transform := getattr(model.model, "transform", None)):
+        clouds = list(map(transform, clouds))
+    output = model.outputs(as_batch(clouds))
+    if not output.mean.isfinite().all():
+        raise DataError("The model gives NaN or infinity for the cloud. Check its units.")
+    return output

@@ -1,0 +1,126 @@
+"""A class for each mesh or cloud."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from zoo.data.base import DataError
+from zoo.data.points.features import standardised
+from zoo.data.points.placing import require_axis
+from zoo.data.points.readers.files import SUFFIXES, finite_part
+from zoo.data.points.shape_preparation import (
+    Sampling,
+    ShapePreparation,
+    occupancies,
+    served_shape,
+)
+from zoo.serving.predicting.finding import files_in, is_path
+from zoo.serving.predicting.handler import Handler
+from zoo.serving.predicting.job import Job
+from zoo.serving.predicting.points.attributes import (
+    Attributes,
+    Features,
+    renamed,
+    require_columns,
+    scale_factors,
+)
+from zoo.serving.predicting.points.doubts import Doubts
+from zoo.serving.predicting.points.running import run
+from zoo.serving.predicting.points.sources import Opener, Source, as_array, clouds_among, is_data
+from zoo.serving.predicting.sheets import as_frame, write_csv
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import TrainedModel
+
+
+class Shapes(Handler):
+    takes = ShapePreparation
+    inputs = "shapes"
+    suffixes = SUFFIXES
+
+    def __init__(
+        self,
+        model: "TrainedModel",
+        *,
+        up: str | None = None,
+        features: Features = None,
+        columns: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(model)
+        trained, self.doubts = self.preparation, Doubts()
+        self.open = Opener(trained, columns)
+        self.attributes = Attributes(trained.features, features, self.doubts)
+        self.sampling = Sampling(
+            trained.points,
+            require_axis(up or trained.up),
+            trained.features,
+            seed_by_name=trained.seed_by_name,
+        )
+
+    def predict(self, raw: Any) -> pd.DataFrame:
+        rows = [self._row(self.open(shape, "The shape")) for shape in _each_shape(raw)]
+        return pd.concat(rows, ignore_index=True)
+
+    def write(self, job: Job) -> None:
+        files, rows = clouds_among(job.files), []
+        job.advance(len(job.files) - len(files))
+        for file in files:
+            with job.attempt(file):
+                rows.append(self._row(self.open(file)))
+        if rows:
+            with job.writing(job.named("predictions.csv")) as scratch:
+                write_csv(pd.concat(rows, ignore_index=True), scratch)
+
+    def _row(self, source: Source) -> pd.DataFrame:
+        trained, sample = self.preparation, self._sample(source)
+        if trained.view == "points":
+            output = run(self.model, [sample])
+        else:
+            cells = occupancies(trained.voxels, trained.view, {"pos": sample.pos[None]})
+            output = self.model.outputs((cells["x"], None))
+        row = as_frame(self.model, output)
+        if source.is_file:
+            row.insert(0, "file", str(source.path))
+        return row
+
+    def _sample(self, source: Source) -> Any:
+        trained, contents = self.preparation, finite_part(source.path, source.whole())[0]
+        if trained.convert_units:
+            contents = replace(
+                source.with_gaps(contents), pos=contents.pos * source.metres_per_unit()
+            )
+        choices = self.attributes.match(source, contents)
+        contents = renamed(source, contents, choices)
+        if (contents.pos == contents.pos[0]).all():
+            raise DataError(f"{source.path} is no shape: all its points are in one place")
+        cloud, names, ranges, _ = self.sampling.of(source.path, contents)
+        require_columns(source, names, len(trained.feature_mean))
+        cloud[:, 3:] *= scale_factors(source, trained, choices, names, ranges)
+        usual = zip(trained.feature_mean, trained.feature_std, strict=True)
+        for name, values, moments in zip(names, cloud.T[3:], usual, strict=True):
+            self.doubts.about_feature(source, name, values, moments, limit=4)
+        if 4 * len(cloud) < (wanted := min(trained.points, trained.max_points or trained.points)):
+            message = f"it has {len(cloud)} points and no faces, and the model is used to {wanted}."
+            self.doubts.tell("few", source, message)
+        cloud[:, 3:] = standardised(cloud[:, 3:], trained.feature_mean, trained.feature_std)
+        return served_shape(cloud, slice(trained.max_points))  # the sample is in random order
+
+
+def _each_shape(raw: Any) -> list[Any]:
+    if is_path(raw):
+        path = Path(raw).expanduser()
+        return clouds_among(files_in(path, SUFFIXES)) if path.is_dir() else [path]
+    if hasattr(raw, "to_data_list"):
+        return raw.to_data_list()
+    if is_data(raw) or isinstance(raw, pd.DataFrame):
+        return [raw]
+    if isinstance(raw, list | tuple):
+        if not raw:
+            raise DataError("The list holds no shapes")
+        if not isinstance(raw[0], list | tuple | int | float):  # else it is one array
+            return [shape for item in raw for shape in _each_shape(item)]
+    array = as_array(raw)
+    return list(array) if array.ndim == 3 and len(array) else [array]

@@ -1,0 +1,111 @@
+"""What the handlers share whose models give a class or some numbers for each sample."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from zoo.data.base import require_counts
+from zoo.serving.predicting.finding import named_files, naming
+from zoo.serving.predicting.handler import Handler
+from zoo.serving.predicting.job import Job
+from zoo.serving.predicting.sheets import as_frame, require_finite, write_csv
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import Output, TrainedModel
+
+
+class Batched(Handler):
+    def __init__(self, model: "TrainedModel", *, batch_size: int = 128) -> None:
+        super().__init__(model)
+        require_counts(batch_size=batch_size)
+        self.batch_size = batch_size
+
+    def batch(self, x: Tensor) -> Any:
+        return self.preparation.batch(x)
+
+    def outputs(self, x: Tensor, job: Job | None = None) -> "Output":
+        parts = x.split(self.batch_size)
+        shown = job.through(parts) if job else parts
+        return joined([self.model.outputs(self.batch(part)) for part in shown])
+
+
+class OneTable(Batched):
+    """The samples of all files are the rows of one table, and share batches."""
+
+    def read(self, file: Path) -> Tensor:
+        """The file's samples, as `batch` takes them."""
+        raise NotImplementedError
+
+    def samples(self, raw: Any) -> Tensor:
+        """Likewise for data in memory."""
+        raise NotImplementedError
+
+    def predict(self, raw: Any) -> pd.DataFrame:
+        if (files := named_files(raw, self.suffixes)) is None:
+            return as_frame(self.model, self.outputs(self.samples(raw)))
+
+        def read(file: Path) -> tuple[Path, Tensor]:
+            with naming(file):
+                return file, self.read(file)
+
+        return self._table(list(self._predicted(map(read, files))))
+
+    def write(self, job: Job) -> None:
+        def read() -> Iterator[tuple[Path, Tensor]]:
+            for file in job.files:
+                x = None
+                with job.reporting(file):
+                    x = self.read(file)
+                if x is None:
+                    job.advance()
+                else:
+                    yield file, x
+
+        done = []
+        for file, output in self._predicted(read(), job):
+            with job.attempt(file):
+                require_finite(output.mean)
+                done.append((file, output))
+        if done:
+            with job.writing(job.named("predictions.csv")) as scratch:
+                write_csv(self._table(done), scratch)
+
+    def _predicted(
+        self, files: Iterator[tuple[Path, Tensor]], job: Job | None = None
+    ) -> Iterator[tuple[Path, "Output"]]:
+        for group in _groups(files, self.batch_size):
+            output, start = self.outputs(torch.cat([x for _, x in group]), job), 0
+            for file, x in group:
+                rows, start = slice(start, start + len(x)), start + len(x)
+                std = None if output.std is None else output.std[rows]
+                yield file, output._replace(mean=output.mean[rows], std=std)
+
+    def _table(self, done: list[tuple[Path, "Output"]]) -> pd.DataFrame:
+        table = as_frame(self.model, joined([output for _, output in done]))
+        rows = [(str(file), at) for file, output in done for at in range(len(output.mean))]
+        if len(rows) > len(done):
+            table.insert(0, "sample", [at for _, at in rows])
+        table.insert(0, "file", [file for file, _ in rows])
+        return table
+
+
+def joined(outputs: list["Output"]) -> "Output":
+    """A twin that runs out of memory on the way gives no deviation for any."""
+    stds = [output.std for output in outputs if output.std is not None]
+    std = torch.cat(stds) if len(stds) == len(outputs) else None
+    return outputs[0]._replace(mean=torch.cat([output.mean for output in outputs]), std=std)
+
+
+def _groups(files: Iterator[tuple[Path, Tensor]], size: int) -> Iterator[list[tuple[Path, Tensor]]]:
+    group, count = [], 0
+    for file, x in files:
+        group.append((file, x))
+        if (count := count + len(x)) >= size:
+            yield group
+            group, count = [], 0
+    if group:
+        yield group

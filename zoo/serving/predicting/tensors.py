@@ -1,0 +1,39 @@
+"""Arrays, for a model that was trained on a user's own tensors."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from zoo.data.functions.files.archive import Archive
+from zoo.data.functions.files.formats import READERS, read_arrays
+from zoo.data.tensors import TensorPreparation
+from zoo.serving.predicting.samples import OneTable
+
+if TYPE_CHECKING:
+    from zoo.serving.trained import TrainedModel
+
+
+class Tensors(OneTable):
+    takes = TensorPreparation
+    inputs = "arrays"
+    suffixes = tuple(READERS)
+
+    def __init__(
+        self, model: "TrainedModel", *, inputs: str | None = None, batch_size: int = 128
+    ) -> None:
+        super().__init__(model, batch_size=batch_size)
+        self.key = inputs
+
+    def read(self, file: Path) -> Tensor:
+        archive = Archive(file, read_arrays(file))
+        if self.key is not None:
+            array = archive.arrays.get(self.key) or archive[self.key].array
+            return self.samples(array.read(()))
+        keys = [key for key in archive.arrays if key.lower() == "x"] or list(archive.arrays)
+        if len(keys) != 1:
+            raise archive.error("say which array to use with --inputs.")
+        return self.samples(archive[keys[0]].read())
+
+    def samples(self, raw: Any) -> Tensor:
+        return self.preparation.samples(raw)

@@ -1,0 +1,201 @@
+"""Fine-tuning: a network that starts from the weights of any source of `zoo.load`."""
+
+import hashlib
+import logging
+import os
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo import models
+from zoo.data.base import DataModule
+from zoo.models.registry import create_model, origin_of
+from zoo.recipes import Recipe, merged
+from zoo.runtime.state import kept_generators
+from zoo.saving import architecture, transfer
+from zoo.saving.channel_mapping import Side, input_end, output_end
+from zoo.saving.sources import locate
+from zoo.saving.weights import prefix_of
+from zoo.serving.loading import read
+from zoo.tasks import blueprint
+from zoo.tasks.task import Task
+from zoo.training.assembly import FineTuning
+from zoo.training.linking import LINKED
+from zoo.training.schema import class_of
+
+_log = logging.getLogger(__name__)
+
+_ONE_ANSWER = {"classification", "regression"}
+_SPACING_FACTOR = 3
+"""Points that lie so many times closer or farther apart, in cells, are unlike the source's."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A trained network as its file has it. Nothing is built, so it may be of a user's class."""
+
+    name: str
+    weights: dict[str, Tensor]
+    described: dict[str, Any]
+    statistics: dict[str, Tensor]
+    """The task's own buffers, which a fine-tuning takes from its new data instead."""
+
+    @classmethod
+    def read(cls, name: str | os.PathLike) -> "Source":
+        described, saved = read(locate(name))
+        if described is not None and "twin" in described:
+            raise ValueError(
+                f"{name} is a twin, which has no weights to fine-tune. Name a network."
+            )
+        weights = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
+        statistics = {}
+        if described is not None:
+            statistics = {key: value for key, value in weights.items() if "." not in key}
+            weights = _under("model.", weights)
+        if broken := [key for key, weight in weights.items() if not weight.isfinite().all()]:
+            raise ValueError(f"{name} cannot be fine-tuned: its {broken[0]} is not finite")
+        return cls(os.fspath(name), weights, described or {}, statistics)
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        return self.described.get("architecture", {})
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Empty, unless the network is one of the zoo's."""
+        return architecture.arguments_of(self.architecture) if self.architecture.get("name") else {}
+
+    @property
+    def side(self) -> Side:
+        return Side(self.arguments, self.described.get("data") or {})
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name in sorted(self.weights):
+            digest.update(self.weights[name].double().numpy().tobytes())
+        return digest.hexdigest()[:12]
+
+
+def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
+    """The recipe with the architecture and the weights of its key `pretrained`, if it has one.
+
+    That architecture replaces a shipped recipe's. What the user has written overrides it.
+    `is_scored` says that it is scored without training, so that it must fit the data as it is.
+    """
+    name = recipe.config.get("pretrained")
+    if name in (None, "null") or isinstance(recipe, FineTuning):
+        return recipe
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"pretrained takes a source of zoo.load, such as a name, not {name!r}")
+    source, settings = Source.read(name), recipe.settings
+    if source.arguments:
+        with kept_generators():
+            cls = type(architecture.build(source.architecture))
+        section = {k: v for k, v in source.architecture["arguments"].items() if k not in LINKED}
+        written = {} if recipe.folder is None else {"model": settings.get("model")}
+        asked, section["class_path"] = replace(recipe, settings=written), cls.__name__
+        if class_of(asked, "model") is cls:  # another spelling would count as another class
+            section["class_path"] = asked.config["model"]["class_path"]
+        settings = merged({**settings, "model": section}, written)
+    # A twin knows no pretraining, so the network that is matched with it has none either.
+    changes = {"twin.network.pretrained": None, "twin.network.freeze_body": False}
+    overrides = {**recipe.overrides, "pretrained": source.name, **changes}
+    known = vars(replace(recipe, settings=settings, overrides=overrides))
+    return FineTuning(
+        **known, start=partial(_start_task, source, is_scored), digest=source.digest()
+    )
+
+
+def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any]) -> nn.Module:
+    """The source's network with other arguments, such as `out_features`."""
+    source = Source.read(name)
+    if not (arguments := source.arguments):
+        raise ValueError(
+            f"{name} holds none of the zoo's architectures. Name its class in a recipe: "
+            "zoo.from_recipe(recipe, model='my_file.Net', pretrained=source)."
+        )
+    if "input_shape" in arguments and "in_channels" in overrides:
+        shape = overrides.get("input_shape", arguments["input_shape"])
+        overrides["input_shape"] = (overrides.pop("in_channels"), *shape[1:])
+    arguments |= overrides
+    model = create_model(source.architecture["name"], **arguments)
+    _start(source, model, Side(arguments, {}), freeze_body)
+    return model
+
+
+def _start_task(
+    source: Source,
+    is_scored: bool,
+    task: Task,
+    arguments: dict[str, Any],
+    data: DataModule,
+    freeze_body: bool,
+) -> None:
+    before = (source.described.get("task") or {}).get("name", "bare")
+    if len(tasks := {before, task.saved_as} - {"bare"}) > 1 and tasks != _ONE_ANSWER:
+        raise ValueError(f"{source.name} is for {before}, and this data is for {task.saved_as}")
+    old, new = source.side, Side(arguments, blueprint.describe_data(data))
+    _start(source, task.model, new, freeze_body, is_scored)
+    if is_scored and not any(side.preparation.get("is_kitti") for side in (old, new)):
+        # The weights of KITTI's features are converted. Any other data is prepared as the source's.
+        if (end := input_end(old, new)) and end.change:
+            raise ValueError(
+                f"{source.name} takes other inputs than this data's: {end.change}. "
+                "Fine-tune it by `zoo fit`, and score that run."
+            )
+        task.load_state_dict(source.statistics, strict=False)
+        task.trained_on = old.data or None
+
+
+def _start(
+    source: Source, model: nn.Module, new: Side, freeze_body: bool, is_scored: bool = False
+) -> None:
+    old = source.side
+    _log.info("%s starts from %s", type(model).__name__, source.name)
+    name, arguments = origin_of(model) or ("", new.sizes)
+    new, is_same_class = new._replace(sizes=arguments), name == source.architecture.get("name")
+    if is_same_class:
+        architecture.set_priors(model, source.architecture)
+        for key in sorted(arguments.keys() - LINKED):
+            if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key)):
+                _log.info("Its %s is %s, and was %s", key, now, before)
+    ends = input_end(old, new), output_end(old, new)
+    known = old.sizes if is_same_class else {}
+    weights = _under(prefix_of(model, source.weights), source.weights)
+    if (unused := len(source.weights) - len(weights)) > 0:
+        _log.warning("%d of the source's tensors lie outside that network, and are unused", unused)
+    trained = transfer.take_over(model, weights, arguments, known, *ends, is_scored)
+    if source.architecture:
+        architecture.build(source.architecture, model)  # it refuses another parameterization
+    if is_same_class and "voxels" in arguments:
+        _follow_scale(model, old, new)
+    if freeze_body:
+        transfer.freeze_all_but(model, trained)
+
+
+@torch.no_grad()
+def _follow_scale(model: nn.Module, old: Side, new: Side) -> None:
+    """Kernels see offsets in cells, so other `voxels` suit the same weights to other units."""
+    factor = new.sizes["voxels"][0] / old.sizes["voxels"][0]
+    if isinstance(model, models.PCCNFlow) and model.own_motion is not None:
+        model.get_parameter("own_motion.head.1.weight")[:3] *= factor  # the one output in units
+    before, now = (side.preparation.get("spacing") for side in (old, new))
+    if before and now and not 1 / _SPACING_FACTOR < now / before / factor < _SPACING_FACTOR:
+        voxels = ", ".join(f"{size * now / before:.2g}" for size in old.sizes["voxels"])
+        warnings.warn(
+            f"These points lie {now:.2g} apart, and the pretrained model's lay {before:.2g} apart. "
+            f"If that is another unit or a scene of another size, set model.voxels to [{voxels}].",
+            stacklevel=1,
+        )
+
+
+def _under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+
+
+def _comparable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
