@@ -1,73 +1,67 @@
 """Fetching an archive and unpacking it, so that a data set's folder is whole or absent."""
 
-import hashlib
 import http.client
 import shutil
 import tarfile
-import tempfile
 import urllib.request
+import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from gzip import BadGzipFile
 from pathlib import Path
+from typing import BinaryIO
 
 from zoo.data.base import DataError
+from zoo.runtime.atomic import drafted, drafted_folder
+from zoo.runtime.hashing import file_digest
+from zoo.runtime.progress import progress_bar
 
 TIMEOUT_SECONDS = 30
 
 
 def fetch(url: str, archive: Path, md5: str | None = None) -> None:
     """Download `url` to the file `archive`, which appears only once it is complete."""
-    from rich.console import Console
-    from rich.progress import wrap_file
-
     mend = f"Check the network and try again, or download it yourself to {archive}."
-    with _scratch(archive.parent) as scratch:
-        partial = scratch / archive.name
-        try:
-            with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-                size = int(response.headers.get("Content-Length", 0))
-                progress = wrap_file(
-                    response,
-                    size,
-                    description=archive.name,
-                    console=Console(stderr=True),
-                    transient=True,
-                )
-                with progress as source, partial.open("wb") as file:
-                    shutil.copyfileobj(source, file)
-        except (OSError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise DataError(f"Could not download {url}: {reason}. {mend}") from error
-        if partial.stat().st_size < size or not _matches(partial, md5):
+    draft = archive.with_name(f".partial-{uuid.uuid4().hex}")
+    with _writing_to(archive.parent), drafted(archive, draft):
+        with draft.open("xb") as file:
+            try:
+                size = _download(url, file, archive.name)
+            except (OSError, http.client.HTTPException) as error:
+                reason = getattr(error, "reason", error)
+                raise DataError(f"Could not download {url}: {reason}. {mend}") from error
+        if draft.stat().st_size < size or not _matches(draft, md5):
             raise DataError(f"The download of {url} is cut off or damaged. {mend}")
-        partial.replace(archive)
+
+
+def _download(url: str, file: BinaryIO, name: str) -> int:
+    """Return the size that the server has announced, or 0."""
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        size = int(response.headers.get("Content-Length", 0))
+        with progress_bar(name, total=size, unit="B", unit_scale=True) as bar:
+            while chunk := response.read(2**16):
+                bar.update(file.write(chunk))
+    return size
 
 
 def unpack(archive: Path, folder: Path, md5: str | None = None) -> None:
     """Make `folder` from the folder of the same name at the top of a tar or zip archive."""
-    mend, was_there = "Delete it, and download it again.", folder.exists()
-    with _scratch(folder.parent) as scratch:
+    mend = "Delete it, and download it again."
+    with _writing_to(folder.parent), drafted_folder(folder) as draft:
         if not _matches(archive, md5):
             raise DataError(f"{archive} is cut off or damaged. {mend}")
         try:
             if zipfile.is_zipfile(archive):
                 with zipfile.ZipFile(archive) as zipped:
-                    zipped.extractall(scratch)
+                    zipped.extractall(draft.parent)
             else:
-                _untar(archive, scratch)
+                _untar(archive, draft.parent)
         except (EOFError, BadGzipFile, zlib.error, tarfile.TarError, zipfile.BadZipFile) as error:
             raise DataError(f"{archive} is cut off or damaged. {mend}") from error
-        if not (scratch / folder.name).is_dir():
+        if not draft.is_dir():
             raise DataError(f"{archive} holds no folder {folder.name}. {mend}")
-        try:
-            (scratch / folder.name).replace(folder)
-        except OSError:
-            if folder.exists() and not was_there:
-                return  # another job has unpacked it meanwhile
-            raise
 
 
 def _untar(archive: Path, folder: Path) -> None:
@@ -91,12 +85,9 @@ def _untar(archive: Path, folder: Path) -> None:
 
 
 @contextmanager
-def _scratch(parent: Path) -> Iterator[Path]:
-    """A temporary folder from which files reach `parent` by an atomic rename."""
+def _writing_to(parent: Path) -> Iterator[None]:
     try:
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
-            yield Path(scratch)
+        yield
     except OSError as error:
         raise DataError(
             f"Cannot write to {parent}: {error.strerror or error}. "
@@ -105,8 +96,4 @@ def _scratch(parent: Path) -> Iterator[Path]:
 
 
 def _matches(path: Path, md5: str | None) -> bool:
-    if md5 is None:
-        return True
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
-    return digest.hexdigest() == md5
+    return md5 is None or file_digest(path, "md5") == md5

@@ -1,82 +1,22 @@
 """Networks that live on a continuum, each compared with its infinite-width twin."""
 
+import re
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from zoo import layers, models, tasks
-    from zoo.comparison import compare
-    from zoo.errors import NoTwinError
-    from zoo.inference import KernelRegressor, TrainingDynamics, linearize, log_marginal_likelihood
-    from zoo.kernels import (
-        GramStore,
-        SignKernel,
-        empirical_ntk,
-        infinite_width,
-        kernel_rule,
-        parameterize,
-    )
-    from zoo.saving.catalog import list_models
-    from zoo.serving.creating import create_model, from_recipe
-    from zoo.serving.loading import load
-    from zoo.serving.trained import TrainedModel, save
-    from zoo.training.callbacks import KeepBest
+_STUB = Path(__file__).with_suffix(".pyi").read_text()
+_HOMES = {name: home for home, name in re.findall(r"^from (\S+) import (\w+)", _STUB, re.M)}
 
-__all__ = [
-    "GramStore",
-    "KeepBest",
-    "KernelRegressor",
-    "NoTwinError",
-    "SignKernel",
-    "TrainedModel",
-    "TrainingDynamics",
-    "compare",
-    "create_model",
-    "empirical_ntk",
-    "from_recipe",
-    "infinite_width",
-    "kernel_rule",
-    "layers",
-    "linearize",
-    "list_models",
-    "load",
-    "log_marginal_likelihood",
-    "models",
-    "parameterize",
-    "save",
-    "tasks",
-]
-
-_HOMES = {
-    "GramStore": "kernels",
-    "KeepBest": "training.callbacks",
-    "KernelRegressor": "inference",
-    "NoTwinError": "errors",
-    "SignKernel": "kernels",
-    "TrainedModel": "pretrained.trained",
-    "TrainingDynamics": "inference",
-    "compare": "comparison",
-    "create_model": "pretrained.creating",
-    "empirical_ntk": "kernels",
-    "from_recipe": "pretrained.creating",
-    "infinite_width": "kernels",
-    "kernel_rule": "kernels",
-    "linearize": "inference",
-    "list_models": "pretrained.catalog",
-    "load": "pretrained.loading",
-    "log_marginal_likelihood": "inference",
-    "parameterize": "kernels",
-    "save": "pretrained.trained",
-}
+__all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that `zoo --help` does not wait for torch."""
-    if name in _HOMES:
-        return getattr(import_module(f"zoo.{_HOMES[name]}"), name)
-    if name in __all__:
+def __getattr__(name: str) -> object:
+    """Import a public name on first use, so that `zoo --help` does not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+    if _HOMES[name] == "zoo":
         return import_module(f"zoo.{name}")
-    raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -18,6 +18,7 @@ from zoo.data.points.listing import (
 )
 from zoo.data.points.shape_preparation import Sampling
 from zoo.data.points.shapes import Shapes
+from zoo.runtime.progress import progress_bar
 
 
 class ShapeFiles(NamedTuple):
@@ -67,13 +68,7 @@ def read_class_folders(
 
 
 def _sample_all(paths: list[Path], sampling: Sampling) -> dict[str, np.ndarray]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    steps = track(
-        paths, "Sampling", console=console, transient=True, disable=not console.is_terminal
-    )
+    steps = progress_bar("Sampling", paths, unit=" files")
     clouds, names, ranges, signatures = zip(*map(sampling, steps), strict=True)
     for path, own in zip(paths, names, strict=True):
         if own != names[0]:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from zoo.internals.pytree import tree_leaves, tree_map_only
 
 
 def is_clouds(batch: Any) -> bool:

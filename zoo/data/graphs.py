@@ -12,6 +12,7 @@ from torch import Tensor
 from zoo.data.base import DataError, DataModule, Description, Splits
 from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.statistics import column_statistics
+from zoo.runtime.hashing import tensor_bytes
 
 
 def is_graph(sample: Any) -> bool:
@@ -117,7 +118,7 @@ def _summary(graph: Any) -> tuple[Tensor, int, bytes]:
     digest = hashlib.sha256()
     for name in "x", "pos", "edge_index", "edge_attr", "z", "y":
         if isinstance(value := values.get(name), Tensor):
-            digest.update(value.detach().to_dense().cpu().numpy().tobytes())
+            digest.update(tensor_bytes(value))
     return torch.as_tensor(graph.y), graph.num_nodes, digest.digest()
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from zoo.data.base import LOADER_SETTINGS, DataError, DataModule, Description, Splits
 from zoo.data.settings import Snapshot
 from zoo.data.statistics import column_statistics, has_offset, standardise
+from zoo.runtime.seeding import kept_generators
 
 Task = Literal["classification", "regression"]
 Step = Callable[[Tensor], Tensor]
@@ -181,7 +182,7 @@ class InMemory(DataModule):
             return Samples(source.x, y, rows, steps + each_sample(self.model_transform))
 
         # A look at one sample must not move the random state that a run was seeded with.
-        with torch.random.fork_rng(devices=[]):
+        with kept_generators():
             shape = tuple(Samples(source.x, y, train, first + last)[0][0].shape)
         return Splits(
             self.describe(source, train, shape),

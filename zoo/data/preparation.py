@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from zoo.internals.pytree import tree_leaves
 
 _KINDS: dict[str, type["Preparation"]] = {}
 

@@ -4,16 +4,14 @@ Batch b goes to rank b mod R, so the batches are the same for any number R of ra
 and its random numbers are a function of (seed, epoch, b), so a run can go on from any batch.
 """
 
-import random
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
 
-import numpy as np
 import torch
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from zoo.data.workers import obey_parent_alone, starting_workers
+from zoo.runtime.seeding import kept_generators, seed_generators
 
 Place = Callable[[], tuple[int, int]]
 """The epoch, and how many of its batches this rank has had."""
@@ -48,11 +46,11 @@ class Batches(Dataset):
         if self.shuffle:
             return self._fetch(indices, key), self._seed(2, key)
         # Scoring has one seed for ever. Left behind, it would give every later model one start.
-        with isolate_rng(include_cuda=False):
+        with kept_generators():
             return self._fetch(indices, key), None
 
     def _fetch(self, indices: list[int], key: int) -> Any:
-        _reseed(self._seed(1, key))
+        seed_generators(self._seed(1, key))
         if fetch := getattr(self.samples, "__getitems__", None):
             return self.collate(fetch(indices))
         return self.collate([self.samples[index] for index in indices])
@@ -86,7 +84,7 @@ class Share(DataLoader):
             items = super().__iter__()
         for batch, seed in items:
             if seed is not None:  # for dropout, whichever process has drawn the augmentation
-                _reseed(seed)
+                seed_generators(seed)
                 if torch.cuda.is_initialized():
                     torch.cuda.manual_seed(seed)
             yield batch
@@ -109,12 +107,6 @@ def is_filler(loader: Any, batch_idx: int) -> bool:
     """Whether another rank has this batch too, so that it must not count here."""
     hand = getattr(loader, "sampler", None)
     return isinstance(hand, Hand) and batch_idx * hand.num_replicas + hand.rank >= hand.batches
-
-
-def _reseed(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a hundred times as long
-    np.random.seed(seed)  # noqa: NPY002 (a user's transform may draw from it)
-    random.seed(seed)
 
 
 def _unchanged(item: Any) -> Any:

@@ -12,8 +12,9 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
+
+from zoo.internals.pytree import tree_map
 
 
 @contextmanager

@@ -1,32 +1,13 @@
 """Keeps a call from changing the process that makes it."""
 
 import os
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
-
-@contextmanager
-def kept_generators(seed: int | None = None) -> Iterator[None]:
-    """Put back the CPU generators of torch, NumPy and Python. `seed` seeds them for the block.
-
-    No GPU is touched, since a process that has started CUDA can no longer fork.
-    """
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(devices=[]):
-            if seed is not None:
-                torch.default_generator.manual_seed(seed)
-                np.random.seed(seed)  # noqa: NPY002
-                random.seed(seed)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+from zoo.runtime.seeding import kept_generators
 
 
 @contextmanager

@@ -1,19 +1,18 @@
 """Prepared arrays on disk, under a name that changes with whatever they were made from."""
 
-import hashlib
-import json
 import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
 
 from zoo.data.base import DataError
+from zoo.runtime.atomic import drafted_folder
+from zoo.runtime.hashing import json_digest
 
 VERSION = 2
 """Raise it whenever the same files and settings come to give other arrays."""
@@ -24,15 +23,14 @@ ENTRY_NAME = re.compile(r"v\d+-[0-9a-f]{32}")
 def cached(
     folder: str | Path | None,
     sources: Iterable[Path],
-    settings: Any,
+    settings: object,
     build: Callable[[], dict[str, np.ndarray]],
 ) -> Path:
     """The folder that holds `build()`. It appears by one rename, so it is whole or absent."""
     stamps = [
         (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources
     ]
-    digest = hashlib.sha256(json.dumps([stamps, settings]).encode()).hexdigest()[:32]
-    name = f"v{VERSION}-{digest}"
+    name = f"v{VERSION}-{json_digest([stamps, settings])}"
     default = Path(platformdirs.user_cache_dir("continuum-zoo"), "prepared")
     entry = Path(folder or default).expanduser() / name
     if os.path.isdir(entry):  # noqa: PTH112 (Path.is_dir raises in a home that is not ours)
@@ -43,13 +41,10 @@ def cached(
             return entry
     arrays = build()
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=entry.parent) as scratch:
-            partial = Path(scratch, entry.name)
-            partial.mkdir()
+        with drafted_folder(entry) as draft:
+            draft.mkdir()
             for key, array in arrays.items():
-                np.save(partial / f"{key}.npy", array, allow_pickle=False)
-            partial.rename(entry)
+                np.save(draft / f"{key}.npy", array, allow_pickle=False)
     except OSError as error:
         if not entry.is_dir():  # otherwise another process was quicker
             raise DataError(

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import Dataset
 
 from zoo.data.points.clouds import room_to_keep
+from zoo.internals.pytree import tree_leaves, tree_map, tree_map_only
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
