@@ -9,7 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from zoo.inference.gradients import self_adjoint
@@ -20,6 +23,7 @@ from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, ModalGram
 from zoo.runtime.memory import require_memory
 
 _HELD_OUT = 0.2
+_PROJECTIONS = 4
 
 
 class System:
@@ -75,11 +79,38 @@ class System:
     def last_samples(self, sizes: list[int]) -> Tensor | None:
         """Return a mask of the last fifth of the samples, or None if either part has no target.
 
-        `sizes` has the number of each sample's rows.
+        `sizes` has the number of each sample's rows. Copies count as one sample, in the place of
+        the first, since they would predict each other without any ridge.
         """
-        first = sum(sizes[: len(sizes) - math.ceil(_HELD_OUT * len(sizes))])
-        held = self.kept & (torch.arange(len(self.kept), device=self.kept.device) >= first)
-        return held if held.any() and self.kept[:first].any() else None
+        counts = torch.tensor(sizes)
+        groups = _copies(self.whole, counts, self.kept.device)
+        total = int(groups.max()) + 1
+        is_last = groups >= total - math.ceil(_HELD_OUT * total)
+        held = self.kept & is_last.repeat_interleave(counts).to(self.kept.device)
+        return held if held.any() and (self.kept & ~held).any() else None
+
+
+@torch.no_grad()
+def _copies(gram: Tensor | Gram, counts: Tensor, device: torch.device) -> Tensor:
+    """Number the samples by first appearance. Copies have equal rows, and so equal projections.
+
+    Where all are alike, each has a number of its own, since some must be left to fit on.
+    """
+    generator, samples = torch.Generator().manual_seed(0), torch.arange(len(counts))
+    owners = samples.repeat_interleave(counts)
+    directions = torch.randn(len(owners), _PROJECTIONS, generator=generator, dtype=torch.float64)
+    rows = (gram @ (directions - directions.mean(0)).to(device)).cpu()
+    positions = torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
+    keys = rows.new_zeros(len(counts), _PROJECTIONS)
+    keys.index_add_(0, owners, rows * directions[positions])
+    # Another sample may come between two copies in one order, but hardly in all.
+    orders = keys.argsort(0)
+    left, right = orders[:-1].flatten(), orders[1:].flatten()
+    are_equal = ((keys[left] - keys[right]).abs() <= 1e-5 * keys.std(0, correction=0)).all(1)
+    pairs = left[are_equal].numpy(), right[are_equal].numpy()
+    links = coo_array((np.ones(len(pairs[0])), pairs), shape=(len(counts), len(counts)))
+    count, groups = connected_components(links, directed=False)
+    return torch.from_numpy(groups) if count > 1 else samples
 
 
 def times(gram: Any, y: Tensor) -> Tensor:
