@@ -104,3 +104,10 @@ def test_spoilt_text_gives_a_result_or_a_data_error(tmp_path, read):
             warnings.simplefilter("error", RuntimeWarning)
             results.append(read(tmp_path / "a.csv"))
     assert 20 < len(results) < 280
+
+
+@pytest.mark.parametrize("second", [b"3,y", b'3,"y\n\nz"'])
+def test_empty_lines_between_rows_keep_each_rows_line(second):
+    body = Delimited(b"a,b\n\n1,x\n\n\n%b\n\n5,w\n\n" % second).body(1)
+    assert body.lines.tolist() == [3, 6, 8 + second.count(b"\n")]
+    assert body.columns[0].parsed.tolist() == [1, 3, 5]

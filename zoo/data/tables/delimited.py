@@ -106,11 +106,16 @@ class Delimited(Sheet):
         if not (head := self.head[start : start + SAMPLE_ROWS]):
             return Body([], np.zeros(0, int), np.zeros(0, int))
         first, width = head[0].line, len(head[0].cells)
-        if count := _count_even_rows(self.text, self.separator, first, width):
-            text, separator = self.text, self.separator
-            lines, widths = np.arange(first, first + count), np.broadcast_to(width, count)
+        text, separator = self.text, self.separator
+        if count := _count_even_rows(text, separator, first, width):
+            lines = np.arange(first, first + count)
+        elif b"\n\n" in text:
+            (text, lines), first = _without_empty_lines(text, first), 1
+            count = _count_even_rows(text, separator, first, width)
+        if count:
+            lines, widths = lines[:count], np.broadcast_to(width, count)
         else:
-            text, lines, widths = _evened(split(self.text, self.separator, first=first))
+            text, lines, widths = _evened(split(self.text, separator, first=head[0].line))
             separator, first, width = "\t", 1, int(widths.max())
         _require_memory(len(lines), width, BYTES_PER_CELL)
         parser = _Parser(text, separator, first, len(lines), transpose(head, width))
@@ -187,6 +192,14 @@ def _from_line(text: bytes, line: int) -> io.BytesIO:
     for _ in range(line - 1):
         stream.readline()
     return stream
+
+
+def _without_empty_lines(text: bytes, first: int) -> tuple[bytes, np.ndarray]:
+    """The other lines from `first` on, and their numbers."""
+    chars = np.frombuffer(text, np.uint8, offset=_from_line(text, first).tell())
+    ends = np.flatnonzero(chars == ord("\n"))
+    is_empty = np.diff(ends, prepend=-1) == 1
+    return np.delete(chars, ends[is_empty]).tobytes(), np.flatnonzero(~is_empty) + first
 
 
 def _count_even_rows(text: bytes, separator: str, first: int, width: int) -> int:
