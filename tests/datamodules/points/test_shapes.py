@@ -9,6 +9,7 @@ import trimesh
 
 from datamodules import CloudFolder, DataError, Digits, GeneratedShapes, ModelNet, download
 from zoo.data.points import shape_preparation
+from zoo.training.fingerprint import fingerprint
 
 NAMES = [
     "bathtub",
@@ -114,6 +115,18 @@ def test_hdf5_fill_values_are_no_points_and_packed_labels_are_unpacked(tmp_path)
         file["data"][0, 0] = file["data"].attrs["_FillValue"] = -9999
     with pytest.raises(DataError, match="marked as missing"):
         ModelNet(root=tmp_path).read()
+
+
+def test_the_files_behind_hdf5s_links_identify_the_data(tmp_path):
+    write_hdf5(folder := tmp_path / "modelnet10_hdf5")
+    (folder / "ply_data_test0.h5").rename(linked := folder / "points.hdf")
+    with h5py.File(folder / "ply_data_test0.h5", "w") as file:
+        for key in "data", "label":
+            file[key] = h5py.ExternalLink(linked.name, key)
+    before = fingerprint(ModelNet(root=tmp_path), {})
+    with h5py.File(linked, "r+") as file:
+        file["data"][-1, 0, 0] += 1
+    assert fingerprint(ModelNet(root=tmp_path), {})["files"] != before["files"]
 
 
 def test_hdf5_wins_unless_meshes_are_asked_for(tmp_path):
