@@ -26,7 +26,7 @@ def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
 
     Args:
         source: A name from `list_models(pretrained=True)`, a model file, a Lightning checkpoint,
-            a run folder, `hf://OWNER/REPO[@REVISION][/FILE]` or
+            a run folder, `hf://[TYPE/]OWNER/REPO[@REVISION][/FILE]` or
             `wandb://ENTITY/PROJECT/ARTIFACT[:ALIAS]`.
         model: A network of your own class, or a task of your own, to take the weights.
 
