@@ -6,7 +6,7 @@ import torch
 from zoo.inference.ridge import solve
 from zoo.inference.solver import Solver
 from zoo.inference.system import System
-from zoo.kernels.grams import DenseGram
+from zoo.kernels.gram.structured import DenseGram
 
 POSITIONS = 2
 

@@ -195,6 +195,24 @@ class Tensors(InMemory):
             task = self.trainer.lightning_module
             self.suit(getattr(task, "model", task))
 
+    def as_given(self, batch: Any) -> Any:
+        """With the targets in the shape and type that a user's own training step expects.
+
+        Floats that were not given as tensors get the inputs' type, as NumPy's are all float64.
+        """
+        (x, y), train = batch, cast(Any, self.given["train"])
+        if not hasattr(self, "_target"):
+            with torch.random.fork_rng(devices=[]):
+                given = train[0][1] if isinstance(train, Dataset) else train[1]
+            first = given[0] if isinstance(given, list | tuple) else given
+            target = as_tensor("y", given)
+            if target.is_floating_point() and not isinstance(first, Tensor):
+                target = target.to(self._as_floats.dtype)
+            self._target = target if isinstance(train, Dataset) else target[0]
+        if y.shape[1:].numel() != self._target.numel():  # mixed labels have more
+            return batch
+        return [x, y.reshape(len(y), *self._target.shape).to(self._target.dtype)]
+
     def _split(
         self, x: Tensor, given: dict[str, Tensor], groups: Tensor, classes: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:

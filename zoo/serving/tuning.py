@@ -4,8 +4,10 @@ import hashlib
 import logging
 import os
 import warnings
+import zipfile
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +16,9 @@ from torch import Tensor, nn
 from zoo import models
 from zoo.data.base import DataModule
 from zoo.models.registry import create_model, origin_of
-from zoo.recipes import Recipe, merged
+from zoo.recipes import Recipe, merged, shipped_recipes
 from zoo.runtime.state import kept_generators
-from zoo.saving import architecture, transfer
+from zoo.saving import architecture, files, format, transfer
 from zoo.saving.channel_mapping import Side, input_end, output_end
 from zoo.saving.sources import locate
 from zoo.saving.weights import prefix_of
@@ -25,6 +27,7 @@ from zoo.tasks import blueprint
 from zoo.tasks.task import Task
 from zoo.training.assembly import FineTuning
 from zoo.training.linking import LINKED
+from zoo.training.migration import with_old_defaults
 from zoo.training.schema import class_of
 
 _log = logging.getLogger(__name__)
@@ -43,10 +46,11 @@ class Source:
     described: dict[str, Any]
     statistics: dict[str, Tensor]
     """The task's own buffers, which a fine-tuning takes from its new data instead."""
+    file: Path
 
     @classmethod
     def read(cls, name: str | os.PathLike) -> "Source":
-        described, saved = read(locate(name))
+        described, saved = read(file := locate(name))
         if described is not None and "twin" in described:
             raise ValueError(
                 f"{name} is a twin, which has no weights to fine-tune. Name a network."
@@ -58,7 +62,7 @@ class Source:
             weights = _under("model.", weights)
         if broken := [key for key, weight in weights.items() if not weight.isfinite().all()]:
             raise ValueError(f"{name} cannot be fine-tuned: its {broken[0]} is not finite")
-        return cls(os.fspath(name), weights, described or {}, statistics)
+        return cls(os.fspath(name), weights, described or {}, statistics, file)
 
     @property
     def architecture(self) -> dict[str, Any]:
@@ -92,6 +96,11 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"pretrained takes a source of zoo.load, such as a name, not {name!r}")
     source, settings = Source.read(name), recipe.settings
+    is_checkpoint = zipfile.is_zipfile(source.file)
+    if is_scored and _version_of(source.file, is_checkpoint) == 1:  # so it was split as then
+        old = with_old_defaults(recipe, class_of)
+        split = {key: value for key, value in old.overrides.items() if key == "data.split"}
+        recipe = old if is_checkpoint else recipe.overridden(split)
     if source.arguments:
         with kept_generators():
             cls = type(architecture.build(source.architecture))
@@ -105,9 +114,20 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     changes = {"twin.network.pretrained": None, "twin.network.freeze_body": False}
     overrides = {**recipe.overrides, "pretrained": source.name, **changes}
     known = vars(replace(recipe, settings=settings, overrides=overrides))
+    trained_by = source.described.get("card", {}).get("recipe")
     return FineTuning(
-        **known, start=partial(_start_task, source, is_scored), digest=source.digest()
+        **known,
+        start=partial(_start_task, source, is_scored),
+        digest=source.digest(),
+        checkpoint=source.file if is_checkpoint else None,
+        trained_by=trained_by if trained_by in shipped_recipes() else None,
     )
+
+
+def _version_of(file: Path, is_checkpoint: bool) -> int | None:
+    if is_checkpoint:
+        return files.load(file).get("zoo_version")
+    return (format.read_document(file) or {}).get("version")
 
 
 def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any]) -> nn.Module:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
 
+SingleOutput = Literal["logit", "probability"]
+
 
 class Classification(Task):
     """Cross-entropy on the model's logits, scored by accuracy.
@@ -24,6 +26,9 @@ class Classification(Task):
     Args:
         num_classes: Number of classes. By default our datamodule's.
         class_weights: Weight of each class in the cross-entropy. The twin does not use them.
+        single_output: For two classes and a model with one output: what that is of class 1. The
+            loss, by default binary cross-entropy, gets it and float labels, both `[n, 1]`.
+            A logit z is predicted as the two logits (-z / 2, z / 2).
     """
 
     saved_as, metric = "classification", "accuracy"
@@ -33,8 +38,12 @@ class Classification(Task):
         model: nn.Module,
         num_classes: int | None = None,
         class_weights: Sequence[float] | None = None,
+        single_output: SingleOutput | None = None,
         **kwargs: Any,
     ) -> None:
+        if single_output not in (None, "logit", "probability"):
+            raise ValueError(f"single_output must be 'logit' or 'probability': {single_output!r}")
+        self.single_output = single_output
         super().__init__(model, **kwargs)
         self.class_weights: Sequence[float] | None = None
         self._ignored = IgnoredLabels()
@@ -50,13 +59,19 @@ class Classification(Task):
 
     def arguments(self) -> dict[str, Any]:
         own = {"num_classes": self._given.get("num_classes"), "class_weights": self.class_weights}
+        if self.single_output:
+            own["single_output"] = self.single_output
         return own | super().arguments()
 
     def default_loss(self) -> Callable[..., Tensor]:
+        if self.single_output:
+            return nn.BCEWithLogitsLoss() if self.single_output == "logit" else nn.BCELoss()
         return nn.CrossEntropyLoss()
 
     def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
         logits = super().predict(batch, model)
+        if self.single_output:
+            logits = self._two_logits(logits)
         # Unless their number was given, the model may know classes that the data lacks.
         least, most = self.num_classes or 2, self._given.get("num_classes", math.inf)
         if logits.ndim != 2 or not least <= logits.shape[1] <= most:
@@ -66,8 +81,23 @@ class Classification(Task):
             )
         return logits
 
+    def _two_logits(self, output: Tensor) -> Tensor:
+        if output.shape[1:] not in ((), (1,)):
+            raise ValueError(f"The model gives {list(output.shape)}, and not a single output")
+        logit = output.reshape(-1, 1)
+        if self.single_output == "probability":
+            logit = logit.logit(torch.finfo(logit.dtype).eps)
+        return torch.cat([-logit, logit], 1) / 2
+
+    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
+        return stds[0].reshape(-1, 1).expand(-1, 2) / 2 if self.single_output else stds[0]
+
     def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
         labels = targets_of(batch)
+        if self.single_output:
+            logit = 2 * prediction[:, 1:]
+            output = logit if self.single_output == "logit" else logit.sigmoid()
+            return self.loss(output, labels.reshape(-1, 1).to(output))
         if isinstance(self.loss, nn.MSELoss):
             return self.loss(
                 prediction, centred_one_hot(labels, prediction.shape[1]).to(prediction)
@@ -75,12 +105,17 @@ class Classification(Task):
         return self.loss(prediction, labels)
 
     def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
+        if self.single_output:
+            return len(prediction)
         return self.accumulation.weight_of_labels(self.loss, prediction, targets_of(batch))
 
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         if self.num_classes is None:
             raise ValueError("A twin needs the task's num_classes")
         labels = targets_of(batch)
+        if self.single_output:  # as a logit, -1 and 1 give the centred one-hot rows
+            ones = labels.reshape(-1, 1).double()
+            return inputs_of(batch), 2 * ones - 1 if self.single_output == "logit" else ones
         ignored = self._ignored.among(labels, self.loss, self.num_classes)
         return inputs_of(batch), twin_targets(labels, ignored, self.num_classes)
 
@@ -92,6 +127,7 @@ class Classification(Task):
         if labels.is_floating_point() and labels.shape == prediction.shape:  # as after mixup
             labels = labels.argmax(1)
         else:
+            labels = labels.flatten().long()  # a module's hook hands them on as they were given
             counted = ~self._ignored.among(labels, self.loss, prediction.shape[1])
             prediction, labels = prediction[counted], labels[counted]
         metric.update((prediction.argmax(1) == labels) & prediction.isfinite().all(1))

@@ -12,9 +12,10 @@ from pytorch_lightning.core.hooks import CheckpointHooks, ModelHooks
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
-from zoo.tasks.hooks import HOOKS
+from zoo.tasks.hooks import HOOKS, hooks_of
 from zoo.tasks.task import Task
 
+_STEPS = "training_step", "validation_step"
 _TRAINING = "training_step", "backward"
 _OPTIMISING = (
     *("configure_optimizers", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"),
@@ -62,10 +63,12 @@ def _call(task: Task, name: str, *args: Any, **kwargs: Any) -> Any:
             return result
     module: Any = task.model
     hook = getattr(module, name)
-    if name in ("training_step", "validation_step"):
-        data: Any = getattr(task.trainer, "datamodule", None)
-        batch = data.as_given(args[0]) if hasattr(data, "as_given") else args[0]
-        args = (batch, *args[1:2])[: 1 + is_param_in_hook_signature(hook, "batch_idx", min_args=2)]
+    data: Any = task._trainer and getattr(task.trainer, "datamodule", None)
+    takes_batch_first = name in (hooks_of(module)[:1] or _STEPS)
+    if takes_batch_first and hasattr(data, "as_given") and not hooks_of(data):
+        args = (data.as_given(args[0]), *args[1:])
+    if name in _STEPS:
+        args = args[: 1 + is_param_in_hook_signature(hook, "batch_idx", min_args=2)]
     # `self.log` asks which hook is running, which Lightning tells only the module that it runs.
     outer, module._current_fx_name = module._current_fx_name, task._current_fx_name
     try:

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
 from zoo.training.given import as_datamodule
 from zoo.training.linking import TASKS, link, sized
+from zoo.training.outputs import settle_task
 from zoo.training.schema import class_of
 
 Start = Callable[[Task, dict[str, Any], DataModule, bool], None]
@@ -32,6 +34,10 @@ class FineTuning(Recipe):
     start: Start | None = None
     digest: str = ""
     """Of the source's weights, so that a run is not continued with other ones."""
+    checkpoint: Path | None = None
+    """The source's file, if that is a checkpoint, which knows the data that it was trained on."""
+    trained_by: str | None = None
+    """The shipped recipe that the card of a model file names."""
 
 
 def seed(values: Namespace) -> None:
@@ -61,7 +67,7 @@ def assemble(
         task = _given_task(recipe, model, data)
     else:
         model = native(link(network, _arguments(values, "model"), data))
-        task = _new_task(recipe, values, model, data)
+        task, data = _new_task(recipe, values, model, data)
         hand_over(task)
     if values.pretrained:
         if not (isinstance(recipe, FineTuning) and recipe.start):
@@ -72,16 +78,21 @@ def assemble(
     return task, data
 
 
-def _new_task(recipe: Recipe, values: Namespace, model: nn.Module, data: DataModule) -> Task:
-    cls = class_of(recipe, "task")
+def _new_task(
+    recipe: Recipe, values: Namespace, model: nn.Module, data: DataModule
+) -> tuple[Task, DataModule]:
+    cls, given = class_of(recipe, "task"), _arguments(values, "task")
+    if cls in (Task, *TASKS.values()) and not given.get("single_output"):
+        data, single_output = settle_task(model, given.get("loss"), data)
+        given |= {"single_output": single_output} if single_output else {}
     cls = TASKS[data.description.task] if cls is Task else cls
     if cls in TASKS.values():
         _require_task(cls, data)
     arguments = task_arguments(data, model if isinstance(model, LightningModule) else None)
     from_data = {k: value for k, value in arguments.items() if k not in recipe.config["task"]}
-    task = cls(model, **{**_arguments(values, "task"), **from_data})
+    task = cls(model, **given | from_data)
     task.adopt({})  # a null in the recipe is a choice too
-    return task
+    return task, data
 
 
 def _given_task(recipe: Recipe, task: Task, data: DataModule) -> Task:
@@ -92,6 +103,14 @@ def _given_task(recipe: Recipe, task: Task, data: DataModule) -> Task:
     if isinstance(task, tuple(TASKS.values())):
         _require_task(type(task), data)
     link(task.model, {}, data)
+    is_regression = type(task) is TASKS["regression"]
+    if is_regression and "loss" in task.objects():
+        _, output = settle_task(task.model, task.loss, data)
+        if output:
+            raise ValueError(
+                f"The loss trains a {output} of two classes, which Regression cannot score. Use "
+                f"Classification(model, single_output={output!r}, loss=...), with integer labels."
+            )
     task.meet(data, "fit")
     return task
 

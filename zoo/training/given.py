@@ -110,18 +110,6 @@ class Given(Tensors):
         """No file holds a hook, and without it raw input would be prepared wrongly."""
         return None if self._has_hooks else super().preparation()
 
-    def as_given(self, batch: Any) -> Any:
-        """With the targets in the user's own shape, on which their loss must not broadcast."""
-        x, y = batch
-        if y.is_floating_point():
-            y = y.to(x.dtype if x.is_floating_point() else torch.get_default_dtype())
-        train: Any = self.given["train"]
-        if not hasattr(self, "_target_shape"):
-            given = train[0][1] if isinstance(train, Dataset) else as_tensor("y", train[1])[0]
-            self._target_shape = torch.as_tensor(given).shape
-        fits = y.shape[1:].numel() == self._target_shape.numel()
-        return [x, y.reshape(len(y), *self._target_shape) if fits else y]
-
     def _redrawn(self, splits: Splits) -> Redrawn:
         origin = cast(Origin, self._origin)
         trainer = self._running_trainer or (idle_trainer(True) if self._has_hooks else None)
