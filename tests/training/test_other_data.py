@@ -13,6 +13,8 @@ from tests.stored.examples import score_in
 from tests.training.mishaps import QUIET, zoo
 from zoo import load
 from zoo.data.points.ranges import on_one_scale
+from zoo.recipes import load_recipe
+from zoo.serving.tuning import with_source
 from zoo.tasks import Regression
 from zoo.tasks.blueprint import describe_data
 from zoo.tasks.hooks import idle_trainer
@@ -50,6 +52,25 @@ def test_another_table_scores_what_its_predictions_do():
     assert zoo("test run --data.path other.csv --out first") == 0
     assert zoo(f"test {TABLE} --data.path other.csv --pretrained run --out second") == 0
     assert score_in("second") == pytest.approx(score_in("first"))
+
+
+def test_a_pretrained_source_is_not_scored_on_its_training_samples(capsys):
+    table("t.csv")
+    assert zoo(f"fit {TABLE} --data.path t.csv --data.seed 1 --out run") == 0
+    load("run").save("model.safetensors")
+    test = f"test {TABLE} --data.path t.csv --pretrained"
+    assert zoo(f"{test} run --data.seed 1 --out same") == 0
+    for source in "run", "run --data.seed 2", "model.safetensors --data.seed 2":
+        assert zoo(f"{test} {source}") == 1
+        assert "--other_data" in capsys.readouterr().err
+    assert zoo(f"{test} model.safetensors --data.seed 1 --other_data --out meant") == 0
+    assert score_in("meant") == score_in("same")
+
+
+def test_a_source_of_format_1_is_scored_on_the_split_of_its_time():
+    recipe = load_recipe("cifar10/convnet").overridden({"pretrained": "cifar10/convnet"})
+    assert with_source(recipe, is_scored=True).config["data"]["split"] == "random"
+    assert "split" not in with_source(recipe).config["data"]
 
 
 def test_a_table_keeps_the_models_classes_and_refuses_what_it_has_not_seen():

@@ -20,7 +20,7 @@ from zoo.training.identity import Command, Request
 from zoo.training.launch import launched
 from zoo.training.migration import with_old_defaults
 from zoo.training.namespaces import admitted, admitted_flag, converted
-from zoo.training.provenance import KeepsFingerprint, require_same_data
+from zoo.training.provenance import KeepsFingerprint, require_same_data, require_unseen
 from zoo.training.run_folder import RunFolder, in_run_folder
 from zoo.training.schema import (
     add_recipe_arguments,
@@ -161,6 +161,12 @@ class RecipeCLI(LightningCLI):
             ranks.from_first(
                 lambda: require_same_data(
                     file, files.load(file), config, found, self.stage, other_data
+                )
+            )
+        elif self.stage != "fit" and not values.ckpt_path and values.pretrained:
+            ranks.from_first(
+                lambda: require_unseen(
+                    self.recipe, values, config, data, task.trained_on, self.stage, other_data
                 )
             )
         ranks.from_first(run.require_data, "", {"network": found})

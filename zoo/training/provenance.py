@@ -2,21 +2,28 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from zoo.recipes import run_folders_of
+from zoo.data.base import DataModule
+from zoo.recipes import Recipe, load_recipe, run_folders_of
+from zoo.saving import files
+from zoo.training.assembly import FineTuning, build_data
 from zoo.training.fingerprint import (
     Fingerprint,
     changes,
+    fingerprint,
     has_same_samples,
     scores_training_rows,
     start_digest,
 )
 from zoo.training.identity import binding, differences, is_location
 from zoo.training.run_folder import read_record
+from zoo.training.schema import Settings, class_of
 
 _KEY = "data_fingerprint"
 _SPLIT_KEYS = {
@@ -24,6 +31,7 @@ _SPLIT_KEYS = {
     *("data.target", "data.header", "data.drop_incomplete"),
 }
 """Those that decide which samples of the same files are tested."""
+_DRAWING_KEYS = "data.seed", "data.test_fraction", "data.val_fraction"
 _VALIDATION_KEYS = {"data.val_fraction", "data.val_sequences"}
 
 
@@ -101,6 +109,47 @@ def require_same_data(
     if said:
         kept = " The optimiser keeps the checkpoint's settings." if is_fit else ""
         warnings.warn(f"Since {file} was saved: {said}.{kept}", stacklevel=1)
+
+
+def require_unseen(
+    recipe: Recipe,
+    values: Namespace,
+    config: Mapping[str, Any],
+    data: DataModule,
+    trained_on: Mapping[str, Any] | None,
+    stage: str,
+    is_meant: bool,
+) -> None:
+    """Do the same for a `pretrained` source that is scored without training.
+
+    A model file has no fingerprint. It is taken to have been split as by the recipe on its card, or
+    else by this recipe without the command's keys.
+    """
+    if not isinstance(recipe, FineTuning):
+        return
+    if recipe.checkpoint and "recipe" in (saved := files.load(recipe.checkpoint)):
+        now = fingerprint(data.as_trained(trained_on), config["data"])
+        require_same_data(recipe.checkpoint, saved, config, now, stage, is_meant)
+        return
+    kept = {key: value for key, value in recipe.overrides.items() if key not in _DRAWING_KEYS}
+    own = load_recipe(recipe.trained_by) if recipe.trained_by else replace(recipe, overrides=kept)
+    if is_meant or class_of(own, "data") is not class_of(recipe, "data"):
+        return
+    old, new = Settings(own).values, values.clone()
+    if not (keys := [key for key in _DRAWING_KEYS if old.get(key) != values.get(key)]):
+        return
+    for key in keys:
+        new[key] = old[key]
+    (unchanged := build_data(recipe, new)).serve(data.view, data.model_transform)
+    before, now = (fingerprint(d.as_trained(trained_on), config["data"]) for d in (unchanged, data))
+    scored = [name for name in now["splits"] if name != "train"]
+    scored = [name for name in scored if (name == "val") == (stage == "validate")]
+    if not now["is_generated"] and changes(before, now, scored):
+        raise ValueError(
+            f"{' and '.join(keys)} would score other samples than the recipe holds out, and "
+            f"{values.pretrained} may have been trained on them. Undo that, or pass --other_data "
+            "if it was not."
+        )
 
 
 def _described(keys: set[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
