@@ -4,17 +4,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from zoo.metric_specs import metric_spec
+
 Row = Mapping[str, Any]
 """As in `results.json`."""
 
-_METRICS = {
-    "accuracy": "accuracy",
-    "miou": "mIoU",
-    "rmse": "RMSE",
-    "relative_l2": "relative L2",
-    "standardised_l2": "standardised L2",
-    "epe": "end-point error",
-}
 _WIDTH = 100
 
 
@@ -27,9 +21,7 @@ def overview(cards: Mapping[str, Mapping[str, Any]]) -> str:
         own, matched = rows[0], {row["predictor"]: row for row in rows if row["matched"]}
         scores = [_score(matched.get(kind), "test") for kind in ("network", "ntk", "nngp")]
         twin = matched.get("ntk") or matched.get("nngp")
-        lines.append(
-            [name, _METRICS[own["metric"]], _score(own, "test"), *scores, _how(card, twin)]
-        )
+        lines.append([name, _label(own["metric"]), _score(own, "test"), *scores, _how(card, twin)])
     return _table([header, *lines])
 
 
@@ -60,7 +52,7 @@ def test_sets(row: Row) -> list[str]:
 
 def _scores(rows: Sequence[Row]) -> str:
     tests, metric = test_sets(rows[0]), rows[0]["metric"]
-    names = [_METRICS[metric], *(f"at {key.removeprefix('test_')}" for key in tests[1:])]
+    names = [_label(metric), *(f"at {key.removeprefix('test_')}" for key in tests[1:])]
     lines = [["predictor", "train samples", "test samples", *names]]
     for row in rows:
         label = "this network" if row is rows[0] else row["label"]
@@ -75,12 +67,13 @@ def _scores(rows: Sequence[Row]) -> str:
 def _score(row: Row | None, key: str, metric: str = "", with_error: bool = False) -> str:
     if row is None or key not in row:
         return ""
-    metric, error = metric or row["metric"], row.get(f"{key}_stderr") if with_error else None
-    if metric in ("accuracy", "miou"):
-        return f"{row[key]:.1%}" + (f" ± {100 * error:.1f}" if error else "")
-    if metric == "epe":
-        return f"{100 * row[key]:.1f} cm"
-    return f"{row[key]:#.3g}" + (f" ± {error:#.2g}" if error else "")
+    error = row.get(f"{key}_stderr") if with_error else None
+    return metric_spec(metric or row["metric"]).format(row[key], error)
+
+
+def _label(metric: str) -> str:
+    spec = metric_spec(metric)
+    return spec.short_label or spec.label
 
 
 def _how(card: Mapping[str, Any], twin: Row | None) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric
 
+from zoo.metric_specs import ACCURACY
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
@@ -31,7 +32,7 @@ class Classification(Task):
             A logit z is predicted as the two logits (-z / 2, z / 2).
     """
 
-    saved_as, metric = "classification", "accuracy"
+    saved_as, metric = "classification", ACCURACY
 
     def __init__(
         self,
@@ -118,6 +119,10 @@ class Classification(Task):
             return inputs_of(batch), 2 * ones - 1 if self.single_output == "logit" else ones
         ignored = self._ignored.among(labels, self.loss, self.num_classes)
         return inputs_of(batch), twin_targets(labels, ignored, self.num_classes)
+
+    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+        """Whether the classes differ: logits and a twin's outputs have no common scale."""
+        return prediction.argmax(1) != other.argmax(1)
 
     def new_metric(self) -> Metric:
         return SampleMean(self.metric)

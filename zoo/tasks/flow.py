@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from zoo.data.base import DataModule
+from zoo.metric_specs import EPE, OUTLIER_METRES
 from zoo.tasks import motion_baselines
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
-
-OUTLIER_METRES = 0.1
-"""A point is an outlier if its end-point error is larger, or NaN."""
 
 _FITTED_PAIRS, _FITTED_POINTS = 300, 4096
 
@@ -29,7 +27,7 @@ class Flow(Task):
         moving_weight: A moving point counts this many times as much in the loss as a static one.
     """
 
-    saved_as, metric = "flow", "epe"
+    saved_as, metric = "flow", EPE
 
     def __init__(self, model: nn.Module, moving_weight: float = 1.0, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)

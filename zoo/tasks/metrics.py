@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-_HIGHER = "accuracy", "miou", "iou", "auc", "auroc", "f1", "precision", "recall", "r2"
-_LOWER = "loss", "error", "rmse", "mse", "mae", "l2", "epe", "outliers"
+from zoo.metric_specs import metric_spec
 
 
 def higher_is_better(task: Any, score: str) -> bool | None:
@@ -17,13 +16,7 @@ def higher_is_better(task: Any, score: str) -> bool | None:
     name tells, or else the same attribute of the task's `Metric`.
     """
     is_headline = score == getattr(task, "metric", None)
-    if is_headline and task.higher_is_better is not None:
-        return task.higher_is_better
-    words = score.lower().split("_")
-    name = "iou" if words[0] == "iou" else words[-1]  # of each class, as in iou_car
-    if name in _HIGHER + _LOWER and not {"neg", "negative"}.intersection(words):
-        return name in _HIGHER
-    return task.new_metric().higher_is_better if is_headline else None
+    return (task.metric_spec if is_headline else metric_spec(score)).higher_is_better
 
 
 class SampleMean(Metric):

@@ -18,6 +18,7 @@ from zoo.data.statistics import has_offset, standardise
 from zoo.errors import require_positive
 from zoo.layers.functions.bases import Expansion, modes_held
 from zoo.layers.functions.sampling import Points, Weights, as_real, require_channels
+from zoo.metric_specs import RELATIVE_L2, STANDARDISED_L2
 from zoo.models.registry import origin_of
 from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
@@ -110,7 +111,7 @@ class OperatorRegression(Task):
         if error not in ("standardised", "relative"):
             raise ValueError(f"error must be 'standardised' or 'relative', not {error!r}")
         self.history, self.increments = history, self._wants_increments and history is not None
-        self.error, self.metric = error, f"{error}_l2"
+        self.error, self.metric = error, RELATIVE_L2 if error == "relative" else STANDARDISED_L2
         self.forcing_channels, self.weight_scale = forcing_channels, weight_scale
         usual = torch.promote_types(torch.get_default_dtype(), cast(torch.dtype, self.dtype))
         for side, mean, std in (
@@ -213,6 +214,9 @@ class OperatorRegression(Task):
             for statistic in (self.target_mean, self.target_std)
         )
         return standardised_l2(prediction, target, weights, mean, std)
+
+    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+        return self.errors(prediction, (batch[0], other, batch[2]))[0]
 
     def new_metric(self) -> Metric:
         return (MeanRelativeL2 if self.error == "relative" else MeanStandardisedL2)(self.metric)

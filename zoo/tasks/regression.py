@@ -1,6 +1,6 @@
 """Real numbers for each sample."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from zoo.data.statistics import standardise
+from zoo.metric_specs import RMSE
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
@@ -22,7 +23,7 @@ class Regression(Task):
         target_std: Their standard deviation; our datamodule's, or else 1. Checkpoints hold both.
     """
 
-    saved_as, metric = "regression", "rmse"
+    saved_as, metric = "regression", RMSE
     target_mean: Tensor
     target_std: Tensor
 
@@ -67,6 +68,12 @@ class Regression(Task):
 
     def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
         return _rows(stds[0]) * self.target_std
+
+    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+        return (prediction - other).square().mean(1)
+
+    def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, Any]]) -> float:
+        return super().mean_distance(triples) ** 0.5
 
     def new_metric(self) -> Metric:
         return SampleMean(self.metric, root=True)

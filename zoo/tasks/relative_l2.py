@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
+from zoo.metric_specs import LEAST_NORM
 from zoo.tasks.metrics import SampleMean
-
-LEAST_NORM = 0.1
-"""In standard deviations. A target that is nearer to the mean would have a boundless error."""
 
 
 def relative_l2(

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from zoo.data.base import DataModule
+from zoo.metric_specs import MIOU
 from zoo.tasks.classification import centred_one_hot, twin_targets, weighted
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.task import Task
@@ -33,7 +34,7 @@ class Segmentation(Task):
             is a benchmark that says otherwise, as SemanticKITTI does.
     """
 
-    saved_as, metric = "segmentation", "miou"
+    saved_as, metric = "segmentation", MIOU
 
     def __init__(
         self,
@@ -109,6 +110,10 @@ class Segmentation(Task):
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
         labels = self._labels(batch)
         return inputs_of(batch), twin_targets(labels, labels == IGNORED, self.num_classes)
+
+    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+        """Whether the classes differ: logits and a twin's outputs have no common scale."""
+        return prediction.argmax(1) != other.argmax(1)
 
     def new_metric(self) -> Metric:
         classes = torch.arange(self.num_classes, device=self.device)

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import IO, Any, ClassVar, Literal, Self
 
@@ -24,6 +25,7 @@ from zoo.data.namespaces import MEND, is_foreign
 from zoo.data.sampler import is_filler
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
+from zoo.metric_specs import MetricSpec, metric_spec
 from zoo.saving.checkpoint import require_version
 from zoo.saving.values import plain
 from zoo.tasks import blueprint, hooks, restoring, schedules
@@ -31,6 +33,8 @@ from zoo.tasks.accumulation import Accumulation
 from zoo.tasks.hyperparameters import hyperparameters_of
 from zoo.tasks.scored import Scored, restored
 from zoo.tasks.truth import inputs_of
+
+TASKS = blueprint.TASKS
 
 
 def _adamw(weights: Iterable) -> Optimizer:
@@ -106,6 +110,14 @@ class Task(Scored):
         self._optimizer_lr: float | None = None
         """The rate that the optimiser was built with, of which its schedule takes shares."""
         self._log_hyperparams = True
+
+    @property
+    def metric_spec(self) -> MetricSpec:
+        """The headline score's spec. Its direction is the task's, its name's, or its `Metric`'s."""
+        spec = metric_spec(self.metric)
+        rises = spec.higher_is_better if self.higher_is_better is None else self.higher_is_better
+        rises = self.new_metric().higher_is_better if rises is None else rises
+        return replace(spec, higher_is_better=rises)
 
     @property
     def lr(self) -> float:
@@ -211,6 +223,14 @@ class Task(Scored):
     def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
         """In the units of `predict`, from a twin's for each call that `predict` made of it."""
         return stds[0]
+
+    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+        """Return how far two predictions for a batch are apart, `[rows]`: by default, |a - b|."""
+        return (prediction - other).square().sum(1).sqrt()
+
+    def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, Any]]) -> float:
+        """Return the mean `distance` over triples of a prediction, another, and their batch."""
+        return torch.cat([self.distance(*triple) for triple in triples]).double().mean().item()
 
     def baselines(self, data: DataModule) -> Iterable[tuple[str, Callable[[Any], Tensor]]]:
         """Named stand-ins for the network to be shown beside it, fitted on the training split."""
