@@ -1,12 +1,14 @@
-"""A batch of inputs in any view.
+"""Batches, with a class for each container that a model's inputs come in.
 
-It is a tensor; or a dict of a model's arguments, as for sampled functions; or point clouds
-or graphs, as a PyG `Data` or `Batch`.
+Models, tasks and kernels pass the bare containers around. `of` wraps a model's inputs in their
+class, and `unpack` wraps what a loader gives, which has the targets too.
 """
 
+import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,93 +17,338 @@ from torch.nn import functional as F
 from zoo.internals.pytree import tree_leaves, tree_map_only
 
 
-def is_clouds(batch: Any) -> bool:
-    """Point clouds, or graphs."""
-    return any(isinstance(getattr(batch, name, None), Tensor) for name in ("pos", "edge_index"))
+class PyGData(Protocol):
+    """A PyG `Data` or `Batch`. PyG is slow to import, so it is known by its attributes."""
+
+    def __getattr__(self, name: str) -> Any: ...
+    def __getitem__(self, name: str) -> Tensor: ...
+    def __contains__(self, name: str) -> bool: ...
+    def to_dict(self) -> dict[str, Any]: ...
 
 
-def arguments_for(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Clouds go to `forward(data)` whole, and to `forward(x, pos, batch)` by name."""
-    if isinstance(batch, Mapping):
-        return (), dict(batch)
-    if is_clouds(batch):
+Inputs = Tensor | Mapping[str, Any] | PyGData
+"""What a model takes: a tensor, a dict of its arguments, or point clouds or graphs."""
+Arguments = tuple[tuple[object, ...], dict[str, object]]
+Function = Callable[[Tensor], Tensor]
+X = TypeVar("X")
+
+
+class Batch(ABC, Generic[X]):
+    """Samples in one container. A subclass gives its `values`, and can `take` and `join` samples.
+
+    Args:
+        data: The container.
+        beside: What a loader gave beside it: the targets, and for functions their quadrature
+            weights. With None, the container itself holds whatever targets there are.
+    """
+
+    is_ragged: ClassVar[bool] = False
+    """Whether axis 0 runs over the points of all samples, and not over the samples."""
+
+    def __init__(self, data: X, beside: Sequence[Tensor] | None = None) -> None:
+        self.data, self._beside = data, beside
+
+    @property
+    @abstractmethod
+    def values(self) -> Tensor:
+        """The tensor whose dtype and device are the batch's."""
+
+    @abstractmethod
+    def take(self, samples: slice) -> X:
+        """Return some of the samples."""
+
+    @abstractmethod
+    def join(self, others: Sequence[X]) -> X:
+        """Return these samples, followed by those of the others."""
+
+    @abstractmethod
+    def map_values(self, function: Function) -> X:
+        """Return a copy with a function applied to the values, and to the positions of clouds."""
+
+    @property
+    def count(self) -> int:
+        """The number of samples."""
+        return len(self.values)
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for two batches that can be joined or compared."""
+        return type(self)
+
+    @property
+    def inputs(self) -> X:
+        """What a model or a twin is given: nothing that tells the answer."""
+        return self.data
+
+    @property
+    def has_targets(self) -> bool:
+        return self._targets() is not None
+
+    @property
+    def targets(self) -> Tensor:
+        if (targets := self._targets()) is None:
+            raise ValueError("The samples have no `y` to be trained or scored on")
+        return targets
+
+    @property
+    def weights(self) -> Tensor:
+        """The quadrature weights of the targets, where these are functions."""
+        _, weights = self._beside or ()
+        return weights
+
+    def arguments(self, model: nn.Module) -> Arguments:
+        """Return the positional and the named arguments with which a model takes the batch."""
+        return (self.data,), {}
+
+    def plain(self) -> object:
+        """Return all that the container holds, in tensors, tuples and dicts alone."""
+        return self.data
+
+    def tensors(self) -> list[Tensor]:
+        """Return the tensors that tell these inputs from any others."""
+        return [leaf for leaf in tree_leaves(self.data) if isinstance(leaf, Tensor)]
+
+    def map(self, function: Function) -> X:
+        """Return the inputs with a function applied to each of their tensors."""
+        return tree_map_only(Tensor, function, self.data)
+
+    def _targets(self) -> Tensor | None:
+        return self._beside[0] if self._beside else None
+
+
+class TensorBatch(Batch[Tensor]):
+    """Vectors or grids, `[samples, ...]`."""
+
+    @property
+    def values(self) -> Tensor:
+        return self.data
+
+    def take(self, samples: slice) -> Tensor:
+        return self.data[samples]
+
+    def join(self, others: Sequence[Tensor]) -> Tensor:
+        return torch.cat([self.data, *others])
+
+    def map_values(self, function: Function) -> Tensor:
+        return function(self.data)
+
+
+class MappingBatch(Batch[Mapping[str, Any]]):
+    """A model's arguments by name, such as the `values`, `points` and `weights` of functions."""
+
+    @property
+    def values(self) -> Tensor:
+        return self.data[self._main]
+
+    @property
+    def kind(self) -> Hashable:
+        return frozenset(self.data)
+
+    def take(self, samples: slice) -> dict[str, Any]:
+        return {k: v[samples] if self._is_by_sample(k) else v for k, v in self.data.items()}
+
+    def join(self, others: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Functions with points of their own are padded with zeros, to the most points of any."""
+        return {
+            k: join_padded([v, *(other[k] for other in others)]) if self._is_by_sample(k) else v
+            for k, v in self.data.items()
+        }
+
+    def map_values(self, function: Function) -> dict[str, Any]:
+        return {**self.data, self._main: function(self.values)}
+
+    def arguments(self, model: nn.Module) -> Arguments:
+        return (), dict(self.data)
+
+    @property
+    def _main(self) -> str:
+        return "values" if "values" in self.data else next(iter(self.data))
+
+    def _is_by_sample(self, key: str) -> bool:
+        """Points and weights may be shared by the batch, and then have no axis for it."""
+        value = self.data[key]
+        if not isinstance(value, Tensor):
+            return False
+        if key == "weights":
+            points = self.data.get("points")
+            axes = 1 if isinstance(points, Tensor) else len(points or self.values.shape[2:])
+            return value.ndim > axes
+        return value.ndim == 3 if key in ("points", "queries") else True
+
+
+class CloudBatch(Batch[PyGData]):
+    """Point clouds or graphs as PyG has them: a row for each point, and `batch` for its sample."""
+
+    is_ragged = True
+    target_names = ("y", "moving", "known", "variant")
+    """The attributes that belong to the targets. Any other, such as `normal`, is an input."""
+
+    @property
+    def values(self) -> Tensor:
+        return self.data.x if self.data.pos is None else self.data.pos
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of points of each sample."""
+        if self.data.batch is None:
+            return [len(self.values)]
+        if (self.data.batch.diff() < 0).any():
+            raise ValueError("batch must be sorted, as PyG's Batch has it")
+        return self.data.batch.bincount().tolist()
+
+    @property
+    def count(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def inputs(self) -> PyGData:
+        if self._beside is not None:
+            return self.data
+        inputs = copy.copy(self.data)
+        for name in self.target_names:
+            if name in inputs:
+                delattr(inputs, name)
+        return inputs
+
+    def take(self, samples: slice) -> PyGData:
+        sizes = self.sizes
+        start = sum(sizes[: samples.indices(len(sizes))[0]])
+        rows = slice(start, start + sum(sizes[samples]))
+        columns = {key: value[rows] for key, value in self._by_point().items()}
+        if edges := self._by_edge():
+            inside = (edges["edge_index"][:, 0] >= start) & (edges["edge_index"][:, 0] < rows.stop)
+            columns |= {key: value[inside] for key, value in edges.items()}
+            columns["edge_index"] = columns["edge_index"] - start
+        return _clouds(columns, sizes[samples])
+
+    def join(self, others: Sequence[PyGData]) -> PyGData:
+        parts = [self, *map(CloudBatch, others)]
+        columns = {key: torch.cat([part.data[key] for part in parts]) for key in self._by_point()}
+        edges, start = [], 0
+        for part in parts if self._by_edge() else ():
+            edges.append(part._by_edge() | {"edge_index": part.data.edge_index.T + start})
+            start += len(part.values)
+        columns |= {key: torch.cat([own[key] for own in edges]) for key in self._by_edge()}
+        return _clouds(columns, [size for part in parts for size in part.sizes])
+
+    def map_values(self, function: Function) -> PyGData:
+        return self.data.clone().apply(function, "pos", "x")
+
+    def arguments(self, model: nn.Module) -> Arguments:
+        """Clouds go to `forward(data)` whole, and to `forward(x, pos, batch)` by name."""
         names = inspect.signature(model.forward).parameters
         if "pos" in names or "edge_index" in names:
-            return (), {name: batch[name] for name in names if name in batch}
-    return (batch,), {}
+            return (), {name: self.data[name] for name in names if name in self.data}
+        return super().arguments(model)
+
+    def plain(self) -> dict[str, Any]:
+        return self.data.to_dict()
+
+    def tensors(self) -> list[Tensor]:
+        return [*self._by_point().values(), *self._by_edge().values(), torch.tensor(self.sizes)]
+
+    def map(self, function: Function) -> PyGData:
+        columns = self._by_point() | self._by_edge()
+        return _clouds(tree_map_only(Tensor, function, columns), self.sizes)
+
+    def _targets(self) -> Tensor | None:
+        return self.data.y if self._beside is None else super()._targets()
+
+    def _by_point(self) -> dict[str, Tensor]:
+        """The attributes that have a row for each point, without the labels."""
+        rows = self.values.shape[:1]
+        return {
+            key: value
+            for key, value in self.plain().items()
+            if isinstance(value, Tensor) and value.shape[:1] == rows
+            if key not in ("batch", "ptr", "y") and not key.startswith("edge_")
+        }
+
+    def _by_edge(self) -> dict[str, Tensor]:
+        """The attributes of edges, with a row for each: `edge_index` is transposed."""
+        edges = {key: value for key, value in self.plain().items() if key.startswith("edge_")}
+        return edges and edges | {"edge_index": edges["edge_index"].T}
 
 
-def call(model: nn.Module, batch: Any) -> Tensor:
-    args, kwargs = arguments_for(model, batch)
-    return model(*args, **kwargs)
+def of(inputs: object, beside: Sequence[Tensor] | None = None) -> Batch[Any]:
+    """Wrap a model's inputs in the class of their container."""
+    return _class_of(inputs)(inputs, beside)
 
 
-def values_of(batch: Any) -> Tensor:
-    """The tensor whose dtype and device are the batch's."""
-    if is_clouds(batch):
-        return batch.x if batch.pos is None else batch.pos
-    return batch[main_key(batch)] if isinstance(batch, Mapping) else batch
+def unpack(batch: object) -> Batch[Any]:
+    """Wrap a loader's batch: `(inputs, targets)`, with weights for functions, or a PyG `Batch`."""
+    if isinstance(batch, tuple | list):
+        return of(batch[0], batch[1:])
+    return of(batch) if isinstance(batch, Tensor | Mapping) else CloudBatch(batch)  # type: ignore[arg-type]
+
+
+def _class_of(inputs: object) -> type[Batch[Any]]:
+    if isinstance(inputs, Mapping):
+        return MappingBatch
+    if any(isinstance(getattr(inputs, name, None), Tensor) for name in ("pos", "edge_index")):
+        return CloudBatch
+    return TensorBatch
+
+
+def is_clouds(batch: Any) -> bool:
+    return of(batch).is_ragged
 
 
 def main_key(batch: Mapping[str, Any]) -> str:
-    return "values" if "values" in batch else next(iter(batch))
+    return MappingBatch(batch)._main
 
 
-def count(batch: Any) -> int:
-    return len(cloud_sizes(batch) if is_clouds(batch) else values_of(batch))
+def arguments_for(model: nn.Module, inputs: Inputs) -> Arguments:
+    return of(inputs).arguments(model)
+
+
+def call(model: nn.Module, inputs: Inputs) -> Tensor:
+    args, kwargs = arguments_for(model, inputs)
+    return model(*args, **kwargs)
+
+
+def values_of(inputs: Inputs) -> Tensor:
+    return of(inputs).values
+
+
+def count(inputs: Inputs) -> int:
+    return of(inputs).count
 
 
 def cloud_sizes(clouds: Any) -> list[int]:
-    if clouds.batch is None:
-        return [len(values_of(clouds))]
-    if (clouds.batch.diff() < 0).any():
-        raise ValueError("batch must be sorted, as PyG's Batch has it")
-    return clouds.batch.bincount().tolist()
+    return CloudBatch(clouds).sizes
 
 
-def take(batch: Any, samples: slice) -> Any:
-    if is_clouds(batch):
-        sizes = cloud_sizes(batch)
-        start = sum(sizes[: samples.indices(len(sizes))[0]])
-        rows = slice(start, start + sum(sizes[samples]))
-        columns, edges = (
-            {key: value[rows] for key, value in _by_point(batch).items()},
-            _by_edge(batch),
-        )
-        if edges:
-            inside = (edges["edge_index"][:, 0] >= start) & (edges["edge_index"][:, 0] < rows.stop)
-            edges = {key: value[inside] for key, value in edges.items()}
-            edges["edge_index"] = edges["edge_index"] - start
-        return _clouds(columns | edges, sizes[samples])
-    if not isinstance(batch, Mapping):
-        return batch[samples]
-    return {key: batch[key][samples] if _is_by_sample(batch, key) else batch[key] for key in batch}
+def take(inputs: X, samples: slice) -> X:
+    return of(inputs).take(samples)
 
 
-def split(batch: Any, size: int) -> Iterator[Any]:
-    return (take(batch, slice(start, start + size)) for start in range(0, count(batch), size))
+def split(inputs: X, size: int) -> Iterator[X]:
+    batch = of(inputs)
+    return (batch.take(slice(start, start + size)) for start in range(0, batch.count, size))
 
 
-def join(batches: Sequence[Any]) -> Any:
-    """Functions with points of their own are padded with zeros, to the most points of any."""
-    first = batches[0]
-    if is_clouds(first):
-        columns = {key: torch.cat([batch[key] for batch in batches]) for key in _by_point(first)}
-        edges, start = [], 0
-        for batch in batches if _by_edge(first) else ():
-            edges.append(_by_edge(batch) | {"edge_index": batch.edge_index.T + start})
-            start += len(values_of(batch))
-        columns |= {key: torch.cat([part[key] for part in edges]) for key in _by_edge(first)}
-        return _clouds(columns, [size for batch in batches for size in cloud_sizes(batch)])
-    if not isinstance(first, Mapping):
-        return torch.cat(list(batches))
-    return {
-        key: join_padded([batch[key] for batch in batches]) if _is_by_sample(first, key) else value
-        for key, value in first.items()
-    }
+def join(parts: Sequence[X]) -> X:
+    return of(parts[0]).join(parts[1:])
+
+
+def tensors_of(inputs: object) -> list[Tensor]:
+    return of(inputs).tensors()
+
+
+def map_tensors(function: Function, inputs: X) -> X:
+    return of(inputs).map(function)
+
+
+def to_device(inputs: X, device: torch.device) -> X:
+    """Return the inputs on a device: themselves, if they are there already."""
+    if all(tensor.device == device for tensor in tensors_of(inputs)):
+        return inputs
+    return map_tensors(lambda tensor: tensor.to(device), inputs)
 
 
 def join_padded(tensors: Sequence[Tensor], value: float = 0.0) -> Tensor:
+    """Join tensors along axis 0, after padding the ends of their other axes to one shape."""
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
 
     def padded(tensor: Tensor) -> Tensor:
@@ -111,60 +358,7 @@ def join_padded(tensors: Sequence[Tensor], value: float = 0.0) -> Tensor:
     return torch.cat([padded(tensor) for tensor in tensors])
 
 
-def tensors_of(batch: Any) -> list[Tensor]:
-    if is_clouds(batch):
-        return [
-            *_by_point(batch).values(),
-            *_by_edge(batch).values(),
-            torch.tensor(cloud_sizes(batch)),
-        ]
-    return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    if is_clouds(batch):
-        return _clouds(
-            map_tensors(function, _by_point(batch) | _by_edge(batch)), cloud_sizes(batch)
-        )
-    return tree_map_only(Tensor, function, batch)
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Return the batch on a device: itself, if it is there already."""
-    if all(tensor.device == device for tensor in tensors_of(batch)):
-        return batch
-    return map_tensors(lambda tensor: tensor.to(device), batch)
-
-
-def _is_by_sample(batch: Mapping[str, Any], key: str) -> bool:
-    """Points and weights may be shared by the batch, and then have no axis for it."""
-    value = batch[key]
-    if not isinstance(value, Tensor):
-        return False
-    if key == "weights":
-        points = batch.get("points")
-        axes = 1 if isinstance(points, Tensor) else len(points or values_of(batch).shape[2:])
-        return value.ndim > axes
-    return value.ndim == 3 if key in ("points", "queries") else True
-
-
-def _by_point(clouds: Any) -> dict[str, Tensor]:
-    """The attributes that have a row for each point, without the labels."""
-    return {
-        key: value
-        for key, value in clouds.to_dict().items()
-        if isinstance(value, Tensor) and value.shape[:1] == values_of(clouds).shape[:1]
-        if key not in ("batch", "ptr", "y") and not key.startswith("edge_")
-    }
-
-
-def _by_edge(graphs: Any) -> dict[str, Tensor]:
-    """The attributes of edges, with a row for each: `edge_index` is transposed."""
-    edges = {key: value for key, value in graphs.to_dict().items() if key.startswith("edge_")}
-    return edges and edges | {"edge_index": edges["edge_index"].T}
-
-
-def _clouds(columns: dict[str, Tensor], sizes: list[int]) -> Any:
+def _clouds(columns: dict[str, Tensor], sizes: list[int]) -> PyGData:
     from torch_geometric.data import Data
 
     if "edge_index" in columns:
