@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_a_scans_errors_are_drawn_where_they_are(root):
     logits[batch.pos[:, 0] > 1] *= -1
     task.update_metric(tally := task.new_metric(), logits, batch)
     ((_, figure),) = scans.labels_from_above(
-        [Outcome({"label": "NTK"}, task, data, [logits], tally)]
+        [Outcome(SimpleNamespace(label="NTK"), task, data, [logits], tally)]
     )
     dots = next(ax for ax in figure.axes if ax.get_title() == "NTK: errors").collections[0]
     assert len(dots.get_offsets()) == 1500

@@ -22,6 +22,8 @@ from tests.training.mishaps import PLAN, PLANNED, sends
 from tests.training.mishaps import zoo as command
 from zoo.cli.compare import _without_widths
 from zoo.comparison import experiment
+from zoo.comparison.predictors.network import Network
+from zoo.comparison.predictors.twin import Twin
 from zoo.models import MLP
 from zoo.report import pictures
 from zoo.report.paper import as_csv, as_latex
@@ -38,16 +40,16 @@ def results(folder):
     return json.loads(Path(folder, "results.json").read_text())
 
 
-def counted(monkeypatch, name):
-    calls, function = [], getattr(experiment, name)
-    monkeypatch.setattr(experiment, name, lambda *args: calls.append(args) or function(*args))
+def counted(monkeypatch, predictor, name):
+    calls, function = [], getattr(predictor, name)
+    monkeypatch.setattr(predictor, name, lambda *args: calls.append(args) or function(*args))
     return calls
 
 
 @pytest.mark.parametrize(("parameterization", "solves"), [("ntk", 1), ("standard", 2)])
 def test_a_function_is_built_at_each_width(parameterization, solves, monkeypatch):
     monkeypatch.setattr(experiment, "draw", lambda *_: [])
-    x, solved = torch.randn(60, 5), counted(monkeypatch, "solve_twin")
+    x, solved = torch.randn(60, 5), counted(monkeypatch, Twin, "fit")
     data = Tensors((x, x[:, 0].sin()), batch_size=5)
 
     def build(width):
@@ -80,14 +82,14 @@ def test_an_operators_kernel_nears_its_twin_at_the_same_points():
 def test_a_study_continues_and_writes_its_files(monkeypatch, capsys):
     words = f"compare digits/continuous-mlp --model.width 16 {FEW} --data.batch_size 10 {PLANNED}"
     words += " --explain --iterations 4 --seeds 2 --widths 8 16 --predictors [network,ntk] --out a"
-    scored, solve = counted(monkeypatch, "score_network"), experiment.solve_twin
+    scored, solve = counted(monkeypatch, Network, "details"), Twin.fit
 
-    def solve_twin(*args):
-        if "width" in args[3].name:
+    def solve_twin(twin):
+        if twin.width:
             PLAN[1] = sends(signal.SIGTERM)
-        return solve(*args)
+        return solve(twin)
 
-    monkeypatch.setattr(experiment, "solve_twin", solve_twin)
+    monkeypatch.setattr(Twin, "fit", solve_twin)
     assert command(words) == 143
     before = results("a")
     monkeypatch.setattr("zoo.comparison.explaining.steps.descend", None)
@@ -141,7 +143,7 @@ def test_seeds_read_the_data_once_and_are_doubted_if_they_share_weights(own_seed
     def stop(*_):
         raise InterruptedError
 
-    monkeypatch.setattr(experiment, "train_network", stop)
+    monkeypatch.setattr(Network, "fit", stop)
     with warnings.catch_warnings(record=True, action="always") as told:  # noqa: SIM117
         with pytest.raises(InterruptedError):
             zoo.compare(build, data, seeds=3, widths=[8, 16])
@@ -194,7 +196,7 @@ def test_what_does_not_apply_is_refused_before_any_training(words, message, monk
     Path("no-twin.yaml").write_text(NO_TWIN)
     Path("linear.yaml").write_text("{model: torch.nn.Linear, data: Digits}")
     Path("typo.yaml").write_text("model: {widht: 3}")
-    trained = counted(monkeypatch, "train_network")
+    trained = counted(monkeypatch, Network, "fit")
     assert command(f"compare digits/continuous-mlp {words} {FEW}") == 1
     assert message in capsys.readouterr().err
     assert not trained
@@ -218,7 +220,7 @@ def test_a_function_that_does_not_fit_its_options_is_refused(subject, options, m
 
 def test_the_last_recipes_lack_of_a_twin_is_told_before_the_first_trains(monkeypatch, caplog):
     Path("no-twin.yaml").write_text(NO_TWIN)
-    monkeypatch.setattr(experiment, "train_network", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Network, "fit", lambda *_: signal.raise_signal(signal.SIGTERM))
     with caplog.at_level(logging.WARNING):
         assert command(f"compare digits/continuous-mlp no-twin.yaml {FEW}") == 143
     assert "no-twin has no twin" in caplog.text

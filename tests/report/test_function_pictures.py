@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ def outcome(data, model=None, spoil=lambda y: y, label="network"):
     """One whose predictions are the targets, spoilt."""
     task = OperatorRegression(model or nn.Identity(), **data.description.task_arguments)
     predictions = [spoil(y) for _, y, _ in data.loader(data.splits.tests["test"])]
-    return Outcome({"label": label, "predictor": label}, task, data, predictions, task.new_metric())
+    row = SimpleNamespace(label=label, predictor=label)
+    return Outcome(row, task, data, predictions, task.new_metric())
 
 
 def from_file(tmp_path, arrays, **options):

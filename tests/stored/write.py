@@ -20,7 +20,7 @@ import datamodules
 import zoo
 from tests.stored import examples
 from tests.training.mishaps import zoo as command
-from zoo.comparison import experiment
+from zoo.comparison.predictors.twin import Twin
 from zoo.data.points import cache
 from zoo.tasks.task import Task
 
@@ -82,7 +82,7 @@ def write_runs(expected):
             assert command(f"fit {words} --out runs/{name}") == 143
     shutil.copy("scratch/table/final.ckpt", "models/table.ckpt")
     assert command(f"compare {examples.COMPARISON} --out runs/finished") == 0
-    with mock.patch.object(experiment, "solve_twin", stop):
+    with mock.patch.object(Twin, "fit", stop):
         assert command(f"compare {examples.COMPARISON} --out runs/stopped") == 143
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import zoo
-from zoo.comparison import experiment
+from zoo.comparison.predictors.twin import Twin
 from zoo.recipes import load_recipe, shipped_recipes
 from zoo.report.results import Section
 from zoo.report.table import cells
@@ -32,7 +32,7 @@ def test_a_twin_that_does_not_fit_leaves_the_networks_report(compare, monkeypatc
     def refuse(*_):
         raise MemoryError("It needs 900 GB.")
 
-    monkeypatch.setattr(experiment, "solve_twin", refuse)
+    monkeypatch.setattr(Twin, "fit", refuse)
     assert set(compare(out=tmp_path / "out")["predictor"]) == {"network"}
     notes = json.loads((tmp_path / "out/results.json").read_text())["notes"]
     assert notes[-1]["note"] == "The twin is left out. It needs 900 GB."

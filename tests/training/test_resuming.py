@@ -22,7 +22,8 @@ from tests.training.mishaps import (
     spoil,
     zoo,
 )
-from zoo.comparison import experiment
+from zoo.comparison.predictors.network import Network
+from zoo.comparison.predictors.twin import Twin
 from zoo.saving import files
 
 SMALL = "--data.max_train_samples 20 --data.max_test_samples 5 --data.batch_size 5"
@@ -171,17 +172,17 @@ def test_a_comparison_skips_what_it_has_finished(monkeypatch):
     command = f"compare {DIGITS} digits/continuous-mlp --twin.network.trainer.max_epochs 3"
     assert zoo(f"{command} --out whole") == 0
 
-    calls, solve, score = [], experiment.solve_twin, experiment.score_network
+    calls, solve, score = [], Twin.fit, Network.details
 
-    def solve_twin(*args):
+    def solve_twin(twin):
         calls.append("twin")
         if calls.count("twin") == 2:
-            (args[3] / "grams").mkdir()
+            (twin.folder / "grams").mkdir()
             os.kill(os.getpid(), signal.SIGINT)
-        return solve(*args)
+        return solve(twin)
 
-    monkeypatch.setattr(experiment, "solve_twin", solve_twin)
-    monkeypatch.setattr(experiment, "score_network", lambda *a: calls.append("net") or score(*a))
+    monkeypatch.setattr(Twin, "fit", solve_twin)
+    monkeypatch.setattr(Network, "details", lambda *a: calls.append("net") or score(*a))
     PLAN[9] = sends(signal.SIGTERM)  # only the matched network gets so far
     assert [zoo(command), zoo(command), zoo(f"{command} --data.num_workers 0")] == [143, 130, 0]
     assert calls == ["net", "net", "twin", "net", "net", "twin", "twin"]

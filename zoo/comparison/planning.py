@@ -9,12 +9,11 @@ from typing import get_args
 
 import torch
 
-from zoo.comparison.contestants import Setup
 from zoo.comparison.explaining.steps import Explainer
+from zoo.comparison.predictors.twin import Twin
 from zoo.comparison.probe import Probe
-from zoo.comparison.setups import Model, Setups
+from zoo.comparison.setups import Model, Setup, Setups
 from zoo.comparison.study import OptionError, Study
-from zoo.comparison.twin import prepare_twin
 from zoo.data.base import DataModule
 from zoo.errors import NoTwinError
 from zoo.inference.regressor import Kind
@@ -22,7 +21,6 @@ from zoo.recipes import Recipe
 from zoo.report.results import Section
 from zoo.runtime import ranks
 from zoo.serving.tuning import with_source
-from zoo.tasks import KernelBaseline
 from zoo.training.fingerprint import Fingerprint, fingerprint
 from zoo.training.identity import Request
 from zoo.training.run_folder import RunFolder
@@ -34,9 +32,9 @@ _log = logging.getLogger(__name__)
 @dataclass
 class Plan:
     full: Setup
-    like: Setup
+    matched: Setup
     """The twin's own network: `full` itself, unless something differs."""
-    twin: KernelBaseline | None
+    twin: Twin | None
     explainer: Explainer | None = None
     probe: Probe | None = None
     """For the kernels' distance at each width."""
@@ -47,7 +45,7 @@ class Planner:
 
     def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
         self.setups, self.study = Setups(with_source(recipe), study, model, data), study
-        self.settings, self.twin_settings = self.setups.settings, self.setups.twin_settings
+        self.config, self.twin_config = self.setups.config, self.setups.twin_config
         self._has_objects = model is not None or data is not None
         self._plan: Plan | None = None
         self._read: tuple[Setup, Setup] | None = None
@@ -55,9 +53,9 @@ class Planner:
         """Of the network's data and, if that is other, the twin's. Data from Python has none."""
         self.kept = ""
         """How the settings that a continued run keeps differ from those of today's recipe."""
-        both = self.settings, self.twin_settings
+        both = self.config, self.twin_config
         self._randomly_seeded = [one for one in both if one.values.seed_everything is True]
-        values = self.settings.values
+        values = self.config.values
         self.name, self.description = recipe.name, values.description
         if changes := [f"{k} {v}" for k, v in recipe.overrides.items() if k.startswith("model")]:
             self.description += f" (changed: {', '.join(changes)})"  # it may be untrue by now
@@ -80,23 +78,23 @@ class Planner:
             raise OptionError("--explain, --widths and --seeds need a number for seed_everything")
 
     def request(self) -> Request:
-        config = self.settings.resolved({})
+        config = self.config.resolved({})
         return Request(
-            self.settings.recipe, config, lambda r: Settings(r).resolved({}), self._has_objects
+            self.config.recipe, config, lambda r: Settings(r).resolved({}), self._has_objects
         )
 
     def read(self, run: RunFolder, is_kept: bool) -> set[tuple[int, int]]:
         """Read the data, identify it for a run that is kept, and give its numbers of samples."""
-        for settings in self._randomly_seeded:
-            settings.values.seed_everything = run.seed
+        for config in self._randomly_seeded:
+            config.values.seed_everything = run.seed
         self.release()
-        full, like = self._read = self._networks()
-        for name, setup in {"network": full, "twin": like}.items():
-            is_new = name == "network" or like is not full
+        full, matched = self._read = self._networks()
+        for name, setup in {"network": full, "twin": matched}.items():
+            is_new = name == "network" or matched is not full
             if is_kept and is_new and setup.data_changes is not None:
-                arguments = vars(setup.settings.values.data)
+                arguments = vars(setup.config.values.data)
                 self.fingerprints[name] = ranks.from_first(fingerprint, setup.data, arguments)
-        return {full.samples, like.samples}
+        return {full.samples, matched.samples}
 
     def release(self) -> None:
         """Let the data go."""
@@ -118,13 +116,13 @@ class Planner:
         return plan
 
     def seeds(self, base: Setup) -> list[int]:
-        first = base.settings.values.seed_everything
+        first = base.config.values.seed_everything
         return [first, *range(first + 1, first + self.study.seeds)]
 
-    def twin_at(self, width: int, setup: Setup, folder: Path) -> KernelBaseline:
-        options = self.settings.values.twin.clone()
+    def twin_at(self, width: int, setup: Setup, folder: Path) -> Twin:
+        options = self.config.values.twin.clone()
         options.assume_wide = True  # the recipe's own width has shown that nothing stays narrow
-        return prepare_twin(setup, options, self.kinds, folder / f"twin-width-{width}")
+        return Twin(setup, options, self.kinds, folder / f"twin-width-{width}", width)
 
     def _check_seeds(self, base: Setup) -> None:
         try:
@@ -143,7 +141,7 @@ class Planner:
         sizes = set()
         for width in self.study.widths:
             try:
-                setup = self.setups.varied(plan.like, self.seeds(plan.like)[0], width)
+                setup = self.setups.varied(plan.matched, self.seeds(plan.matched)[0], width)
                 if plan.twin:
                     self.twin_at(width, setup, folder)
             except (ValueError, RuntimeError, MemoryError) as error:
@@ -157,11 +155,11 @@ class Planner:
         return full, self.setups.matched(full) if self.kinds else full
 
     def _prepare(self, section: Section, folder: Path) -> Plan:
-        (full, like), self._read = self._read or self._networks(), None
+        (full, matched), self._read = self._read or self._networks(), None
         if not self.kinds:
             return Plan(full, full, None)
         try:
-            twin = prepare_twin(like, self.settings.values.twin, self.kinds, folder)
+            twin = Twin(matched, self.config.values.twin, self.kinds, folder)
         except NoTwinError as reason:
             if self.study.explain:
                 raise OptionError(f"--explain starts from a twin. {reason}") from reason
@@ -170,42 +168,42 @@ class Planner:
             self._refusal = str(reason)
             section.notes.append(self._refusal)
             return Plan(full, full, None)
-        plan = Plan(full, like, twin)
+        plan = Plan(full, matched, twin)
         section.notes += self._notes(plan)
         if self.study.explain:
-            plan.explainer = Explainer(like, self.study.iterations, folder)
+            plan.explainer = Explainer(matched, self.study.iterations, folder)
         if self.study.widths and "ntk" in self.kinds:
             try:
-                plan.probe = Probe(like)
-                plan.probe.ntk(like.task.model, 2)
+                plan.probe = Probe(matched)
+                plan.probe.ntk(matched.task.model, 2)
             except (ValueError, RuntimeError) as reason:
                 plan.probe = None
                 section.notes.append(f"The kernels' distance is left out. {reason}")
         return plan
 
     def _notes(self, plan: Plan) -> Iterator[str]:
-        like, splits = plan.like, plan.like.data.splits
-        if plan.twin and list(plan.twin.predictor.kinds) != self.kinds:
+        matched, splits = plan.matched, plan.matched.data.splits
+        if plan.twin and list(plan.twin.kinds) != self.kinds:
             yield (
                 "The NNGP is left out, since it is the same for all samples but for rounding. That "
                 "is so after a last layer of zeros, and in a very deep network of small weights."
             )
-        if like.samples != plan.full.samples:
+        if matched.samples != plan.full.samples:
             yield (
                 "A twin's cost grows with the square of the samples, so it is capped at "
-                "{:,} training and {:,} test samples.".format(*like.samples)
+                "{:,} training and {:,} test samples.".format(*matched.samples)
             )
-        if source := self.settings.values.pretrained:
+        if source := self.config.values.pretrained:
             yield (
                 f"The network is fine-tuned from {source}. Its twin knows nothing of that "
                 "pretraining, and neither does the matched network: both start from scratch."
             )
-        if points := self.settings.values.twin.max_points:
+        if points := self.config.values.twin.max_points:
             yield f"The twin sees at most {points:,} points of a sample."
         if "network" in self.predictors:
-            if like is not plan.full:
+            if matched is not plan.full:
                 yield "The matched network is the twin's own, on the same samples."
-            if splits.augmented and like.task.twin_samples(splits) is splits.train:
+            if splits.augmented and matched.task.twin_samples(splits) is splits.train:
                 yield (
                     "The network beside the twin is trained on augmented samples, and the twin is "
                     "not."

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo.comparison.contestants import Setup
+from zoo.comparison.setups import Setup
 from zoo.data import batches
 from zoo.kernels import Kernel, empirical_ntk
 from zoo.kernels.finite.modes import sharing_copy

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from zoo.comparison.contestants import Setup
-from zoo.report.results import Outcome, Picture, Section
+from zoo.comparison.setups import Setup
+from zoo.report.results import Columns, Outcome, Picture, Row, Section
 from zoo.runtime import ranks
 from zoo.saving import files
 from zoo.tasks.scored import restored
@@ -85,18 +85,21 @@ class Progress:
     def outcomes(self, part: str, setup: Setup) -> list[Outcome]:
         """Those that an earlier process has added, if any."""
         outcomes, task = [], setup.task
-        for row, predictions, counts, curves in ranks.from_first(self._read_part, part):
-            tally = restored(task.new_metric(), counts)
-            outcomes.append(Outcome(json.loads(row), task, setup.data, predictions, tally, curves))
+        for text, predictions, counts, curves in ranks.from_first(self._read_part, part):
+            row, tally = Row.from_columns(json.loads(text)), restored(task.new_metric(), counts)
+            outcomes.append(Outcome(row, task, setup.data, predictions, tally, curves))
         return outcomes
 
-    def show(self, rows: list[dict[str, Any]]) -> None:
+    def show(self, rows: list[Columns]) -> None:
         """Each replaces the row of its label."""
         self.section.rows = list({row["label"]: row for row in self.section.rows + rows}.values())
         self.save()
 
     def keep(self, part: str, outcomes: list[Outcome]) -> None:
-        parts = [(_json(o.row), o.predictions, o.tally.metric_state, o.curves) for o in outcomes]
+        parts = [
+            (_json(o.row.columns()), o.predictions, o.tally.metric_state, o.curves)
+            for o in outcomes
+        ]
         saved = {"version": VERSION, "outcomes": tree_map_only(Tensor, Tensor.cpu, parts)}
         ranks.from_first(files.save, saved, self._file(part))
 
@@ -137,7 +140,7 @@ class Progress:
         return []
 
 
-def _could_have_solved(twin: Any, rows: list[dict[str, Any]]) -> bool:
+def _could_have_solved(twin: Any, rows: list[Columns]) -> bool:
     """The earlier format has not recorded the solver's settings, but its rows tell enough."""
     return all(
         row["solver"] in (("cholesky", "cg") if twin.solver == "auto" else (twin.solver,))

@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ def run_comparison(
         planners = {name: planned(recipe) for name, recipe in zip(names, recipes, strict=True)}
         requests = {name: planner.request() for name, planner in planners.items()}
         command = Command({"recipes": names, **study.chosen()}, requests)
-        settings = [one for p in planners.values() for one in (p.settings, p.twin_settings)]
+        settings = [one for p in planners.values() for one in (p.config, p.twin_config)]
         stack.enter_context(launched([vars(one.values.trainer) for one in settings], argv))
         folder = out
         if not is_kept:
@@ -106,6 +107,7 @@ def _run_all(planners: dict[str, Planner], run: RunFolder, group: Group, is_kept
         for name, planner in planners.items()
     ]
     results = Results([progress.section for progress in progresses])
+    report = partial(ranks.from_first, write_results, results, run.path)
     ready: list[tuple[str, Planner, Progress]] = []
     for (name, planner), progress in zip(planners.items(), progresses, strict=True):
         with (
@@ -114,7 +116,7 @@ def _run_all(planners: dict[str, Planner], run: RunFolder, group: Group, is_kept
         ):
             progress.require_samples(planner.read(run.part(name), is_kept))
             ranks.from_first(run.require_data, name, planner.fingerprints)
-            progress.take_up(planner.settings.values.twin if planner.kinds else None)
+            progress.take_up(planner.config.values.twin if planner.kinds else None)
             if planner.kept:
                 note = (
                     f"This run keeps the settings that it began with. Since then: {planner.kept}."
@@ -131,11 +133,8 @@ def _run_all(planners: dict[str, Planner], run: RunFolder, group: Group, is_kept
             _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
             _warnings_as_notes(progress.section),
         ):
-            for _ in Experiment(planner, progress, run.part(name), group).run(
-                with_pictures=is_kept
-            ):
-                ranks.from_first(write_results, results, run.path)
-    ranks.from_first(write_results, results, run.path)
+            Experiment(planner, progress, run.part(name), group, report).run(is_kept)
+    report()
     return results
 
 

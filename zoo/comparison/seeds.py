@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev, variance
-from typing import Any
 
-Row = dict[str, Any]
+from zoo.report.results import Columns
 
 
-def averaged(rows: Sequence[Row], spread: Sequence[str] = ("train", "val", "test")) -> Row:
+def averaged(rows: Sequence[Columns], spread: Sequence[str] = ("train", "val", "test")) -> Columns:
     """Each score's mean. Those in `spread` also get their deviation and each seed's value.
 
     A squared standard error is the seeds' mean one over the test samples, plus spread^2 / seeds.

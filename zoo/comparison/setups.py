@@ -3,19 +3,22 @@
 import copy
 import inspect
 from collections.abc import Callable, Sized
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
+from pytorch_lightning import Callback, Trainer
 from torch import nn
 
-from zoo.comparison.contestants import Setup
 from zoo.comparison.study import OptionError, Study
 from zoo.data.base import DataModule
 from zoo.recipes import Recipe
 from zoo.runtime import ranks
 from zoo.tasks.hooks import hooked, unhooked
+from zoo.tasks.task import Task
 from zoo.training.assembly import assemble, build_data, seed
 from zoo.training.schema import Settings, class_of
+from zoo.training.trainer import build_trainer
 
 Model = nn.Module | Callable[..., nn.Module] | None
 """In place of the recipe's: a module, or a function that builds one."""
@@ -23,13 +26,39 @@ Model = nn.Module | Callable[..., nn.Module] | None
 _CAPS = "max_train_samples", "max_test_samples", "max_points"
 
 
+@dataclass
+class Setup:
+    """One untrained network in its task, with its data and the values that built both."""
+
+    config: Settings
+    task: Task
+    data: DataModule
+    """Its batches have been through any hooks, as in testing."""
+    data_changes: dict[str, Any] | None
+    """What the twin's caps changed in the recipe's data. None if the data is not the recipe's."""
+
+    @property
+    def samples(self) -> tuple[int, int]:
+        """The numbers of training samples and of test samples."""
+        splits = self.data.splits
+        return len(cast(Sized, splits.train)), len(cast(Sized, splits.tests["test"]))
+
+    def trainer(self, folder: Path, *callbacks: Callback) -> Trainer:
+        """Build a Trainer that scores or solves. The recipe's limits would drop samples."""
+        recipes = vars(self.config.instantiated().trainer)
+        options = {
+            name: recipes[name] for name in ("accelerator", "devices", "precision", "logger")
+        }
+        return build_trainer(options | {"max_epochs": 1}, folder, callbacks, quiet=True)
+
+
 class Setups:
     """`model` and `data` stand in for the recipe's, and are left unchanged."""
 
     def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
-        self.settings, self._model, self._data = Settings(recipe), model, data
-        has_own = self.settings.values.twin.network
-        self.twin_settings = Settings(recipe.for_twin()) if has_own else self.settings
+        self.config, self._model, self._data = Settings(recipe), model, data
+        has_own = self.config.values.twin.network
+        self.twin_config = Settings(recipe.for_twin()) if has_own else self.config
         self._widest = max(study.widths, default=None)
         if isinstance(model, nn.Module):
             if study.widths or study.seeds > 1:
@@ -43,66 +72,66 @@ class Setups:
             except TypeError as error:
                 given = "one argument, a width" if study.widths else "no argument, without widths"
                 raise OptionError(f"The function is called with {given}: {error}") from None
-        elif study.widths and "width" not in self.twin_settings.values.model:
-            name = getattr(class_of(self.twin_settings.recipe, "model"), "__name__", "the model")
+        elif study.widths and "width" not in self.twin_config.values.model:
+            name = getattr(class_of(self.twin_config.recipe, "model"), "__name__", "the model")
             raise OptionError(f"--widths sets model.width, and {name} has no argument `width`")
 
     def full(self) -> Setup:
-        return self._setup(self.settings, self._data)
+        return self._setup(self.config, self._data)
 
     def matched(self, full: Setup) -> Setup:
         """The twin's own network and data: `full` itself, unless something differs."""
-        ours, theirs = self.settings.values, self.twin_settings.values
+        ours, theirs = self.config.values, self.twin_config.values
         caps = {name: ours.twin[name] for name in _CAPS if ours.twin[name] is not None}
         if not caps and ours == theirs:
             return full
         data = unhooked(full.data) if ours.data == theirs.data else self._data
-        like = self._setup(self.twin_settings, data, caps)
-        points = {getattr(setup.data, "max_points", None) for setup in (like, full)}
-        windows = len(cast(Sized, like.task.twin_samples(like.data.splits)))
+        matched = self._setup(self.twin_config, data, caps)
+        points = {getattr(setup.data, "max_points", None) for setup in (matched, full)}
+        windows = len(cast(Sized, matched.task.twin_samples(matched.data.splits)))
         if windows > (cap := caps.get("max_train_samples", windows)):  # a trajectory has several
-            caps["max_train_samples"] = max(cap * like.samples[0] // windows, 1)
-            like = self._setup(self.twin_settings, data, caps)
-        is_whole = like.samples == full.samples and len(points) == 1
-        return full if is_whole and ours == theirs else like
+            caps["max_train_samples"] = max(cap * matched.samples[0] // windows, 1)
+            matched = self._setup(self.twin_config, data, caps)
+        is_whole = matched.samples == full.samples and len(points) == 1
+        return full if is_whole and ours == theirs else matched
 
     def width(self, setup: Setup) -> int | None:
-        return setup.settings.values.model.get("width") if self._model is None else self._widest
+        return setup.config.values.model.get("width") if self._model is None else self._widest
 
     def varied(self, base: Setup, seed: int, width: int | None = None) -> Setup:
         """Another network on the very same samples."""
         changes: dict[str, Any] = {"seed_everything": seed}
         if width and self._model is None:
             changes["model.width"] = width
-        settings = Settings(base.settings.recipe.overridden(changes))
+        config = Settings(base.config.recipe.overridden(changes))
         loaded = copy.copy(unhooked(base.data))
         loaded.load = lambda: base.data.splits  # type: ignore[method-assign]  # not read again
-        other = self._setup(settings, loaded, width=width)
+        other = self._setup(config, loaded, width=width)
         return replace(other, data=base.data, data_changes=base.data_changes)
 
     def _setup(
         self,
-        settings: Settings,
+        config: Settings,
         data: DataModule | None,
         caps: dict[str, int] | None = None,
         width: int | None = None,
     ) -> Setup:
-        return ranks.in_turn(lambda: self._build(settings, data, caps or {}, width or self._widest))
+        return ranks.in_turn(lambda: self._build(config, data, caps or {}, width or self._widest))
 
     def _build(
-        self, settings: Settings, data: DataModule | None, caps: dict, width: int | None
+        self, config: Settings, data: DataModule | None, caps: dict, width: int | None
     ) -> Setup:
-        seed(settings.values)
-        values = settings.instantiated()
-        whole = data or build_data(settings.recipe, values)
+        seed(config.values)
+        values = config.instantiated()
+        whole = data or build_data(config.recipe, values)
         data = whole.capped(**caps)
         changes = {
             name: value
             for name, value in vars(data).items()
             if name in values.data and value is not getattr(whole, name)
         }
-        task, data = assemble(settings.recipe, values, self._new_model(width), data)
-        return Setup(settings, task, hooked(data, task), changes if self._data is None else None)
+        task, data = assemble(config.recipe, values, self._new_model(width), data)
+        return Setup(config, task, hooked(data, task), changes if self._data is None else None)
 
     def _new_model(self, width: int | None) -> nn.Module | None:
         if (model := self._model) is None:

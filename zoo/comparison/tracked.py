@@ -4,7 +4,7 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zoo.comparison.contestants import Setup
+from zoo.comparison.setups import Setup
 from zoo.report.results import Outcome, Results, Section
 from zoo.report.table import columns_of, shown_rows
 from zoo.training.run_folder import RunFolder
@@ -40,7 +40,7 @@ class Group:
         """
         last = max((max(curve) for o in networks for curve in o.curves.values()), default=1)
         for twin in twins:
-            row = twin.row
+            row = twin.row.columns()
             splits = "train", "val" if "val" in row else "test"
             levels = {f"{split}_{row['metric']}": row[split] for split in splits}
             with self._run(self.tracker, row, setup, folder.part(row["predictor"]), "twin") as run:
@@ -62,7 +62,7 @@ class Group:
         self, tracker: Tracker | None, row: dict, setup: Setup, folder: RunFolder, job_type: str
     ) -> Run:
         name, tags = f"{row['recipe']} {row['label']}", ("approximate",) * _is_approximate(row)
-        config = setup.settings.resolved(setup.data_changes) if tracker else {}
+        config = setup.config.resolved(setup.data_changes) if tracker else {}
         config |= {"recipe": row["recipe"], "predictor": row["predictor"]}
         return Run(tracker, folder.id, name, job_type, config, self.name, tags)
 
@@ -70,7 +70,7 @@ class Group:
 def log_outcome(run: Run, outcome: Outcome) -> None:
     """A predictor's row as its run's summary, and its predictions for the first test samples."""
     if run.is_open:
-        row = outcome.row
+        row = outcome.row.columns()
         with run.attempt("draw the predictions"):
             if media := Previews(outcome.data, "test").of(outcome.predictions[0]):
                 run.log(media)

@@ -3,23 +3,23 @@
 import torch
 from torch import Tensor
 
-from zoo.comparison.contestants import Setup
 from zoo.comparison.predictions import tested
+from zoo.comparison.setups import Setup
 from zoo.data import batches
 from zoo.kernels import Kernel
-from zoo.report.results import Outcome
+from zoo.report.results import Columns, Outcome
 from zoo.tasks import Classification, OperatorRegression, Regression, Segmentation
 
 
-def twins_scores(twins: list[Outcome]) -> dict[str, float]:
+def twins_scores(twins: list[Outcome]) -> Columns:
     """As columns of a width's row."""
-    scores = {
-        twin.row["predictor"] + key: twin.row[f"test{key}"]
+    scores: Columns = {
+        twin.row.predictor + key: twin.row.scores[f"test{key}"]
         for twin in twins
         for key in ("", "_stderr")
-        if f"test{key}" in twin.row
+        if f"test{key}" in twin.row.scores
     }
-    return scores and scores | {"approximate": twins[0].row["approximate"]}
+    return scores and scores | {"approximate": twins[0].row.details["approximate"]}
 
 
 def prediction_distance(network: Outcome, twin: Outcome) -> float:

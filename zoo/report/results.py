@@ -1,7 +1,7 @@
 """What a comparison found."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -9,23 +9,70 @@ from torchmetrics import Metric
 from zoo.data.base import DataModule
 from zoo.tasks.task import Task
 
+Columns = dict[str, Any]
+"""A line of a table in `results.json`, by the names of its columns."""
+Details = dict[str, float | str]
+Curves = dict[str, dict[int, float]]
+"""The metric by split and by epoch."""
+
+
+@dataclass(kw_only=True)
+class Row:
+    """What one predictor has scored. The manual describes its columns, under `results.json`."""
+
+    recipe: str
+    predictor: str
+    model: str
+    train_samples: int
+    test_samples: int
+    metric: str
+    scores: dict[str, float]
+    """The metric by the split's name, and a test set's further scores, such as `test_stderr`."""
+    seed: int
+    seconds: float = 0.0
+    details: Details = field(default_factory=dict)
+    """What only its kind of predictor has, such as `parameters` or `ridge`."""
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The scores of those that were tested on the same samples, by their labels."""
+    label: str
+    matched: bool
+
+    def columns(self) -> Columns:
+        """Return it as it is stored, with `scores` and `details` spread out in their places."""
+        columns: Columns = {}
+        for name in (one.name for one in fields(self)):
+            value = getattr(self, name)
+            if name in ("scores", "details"):
+                columns |= value
+            elif value != {}:
+                columns[name] = value
+        return columns
+
+    @classmethod
+    def from_columns(cls, columns: Columns) -> Self:
+        """Undo `columns`."""
+        rest, names = dict(columns), list(columns)
+        scores = {n: rest.pop(n) for n in names[names.index("metric") + 1 : names.index("seed")]}
+        own = {one.name: rest.pop(one.name) for one in fields(cls) if one.name in rest}
+        return cls(**own, scores=scores, details=rest)
+
 
 @dataclass
 class Outcome:
     """One predictor's row, and what its pictures are drawn from."""
 
-    row: dict[str, Any]
+    row: Row
     task: Task
     data: DataModule
     predictions: list[Tensor]
     """For the batches of the test set: all, unless they are gigabytes."""
     tally: Metric
     """The metric's counts over the whole test set."""
-    curves: dict[str, dict[int, float]] = field(default_factory=dict)
+    curves: Curves = field(default_factory=dict)
 
     @property
     def label(self) -> str:
-        return self.row["label"]
+        return self.row.label
 
 
 @dataclass
@@ -44,12 +91,12 @@ class Section:
 
     recipe: str
     description: str
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[Columns] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
-    steps: list[dict[str, Any]] = field(default_factory=list)
-    drift: list[dict[str, Any]] = field(default_factory=list)
-    widths: list[dict[str, Any]] = field(default_factory=list)
+    steps: list[Columns] = field(default_factory=list)
+    drift: list[Columns] = field(default_factory=list)
+    widths: list[Columns] = field(default_factory=list)
 
 
 @dataclass
@@ -68,11 +115,11 @@ class Results:
     failures: list[Failure] = field(default_factory=list)
 
     @property
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[Columns]:
         return [row for section in self.sections for row in section.rows]
 
     @property
-    def studies(self) -> dict[str, list[dict[str, Any]]]:
+    def studies(self) -> dict[str, list[Columns]]:
         """The rows of `--explain` and `--widths`, of those that there are."""
         tables = {
             name: [{"recipe": s.recipe, **row} for s in self.sections for row in getattr(s, name)]

@@ -13,7 +13,7 @@ from zoo.data import batches
 from zoo.kernels.finite.checkpointing import without_checkpoints
 from zoo.kernels.finite.unfused import forward_mode, reverse_mode
 
-Predictor = Callable[[Any], Tensor]
+Function = Callable[[Any], Tensor]
 """From a batch of a model's inputs to its outputs."""
 
 
@@ -49,7 +49,7 @@ class Examples:
     def less_intercept(self, vector: Tensor) -> Tensor:
         return vector - self.intercept(vector)[self._channels]
 
-    def with_intercept(self, predictor: Predictor) -> Predictor:
+    def with_intercept(self, predictor: Function) -> Function:
         """Add to a predictor the constants that fit these targets best."""
         if not self.has_intercept:
             return predictor
@@ -63,10 +63,10 @@ class Examples:
         return vector.split(self._sizes)
 
     @torch.no_grad()
-    def outputs(self, predictor: Predictor) -> Tensor:
+    def outputs(self, predictor: Function) -> Tensor:
         return torch.cat([self.known(predictor(x), number) for number, x in enumerate(self.inputs)])
 
-    def error(self, predictor: Predictor) -> float:
+    def error(self, predictor: Function) -> float:
         return (self.outputs(predictor) - self.y).norm().item()
 
 
@@ -97,11 +97,11 @@ class Network:
         model.load_state_dict(self._named(weights), strict=False)
         return model
 
-    def centred(self, weights: Tensor) -> Predictor:
+    def centred(self, weights: Tensor) -> Function:
         """Less its output at initialisation, since a kernel's prediction starts from zero."""
         return lambda x: self(weights, x) - self(self.start, x)
 
-    def pushed(self, weights: Tensor, direction: Tensor) -> Predictor:
+    def pushed(self, weights: Tensor, direction: Tensor) -> Function:
         """J direction."""
 
         def push(x: Any) -> Tensor:

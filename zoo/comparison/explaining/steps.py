@@ -13,13 +13,13 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from zoo.comparison.contestants import Setup
 from zoo.comparison.explaining.descent import descend
-from zoo.comparison.explaining.network import Examples, Network, Predictor
+from zoo.comparison.explaining.network import Examples, Function, Network
 from zoo.comparison.explaining.scores import score
 from zoo.comparison.explaining.tangent import TangentRidge
 from zoo.comparison.predictions import save_predictions
 from zoo.comparison.probe import Probe
+from zoo.comparison.setups import Setup
 from zoo.comparison.study import OptionError
 from zoo.inference.scale import Scale
 from zoo.kernels.ieee import ieee_float32
@@ -51,7 +51,7 @@ class Explainer:
     def __init__(self, setup: Setup, iterations: int, folder: Path) -> None:
         self.iterations, self.folder = iterations, folder
         self.device = setup.trainer(folder).strategy.root_device
-        twin = setup.settings.values.twin
+        twin = setup.config.values.twin
         self.ridge, self.has_intercept = twin.ridge, twin.fit_intercept
         if not setup.data.splits.val:
             raise OptionError(
@@ -73,7 +73,7 @@ class Explainer:
 
     def explain(self, untrained: Setup, twin: Outcome, trained: Outcome, folder: Path) -> dict:
         """As an earlier process has left it, or else measured. `folder` is the network's."""
-        seed = int(trained.row["seed"])
+        seed = int(trained.row.seed)
         file, snapshots = self.folder / f"steps-seed-{seed}.json", Snapshots(folder).folder
         with suppress(FileNotFoundError, ValueError):
             if (found := json.loads(file.read_bytes()))["version"] == VERSION:
@@ -94,7 +94,7 @@ class Explainer:
         validation = self._examples(setup, data.splits.val, network)
         kernels = {0: probe.ntk(network.model)}
 
-        def scored(name: str, predictor: Predictor) -> dict[str, Any]:
+        def scored(name: str, predictor: Function) -> dict[str, Any]:
             fitted, tested = (self._predict(setup, s, predictor) for s in (data.splits.train, test))
             save_predictions(tested, data, self.folder / f"predictions/{name}-seed-{seed}.npz")
             train = score(task, data, data.splits.train, fitted)["value"]
@@ -130,7 +130,7 @@ class Explainer:
             model.load_state_dict(files.load(file))
             recipes[int(file.stem)] = probe.ntk(model)
         model.load_state_dict(trained.task.model.state_dict())
-        recipes[trained.row["steps"]] = probe.ntk(model)
+        recipes[int(trained.row.details["steps"])] = probe.ntk(model)
         return {
             "steps": [_twins_step(setup, twin), initial, plain, after, _step(setup, trained)],
             "drift": [
@@ -149,7 +149,7 @@ class Explainer:
         )
 
     @torch.no_grad()
-    def _predict(self, setup: Setup, samples: Dataset, predictor: Predictor) -> list[Tensor]:
+    def _predict(self, setup: Setup, samples: Dataset, predictor: Function) -> list[Tensor]:
         """In the data's own units. The task stays on the CPU."""
 
         def model(x: Any) -> Tensor:
@@ -161,8 +161,8 @@ class Explainer:
 def _step(setup: Setup, outcome: Outcome) -> dict[str, Any]:
     """The scores of a predictor that the table has already."""
     scores = score(setup.task, setup.data, setup.data.splits.tests["test"], outcome.predictions)
-    return {"train": outcome.row["train"], "test": scores}
+    return {"train": outcome.row.scores["train"], "test": scores}
 
 
 def _twins_step(setup: Setup, twin: Outcome) -> dict[str, Any]:
-    return _step(setup, twin) | {"ridge": twin.row["ridge"]}
+    return _step(setup, twin) | {"ridge": twin.row.details["ridge"]}

@@ -14,7 +14,7 @@ from scipy.linalg import eigvalsh_tridiagonal, solve_banded
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from zoo.comparison.explaining.network import Examples, Network, Predictor
+from zoo.comparison.explaining.network import Examples, Function, Network
 from zoo.inference.ridge import CANDIDATES
 
 _RESIDUAL = 3e-3  # of the validation error, each relative to its targets
@@ -85,7 +85,7 @@ class TangentRidge:
     def top_eigenvalue(self) -> float:
         return float(eigvalsh_tridiagonal(self._diagonal, self._beside[:-1])[-1])
 
-    def predictor(self, coefficients: np.ndarray) -> Predictor:
+    def predictor(self, coefficients: np.ndarray) -> Function:
         """K(x, training samples) Q coefficients, plus the intercept that goes with them."""
         dual = torch.as_tensor(coefficients).to(self._basis) @ self._basis[: len(coefficients)]
         direction = self._network.pulled(self._weights, self._train, dual)

@@ -17,7 +17,7 @@ def learning_curves(outcomes: list[Outcome]) -> Figures:
     networks = [outcome for outcome in outcomes if outcome.curves]
     if not networks:
         return
-    twins = [outcome for outcome in outcomes if outcome.row["predictor"] != "network"]
+    twins = [outcome for outcome in outcomes if outcome.row.predictor != "network"]
     figure, (axes,) = panels(1, len(networks), 4.8 if len(networks) > 1 else 6, 3.2, sharey=True)
     for ax, network in zip(axes, networks, strict=True):
         row, colour = network.row, colour_of("network")
@@ -26,15 +26,16 @@ def learning_curves(outcomes: list[Outcome]) -> Figures:
                 marker = "o" if len(curve) == 1 else ""
                 ax.plot(*zip(*curve.items(), strict=True), style + marker, color=colour, label=name)
         for index, twin in enumerate(twins):
-            split, name = ("val", "validation") if "val" in twin.row else ("test", "test")
-            samples = "" if row["matched"] else f", from {twin.row['train_samples']:,} samples"
+            split, name = ("val", "validation") if "val" in twin.row.scores else ("test", "test")
+            samples = "" if row.matched else f", from {twin.row.train_samples:,} samples"
             label = f"{twin.label}, {name}{samples}"
+            level = twin.row.scores[split]
             dashes = 4 * index, (4, 4)  # two equal levels show through each other's gaps
-            ax.axhline(twin.row[split], linestyle=dashes, color=colour_of(twin.label), label=label)
-        title = f"{network.label}, {row['train_samples']:,} samples"
-        ax.set(title=title, xlabel="epoch", ylabel=METRIC_NAMES[row["metric"]])
+            ax.axhline(level, linestyle=dashes, color=colour_of(twin.label), label=label)
+        title = f"{network.label}, {row.train_samples:,} samples"
+        ax.set(title=title, xlabel="epoch", ylabel=METRIC_NAMES[row.metric])
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if row["metric"] in SHARES:
+        if row.metric in SHARES:
             ax.yaxis.set_major_formatter(PercentFormatter(1))
         elif ax.dataLim.ymax > 10 * ax.dataLim.ymin > 0:
             ax.set_yscale("log")

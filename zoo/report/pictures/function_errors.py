@@ -23,7 +23,7 @@ def against_resolution(outcomes: list[Outcome]) -> Figures:
     figure, ((ax,),) = panels(1, 1, 6, 3.2)
     ticks: dict[float, str] = {}
     for outcome in outcomes:
-        row, tests = outcome.row, outcome.data.splits.tests
+        row, tests = outcome.row.scores, outcome.data.splits.tests
         places = sorted((*_resolution(test), name) for name, test in tests.items())
         ticks |= {count: label for count, label, _ in places}
         counts, scores = [count for count, *_ in places], [row[name] for *_, name in places]
@@ -90,7 +90,7 @@ def _resolution(samples: Any) -> tuple[float, str]:
 
 def _style(outcome: Outcome) -> dict[str, Any]:
     """The two twins often coincide, and both must show."""
-    marker, line = ("x", "--") if outcome.row.get("predictor") == "nngp" else ("o", "-")
+    marker, line = ("x", "--") if outcome.row.predictor == "nngp" else ("o", "-")
     return {
         "label": outcome.label,
         "color": colour_of(outcome.label),

@@ -16,7 +16,7 @@ def learned_kernels(outcomes: list[Outcome]) -> Figures:
     modules = network.task.model.named_modules()
     layers = [(name, layer) for name, layer in modules if isinstance(layer, ContinuousConv)]
     layers = [(name, layer) for name, layer in layers if layer.dim > 1][:_LAYERS]
-    if network.row["predictor"] != "network" or not layers:
+    if network.row.predictor != "network" or not layers:
         return
     unit = getattr(network.data, "unit", "data units")
     if getattr(network.data.model_transform, "normalize", False):

@@ -63,7 +63,7 @@ def iou_by_class(outcomes: list[Outcome]) -> Figures:
     width = 0.8 / len(outcomes)
     for index, outcome in enumerate(outcomes):
         places = np.arange(len(names)) - 0.4 + (index + 0.5) * width
-        scores = [outcome.row[f"test_iou_{name}"] for name in names]
+        scores = [outcome.row.scores[f"test_iou_{name}"] for name in names]
         ax.bar(places, scores, width, color=colour_of(outcome.label), label=outcome.label)
     labels, counts = labels_of(names), _counts(outcomes[0]).sum(1)
     ticks = [f"{label} ({count:,})" for label, count in zip(labels, counts, strict=True)]

@@ -32,7 +32,7 @@ def learned_weights(outcomes: list[Outcome]) -> Figures:
         cast(OperatorRegression, outcome.task).cpu().eval(),
         cast(Any, outcome.data).splits.train,
     )
-    if outcome.row["predictor"] != "network" or task.history or not _is_one_curve(train[0][0]):
+    if outcome.row.predictor != "network" or task.history or not _is_one_curve(train[0][0]):
         return
     x, y, _ = train.__getitems__(range(min(len(train), _MOST_SAMPLES)))
     lengths = train.points.nodes(train.samples[:1]).weights.flatten()

@@ -1,0 +1,1 @@
+"""What a comparison fits and scores: networks and twins here, and baselines beside this package."""

@@ -1,0 +1,78 @@
+"""The one road of every predictor: it is fitted, scored on each split, and saved."""
+
+import math
+import time
+from pathlib import Path
+
+from zoo.comparison.baselines import BASELINES
+from zoo.comparison.predictors.base import Predictor
+from zoo.comparison.setups import Setup
+from zoo.report.results import Outcome, Row
+from zoo.runtime import ranks
+from zoo.tasks.hooks import without_hooks
+from zoo.training.callbacks import Predictions
+
+
+def evaluate(predictor: Predictor, folder: Path, matched: bool = False) -> list[Outcome]:
+    """Fit, score and save a predictor, and return an outcome for each of its variants.
+
+    They share one fit, so each is charged the time of all.
+
+    Args:
+        folder: The Trainer's, for a logger that the recipe names.
+        matched: Whether it is the twin, or a network on the twin's samples.
+    """
+    start = time.perf_counter()
+    predictor.fit()
+    if predictor.fit_seconds is not None:
+        start = time.perf_counter() - predictor.fit_seconds
+    variants = predictor.variants()
+    outcomes = [_score(variant, folder, matched) for variant in variants]
+    seconds = time.perf_counter() - start
+    predictor.save()
+    for variant, outcome in zip(variants, outcomes, strict=True):
+        outcome.row.seconds, outcome.row.details = seconds, variant.details()
+    return outcomes
+
+
+def baseline_scores(setup: Setup, folder: Path) -> dict[str, dict[str, float]]:
+    """Evaluate each baseline that applies, and return its scores and seconds by its label."""
+    baselines = [baseline(setup) for baseline in BASELINES]
+    rows = [o.row for one in baselines if one.applies() for o in evaluate(one, folder)]
+    return {row.label: row.scores | {"seconds": row.seconds} for row in rows}
+
+
+def _score(predictor: Predictor, folder: Path, matched: bool) -> Outcome:
+    setup, module = predictor.setup, predictor.module()
+    data, metric = setup.data, setup.task.metric
+    splits = {"train": data.splits.train, "val": data.splits.val, **data.splits.tests}
+    if not predictor.is_scored_on_all_splits:
+        splits = {"test": splits["test"]}
+    place = ranks.rank(), ranks.count()
+    loaders = {name: data.share(samples, *place) for name, samples in splits.items() if samples}
+    predictions = Predictions(list(loaders).index("test"))
+    with without_hooks(module):
+        setup.trainer(folder, predictions).test(module, loaders, verbose=False)
+
+    scores = {split: module.scores[split][metric] for split in loaders}
+    if not all(map(math.isfinite, scores.values())):
+        name = predictor.label if predictor.kind == "baseline" else predictor.kind
+        raise FloatingPointError(f"The {name}'s predictions are not finite")
+    for split in filter(data.splits.tests.__contains__, loaders):
+        for name, value in module.scores[split].items():
+            if name != metric:
+                scores[f"{split}_{name.removeprefix(metric + '_')}"] = value
+    row = Row(
+        recipe=setup.config.recipe.name,
+        predictor=predictor.kind,
+        model=type(setup.task.model).__name__,
+        train_samples=setup.samples[0],
+        test_samples=setup.samples[1],
+        metric=metric,
+        scores=scores,
+        seed=setup.config.values.seed_everything,
+        label=predictor.label,
+        matched=matched,
+    )
+    tally = module.tallies["test"]
+    return Outcome(row, setup.task, data, predictions.batches, tally, predictor.curves)
