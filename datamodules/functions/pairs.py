@@ -20,8 +20,7 @@ from zoo.data.functions.files.checks import (
 )
 from zoo.data.functions.files.fields import held
 from zoo.data.functions.files.keys import Keys
-from zoo.data.functions.files.leading import open_pairs
-from zoo.data.functions.files.reading import Options, PairFile
+from zoo.data.functions.files.reading import Options, PairFile, open_pairs
 from zoo.data.functions.module import FunctionData
 from zoo.data.functions.preparation import FunctionPreparation, same_points
 from zoo.data.functions.quadrature import Domain, Spacing, same_axes

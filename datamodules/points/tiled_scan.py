@@ -16,9 +16,9 @@ from zoo.data.points.features import standardised, upright
 from zoo.data.points.listing import files_of
 from zoo.data.points.placing import Axis
 from zoo.data.points.ranges import ranges_of
+from zoo.data.points.readers.arrays import require_same_count
 from zoo.data.points.readers.files import read_finite
 from zoo.data.points.readers.las import as_measured
-from zoo.data.points.readers.raw import require_same_count
 from zoo.data.points.segmentation import Points
 
 _NEIGHBOURS = 8

@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.tables.faults import Gaps, refusal
-from datamodules.tables.recoding import recoded
 from datamodules.tables.summaries import refuse_summary
 from zoo.data.base import DataError
 from zoo.data.counters import counting, sorts
@@ -28,7 +26,8 @@ from zoo.data.in_memory import (
 )
 from zoo.data.preparation import Preparation
 from zoo.data.splitting import equal_rows, find_copies
-from zoo.data.tables.columns import Column, find_columns
+from zoo.data.tables.cells import find_name
+from zoo.data.tables.columns import Column, find_columns, option
 from zoo.data.tables.decimals import find_decimal
 from zoo.data.tables.delimited import check_separator
 from zoo.data.tables.encoding import (
@@ -39,13 +38,15 @@ from zoo.data.tables.encoding import (
     read_feature,
 )
 from zoo.data.tables.files import read_sheet
-from zoo.data.tables.names import find_name
-from zoo.data.tables.numbers import Decimal, check_decimal
+from zoo.data.tables.numbers import Decimal, check_decimal, is_missing
 from zoo.data.tables.preparation import TablePreparation
 
 log = logging.getLogger(__name__)
 
 _PROBED_ROWS = 5000
+
+
+SHOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,3 +310,81 @@ def _may_count(values: np.ndarray, features: dict[int, np.ndarray | Labels]) -> 
 
 def _names(names: Sequence[str | int] | str | None) -> list[str]:
     return [str(names)] if isinstance(names, str | int) else list(map(str, names or []))
+
+
+class Gaps:
+    """The lines that lack a value. A column that is mostly empty is at fault itself instead."""
+
+    def __init__(self, columns: Sequence[Column], labels: Sequence[Column]) -> None:
+        """In `labels` only an empty cell is a gap, because NA may be a class."""
+        self.rows = np.zeros(len([*columns, *labels][0]), bool)
+        """Whether each row lacks a value."""
+        self.counts: dict[str, int] = {}
+        self.first = ""
+        for column in (column for column in [*columns, *labels] if not column.cells.is_plain):
+            is_gap = (lambda cell: cell == "") if column in labels else is_missing
+            gaps = column.cells.map(is_gap)
+            if 0 < 2 * gaps.sum() <= len(column):
+                self.rows |= gaps
+                self.counts[column.name] = int(gaps.sum())
+                self.first = self.first or column.first(is_gap)
+
+    @property
+    def among(self) -> str:
+        counts = [f"{count:,} in {name!r}" for name, count in self.counts.items()]
+        listed = ", ".join(counts[:SHOWN]) + ", ..." * (len(counts) > SHOWN)
+        return f"{self.rows.sum():,} of {len(self.rows):,} lines lack a value ({listed})"
+
+    @property
+    def fault(self) -> str:
+        return (
+            f"{self.first}. {self.among}. Fill in the cells, or leave those lines out with "
+            "--data.drop_incomplete true."
+        )
+
+
+def refusal(gaps: str, faults: dict[str, str], ignored: list[str], target: str) -> DataError:
+    """`faults` are by column. A second --data.ignore replaces the first, so all are listed."""
+    lines = list(faults.values())[:SHOWN]
+    if len(faults) > SHOWN:
+        lines.append(f"{len(faults) - SHOWN:,} more columns have faults.")
+    lines += [gaps] if gaps else []
+    unwanted = [*ignored, *(name for name in faults if name != target)]
+    text = lines[0] if len(lines) == 1 else "\n- ".join(["it has several faults:", *lines])
+    if len(unwanted) > max(1, len(ignored)):
+        text += f"\nOne option names all columns to leave out: {option('ignore', unwanted)}"
+    return DataError(text)
+
+
+def recoded(x: Tensor, layout: dict[str, Any], trained: TablePreparation) -> Tensor:
+    """`x` with the trained features in their order, and with the trained codes for its labels.
+
+    Columns are matched by name, or by their place if a table has no header.
+    """
+    names = {name: name for name in layout["columns"]}
+    if not (layout["named"] and trained.named):
+        if len(names) != len(trained.columns):
+            raise DataError(
+                f"it has {len(names)} columns, and the model was trained on {len(trained.columns)}."
+            )
+        names = dict(zip(names, trained.columns, strict=True))
+    own = {names[f["name"]]: (x[:, at], f["labels"]) for at, f in enumerate(layout["features"])}
+    target = names[layout["target"]]
+    if target != trained.target and trained.target in own:
+        raise DataError(f"the model predicts {trained.target!r}. Pass that as --data.target.")
+    columns = []
+    for feature in trained.features:
+        name, known = feature["name"], feature["labels"]
+        if name not in own:
+            raise DataError(f"the model takes the column {name!r}, which is no feature here.")
+        values, labels = own[name]
+        if (labels is None) != (known is None):
+            kind, option = ("numbers", "numeric") if known is None else ("labels", "categorical")
+            raise DataError(f"the model takes {kind} in column {name!r}. See --data.{option}.")
+        if known is not None:
+            codes = {label: code for code, label in enumerate(known)}
+            if new := [label for label in labels if label not in codes]:
+                raise DataError(f"column {name!r} holds {new[0]!r}, which the model has not seen.")
+            values = x.new_tensor([codes[label] for label in labels])[values.long()]
+        columns.append(values)
+    return torch.stack(columns, dim=1)

@@ -5,7 +5,7 @@ from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
 from datamodules import DataError, KITTIFlow, SemanticKITTI
-from datamodules.points.motion import register
+from datamodules.points.kitti_flow import register
 
 TO_CAMERA = np.array([[0, -1, 0, 0.1], [0, 0, -1, -0.2], [1, 0, 0, -0.3], [0, 0, 0, 1]])
 CAR, GONE = 252 | 1 << 16, 254 | 2 << 16

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import CloudFolder, DataError, LabelledScans
-from datamodules.points.scan_splits import covering
+from datamodules.points.labelled_scans import covering
 from zoo.data.points.copies import overlap_links, sketch
 
 UTM = np.array([5e5, 5.4e6, 0])

@@ -8,9 +8,8 @@ import numpy as np
 
 from zoo.data.base import DataError
 from zoo.data.points.features import attribute
-from zoo.data.points.readers.arrays import load_array
+from zoo.data.points.readers.arrays import load_array, read_label
 from zoo.data.points.readers.contents import Contents, read_text
-from zoo.data.points.readers.raw import read_label
 from zoo.data.points.segmentation import IGNORED
 
 LABEL_FOLDER = "labels"

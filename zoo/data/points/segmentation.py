@@ -9,8 +9,7 @@ import numpy as np
 
 from zoo.data.base import DataError, Description, Splits
 from zoo.data.points.clouds import as_data, training_rng
-from zoo.data.points.cropped import CroppedDataModule
-from zoo.data.points.crops import cut, pick_centre
+from zoo.data.points.crops import CroppedDataModule, cut, pick_centre
 from zoo.data.points.scan_preparation import ScanPreparation, a_few, measured
 from zoo.data.points.weights import ClassWeights, require_class_weights, weigh_classes
 

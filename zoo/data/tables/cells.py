@@ -1,6 +1,9 @@
-"""What a text file, a workbook and a DataFrame have in common: rows and columns of cells."""
+"""What a text file, a workbook and a DataFrame have in common: named columns of cells."""
 
+import difflib
 import itertools
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zoo.data.base import DataError
 from zoo.data.tables.numbers import Cell, Decimal, parse
 
 SAMPLE_ROWS = 200
@@ -119,3 +123,21 @@ def transpose(rows: Sequence[Row], width: int = 0) -> list[Sequence[Cell]]:
     """The rows' columns, of which there are at least `width`."""
     columns: list = list(itertools.zip_longest(*(row.cells for row in rows), fillvalue=""))
     return columns + [("",) * len(rows)] * (width - len(columns))
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def find_name(name: str, known: Sequence[str], kind: str) -> int:
+    """The position of a name, forgiving case and spaces where that leaves no doubt."""
+    if name in known:
+        return known.index(name)
+    plains = list(map(plain, known))
+    if plains.count(plain(name)) == 1:
+        return plains.index(plain(name))
+    if nearest := difflib.get_close_matches(plain(name), plains, n=1):
+        mend = f"Did you mean {known[plains.index(nearest[0])]!r}?"
+    else:
+        mend = f"Choose from: {', '.join(known[:30])}{', ...' if known[30:] else '.'}"
+    raise DataError(f"there is no {kind} {name!r}. {mend}")

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from zoo.data.base import DataError
-from zoo.data.tables.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, transpose
+from zoo.data.tables.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, find_name, transpose
 from zoo.data.tables.delimited import Delimited, read_utf8
-from zoo.data.tables.names import find_name
 from zoo.data.tables.numbers import Cell
 
 MAX_TEXT_BYTES = 200 * 10**6

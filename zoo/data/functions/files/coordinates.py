@@ -1,4 +1,4 @@
-"""Where a file's functions are known: on a grid or at scattered points, with masks and weights."""
+"""Where and when a file's functions are known: grids or scattered points, masks and weights."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from zoo.data.functions.files.axes import STILL, Shape, length, only, readings, 
 from zoo.data.functions.files.fields import Stored, in_memory
 from zoo.data.functions.manifolds import intrinsic_dimension
 from zoo.data.functions.quadrature import (
+    TOLERANCE,
     Domain,
     Spacing,
     bounding_box,
@@ -271,3 +272,26 @@ def own_sizes(entry: Entry) -> Tensor:
     if others or len({shape[:first] + shape[first + 1 :] for shape in shapes}) > 1:
         raise entry.error("may differ between samples only along one axis of points.")
     return torch.tensor([shape[first] for shape in shapes])
+
+
+def frame_times(entry: Entry, samples: int) -> Tensor | None:
+    """The times [frames], or None if the array holds no list of them.
+
+    Samples that begin at different times count from their own first frame.
+    """
+    if (shared := shared_vector(entry)) is not None:
+        return shared
+    shape = [size for size in entry.array.shape if size > 1]
+    if len(shape) != 2 or samples not in shape:
+        return None
+    rows = torch.from_numpy(entry.read().astype(np.float64)).reshape(shape)
+    rows = rows if shape[0] == samples else rows.T
+    elapsed = rows - rows[:, :1]
+    step = math.fabs(elapsed[0, -1]) / (rows.shape[1] - 1)
+    is_alike = ((elapsed - elapsed[0]).abs() <= TOLERANCE * step).all(1)
+    if not is_alike.all():
+        raise entry.error(
+            f"has other steps in sample {int((~is_alike).nonzero()[0])} than in the first. "
+            "A model takes one size of step: save all samples alike."
+        )
+    return rows[0] if (rows[:, 0] == rows[0, 0]).all() else elapsed[0]

@@ -18,12 +18,12 @@ from zoo.data.functions.files.checks import require_forcing, require_values, req
 from zoo.data.functions.files.coordinates import (
     Coordinates,
     Side,
+    frame_times,
     read_coordinates,
 )
 from zoo.data.functions.files.fields import Stored, in_memory
 from zoo.data.functions.files.matching import frames_for, match_axes, match_keys
 from zoo.data.functions.files.reading import may_locate, parameter_rows
-from zoo.data.functions.files.times import frame_times
 from zoo.data.functions.preparation import (
     FunctionPreparation,
     Place,

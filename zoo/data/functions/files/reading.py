@@ -1,6 +1,7 @@
 """One file as function pairs or trajectories."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.data.base import DataError
 from zoo.data.functions.copies import Digests, combined, digests
 from zoo.data.functions.files import axes, forcings
 from zoo.data.functions.files.archive import Archive, Entry
-from zoo.data.functions.files.coordinates import Side, read_coordinates
+from zoo.data.functions.files.coordinates import Side, frame_times, read_coordinates
 from zoo.data.functions.files.fields import Stored
 from zoo.data.functions.files.keys import Keys, Specs, infer_keys
-from zoo.data.functions.files.times import frame_times
 from zoo.data.functions.preparation import Place, place_of
 from zoo.data.functions.quadrature import Domain, Spacing, uniform_step
 from zoo.data.functions.samples import Field, Pairs, Sampling
@@ -165,7 +166,10 @@ class PairFile:
                 )
 
     def pairs(self, stride: int, like: Pairs | None = None) -> Pairs:
-        """The whole file, left on disk, with the domain and type of the training file `like`."""
+        """The whole file, left on disk, with the domain and type of the training file `like`.
+
+        A leading axis of length 1 may be one sample, or have all the samples on the next axis.
+        """
         options = self.options
         if stride > 1 and any(side.coordinates.scattered for side in (self.points, self.queries)):
             raise self.archive.error(
@@ -355,3 +359,37 @@ def may_locate(array: axes.Shape, shape: axes.Shape, count: int) -> bool:
     for dim in (2, 3):
         layouts += [(*shape, dim), (dim, *shape), (count, *shape, dim)]
     return tuple(size for size in array if size > 1) in layouts
+
+
+def open_pairs(
+    archive: Archive, keys: Keys, options: Options, like: PairFile | None = None
+) -> PairFile:
+    """The file in its one sensible reading. That of a test file is the training file's, `like`."""
+    many = None
+    if options.reader_version > 1 and (squeezed := archive.squeezed()):
+        with suppress(DataError):
+            many = PairFile(squeezed, keys, options)
+    try:
+        one = PairFile(archive, keys, options)
+    except DataError:
+        if many is None:
+            raise
+        return many
+    if many is None or one.count > 1:
+        return one
+    if like:
+        return many if _form(many) == _form(like) != _form(one) else one
+
+    first = one.targets[0]
+    at = len(first.axes) - len(many.targets[0].axes)
+    is_named = ":" in (one.keys.trajectories or one.keys.targets)[0]
+    if is_named or first.axes[at] == "t":
+        return one
+    if first.axes[at] == "c":
+        return many if axes.length(first, "c") > axes.MOST_CHANNELS else one
+    raise axes.ambiguous(first, [replace(first, axes="_" * at + many.targets[0].axes), first])
+
+
+def _form(file: PairFile) -> list[tuple[int, int]]:
+    """The channels and the dimension of each function."""
+    return [(axes.length(e, "c"), len(axes.space(e))) for e in (*file.inputs, *file.targets)]

@@ -14,16 +14,17 @@ import numpy as np
 from zoo.data.base import DataError
 from zoo.data.points.readers.contents import Contents, require_all, require_end, require_room
 from zoo.data.points.readers.ragged import (
+    Property,
     Ragged,
     line_starts,
     number_lines,
     numbers,
     per_line,
+    read_records,
     triangulate,
     whole_numbers,
     word_starts,
 )
-from zoo.data.points.readers.records import Property, read_records
 
 _AXES, _NORMAL, _COLOUR = ["x", "y", "z"], ["nx", "ny", "nz"], ["red", "green", "blue", "alpha"]
 _LONGEST_UNEVEN_VERTEX = 16

@@ -16,8 +16,14 @@ from zoo.data.points.readers.contents import (
     require_end,
     require_room,
 )
-from zoo.data.points.readers.ragged import Ragged, numbers, triangulate
-from zoo.data.points.readers.records import Columns, Property, read_records
+from zoo.data.points.readers.ragged import (
+    Columns,
+    Property,
+    Ragged,
+    numbers,
+    read_records,
+    triangulate,
+)
 
 PLY_TYPES = {
     "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2",
