@@ -22,7 +22,7 @@ from zoo.serving.exporting import formats
 from zoo.serving.exporting.choosing import graph_of
 from zoo.serving.exporting.graph import Scale
 from zoo.serving.exporting.points import Scans, Shapes
-from zoo.tasks.bare import Bare
+from zoo.tasks.task import Bare
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 LINE = {"domain": ((-1, 3),), "depth": 0}

@@ -144,7 +144,7 @@ def test_our_datamodules_training_loader_gives_its_statistics_and_no_other_loade
     for loader, mean in (data.train_dataloader(), 100), (data.test_dataloader(), 0):
         trainer(max_epochs=1).fit(task := Regression(torch.nn.Linear(3, 1)), loader)
         assert task.target_mean.item() == pytest.approx(mean, abs=2)
-        assert bool(task.trained_on["preparation"]) == bool(mean)
+        assert bool(task.trained_on.preparation) == bool(mean)
 
 
 def test_a_modules_own_loss_may_not_broadcast_its_targets(in_scratch):

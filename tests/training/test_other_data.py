@@ -16,8 +16,8 @@ from zoo.data.points.ranges import on_one_scale
 from zoo.recipes import load_recipe
 from zoo.serving.tuning import with_source
 from zoo.tasks import Regression
-from zoo.tasks.blueprint import describe_data
 from zoo.tasks.hooks import idle_trainer
+from zoo.tasks.scored import describe_data
 
 TABLE = f"table/continuous-mlp --model.width 4 --model.depth 1 --trainer.max_epochs 2 {QUIET}"
 

@@ -19,7 +19,7 @@ from zoo import TrainedModel, load
 from zoo.data.sampler import is_filler
 from zoo.models import MLP
 from zoo.tasks import Classification, Flow, Regression, Segmentation
-from zoo.tasks.blueprint import describe_data
+from zoo.tasks.scored import describe_data
 
 SGD = partial(torch.optim.SGD, lr=1.0)
 

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from zoo.data import splitting
 from zoo.data.namespaces import OneNamespace
-from zoo.data.preparation import Preparation
+from zoo.data.preparation import DataSpec, Preparation
 from zoo.data.sampler import Batches, Place, deal
 from zoo.data.settings import Snapshot, is_argument
 from zoo.data.splitting import Ids, Split
@@ -189,16 +189,15 @@ class DataModule(OneNamespace, LightningDataModule):
                 setattr(subset, name, min(cap, getattr(self, name) or cap))
         return subset
 
-    def as_trained(self, trained_on: Mapping[str, Any] | None) -> Self:
+    def as_trained(self, trained_on: DataSpec | None) -> Self:
         """A copy that is prepared as a task's training data was: with its statistics and classes.
 
         Data that cannot be is refused when it loads. `trained_on` is the task's attribute.
         """
-        if not (trained_on and trained_on["preparation"]):
+        if not (trained_on and trained_on.preparation):
             return self
         other = self.capped()
-        other.trained = Preparation.from_state(trained_on["preparation"])
-        other.trained_classes = tuple(trained_on["class_names"])
+        other.trained, other.trained_classes = trained_on.preparation, trained_on.class_names
         return other
 
     def trained_labels(self, class_names: Sequence[str]) -> list[int]:

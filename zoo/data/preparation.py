@@ -1,7 +1,9 @@
 """What a model needs to know of its training data to take raw input, as values for a file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -38,6 +40,41 @@ class Preparation:
         if (kind := values.pop("kind")) not in _KINDS:
             raise ValueError(f"The model takes {kind!r}. Upgrade continuum-zoo to load it.")
         return _KINDS[kind](**values)
+
+
+@dataclass(frozen=True, eq=False)
+class DataSpec:
+    """What a trained model knows of its training data. Plain loaders tell nothing.
+
+    Attributes:
+        preparation_state: The `state` of the way from raw input to the model's view.
+        class_names: The name of each output of a classifier.
+        target_name: The name of what a regression predicts.
+        transform: The name of the user's transform or hook that the inputs went through.
+    """
+
+    preparation_state: dict[str, Any] | None = None
+    class_names: tuple[str, ...] = ()
+    target_name: str = "target"
+    transform: str | None = None
+
+    @cached_property
+    def preparation(self) -> Preparation | None:
+        """Built on first use, since training on needs no module of that kind of data."""
+        return Preparation.from_state(self.preparation_state) if self.preparation_state else None
+
+    @classmethod
+    def from_document(cls, saved: Mapping[str, Any]) -> Self:
+        names = tuple(saved["class_names"])
+        return cls(saved["preparation"], names, saved["target_name"], saved["transform"])
+
+    def to_document(self) -> dict[str, Any]:
+        return {
+            "preparation": self.preparation_state,
+            "class_names": list(self.class_names),
+            "target_name": self.target_name,
+            "transform": self.transform,
+        }
 
 
 def _is_equal(ours: Any, theirs: Any) -> bool:

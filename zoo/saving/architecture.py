@@ -1,7 +1,7 @@
 """A network without its weights: its registered name and its arguments."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -10,68 +10,72 @@ from torch import nn
 from zoo.kernels.inspecting import unwrapped
 from zoo.layers.gaussian import Gaussian, Prior
 from zoo.models.registry import create_model, origin_of
+from zoo.runtime.seeding import kept_generators
+from zoo.saving.spec import ArchitectureSpec
 from zoo.saving.values import name_of, plain
 
 
-def describe(model: nn.Module) -> dict[str, Any]:
-    """`name` is None for a model that they would not build again: a user's, or a changed one."""
+def describe(model: nn.Module) -> ArchitectureSpec:
+    """Return a network's spec. A user's network, or a changed one, gets one without a name."""
     model = unwrapped(model)
     priors = _priors(model)
-    own = {"name": None, "class": name_of(model), "priors": priors}
+    own = ArchitectureSpec(None, priors, class_name=name_of(model))
     if (origin := origin_of(model)) is None:
         return own
     try:
-        described = {"name": origin[0], "arguments": _plain(origin[1]), "priors": {}}
+        spec = ArchitectureSpec(origin[0], {}, _plain(origin[1]))
     except TypeError:
-        return own | {"changed": "arguments"}
-    fresh = build(described)
+        return replace(own, changed="arguments")
+    fresh = build(spec)
     ours, theirs = _outline(model), _outline(fresh)
     if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
-        return own | {"changed": changed[0]}
+        return replace(own, changed=changed[0])
     initial = _priors(fresh)  # `zoo.parameterize` replaces them
-    return described | {"priors": {k: v for k, v in priors.items() if v != initial[k]}}
+    return replace(spec, priors={k: v for k, v in priors.items() if v != initial[k]})
 
 
-def build(architecture: dict[str, Any], model: nn.Module | None = None) -> nn.Module:
-    """With random weights, drawn without using up the caller's random numbers.
+def build(spec: ArchitectureSpec | None, model: nn.Module | None = None) -> nn.Module:
+    """Return the network with random weights, drawn without using up the caller's random numbers.
 
     `model` stands in for the described one, and is checked as far as its weights cannot tell.
     """
+    if spec is None:
+        raise ValueError("It describes no network.")
     if model is not None:
-        _require_like(model, architecture)
+        _require_like(model, spec)
         return model
-    if architecture["name"] is None:
-        name, changed = architecture["class"], architecture.get("changed")
-        why = f"with its own {changed!r}" if changed else "which is not one of the zoo's"
+    if spec.name is None:
+        why = f"with its own {spec.changed!r}" if spec.changed else "which is not one of the zoo's"
         raise ValueError(
-            f"Its network is a {name}, {why}, and a file holds no code. Build one, and pass it "
-            f"from Python: zoo.load(source, model={name}(...))."
+            f"Its network is a {spec.class_name}, {why}, and a file holds no code. Build one, and "
+            f"pass it from Python: zoo.load(source, model={spec.class_name}(...))."
         )
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    with kept_generators(), torch.device("cpu"):
         try:
-            model = create_model(architecture["name"], **arguments_of(architecture))
+            model = create_model(spec.name, **arguments_of(spec))
         except TypeError as error:
             raise ValueError(f"{error}. Upgrade continuum-zoo to load it.") from None
-    set_priors(model, architecture)
+    set_priors(model, spec)
     return model
 
 
-def set_priors(model: nn.Module, architecture: dict[str, Any]) -> None:
-    """Those that `zoo.parameterize` had given the described network."""
-    for path, prior in architecture["priors"].items():
+def set_priors(model: nn.Module, spec: ArchitectureSpec) -> None:
+    """Give a network the priors that `zoo.parameterize` had given the described one."""
+    for path, prior in spec.priors.items():
         model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
 
 
-def arguments_of(architecture: dict[str, Any]) -> dict[str, Any]:
-    return {key: _argument(value) for key, value in architecture["arguments"].items()}
+def arguments_of(spec: ArchitectureSpec) -> dict[str, Any]:
+    """Return the arguments as the constructor takes them, with tuples and `Prior`s."""
+    return {key: _argument(value) for key, value in spec.arguments.items()}
 
 
-def differences(architecture: dict[str, Any], model: nn.Module) -> list[str]:
-    """Between the arguments of the described network and of another of the same architecture."""
+def differences(spec: ArchitectureSpec | None, model: nn.Module) -> list[str]:
+    """List the arguments in which a network of the described architecture differs from the spec."""
     given = describe(model)
-    if given["name"] is None or given["name"] != architecture["name"]:
+    if spec is None or given.name != spec.name:
         return []
-    was, now = architecture["arguments"], given["arguments"]
+    was, now = spec.arguments, given.arguments
     return [f"{k} was {was[k]!r} and is {now[k]!r}" for k in was if repr(was[k]) != repr(now[k])]
 
 
@@ -85,9 +89,9 @@ def _argument(value: Any) -> Any:
     return tuple(map(_argument, value)) if isinstance(value, list) else value
 
 
-def _require_like(model: nn.Module, architecture: dict[str, Any]) -> None:
+def _require_like(model: nn.Module, spec: ArchitectureSpec) -> None:
     """The NTK parameterization scales the same weights, so they would load and be wrong."""
-    saved = architecture["priors"] if architecture["name"] is None else _priors(build(architecture))
+    saved = spec.priors if spec.name is None else _priors(build(spec))
     saved, given = (
         {path: prior for path, prior in priors.items() if prior["parameterization"] == "ntk"}
         for priors in (saved, _priors(model))

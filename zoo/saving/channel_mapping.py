@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zoo.data.images.base import ImagePreparation
+from zoo.data.points.scan_preparation import Scanned
+from zoo.data.points.shape_preparation import ShapePreparation
+from zoo.data.preparation import DataSpec, Preparation
+from zoo.data.tables.preparation import TablePreparation
+
 INPUT_SIZES = ("in_features", "in_channels", "input_shape")
 OUTPUT_SIZES = ("out_features", "out_channels", "num_classes")
 _SYNONYMS = {"remission": "intensity", "reflectance": "intensity"}
@@ -27,16 +33,22 @@ class Side(NamedTuple):
 
     sizes: dict[str, Any]
     """Its constructor's arguments."""
-    data: dict[str, Any]
-    """As a model file describes its training data. Empty if there is none."""
+    data: DataSpec = DataSpec()
+    """What it is trained on."""
 
     @property
-    def preparation(self) -> dict[str, Any]:
-        return self.data.get("preparation") or {}
+    def preparation(self) -> Preparation | None:
+        return self.data.preparation
+
+    @property
+    def raw_scans(self) -> Scanned | None:
+        """Its preparation, if it takes features as they are, as KITTI's, and not standardised."""
+        scans = self.preparation
+        return scans if isinstance(scans, Scanned) and scans.is_kitti else None
 
     @property
     def target(self) -> str:
-        return "classes" if self.data["class_names"] else self.data["target_name"]
+        return "classes" if self.data.class_names else self.data.target_name
 
     def size(self, names: Sequence[str]) -> int | None:
         size = next((self.sizes[name] for name in names if name in self.sizes), None)
@@ -45,7 +57,7 @@ class Side(NamedTuple):
 
 def output_end(old: Side, new: Side) -> End | None:
     """None if only the weights' shapes can tell."""
-    names = [list(side.data.get("class_names", ())) for side in (old, new)]
+    names = [list(side.data.class_names) for side in (old, new)]
     if all(names):
         return _named(*names)
     before, now = old.size(OUTPUT_SIZES), new.size(OUTPUT_SIZES)
@@ -68,26 +80,26 @@ def input_end(old: Side, new: Side) -> End | None:
         end = _named(old_names, new_names)
     elif before == now or "in_features" in new.sizes:  # a vector's entries are no channels
         return None
-    elif old.preparation.get("kind") == "images" and {before, now} == {1, 3}:
+    elif isinstance(old.preparation, ImagePreparation) and {before, now} == {1, 3}:
         # A grey image gives what its copy in three equal channels would.
         change = "grey takes the sum of the colours" if now == 1 else "the colours share grey"
         end = End(torch.full((now, before), 1 / now), change)
     else:
         change = f"it has {now} channels in place of {before}, matched by their order"
         end = End(torch.eye(now, before), change)
-    is_raw = any(side.preparation.get("is_kitti") for side in (old, new))
+    is_raw = old.raw_scans or new.raw_scans
     return _rescaled(end, old, new) if is_raw and "voxels" in new.sizes else end
 
 
 def _input_names(side: Side) -> list[str] | None:
     known = side.preparation
-    if known.get("kind") == "table" and known["named"]:
+    if isinstance(known, TablePreparation) and known.named:
         return [
             column["name"] if label is None else f"{column['name']}={label}"
-            for column in known["features"]
+            for column in known.features
             for label in column["labels"] or [None]
         ]
-    names = known.get("features") if "feature_mean" in known else None
+    names = known.features if isinstance(known, Scanned | ShapePreparation) else None
     if names is None or len(names) != side.sizes.get("in_channels"):  # one may have several columns
         return None
     return [_SYNONYMS.get(name.casefold(), name) for name in names]
@@ -114,9 +126,7 @@ def _rescaled(end: End, old: Side, new: Side) -> End:
     So a kept feature is converted, and a dropped one stands at its mean. Both go through the
     weights of the constant channel, which follows the features.
     """
-    is_alike = not new.preparation or old.preparation.get("is_kitti") == new.preparation.get(
-        "is_kitti"
-    )
+    is_alike = not new.preparation or bool(old.raw_scans and new.raw_scans)
     if is_alike and not end.change:
         return end
     old_mean, old_std = _served(old, end.shares.shape[1])
@@ -132,10 +142,9 @@ def _rescaled(end: End, old: Side, new: Side) -> End:
 
 def _served(side: Side, count: int) -> tuple[Tensor, Tensor]:
     """The features' mean and deviation, as the network sees them."""
-    if not side.preparation.get("is_kitti"):
+    if (scans := side.raw_scans) is None:
         return torch.zeros(count), torch.ones(count)
-    mean, std = (torch.tensor(side.preparation[f"feature_{name}"]) for name in ("mean", "std"))
-    return mean, std
+    return torch.tensor(scans.feature_mean), torch.tensor(scans.feature_std)
 
 
 def _few(names: Sequence[str]) -> str:

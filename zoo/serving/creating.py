@@ -14,6 +14,7 @@ from zoo.runtime.state import kept_generators, kept_import_path
 from zoo.saving import catalog
 from zoo.saving.architecture import arguments_of
 from zoo.saving.frozen import thawed
+from zoo.saving.spec import ArchitectureSpec
 from zoo.serving import tuning
 from zoo.serving.loading import load_trained
 from zoo.tasks.task import Task
@@ -50,8 +51,8 @@ def create_model(
             hint = suggest(name, registry.list_models() + catalog.names())
             raise ValueError(f"There is no model {name!r}. {hint}")
         return registry.create_model(name, **overrides)
-    architecture = catalog.described(name)["architecture"]
-    return registry.create_model(architecture["name"], **arguments_of(architecture) | overrides)
+    spec = ArchitectureSpec.from_document(catalog.described(name)["architecture"])
+    return registry.create_model(str(spec.name), **arguments_of(spec) | overrides)
 
 
 def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, DataModule]:

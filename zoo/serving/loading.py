@@ -3,25 +3,25 @@
 import copy
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from zoo.inference import KernelRegressor, restoring
-from zoo.runtime.state import kept_generators
+from zoo.runtime.seeding import kept_generators
 from zoo.saving import architecture, catalog, checkpoint, format, frozen
 from zoo.saving.sources import locate
+from zoo.saving.spec import ModelSpec
 from zoo.saving.weights import load_weights, prefix_of
 from zoo.serving.trained import TrainedModel, with_twin
-from zoo.tasks import blueprint
-from zoo.tasks.bare import Bare
-from zoo.tasks.task import Task
-
-Document = dict[str, Any] | None
+from zoo.tasks.task import Bare, Task
 
 
-def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
+def load(
+    source: str | os.PathLike, model: nn.Module | None = None
+) -> TrainedModel | KernelRegressor:
     """A trained model in eval mode, on the CPU or where `model` is. It runs no code of the source.
 
     Args:
@@ -35,17 +35,9 @@ def load(source: str | os.PathLike, model: nn.Module | None = None) -> Any:
     """
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be an instance, as in model=Net(), and not {model!r}")
-    document, weights = read(locate(source))
-    try:
-        with kept_generators():  # a network draws weights before it takes the saved ones
-            loaded = _built(document, weights, model)
-    except (LookupError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"Cannot load {source}: its description is not as this continuum-zoo writes it "
-            f"({error!r}). Upgrade continuum-zoo, or save the model again."
-        ) from error
-    except ValueError as error:
-        raise ValueError(f"Cannot load {source}. {error}") from error
+    spec, weights = read(locate(source))
+    with _loading(source), kept_generators():  # a network draws weights before it takes the saved
+        loaded = _built(spec, weights, model)
     if isinstance(loaded, TrainedModel):
         loaded.eval()
         if model is not None and (weight := next(model.parameters(), None)) is not None:
@@ -72,12 +64,28 @@ def load_trained(source: str | os.PathLike, model: nn.Module | None = None) -> T
     return loaded
 
 
-def read(file: Path) -> tuple[Document, dict[str, Any]]:
-    """By its content, whatever its name."""
+@contextmanager
+def _loading(source: str | os.PathLike) -> Iterator[None]:
+    """Name the source in each complaint about its description."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"Cannot load {source}: its description is not as this continuum-zoo writes it "
+            f"({error!r}). Upgrade continuum-zoo, or save the model again."
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"Cannot load {source}. {error}") from error
+
+
+def read(file: Path) -> tuple[ModelSpec | None, dict[str, Tensor]]:
+    """Return the spec, if any, and the weights of a model file or a checkpoint of any name."""
     with file.open("rb") as stream:
         start = stream.read(64)
     if checkpoint.is_safetensors(start):
-        return format.read(file)
+        document, weights = format.read(file)
+        with _loading(file):
+            return None if document is None else ModelSpec.from_document(document), weights
     if start.startswith(b"version https://git-lfs"):
         raise ValueError(f"{file} is a Git LFS pointer, and not the model. Run `git lfs pull`.")
     if len(start) < 9:
@@ -86,39 +94,39 @@ def read(file: Path) -> tuple[Document, dict[str, Any]]:
         raise ValueError(f"{file} is neither a model file nor a checkpoint")
     saved = checkpoint.load(file)
     weights = checkpoint.weights_in(saved, str(file))
-    try:
+    with _loading(file):
         checkpoint.require_version(saved)
-    except ValueError as error:
-        raise ValueError(f"Cannot load {file}. {error}") from None
-    return saved.get("blueprint"), weights
+        return ModelSpec.in_checkpoint(saved), weights
 
 
-def _built(document: Document, weights: dict[str, Any], model: nn.Module | None) -> Any:
-    if document is None:
+def _built(
+    spec: ModelSpec | None, weights: dict[str, Tensor], model: nn.Module | None
+) -> TrainedModel | KernelRegressor:
+    if spec is None:
         return TrainedModel.of(_undescribed(weights, model))
-    if document["task"] is None:
-        described = document["architecture"]
-        return _regressor(document, described and architecture.build(described, model))
+    if spec.task is None and spec.twin is not None:
+        network = architecture.build(spec.architecture, model) if spec.architecture else None
+        return restoring.build(spec.twin, copy.deepcopy(network))
     if isinstance(model, Task):
-        blueprint.require_task(type(model), document["task"])
-        architecture.build(document["architecture"], model.model)
-        task, model.trained_on = model, document["data"]
-        frozen.freeze(task.model, document["task"].get("frozen", {}))
+        saved = model.require_saved_as(spec.task)
+        architecture.build(spec.architecture, model.model)
+        task, model.trained_on = model, spec.data
+        frozen.freeze(task.model, saved.frozen)
     else:
-        task = blueprint.build(document, model)
-    if "twin" in document:
-        task = with_twin(task, _regressor(document, task.model))
+        task = Task.from_spec(spec, model)
+    if spec.twin is not None:
+        task = with_twin(task, restoring.build(spec.twin, copy.deepcopy(task.model)))
     if model is not None:
-        _require_same(document["architecture"], model.model if isinstance(model, Task) else model)
-    load_weights(task, blueprint.for_loss_of(task, weights))
-    trained = TrainedModel._knowing(task, document["data"])
-    trained.card = document.get("card", {})
+        _require_same(spec, model.model if isinstance(model, Task) else model)
+    load_weights(task, task.with_own_loss(weights))
+    trained = TrainedModel.from_data(task, spec.data)
+    trained.card = spec.card or {}
     return trained
 
 
-def _require_same(described: dict[str, Any], network: nn.Module) -> None:
+def _require_same(spec: ModelSpec, network: nn.Module) -> None:
     """The weights would fit a network with another activation, say, and predict something else."""
-    changes = architecture.differences(described, network)
+    changes = architecture.differences(spec.architecture, network)
     if changes := [change for change in changes if not change.startswith("dropout ")]:
         raise ValueError(
             f"The given model is not the saved one: {'; '.join(changes)}. Leave it out. To start "
@@ -126,11 +134,7 @@ def _require_same(described: dict[str, Any], network: nn.Module) -> None:
         )
 
 
-def _regressor(document: dict[str, Any], network: nn.Module | None) -> KernelRegressor:
-    return restoring.build(document["twin"], copy.deepcopy(network))
-
-
-def _undescribed(weights: dict[str, Any], model: nn.Module | None) -> Task:
+def _undescribed(weights: dict[str, Tensor], model: nn.Module | None) -> Task:
     """A `state_dict`, or the checkpoint of a LightningModule that is not one of our tasks."""
     if model is None:
         raise ValueError(
@@ -138,7 +142,7 @@ def _undescribed(weights: dict[str, Any], model: nn.Module | None) -> Task:
             "Python: zoo.load(source, model=Net())."
         )
     if isinstance(model, Task):
-        load_weights(model, blueprint.for_loss_of(model, weights))
+        load_weights(model, model.with_own_loss(weights))
         return model
     prefix = prefix_of(model, weights)
     inside = {name.removeprefix(prefix): value for name, value in weights.items()}

@@ -17,13 +17,14 @@ from zoo import models
 from zoo.data.base import DataModule
 from zoo.models.registry import create_model, origin_of
 from zoo.recipes import Recipe, merged, shipped_recipes
-from zoo.runtime.state import kept_generators
+from zoo.runtime.seeding import kept_generators
 from zoo.saving import architecture, files, format, transfer
 from zoo.saving.channel_mapping import Side, input_end, output_end
 from zoo.saving.sources import locate
+from zoo.saving.spec import ModelSpec
 from zoo.saving.weights import prefix_of
 from zoo.serving.loading import read
-from zoo.tasks import blueprint
+from zoo.tasks.scored import describe_data
 from zoo.tasks.task import Task
 from zoo.training.assembly import FineTuning
 from zoo.training.linking import LINKED
@@ -43,39 +44,41 @@ class Source:
 
     name: str
     weights: dict[str, Tensor]
-    described: dict[str, Any]
+    spec: ModelSpec
+    """Empty for a file that holds weights alone."""
     statistics: dict[str, Tensor]
     """The task's own buffers, which a fine-tuning takes from its new data instead."""
     file: Path
 
     @classmethod
     def read(cls, name: str | os.PathLike) -> "Source":
-        described, saved = read(file := locate(name))
-        if described is not None and "twin" in described:
+        spec, saved = read(file := locate(name))
+        if spec and spec.twin:
             raise ValueError(
                 f"{name} is a twin, which has no weights to fine-tune. Name a network."
             )
         weights = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
         statistics = {}
-        if described is not None:
+        if spec:
             statistics = {key: value for key, value in weights.items() if "." not in key}
             weights = _under("model.", weights)
         if broken := [key for key, weight in weights.items() if not weight.isfinite().all()]:
             raise ValueError(f"{name} cannot be fine-tuned: its {broken[0]} is not finite")
-        return cls(os.fspath(name), weights, described or {}, statistics, file)
+        return cls(os.fspath(name), weights, spec or ModelSpec(None), statistics, file)
 
     @property
-    def architecture(self) -> dict[str, Any]:
-        return self.described.get("architecture", {})
+    def network_name(self) -> str | None:
+        """The network's registered name, if it is one of the zoo's."""
+        return self.spec.architecture.name if self.spec.architecture else None
 
     @property
     def arguments(self) -> dict[str, Any]:
         """Empty, unless the network is one of the zoo's."""
-        return architecture.arguments_of(self.architecture) if self.architecture.get("name") else {}
+        return architecture.arguments_of(self.spec.architecture) if self.spec.architecture else {}
 
     @property
     def side(self) -> Side:
-        return Side(self.arguments, self.described.get("data") or {})
+        return Side(self.arguments, self.spec.data)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -101,10 +104,10 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
         old = with_old_defaults(recipe, class_of)
         split = {key: value for key, value in old.overrides.items() if key == "data.split"}
         recipe = old if is_checkpoint else recipe.overridden(split)
-    if source.arguments:
+    if (network := source.spec.architecture) and network.arguments:
         with kept_generators():
-            cls = type(architecture.build(source.architecture))
-        section = {k: v for k, v in source.architecture["arguments"].items() if k not in LINKED}
+            cls = type(architecture.build(network))
+        section = {k: v for k, v in network.arguments.items() if k not in LINKED}
         written = {} if recipe.folder is None else {"model": settings.get("model")}
         asked, section["class_path"] = replace(recipe, settings=written), cls.__name__
         if class_of(asked, "model") is cls:  # another spelling would count as another class
@@ -114,7 +117,7 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     changes = {"twin.network.pretrained": None, "twin.network.freeze_body": False}
     overrides = {**recipe.overrides, "pretrained": source.name, **changes}
     known = vars(replace(recipe, settings=settings, overrides=overrides))
-    trained_by = source.described.get("card", {}).get("recipe")
+    trained_by = (source.spec.card or {}).get("recipe")
     return FineTuning(
         **known,
         start=partial(_start_task, source, is_scored),
@@ -133,7 +136,7 @@ def _version_of(file: Path, is_checkpoint: bool) -> int | None:
 def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any]) -> nn.Module:
     """The source's network with other arguments, such as `out_features`."""
     source = Source.read(name)
-    if not (arguments := source.arguments):
+    if not (source.network_name and (arguments := source.arguments)):
         raise ValueError(
             f"{name} holds none of the zoo's architectures. Name its class in a recipe: "
             "zoo.from_recipe(recipe, model='my_file.Net', pretrained=source)."
@@ -142,8 +145,8 @@ def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any
         shape = overrides.get("input_shape", arguments["input_shape"])
         overrides["input_shape"] = (overrides.pop("in_channels"), *shape[1:])
     arguments |= overrides
-    model = create_model(source.architecture["name"], **arguments)
-    _start(source, model, Side(arguments, {}), freeze_body)
+    model = create_model(source.network_name, **arguments)
+    _start(source, model, Side(arguments), freeze_body)
     return model
 
 
@@ -155,12 +158,12 @@ def _start_task(
     data: DataModule,
     freeze_body: bool,
 ) -> None:
-    before = (source.described.get("task") or {}).get("name", "bare")
+    before = source.spec.task.name if source.spec.task else "bare"
     if len(tasks := {before, task.saved_as} - {"bare"}) > 1 and tasks != _ONE_ANSWER:
         raise ValueError(f"{source.name} is for {before}, and this data is for {task.saved_as}")
-    old, new = source.side, Side(arguments, blueprint.describe_data(data))
+    old, new = source.side, Side(arguments, describe_data(data))
     _start(source, task.model, new, freeze_body, is_scored)
-    if is_scored and not any(side.preparation.get("is_kitti") for side in (old, new)):
+    if is_scored and not (old.raw_scans or new.raw_scans):
         # The weights of KITTI's features are converted. Any other data is prepared as the source's.
         if (end := input_end(old, new)) and end.change:
             raise ValueError(
@@ -168,18 +171,18 @@ def _start_task(
                 "Fine-tune it by `zoo fit`, and score that run."
             )
         task.load_state_dict(source.statistics, strict=False)
-        task.trained_on = old.data or None
+        task.trained_on = old.data if source.spec.task else None
 
 
 def _start(
     source: Source, model: nn.Module, new: Side, freeze_body: bool, is_scored: bool = False
 ) -> None:
-    old = source.side
+    old, network = source.side, source.spec.architecture
     _log.info("%s starts from %s", type(model).__name__, source.name)
     name, arguments = origin_of(model) or ("", new.sizes)
-    new, is_same_class = new._replace(sizes=arguments), name == source.architecture.get("name")
-    if is_same_class:
-        architecture.set_priors(model, source.architecture)
+    new, is_same_class = new._replace(sizes=arguments), name == source.network_name
+    if network and is_same_class:
+        architecture.set_priors(model, network)
         for key in sorted(arguments.keys() - LINKED):
             if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key)):
                 _log.info("Its %s is %s, and was %s", key, now, before)
@@ -189,8 +192,8 @@ def _start(
     if (unused := len(source.weights) - len(weights)) > 0:
         _log.warning("%d of the source's tensors lie outside that network, and are unused", unused)
     trained = transfer.take_over(model, weights, arguments, known, *ends, is_scored)
-    if source.architecture:
-        architecture.build(source.architecture, model)  # it refuses another parameterization
+    if network:
+        architecture.build(network, model)  # it refuses another parameterization
     if is_same_class and "voxels" in arguments:
         _follow_scale(model, old, new)
     if freeze_body:
@@ -203,7 +206,7 @@ def _follow_scale(model: nn.Module, old: Side, new: Side) -> None:
     factor = new.sizes["voxels"][0] / old.sizes["voxels"][0]
     if isinstance(model, models.PCCNFlow) and model.own_motion is not None:
         model.get_parameter("own_motion.head.1.weight")[:3] *= factor  # the one output in units
-    before, now = (side.preparation.get("spacing") for side in (old, new))
+    before, now = (getattr(side.preparation, "spacing", None) for side in (old, new))
     if before and now and not 1 / _SPACING_FACTOR < now / before / factor < _SPACING_FACTOR:
         voxels = ", ".join(f"{size * now / before:.2g}" for size in old.sizes["voxels"])
         warnings.warn(

@@ -6,6 +6,7 @@ from zoo.tasks.kernel_baseline import KernelBaseline
 from zoo.tasks.operator import OperatorRegression
 from zoo.tasks.regression import Regression
 from zoo.tasks.segmentation import Segmentation
+from zoo.tasks.task import Task
 
 __all__ = [
     "Classification",
@@ -14,4 +15,5 @@ __all__ = [
     "OperatorRegression",
     "Regression",
     "Segmentation",
+    "Task",
 ]

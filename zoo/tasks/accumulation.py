@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from zoo.internals.pytree import tree_map_only
 
 Loss = Callable[..., Tensor]
 

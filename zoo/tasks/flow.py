@@ -1,20 +1,16 @@
 """The motion of each point between two scans."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from zoo.data.base import DataModule
 from zoo.metric_specs import EPE, OUTLIER_METRES
-from zoo.tasks import motion_baselines
 from zoo.tasks.task import Task
 from zoo.tasks.truth import inputs_of, targets_of
-
-_FITTED_PAIRS, _FITTED_POINTS = 300, 4096
 
 
 class Flow(Task):
@@ -66,18 +62,6 @@ class Flow(Task):
         truth, static, moving = truth_of(batch, prediction)
         errors = (prediction - truth).norm(dim=1)
         metric.update(errors[static], errors[moving])
-
-    def baselines(self, data: DataModule) -> Iterator[tuple[str, Callable[[Any], Tensor]]]:
-        yield "zero motion", lambda pairs: torch.zeros_like(pairs.pos)
-        some = data.capped(max_train_samples=_FITTED_PAIRS)
-        some.serve(some.view)  # without the network's neighbour lists
-        motions = []
-        for batch in some.loader(some.splits.train):
-            truth, static, moving = truth_of(batch)
-            motions.append(truth[static | moving][:: len(truth) // _FITTED_POINTS + 1].clone())
-        constant = motion_baselines.geometric_median(torch.cat(motions))
-        yield "best constant", lambda pairs: constant.to(pairs.pos).expand_as(pairs.pos)
-        yield "ICP", motion_baselines.ICP()
 
 
 class EndPointError(Metric):

@@ -1,7 +1,7 @@
 """What a model of functions knows of the grids that it was trained on."""
 
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from zoo.data.functions.preparation import (
     unplaced_grid,
 )
 from zoo.data.functions.quadrature import same_axes
-from zoo.data.preparation import Preparation
+from zoo.data.preparation import DataSpec
 from zoo.inference import KernelRegressor
 from zoo.inference.restoring import network_of
 from zoo.layers.functions.interpolation import is_periodic, regridded
@@ -23,9 +23,8 @@ from zoo.layers.functions.sampling import Box, Points
 from zoo.tasks.function_views import Inputs
 
 
-def preparation_in(trained_on: dict[str, Any] | None) -> FunctionPreparation | None:
-    state = trained_on and trained_on["preparation"]
-    preparation = Preparation.from_state(state) if state else None
+def preparation_in(trained_on: DataSpec | None) -> FunctionPreparation | None:
+    preparation = trained_on and trained_on.preparation
     return preparation if isinstance(preparation, FunctionPreparation) else None
 
 

@@ -1,36 +1,34 @@
 """What a logger is told of a task."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
 
 from zoo.kernels.inspecting import unwrapped
 from zoo.models.registry import origin_of
 from zoo.saving.values import name_of
 
-if TYPE_CHECKING:
-    from zoo.tasks.task import Task
 
+def hyperparameters_of(
+    model: nn.Module, optimizers: Sequence[Optimizer], named: dict[str, object], **values: Any
+) -> dict[str, Any]:
+    """Return plain values under flat keys, such as `lr`, `warmup` and `model_width`.
 
-def hyperparameters_of(task: "Task") -> dict[str, Any]:
-    """Plain values under flat keys, such as `lr`, `warmup`, `model_width`."""
-    model = unwrapped(task.model)
-    values: dict[str, Any] = {
-        "task": name_of(task),
-        "model": name_of(model),
-        "loss": _name(task.loss),
-    }
-    values |= {"schedule": _name(task.schedule), **task.arguments(), "compile": task.compiles}
+    Each object in `named` is given by the name of its class or function.
+    """
+    model = unwrapped(model)
+    names = {key: name_of(getattr(thing, "func", thing)) for key, thing in named.items()}
+    values = {"model": name_of(model), **names, **values}
     values |= _flat("model", (origin_of(model) or ("", {}))[1])
-    if optimizers := task._trainer and task.trainer.optimizers:
+    if optimizers:
         defaults = dict(optimizers[0].defaults)
         values |= {"optimizer": name_of(optimizers[0]), "lr": defaults.pop("lr", None)}
         values |= _flat("optimizer", defaults)
     plain = {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
     return {key: value for key, value in plain.items() if _is_plain(value)}
-
-
-def _name(thing: Any) -> str:
-    return name_of(getattr(thing, "func", thing))
 
 
 def _flat(prefix: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,8 @@
-"""Metrics that give their standard error too, and each score's direction."""
-
-from typing import Any
+"""Metrics that give their standard error too."""
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-
-from zoo.metric_specs import metric_spec
-
-
-def higher_is_better(task: Any, score: str) -> bool | None:
-    """Whether a task's score, such as "accuracy", rises as the model improves. None if unknown.
-
-    A task may state it for its headline score, by an attribute of this name. Otherwise a customary
-    name tells, or else the same attribute of the task's `Metric`.
-    """
-    is_headline = score == getattr(task, "metric", None)
-    return (task.metric_spec if is_headline else metric_spec(score)).higher_is_better
 
 
 class SampleMean(Metric):

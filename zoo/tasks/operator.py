@@ -20,6 +20,7 @@ from zoo.layers.functions.bases import Expansion, modes_held
 from zoo.layers.functions.sampling import Points, Weights, as_real, require_channels
 from zoo.metric_specs import RELATIVE_L2, STANDARDISED_L2
 from zoo.models.registry import origin_of
+from zoo.saving.spec import ModelSpec
 from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
 from zoo.tasks.relative_l2 import MeanRelativeL2, MeanStandardisedL2, relative_l2, standardised_l2
@@ -265,8 +266,8 @@ class OperatorRegression(Task):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if "blueprint" in checkpoint:  # its weights were trained with these, whatever the data says
-            saved = checkpoint["blueprint"]["task"]["arguments"]
+        if (spec := ModelSpec.in_checkpoint(checkpoint)) and spec.task:
+            saved = spec.task.arguments  # it was trained with these, whatever the data says
             self._given.pop("weight_scale", None)
             for name, default in ("error", "relative"), ("weight_scale", 1.0):
                 if name not in self._given:

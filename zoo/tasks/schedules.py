@@ -2,17 +2,14 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from zoo.tasks.metrics import higher_is_better
-
-if TYPE_CHECKING:
-    from zoo.tasks.task import Task
+from zoo.tasks.scored import Scored
 
 AT_VALIDATION = sys.maxsize
 """The frequency of a scheduler that Lightning never steps, since the task does on validating."""
@@ -43,11 +40,11 @@ def warmed_up(optimizer: Optimizer, trainer: Trainer, warmup: float, decays: boo
     return LambdaLR(optimizer, rate)
 
 
-def config_of(scheduler: LRScheduler, task: "Task") -> dict[str, Any]:
+def config_of(scheduler: LRScheduler, task: Scored, interval: str | None) -> dict[str, Any]:
     """Lightning's `lr_scheduler` entry for a scheduler that the user has chosen."""
     if isinstance(scheduler, ReduceLROnPlateau):
-        return {"scheduler": scheduler, **_plateau(scheduler, task)}
-    interval = task.schedule_interval or _interval(scheduler, task.trainer)
+        return {"scheduler": scheduler, **_plateau(scheduler, task, interval or "epoch")}
+    interval = interval or _interval(scheduler, task.trainer)
     return {"scheduler": scheduler, "interval": interval}
 
 
@@ -97,19 +94,18 @@ def _require_length(cycle: OneCycleLR, trainer: Trainer) -> None:
         )
 
 
-def _plateau(scheduler: ReduceLROnPlateau, task: "Task") -> dict[str, Any]:
+def _plateau(scheduler: ReduceLROnPlateau, task: Scored, interval: str) -> dict[str, Any]:
     """It follows its score in the right direction, and steps only when there is a new one."""
     trainer, monitor = task.trainer, getattr(scheduler, "monitor", None)
     if monitor is None:  # PyTorch's own class has none
         split = "val" if trainer.enable_validation and _has_validation(trainer) else "train"
         monitor = "train_loss" if scheduler.mode == "min" else f"{split}_{task.metric}"
-    rises = higher_is_better(task, monitor.partition("_")[2])
+    rises = task.rises(monitor)
     if rises is False and scheduler.mode == "max":
         raise ValueError(f"The schedule would seek the highest {monitor}. Set its mode to min.")
     if rises and scheduler.mode == "min":  # which is the default
         scheduler.mode, scheduler.best, scheduler.mode_worse = "max", -math.inf, -math.inf
 
-    interval = task.schedule_interval or "epoch"
     if monitor.startswith("val"):
         every = trainer.check_val_every_n_epoch if interval == "epoch" else None
         return {"monitor": monitor, "frequency": every or AT_VALIDATION}

@@ -1,8 +1,10 @@
 """Validation and testing, which a network and its twin go through alike."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,14 +14,20 @@ from torchmetrics import Metric
 
 from zoo.data.base import DataModule
 from zoo.data.namespaces import OneNamespace
+from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
-from zoo.tasks.blueprint import describe_data
+from zoo.metric_specs import MetricSpec, metric_spec
+from zoo.saving.values import name_of, plain
 from zoo.tasks.hooks import Hooked, hooks_of
-from zoo.tasks.metrics import higher_is_better
 
 
-class Scored(OneNamespace, LightningModule):
+class Scored(OneNamespace, LightningModule, ABC):
     """Logs `<split>_<metric>`, where the split is train, val, test, or a loader's key in a dict."""
+
+    metric: str
+    """The name of the headline score."""
+    higher_is_better: bool | None = None
+    """Its direction, for a score of your own whose name and `Metric` do not state one."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,19 +36,35 @@ class Scored(OneNamespace, LightningModule):
         """Each split's latest scores, in full precision."""
         self.tallies: dict[str, Metric] = {}
         """The metrics that gave them, with what they counted on all ranks."""
-        self.trained_on: dict[str, Any] | None = None
+        self.trained_on: DataSpec | None = None
         """What a file is to know of the data that it was last fitted to."""
 
+    @abstractmethod
     def predict(self, batch: Any) -> Tensor:
-        """The prediction for a batch of the datamodule, in the data's own units."""
-        raise NotImplementedError
+        """Return the prediction for a batch of the datamodule, in the data's own units."""
 
+    @abstractmethod
     def new_metric(self) -> Metric:
-        """A metric whose `compute` gives a dict of numbers."""
-        raise NotImplementedError
+        """Return an empty metric, whose `compute` gives a dict of scores, headline first."""
 
+    @abstractmethod
     def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
-        raise NotImplementedError
+        """Count a batch and what `predict` gave for it."""
+
+    @property
+    def metric_spec(self) -> MetricSpec:
+        """The headline score's spec. Its direction is the task's, its name's, or its `Metric`'s."""
+        task = self._task
+        spec = metric_spec(task.metric)
+        rises = spec.higher_is_better if task.higher_is_better is None else task.higher_is_better
+        rises = task.new_metric().higher_is_better if rises is None else rises
+        return replace(spec, higher_is_better=rises)
+
+    def rises(self, monitor: str) -> bool | None:
+        """Say whether a logged key, such as `val_miou`, rises as the model improves, if known."""
+        score = monitor.partition("_")[2]
+        is_headline = score == getattr(self._task, "metric", None)
+        return (self.metric_spec if is_headline else metric_spec(score)).higher_is_better
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         split, loader = _named_loader("val", self.trainer.val_dataloaders, dataloader_idx)
@@ -77,7 +101,7 @@ class Scored(OneNamespace, LightningModule):
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             monitor = str(getattr(callback, "monitor", None))
             is_lowest = getattr(callback, "mode", "") == "min"
-            if is_lowest and higher_is_better(task, monitor.partition("_")[2]):
+            if is_lowest and self.rises(monitor):
                 raise ValueError(
                     f"{type(callback).__name__} would seek the lowest {monitor}. "
                     "Set its mode to max."
@@ -94,7 +118,7 @@ class Scored(OneNamespace, LightningModule):
         """A twin's task, or else this module."""
         return next((child for child in self.children() if isinstance(child, Scored)), self)
 
-    def _described_data(self) -> dict[str, Any]:
+    def _described_data(self) -> DataSpec:
         return describe_data(self._datamodule, self._task)
 
     @property
@@ -129,6 +153,21 @@ class Scored(OneNamespace, LightningModule):
             self.scores[split] = totals(self.tallies[split])
             for index, (name, value) in enumerate(self.scores[split].items()):
                 self.log(f"{split}_{name}", value, prog_bar=index == 0)
+
+
+def describe_data(data: object, task: LightningModule | None = None) -> DataSpec:
+    """Return what a file is to know of the data. A datamodule that is not ours tells nothing."""
+    if not isinstance(data, DataModule):
+        return DataSpec()
+    # Without the user's transform or hook, raw input would be prepared wrongly.
+    transforms = [] if data.transform is None else [name_of(data.transform)]
+    lost = next(iter(transforms + hooks_of(data) + hooks_of(task)), None)
+    preparation = None if lost else data.preparation()
+    description = data.description
+    state, names, target = plain(
+        [preparation and preparation.state(), description.class_names, description.target_name]
+    )
+    return DataSpec(state, tuple(names), target, lost)
 
 
 def totals(metric: Metric) -> dict[str, float]:

@@ -1,14 +1,15 @@
-"""Training, which every task shares."""
+"""The base of all tasks: how they train, and how a file describes and rebuilds them."""
 
 import inspect
 import math
 import os
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import compress
-from typing import IO, Any, ClassVar, Literal, Self
+from typing import IO, Any, ClassVar, Literal, NoReturn, Self, cast
 
+import fsspec
 import torch
 from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
 from pytorch_lightning.tuner.lr_finder import _LRCallback
@@ -16,25 +17,32 @@ from pytorch_lightning.utilities import AttributeDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
 from zoo.data import batches
 from zoo.data.base import DataModule, Splits
 from zoo.data.namespaces import MEND, is_foreign
+from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
+from zoo.internals.pytree import tree_map_only
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
-from zoo.metric_specs import MetricSpec, metric_spec
-from zoo.saving.checkpoint import require_version
-from zoo.saving.values import plain
-from zoo.tasks import blueprint, hooks, restoring, schedules
+from zoo.saving import architecture, frozen, losses
+from zoo.saving.checkpoint import VERSION, loads, require_version, weights_in
+from zoo.saving.spec import CHECKPOINT_KEY, ModelSpec, TaskSpec
+from zoo.saving.values import name_of, plain
+from zoo.saving.weights import load_weights, state_of
+from zoo.tasks import hooks, schedules
 from zoo.tasks.accumulation import Accumulation
 from zoo.tasks.hyperparameters import hyperparameters_of
+from zoo.tasks.ignoring import ignore_index_of
 from zoo.tasks.scored import Scored, restored
 from zoo.tasks.truth import inputs_of
 
-TASKS = blueprint.TASKS
+TASKS: dict[str | None, type["Task"]] = {}
+"""Each task by its `saved_as`, which is what a file and a datamodule's description call it."""
+
+_PREDICTING = ("forward", "predict", "network", "rollout", "_step", "_standardised")
 
 
 def _adamw(weights: Iterable) -> Optimizer:
@@ -59,20 +67,17 @@ class Task(Scored):
         compile: Train through `torch.compile`. Scores and checkpoints are the plain network's.
     """
 
-    metric: str
-    """The name of the headline score."""
-    higher_is_better: bool | None = None
-    """Its direction, for a score of your own whose `Metric` does not state one."""
     raw_units = False
     """Whether the network works in the data's own units, as one with its own training step does."""
     saved_as: ClassVar[str | None] = None
-    """What a file calls the task."""
+    """What a file and a datamodule call the task. Stating a new name enters it in `TASKS`."""
     _lr: float | None = None
     """The learning rate, if one was set on the task."""
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("zoo.tasks.") and cls.saved_as:
-            blueprint.TASKS[cls.saved_as] = cls
+        name = vars(cls).get("saved_as")
+        if name and TASKS.get(name, cls).__module__ == cls.__module__:  # no other module's is taken
+            TASKS[name] = cls
 
     def __init__(
         self,
@@ -112,14 +117,6 @@ class Task(Scored):
         self._log_hyperparams = True
 
     @property
-    def metric_spec(self) -> MetricSpec:
-        """The headline score's spec. Its direction is the task's, its name's, or its `Metric`'s."""
-        spec = metric_spec(self.metric)
-        rises = spec.higher_is_better if self.higher_is_better is None else self.higher_is_better
-        rises = self.new_metric().higher_is_better if rises is None else rises
-        return replace(spec, higher_is_better=rises)
-
-    @property
     def lr(self) -> float:
         """The learning rate before any schedule: the optimiser's, until you or a `Tuner` set it."""
         if self._lr is not None:
@@ -141,7 +138,13 @@ class Task(Scored):
         """What loggers get. Unlike `hparams`, it enters no checkpoint, and so overrides nothing."""
         data = self._trainer and getattr(self.trainer, "datamodule", None)
         taken = data.hparams_initial if data else {}  # Lightning refuses two values of one key
-        ours = {key: value for key, value in hyperparameters_of(self).items() if key not in taken}
+        ours = hyperparameters_of(
+            self.model,
+            self.trainer.optimizers if self._trainer else (),
+            {"task": self, "loss": self.loss, "schedule": self.schedule},
+            **self.arguments() | {"compile": self.compiles},
+        )
+        ours = {key: value for key, value in ours.items() if key not in taken}
         return AttributeDict({**ours, **super().hparams_initial})
 
     def configure_data(self) -> None:
@@ -199,22 +202,24 @@ class Task(Scored):
         given = self._has_own_loss, self.optimizer is not _adamw, callable(self.schedule)
         return list(compress(("loss", "optimizer", "schedule"), given))
 
+    @abstractmethod
     def default_loss(self) -> Callable[..., Tensor]:
-        raise NotImplementedError
+        """Return the loss that is used unless one is given."""
 
+    @abstractmethod
     def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
-        raise NotImplementedError
+        """Return `self.loss` of a batch and what `predict` gave for it, as one number."""
 
     def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
         """What `loss_of` is a mean over: by default, so many samples."""
         return len(prediction)
 
+    @abstractmethod
     def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
-        """What the model is given, and the output that the twin is to regress on.
+        """Return what the model is given, and the output that the twin is to regress on.
 
         A NaN in that output means that there is no target there.
         """
-        raise NotImplementedError
 
     def twin_samples(self, splits: Splits) -> Dataset:
         """What the twin is fitted on: the training samples, not augmented."""
@@ -231,10 +236,6 @@ class Task(Scored):
     def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, Any]]) -> float:
         """Return the mean `distance` over triples of a prediction, another, and their batch."""
         return torch.cat([self.distance(*triple) for triple in triples]).double().mean().item()
-
-    def baselines(self, data: DataModule) -> Iterable[tuple[str, Callable[[Any], Tensor]]]:
-        """Named stand-ins for the network to be shown beside it, fitted on the training split."""
-        return ()
 
     def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
         """`model` stands in for the network: a function of one batch of its inputs."""
@@ -355,19 +356,22 @@ class Task(Scored):
 
     def scheduled(self, optimizer: Optimizer, scheduler: LRScheduler) -> dict[str, Any]:
         """What `configure_optimizers` gives for a scheduler that the user has chosen."""
-        return {"optimizer": optimizer, "lr_scheduler": schedules.config_of(scheduler, self)}
+        config = schedules.config_of(scheduler, self, self.schedule_interval)
+        return {"optimizer": optimizer, "lr_scheduler": config}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # A `state_dict` is all that comes back from the processes of `ddp_spawn`.
         if hasattr(destination, "_metadata"):
-            learnt = {"adopted": self._adopted, "trained_on": self.trained_on}
+            data = self.trained_on and self.trained_on.to_document()
+            learnt = {"adopted": self._adopted, "trained_on": data}
             destination._metadata[prefix[:-1]].update(learnt)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix, metadata = args[:3]
         self.adopt(metadata.get("adopted", self._adopted))
-        self.trained_on = metadata.get("trained_on") or self.trained_on
+        if data := metadata.get("trained_on"):
+            self.trained_on = DataSpec.from_document(data)
         # The task's own buffers are statistics of the data, so the checkpoint knows their shapes.
         for name, buffer in self.named_buffers(recurse=False):
             if prefix + name in state:
@@ -377,7 +381,10 @@ class Task(Scored):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.parameters()):
             raise self.diverged("A weight", math.nan)
-        checkpoint.update(restoring.entries(self), optimizer_lr=self._optimizer_lr, **self.origin)
+        data = self.trained_on or self._described_data()  # a later test's statistics may differ
+        spec = ModelSpec(architecture.describe(self.model), self.task_spec(), data)
+        checkpoint |= {"zoo_version": VERSION, CHECKPOINT_KEY: spec.to_document()}
+        checkpoint |= {"optimizer_lr": self._optimizer_lr, **self.origin}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_version(checkpoint)
@@ -387,9 +394,77 @@ class Task(Scored):
             self.automatic_optimization = True
             while self.handed_over:
                 delattr(self, self.handed_over.pop())
-        if "blueprint" in checkpoint:
-            self.trained_on = checkpoint["blueprint"]["data"]
-            self.raw_units = checkpoint["blueprint"]["task"].get("raw_units", False)
+        if (spec := ModelSpec.in_checkpoint(checkpoint)) and spec.task:
+            self.trained_on, self.raw_units = spec.data, spec.task.raw_units
+
+    def task_spec(self) -> TaskSpec:
+        """Return what a file holds of the task, from which `from_spec` builds it again."""
+        cls, listed = type(self), TASKS.get(self.saved_as)
+        is_same = all(
+            getattr(cls, name, None) is getattr(listed, name, None) for name in _PREDICTING
+        )
+        return TaskSpec(
+            name=self.saved_as,
+            own_class=None if is_same else name_of(cls),
+            arguments=plain(self.arguments()),
+            objects=self.objects(),
+            loss=losses.describe(self.loss) if self._has_own_loss else None,
+            raw_units=self.raw_units,
+            lr=self._lr,
+            frozen=frozen.describe(self.model),
+            ignore_index=ignore_index_of(self.loss),
+        )
+
+    @classmethod
+    def require_saved_as(cls, saved: TaskSpec | None) -> TaskSpec:
+        """Return a saved task's spec, if this class can stand in for that task."""
+        if saved is None or cls.saved_as != saved.name:
+            name = saved and saved.name
+            raise ValueError(f"It was saved for the task {name!r}, not for a {cls.__name__}")
+        return saved
+
+    @classmethod
+    def from_spec(cls, spec: ModelSpec, model: nn.Module | None = None, **overrides: Any) -> Self:
+        """Build a saved task with random weights. `Task` itself finds the class in `TASKS`.
+
+        Args:
+            spec: As a model file or a checkpoint holds it.
+            model: A network that stands in for the described one.
+            overrides: Arguments of the constructor, in place of the saved ones.
+        """
+        if spec.task and (cls is Task or cls in TASKS.values()):
+            listed = _listed(spec.task)
+            cls = cast(type[Self], listed) if cls is Task else cls
+        saved = cls.require_saved_as(spec.task)
+        asked = inspect.signature(cls).parameters
+        kinds = {parameter.kind for parameter in asked.values()}
+        takes_any = inspect.Parameter.VAR_KEYWORD in kinds
+        arguments = {k: value for k, value in saved.arguments.items() if takes_any or k in asked}
+        takes_model = "model" in asked or inspect.Parameter.VAR_POSITIONAL in kinds
+        if model is not None or takes_model:  # a subclass may build its own
+            arguments["model"] = architecture.build(spec.architecture, model)
+        if "loss" in saved.objects and "loss" not in overrides:
+            if saved.loss and cls in TASKS.values():  # a subclass may give its own
+                arguments["loss"] = losses.build(saved.loss)
+            else:
+                arguments.pop("class_weights", None)
+        task = cls(**arguments | overrides)
+        task.lacking = [name for name in saved.objects if name not in [*task.objects(), *overrides]]
+        task.needs_loss = "loss" in task.lacking and saved.knows_losses
+        task.trained_on, task.raw_units = spec.data, saved.raw_units
+        if task._lr is None and not {"optimizer", "schedule"}.intersection(overrides):
+            task.lr = saved.lr
+        if "loss" in task.lacking and saved.ignore_index is not None:
+            task.loss.ignore_index = saved.ignore_index  # type: ignore[union-attr]  # for the scores
+        frozen.freeze(task.model, saved.frozen)
+        return task
+
+    def with_own_loss(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return saved weights, with this task's for the loss: no prediction depends on those."""
+        own = {name: value for name, value in state_of(self).items() if name.startswith("loss.")}
+        return {
+            name: value for name, value in weights.items() if not name.startswith("loss.")
+        } | own
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -408,5 +483,55 @@ class Task(Scored):
         """
         if weights_only is False:
             raise ValueError("weights_only=False could run code from the file, and is refused")
-        task = restoring.task_from(checkpoint_path, cls, strict is not False, kwargs)
+        if isinstance(checkpoint_path, str | os.PathLike):
+            with fsspec.open(name := os.fspath(checkpoint_path), expand=False) as stream:
+                saved = loads(stream.read(), name)
+        else:
+            saved = loads(checkpoint_path.read(), name := "The checkpoint")
+        weights = weights_in(saved, name)
+        require_version(saved)
+        arguments = {**saved.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}), **kwargs}
+        if spec := ModelSpec.in_checkpoint(saved):
+            task = cls.from_spec(spec, **arguments)
+        elif "model" in arguments:
+            task = cls(**arguments)
+        else:
+            raise ValueError(f"{name} does not describe its network: pass model=Net()")
+        task.on_load_checkpoint(saved)
+        weights = weights if arguments.get("loss") else task.with_own_loss(weights)
+        if left_out := load_weights(task, weights, strict is not False):
+            warnings.warn(f"Some weights were not loaded:{left_out}", stacklevel=2)
         return task.to(map_location) if isinstance(map_location, str | torch.device) else task
+
+
+def _listed(saved: TaskSpec) -> type[Task]:
+    """Return the class in `TASKS` that predicts as the saved task did."""
+    if own := saved.own_class:
+        raise ValueError(
+            f"Its task is a {own}, which predicts in a way of its own, and a file holds no "
+            f"code. Pass one from Python: zoo.load(source, model={own}(network))."
+        )
+    if saved.name not in TASKS:
+        raise ValueError(
+            f"Its task is {saved.name!r}. Upgrade continuum-zoo, or import the module that "
+            "defines that task."
+        )
+    return TASKS[saved.name]
+
+
+class Bare(Task):
+    """A network that was saved without a task. It gives its outputs as they are, and no more."""
+
+    saved_as = "bare"
+
+    def default_loss(self) -> Callable[..., Tensor]:
+        return nn.MSELoss()
+
+    def setup(self, stage: str) -> None:
+        if stage != "predict":
+            self._refuse()
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise ValueError("The network has no task. Give it one, such as Classification(model).")
+
+    loss_of = twin_example = new_metric = update_metric = _refuse

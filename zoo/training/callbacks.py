@@ -17,7 +17,6 @@ from tqdm.auto import tqdm
 from zoo.data import batches
 from zoo.data.sampler import is_filler
 from zoo.runtime import ranks
-from zoo.tasks.metrics import higher_is_better
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ def badness(task: Any) -> float:
 
 
 def _sign(task: Any) -> int:
-    if (rises := higher_is_better(task, task.metric)) is None:
+    if (rises := task.metric_spec.higher_is_better) is None:
         raise ValueError(
             f"Which epoch is best depends on whether a higher {task.metric} is better. "
             f"Say so in {type(task).__name__}, by the class attribute higher_is_better."

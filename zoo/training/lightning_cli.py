@@ -10,9 +10,11 @@ from typing import Any
 from jsonargparse import ArgumentError
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
+from zoo.data.preparation import DataSpec
 from zoo.recipes import Recipe, dotted
 from zoo.runtime import ranks
 from zoo.saving import files
+from zoo.saving.spec import ModelSpec
 from zoo.training.assembly import assemble, build_data, seed
 from zoo.training.fingerprint import fingerprint
 from zoo.training.fitting import fit
@@ -204,8 +206,9 @@ def _is_of_format_1(checkpoint: str | None) -> bool:
     return _saved(checkpoint).get("zoo_version") == 1
 
 
-def _trained_on(checkpoint: str | None) -> dict[str, Any] | None:
-    return _saved(checkpoint).get("blueprint", {}).get("data")
+def _trained_on(checkpoint: str | None) -> DataSpec | None:
+    spec = ModelSpec.in_checkpoint(_saved(checkpoint))
+    return spec.data if spec else None
 
 
 def _saved(checkpoint: str | None) -> dict[str, Any]:

@@ -10,8 +10,10 @@ from jsonargparse import Namespace
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from zoo.data.base import DataModule
+from zoo.data.preparation import DataSpec
 from zoo.recipes import Recipe, load_recipe, run_folders_of
 from zoo.saving import files
+from zoo.saving.spec import ModelSpec
 from zoo.training.assembly import FineTuning, build_data
 from zoo.training.fingerprint import (
     Fingerprint,
@@ -96,7 +98,7 @@ def require_same_data(
             f"The data is not what {file} was trained with: {fault}. Its training samples may now "
             "be scored. Undo that, or pass --other_data if you mean it."
         )
-    is_prepared = checkpoint.get("blueprint", {}).get("data", {}).get("preparation")
+    is_prepared = (spec := ModelSpec.in_checkpoint(checkpoint)) and spec.data.preparation_state
     if before and not (is_fit or is_meant or is_prepared or has_same_samples(before, now, "train")):
         raise ValueError(
             f"This data has other training samples than {file}, which does not tell how its own "
@@ -116,7 +118,7 @@ def require_unseen(
     values: Namespace,
     config: Mapping[str, Any],
     data: DataModule,
-    trained_on: Mapping[str, Any] | None,
+    trained_on: DataSpec | None,
     stage: str,
     is_meant: bool,
 ) -> None:

@@ -45,7 +45,8 @@ def test_every_task_loads_with_no_further_argument(cls, name, arguments, tmp_pat
     task, x = cls(tiny(name), **arguments).eval(), example(name)
     x = x["values"] if isinstance(x, dict) else x
     file = checkpoint_of(task, tmp_path / "task.ckpt")
-    stored = {"model", "kwargs", "num_classes", *task.arguments(), *task.state_dict()}
+    stored = {"model", "kwargs", "num_classes", "single_output"}  # the last, only where it is set
+    stored |= {*task.arguments(), *task.state_dict()}
     assert set(inspect.signature(cls).parameters) <= stored
     for loaded in (cls.load_from_checkpoint(file).eval(), zoo.load(file).task):
         assert type(loaded) is cls

@@ -4,19 +4,17 @@ import os
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from zoo.internals.pytree import tree_map_only
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.exporting import formats
 from zoo.serving.exporting.checking import checked_difference, require_free_sizes
 from zoo.serving.exporting.choosing import graph_of
 from zoo.serving.exporting.graph import Graph
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
 
 __all__ = ["export"]
 
@@ -28,7 +26,7 @@ _LISTED_NUMBERS = 2**16
 
 @torch.no_grad()
 def export(
-    trained: "TrainedModel", path: str | os.PathLike, layout: str | None = None
+    trained: BatchModel, path: str | os.PathLike, layout: str | None = None
 ) -> dict[str, Any]:
     """What `TrainedModel.export` does."""
     file = Path(path).expanduser()
@@ -79,14 +77,14 @@ def _checked_suffix(file: Path) -> str:
     return suffix
 
 
-def _graph(trained: "TrainedModel", layout: str | None) -> Graph:
+def _graph(trained: BatchModel, layout: str | None) -> Graph:
     try:
         return graph_of(trained, layout).eval()
     except ValueError as error:
         raise _refusal(trained, str(error)) from error
 
 
-def _facts(trained: "TrainedModel", graph: Graph) -> dict[str, Any]:
+def _facts(trained: BatchModel, graph: Graph) -> dict[str, Any]:
     def listed(tensor: Tensor) -> Any:
         return tensor.tolist() if tensor.numel() <= _LISTED_NUMBERS else None
 
@@ -105,7 +103,7 @@ def _facts(trained: "TrainedModel", graph: Graph) -> dict[str, Any]:
     }
 
 
-def _refusal(trained: "TrainedModel", reason: str) -> ValueError:
+def _refusal(trained: BatchModel, reason: str) -> ValueError:
     return ValueError(f"{type(trained.model).__name__} cannot be exported. {reason}")
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from zoo.data.in_memory import FLOAT32_TARGET_OFFSET
 from zoo.data.statistics import has_offset
 from zoo.errors import suggest
 from zoo.models.registry import origin_of
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.exporting.arrays import Array
 from zoo.serving.exporting.functions import Layout, Operator
 from zoo.serving.exporting.graph import Graph, Scale
@@ -20,11 +21,8 @@ from zoo.serving.exporting.points import Scans, Shapes
 from zoo.tasks import OperatorRegression
 from zoo.tasks.task import Task
 
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
 
-
-def graph_of(trained: "TrainedModel", layout: str | None) -> Graph:
+def graph_of(trained: BatchModel, layout: str | None) -> Graph:
     """Of a copy in float32 on the CPU."""
     if trained.is_twin:
         raise ValueError(

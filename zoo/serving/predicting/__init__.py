@@ -3,21 +3,19 @@
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting import functions, images, points, tables, tensors  # noqa: F401
 from zoo.serving.predicting.handler import handler_for
 from zoo.serving.predicting.job import Job
 
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
-
 __all__ = ["predict", "write_predictions"]
 
 
-def predict(model: "TrainedModel", raw: Any, **options: Any) -> Any:
+def predict(model: BatchModel, raw: Any, **options: Any) -> Any:
     """What `TrainedModel.predict` gives."""
     if isinstance(raw, dict):
         raw = {key: _unmasked(value) for key, value in raw.items()}
@@ -25,7 +23,7 @@ def predict(model: "TrainedModel", raw: Any, **options: Any) -> Any:
 
 
 def write_predictions(
-    model: "TrainedModel", paths: Iterable[str | Path], out: Path, **options: Any
+    model: BatchModel, paths: Iterable[str | Path], out: Path, **options: Any
 ) -> Job:
     """What `zoo predict` does. A file that fails is reported, and listed in the job's failures."""
     handler = handler_for(model, options, lambda name: f"--{name.replace('_', '-')}")

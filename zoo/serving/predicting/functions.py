@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -28,13 +28,11 @@ from zoo.data.functions.trajectories import forced
 from zoo.data.statistics import standardise
 from zoo.layers.functions.interpolation import is_periodic, regridded
 from zoo.runtime.memory import free_bytes
+from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.fields import WRITERS, Fields, interpolated
 from zoo.serving.predicting.finding import is_path, named_files, naming
 from zoo.serving.predicting.handler import FAR, Handler
 from zoo.serving.predicting.job import Job
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import Output, TrainedModel
 
 POINTS_IN_BATCH = 2**16
 
@@ -47,7 +45,7 @@ class Functions(Handler):
 
     def __init__(
         self,
-        model: "TrainedModel",
+        model: BatchModel,
         *,
         resolution: int | str | Sequence[int] | None = None,
         steps: int | None = None,
@@ -318,7 +316,7 @@ def _shape(resolution: int | str | Sequence[int] | None, dim: int) -> list[int] 
     return list(map(int, words)) * (dim // len(words))
 
 
-def _require_finite(output: "Output", shape: torch.Size, weights: Tensor, samples: Tensor) -> None:
+def _require_finite(output: Output, shape: torch.Size, weights: Tensor, samples: Tensor) -> None:
     wrong = (~output.mean.reshape(shape).isfinite() & (weights[:, None] > 0)).flatten(2).any(2)
     if wrong.any():
         sample, step = wrong.nonzero()[0].tolist()

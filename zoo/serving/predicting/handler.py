@@ -2,13 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from zoo.data.preparation import Preparation
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.job import Job
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
 
 FAR = 6
 """Input that is typically so many of the training data's deviations off draws a warning."""
@@ -32,7 +30,7 @@ class Handler:
         if "takes" in vars(cls):
             _HANDLERS[cls.takes] = cls
 
-    def __init__(self, model: "TrainedModel") -> None:
+    def __init__(self, model: BatchModel) -> None:
         self.model = model
         self.preparation: Any = model.preparation
 
@@ -46,7 +44,7 @@ class Handler:
 
 
 def handler_for(
-    model: "TrainedModel", options: dict[str, Any], spelt: Callable[[str], str] = str
+    model: BatchModel, options: dict[str, Any], spelt: Callable[[str], str] = str
 ) -> Handler:
     """`spelt` writes an option's name as the user does."""
     if model.lost_transform:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from torch import Tensor
 from zoo.data.base import DataError
 from zoo.data.images.base import ImagePreparation
 from zoo.data.images.files import SUFFIXES, as_levels, open_image
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import is_path, naming
 from zoo.serving.predicting.samples import OneTable
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
 
 
 class Images(OneTable):
@@ -23,7 +21,7 @@ class Images(OneTable):
     suffixes = SUFFIXES
 
     def __init__(
-        self, model: "TrainedModel", *, batch_size: int = 128, white: float | None = None
+        self, model: BatchModel, *, batch_size: int = 128, white: float | None = None
     ) -> None:
         super().__init__(model, batch_size=batch_size)
         if white is not None and not 0 < white < math.inf:

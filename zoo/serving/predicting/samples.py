@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from zoo.data.base import require_counts
+from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.finding import named_files, naming
 from zoo.serving.predicting.handler import Handler
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.sheets import as_frame, require_finite, write_csv
 
-if TYPE_CHECKING:
-    from zoo.serving.trained import Output, TrainedModel
-
 
 class Batched(Handler):
-    def __init__(self, model: "TrainedModel", *, batch_size: int = 128) -> None:
+    def __init__(self, model: BatchModel, *, batch_size: int = 128) -> None:
         super().__init__(model)
         require_counts(batch_size=batch_size)
         self.batch_size = batch_size
@@ -27,7 +25,7 @@ class Batched(Handler):
     def batch(self, x: Tensor) -> Any:
         return self.preparation.batch(x)
 
-    def outputs(self, x: Tensor, job: Job | None = None) -> "Output":
+    def outputs(self, x: Tensor, job: Job | None = None) -> Output:
         parts = x.split(self.batch_size)
         shown = job.through(parts) if job else parts
         return joined([self.model.outputs(self.batch(part)) for part in shown])
@@ -76,7 +74,7 @@ class OneTable(Batched):
 
     def _predicted(
         self, files: Iterator[tuple[Path, Tensor]], job: Job | None = None
-    ) -> Iterator[tuple[Path, "Output"]]:
+    ) -> Iterator[tuple[Path, Output]]:
         for group in _groups(files, self.batch_size):
             output, start = self.outputs(torch.cat([x for _, x in group]), job), 0
             for file, x in group:
@@ -84,7 +82,7 @@ class OneTable(Batched):
                 std = None if output.std is None else output.std[rows]
                 yield file, output._replace(mean=output.mean[rows], std=std)
 
-    def _table(self, done: list[tuple[Path, "Output"]]) -> pd.DataFrame:
+    def _table(self, done: list[tuple[Path, Output]]) -> pd.DataFrame:
         table = as_frame(self.model, joined([output for _, output in done]))
         rows = [(str(file), at) for file, output in done for at in range(len(output.mean))]
         if len(rows) > len(done):
@@ -93,7 +91,7 @@ class OneTable(Batched):
         return table
 
 
-def joined(outputs: list["Output"]) -> "Output":
+def joined(outputs: list[Output]) -> Output:
     """A twin that runs out of memory on the way gives no deviation for any."""
     stds = [output.std for output in outputs if output.std is not None]
     std = torch.cat(stds) if len(stds) == len(outputs) else None

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,16 +13,14 @@ from torch import Tensor
 
 from zoo.data.base import DataError
 from zoo.data.tables.numbers import is_number
+from zoo.serving.batch_model import BatchModel, Output
 from zoo.tasks import Classification
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import Output, TrainedModel
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _BLOCK_ROWS = 512
 
 
-def as_frame(model: "TrainedModel", output: "Output") -> pd.DataFrame:
+def as_frame(model: BatchModel, output: Output) -> pd.DataFrame:
     """A row for each sample.
 
     Classes: `label`, then `probability`, then `probability_<class>` for each class. A twin's

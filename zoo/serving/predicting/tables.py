@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,14 +19,12 @@ from zoo.data.tables.files import read_sheet
 from zoo.data.tables.matching import Matched, by_name, by_position, columns_of, match_sheet
 from zoo.data.tables.numbers import Cell, Decimal, as_text, check_decimal
 from zoo.data.tables.preparation import Problems, TablePreparation
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import named_files, naming
 from zoo.serving.predicting.handler import FAR
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.samples import Batched
 from zoo.serving.predicting.sheets import as_frame, column_texts, inert, write_columns
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
 
 
 class Tables(Batched):
@@ -36,7 +34,7 @@ class Tables(Batched):
 
     def __init__(
         self,
-        model: "TrainedModel",
+        model: BatchModel,
         *,
         header: bool | None = None,
         separator: str | None = None,

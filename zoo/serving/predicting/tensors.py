@@ -1,17 +1,15 @@
 """Arrays, for a model that was trained on a user's own tensors."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from zoo.data.functions.files.archive import Archive
 from zoo.data.functions.files.formats import READERS, read_arrays
 from zoo.data.tensors import TensorPreparation
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.samples import OneTable
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
 
 
 class Tensors(OneTable):
@@ -20,7 +18,7 @@ class Tensors(OneTable):
     suffixes = tuple(READERS)
 
     def __init__(
-        self, model: "TrainedModel", *, inputs: str | None = None, batch_size: int = 128
+        self, model: BatchModel, *, inputs: str | None = None, batch_size: int = 128
     ) -> None:
         super().__init__(model, batch_size=batch_size)
         self.key = inputs

@@ -16,7 +16,6 @@ from zoo.data.sampler import is_filler
 from zoo.runtime import ranks
 from zoo.saving import files
 from zoo.tasks.hooks import hooked
-from zoo.tasks.metrics import higher_is_better
 from zoo.tasks.truth import inputs_of
 from zoo.training import callbacks, checkpoints
 from zoo.training.resuming import Resumable
@@ -139,7 +138,7 @@ class Training(Callback):
                     self._log(trainer, media)
 
     def _keep_if_best(self, trainer: Trainer, task: Any) -> None:
-        if self._monitoring or higher_is_better(task, task.metric) is None:
+        if self._monitoring or task.metric_spec.higher_is_better is None:
             return
         score, badness = task.scores["val"][task.metric], callbacks.badness(task)
         if badness < self._best:

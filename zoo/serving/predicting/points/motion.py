@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from zoo.data.points.clouds import as_data
 from zoo.data.points.readers.files import SUFFIXES
 from zoo.data.points.readers.las import LAS_SUFFIXES
 from zoo.data.points.scan_preparation import PairPreparation
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.handler import Handler
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.points import las_output, writing
@@ -28,9 +29,6 @@ from zoo.serving.predicting.points.sources import (
     is_data,
 )
 
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
-
 MAX_POINTS = 2_000_000
 """Of a scan. One rigid motion is fitted to the whole pair, so it cannot be cut into tiles."""
 _NUMBERED = re.compile(r"(\D*)(\d+(?:\.\d+)?)")
@@ -43,7 +41,7 @@ class Motion(Handler):
 
     def __init__(
         self,
-        model: "TrainedModel",
+        model: BatchModel,
         *,
         format: str | None = None,
         up: str | None = None,

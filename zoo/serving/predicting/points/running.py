@@ -1,15 +1,13 @@
 """A model on some clouds."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from zoo.data.base import DataError
 from zoo.data.points.clouds import as_batch
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import Output, TrainedModel
+from zoo.serving.batch_model import BatchModel, Output
 
 
-def run(model: "TrainedModel", clouds: list[Any]) -> "Output":
+def run(model: BatchModel, clouds: list[Any]) -> Output:
     """As a datamodule serves them: each through the model's own transform, then joined."""
     if callable(transform := getattr(model.model, "transform", None)):
         clouds = list(map(transform, clouds))

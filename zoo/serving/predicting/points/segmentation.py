@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from zoo.data.points.clouds import as_data
 from zoo.data.points.readers.files import SUFFIXES
 from zoo.data.points.readers.las import LAS_SUFFIXES
 from zoo.data.points.scan_preparation import ScanPreparation
+from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.handler import Handler
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.points import kitti, las_output, writing
@@ -23,9 +24,6 @@ from zoo.serving.predicting.points.reading import PLACE, POS, Reader, Scan
 from zoo.serving.predicting.points.running import run
 from zoo.serving.predicting.points.sources import Opener, Source, clouds_among
 from zoo.serving.predicting.points.tiles import Tiles, tiled
-
-if TYPE_CHECKING:
-    from zoo.serving.trained import Output, TrainedModel
 
 TILE_POINTS = 2**18
 """For a model that was scored on whole scans. It holds two of KITTI's."""
@@ -40,7 +38,7 @@ class Segmentation(Handler):
 
     def __init__(
         self,
-        model: "TrainedModel",
+        model: BatchModel,
         *,
         format: str | None = None,
         classify: bool = False,
@@ -135,7 +133,7 @@ class Segmentation(Handler):
         labels = {"label": pd.Categorical.from_codes(best, self.names), "label_id": self.ids[best]}
         return pd.DataFrame(labels | columns, copy=False)
 
-    def _outputs(self, scan: Scan, tiles: Tiles) -> Iterator[tuple[np.ndarray, "Output"]]:
+    def _outputs(self, scan: Scan, tiles: Tiles) -> Iterator[tuple[np.ndarray, Output]]:
         """For each point once: the surroundings of a tile are only there to be seen."""
         for index in range(len(tiles)):
             own = len(rows := tiles[index])
@@ -158,7 +156,7 @@ class Segmentation(Handler):
             return [np.arange(total)]
         return np.array_split(np.random.default_rng(0).permutation(total), count)
 
-    def _columns(self, output: "Output") -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def _columns(self, output: Output) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The best class, and what is known of it. A twin's outputs are no logits."""
         parts = (
             {"score": output.mean}

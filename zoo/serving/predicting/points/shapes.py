@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -17,6 +17,7 @@ from zoo.data.points.shape_preparation import (
     occupancies,
     served_shape,
 )
+from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import files_in, is_path
 from zoo.serving.predicting.handler import Handler
 from zoo.serving.predicting.job import Job
@@ -32,9 +33,6 @@ from zoo.serving.predicting.points.running import run
 from zoo.serving.predicting.points.sources import Opener, Source, as_array, clouds_among, is_data
 from zoo.serving.predicting.sheets import as_frame, write_csv
 
-if TYPE_CHECKING:
-    from zoo.serving.trained import TrainedModel
-
 
 class Shapes(Handler):
     takes = ShapePreparation
@@ -43,7 +41,7 @@ class Shapes(Handler):
 
     def __init__(
         self,
-        model: "TrainedModel",
+        model: BatchModel,
         *,
         up: str | None = None,
         features: Features = None,
