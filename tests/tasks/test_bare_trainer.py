@@ -161,4 +161,4 @@ def test_a_modules_own_loss_may_not_broadcast_its_targets(in_scratch):
 
     x = torch.randn(30, 3)
     with pytest.raises(ValueError, match="compares each output with every target"):
-        zoo.compare(Own(), Tensors((x, x.sum(1))), predictors=["network"])
+        zoo.compare(Own(), Tensors((x, x[:, :1])), predictors=["network"])
