@@ -23,7 +23,7 @@ from zoo.saving import cards, catalog
 from zoo.saving.values import plain
 from zoo.serving.trained import TrainedModel
 from zoo.training.assembly import build_data
-from zoo.training.schema import Settings
+from zoo.training.config import RunConfig
 
 PAGE = Path(__file__).parents[1] / "docs/cards.md"
 INTRODUCTION = """\
@@ -62,7 +62,7 @@ def pack(folder: Path) -> None:
 
 
 def data_of(name: str) -> DataModule:
-    settings = Settings(load_recipe(name))
+    settings = RunConfig(load_recipe(name))
     return build_data(settings.recipe, settings.instantiated())
 
 

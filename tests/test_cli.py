@@ -145,6 +145,15 @@ def test_a_class_on_the_command_line_replaces_that_of_a_config_file(tmp_path, ca
     assert "k" not in yaml.safe_load(capsys.readouterr().out)["model"]
 
 
+def test_a_typed_key_overrides_a_config_file_wherever_it_stands(tmp_path, capsys):
+    (tmp_path / "keys.yaml").write_text("model: {width: 5, depth: 1}")
+    words = "fit digits/convnet --model.width 7 --config keys.yaml --print_config"
+    with pytest.raises(SystemExit, match="0"):
+        main(words.split())
+    model = yaml.safe_load(capsys.readouterr().out)["model"]
+    assert (model["width"], model["depth"]) == (7, 1)
+
+
 def test_print_config_needs_no_data(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["fit", "table/continuous-mlp", "--model.depth", "5", "--print_config"])

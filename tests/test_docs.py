@@ -18,7 +18,7 @@ import pytest
 
 from zoo import cli
 from zoo.recipes import shipped_recipes
-from zoo.training.schema import Settings
+from zoo.training.config import RunConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -105,13 +105,13 @@ def parse(in_scratch, monkeypatch):
 
     def check_recipes(recipes, *_, **__):
         for recipe in recipes:
-            Settings(recipe)
+            RunConfig(recipe)
         stop()
 
     monkeypatch.setenv("ZOO_DEBUG", "1")
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stop_after_parsing)
     monkeypatch.setattr("zoo.comparison.run.run_comparison", check_recipes)
-    monkeypatch.setattr("zoo.training.lightning_cli.RecipeCLI.run", stop)
+    monkeypatch.setattr("zoo.training.stages.run_stage", stop)
 
     def parse(words):
         is_users = len(words) > 1 and re.search(r"^runs/|\.yaml$", words[1])

@@ -7,7 +7,7 @@ import torch
 
 import zoo
 from zoo.recipes import load_recipe, shipped_recipes
-from zoo.training.schema import Settings
+from zoo.training.config import RunConfig
 
 GENERATED = ("Digits", "GeneratedOperator", "GeneratedMeshes", "GeneratedShapes")
 BRIEFLY = {
@@ -45,7 +45,7 @@ def data_options(kind, root, scratch):
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_a_recipes_keys_and_values_are_valid(name):
     recipe = load_recipe(name)
-    assert Settings(recipe.for_twin()).values.description
+    assert RunConfig(recipe.for_twin()).values.description
 
 
 @pytest.mark.filterwarnings("ignore")

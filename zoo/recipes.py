@@ -9,8 +9,9 @@ from typing import Any, Self
 import yaml
 
 from zoo.errors import suggest
+from zoo.runtime.versions import Format
 
-VERSION = 2
+FORMAT = Format(2)
 DEFAULT_RECIPES = (
     "digits/continuous-mlp",
     "digits/convnet",
@@ -18,6 +19,8 @@ DEFAULT_RECIPES = (
     "shapes/pccn",
 )
 CLASS_SECTIONS = ("model", "data", "task")
+STAGE_KEYS = ("ckpt_path", "verbose", "weights_only", "optimizer", "lr_scheduler")
+"""The keys that only `zoo fit`, `zoo validate` and `zoo test` take."""
 
 _PACKAGE = Path(__file__).parent
 # A wheel has them in the package, and a checkout beside it.
@@ -68,12 +71,6 @@ class Recipe:
     def written(self) -> list[str]:
         """The keys that the user has set, as against those of a shipped recipe and the defaults."""
         return sorted(set(map(plain_key, [*self.own_keys, *self.overrides])))
-
-    def with_settings(self, settings: Mapping[str, Any]) -> Self:
-        """With these laid over all that it has, so that later changes override them in turn."""
-        own_keys = (*self.written(), *dict(dotted(settings)))
-        settings = merged(self.settings, self.overrides, settings)
-        return replace(self, settings=settings, overrides={}, own_keys=own_keys)
 
     def configured(self, file: Path) -> Self:
         """With a file's keys as the user's changes."""
@@ -139,8 +136,7 @@ def read_settings(file: Path) -> dict[str, Any]:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{file} must hold sections such as `model:` and `data:`")
-    if settings.get("version", VERSION) not in range(1, VERSION + 1):
-        raise ValueError(f"{file} has format {settings['version']!r}: upgrade continuum-zoo")
+    FORMAT.require(settings.get("version", FORMAT.version), file)
     if "trust_code" in settings:
         raise ValueError(f"{file} cannot set trust_code. Pass --trust_code yourself.")
     return settings

@@ -20,8 +20,8 @@ from tests.training.mishaps import PLAN, PLANNED, QUIET, final, sends, zoo
 from zoo import recipes
 from zoo.recipes import load_recipe
 from zoo.training import fingerprint as fingerprints
+from zoo.training.config import RunConfig
 from zoo.training.fingerprint import changes, fingerprint
-from zoo.training.schema import Settings
 
 TABLE = f"table/continuous-mlp --model.width 4 --model.depth 1 --trainer.max_epochs 2 {QUIET}"
 
@@ -188,7 +188,7 @@ def test_untrained_weights_are_not_scored(words, message, capsys):
 
 def test_only_a_config_that_a_run_has_saved_keeps_the_defaults_of_format_1():
     saved, written = (
-        Settings(load_recipe(RELEASES[0] / file)).values
+        RunConfig(load_recipe(RELEASES[0] / file)).values
         for file in ("runs/table/config.yaml", "recipe.yaml")
     )
     assert (saved.data.split, written.data.split) == ("random", "stratified")

@@ -5,10 +5,9 @@ import difflib
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
-from zoo.cli.words import split, value_of
+from zoo.cli.overrides import CommandLine
 from zoo.recipes import DEFAULT_RECIPES, load_recipe
 
 _SWITCHES = "--wandb", "--explain", "--trust_code"
@@ -20,32 +19,22 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         _describe(parser)
         parser.parse_args(["--help"])
     words, widths = _without_widths(argv)
-    names, options = split([word for word in words if word not in _SWITCHES])
-    given = dict(options)
-    out = given.pop("out", None)
-    counts = {key: _whole(given.pop(key)) for key in ("seeds", "iterations") if key in given}
-    configs = [Path(text) for key, text in options if key in ("config", "c")]
-    overrides = {k: value_of(k, text) for k, text in given.items() if k not in ("config", "c")}
-    overrides["trust_code"] = "--trust_code" in argv
-    if "explain" in overrides:
-        raise ValueError("--explain takes no value")
-    if key := next((key for key in overrides if key.endswith("+")), None):
+    line = CommandLine(words, _SWITCHES)
+    typed = dict(line.options)
+    counts = {key: _whole(typed.pop(key)) for key in ("seeds", "iterations") if key in typed}
+    if key := next((key for key in typed if key.endswith("+")), None):
         raise ValueError(
             f"`zoo compare` cannot append to a list. Give one value as --{key[:-1]} NAME, "
             "or all as a YAML list."
         )
-    if configs and not names:
-        names = [str(configs.pop(0))]
-    recipes = [load_recipe(name) for name in names or DEFAULT_RECIPES]
-    for file in configs:
-        recipes = [recipe.configured(file) for recipe in recipes]
+    recipes = [line.applied(load_recipe(name), typed) for name in line.names or DEFAULT_RECIPES]
 
     from zoo.comparison.run import run_comparison
     from zoo.comparison.study import Study
 
     results = run_comparison(
-        [recipe.overridden(overrides) for recipe in recipes],
-        Path(out) if out else None,
+        recipes,
+        line.out,
         Study("--explain" in argv, widths, **counts),
         argv=["compare", *argv],
         wandb="--wandb" in argv,

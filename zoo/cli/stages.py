@@ -1,65 +1,75 @@
-"""`zoo fit`, `zoo validate` and `zoo test`, which LightningCLI parses."""
+"""`zoo fit`, `zoo validate` and `zoo test`."""
 
 import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from zoo.cli.words import split, value_of
-from zoo.recipes import Recipe, load_recipe, read_settings, run_folders_of
+from zoo.cli.overrides import CommandLine, value_of
+from zoo.recipes import STAGE_KEYS, Recipe, load_recipe, run_folders_of
 
-_LIGHTNING_FLAGS = ("ckpt_path", "verbose", "weights_only", "optimizer", "lr_scheduler")
-_SWITCHES = ("-h", "--help", "--print_config")
-_OWN_SWITCHES = ("--wandb", "--other_data", "--trust_code")
+_PRINTING = ("-h", "--help", "--print_config")
+_SWITCHES = ("--wandb", "--other_data", "--trust_code")
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     stage = parser.prog.removeprefix("zoo ")
-    flags = [word for word in argv if word.partition("=")[0] in _SWITCHES]
-    names, options = split([word for word in argv if word not in (*flags, *_OWN_SWITCHES)])
-    if len(names) > 1 or not (names or options or flags):
+    printing = [word for word in argv if word.partition("=")[0] in _PRINTING]
+    line = CommandLine(argv, (*printing, *_SWITCHES))
+    if len(line.names) > 1 or not (line.names or line.options or printing):
         raise ValueError(f"`zoo {stage}` takes one recipe. `zoo list` shows them.")
-    out, recipe = None, Recipe("", {})
-    if names and (folder := _run_folder(Path(names[0]).expanduser(), stage)):
-        recipe = load_recipe(folder / "config.yaml")
-        recipe = replace(recipe, run_folders=(*recipe.run_folders, folder.resolve()), is_saved=True)
+    typed, flags = _without_flags(line.options)
+    out, checkpoint = line.out, dict(line.options).get("ckpt_path")
+
+    if not line.names:
+        recipe = Recipe("", {})
+    elif folder := _run_folder(Path(line.names[0]).expanduser(), stage):
+        recipe = _saved_recipe(folder, stage)
         if stage == "fit":
-            out = folder
-        else:
-            recipe = recipe.overridden({"trainer": {"devices": 1, "num_nodes": 1}})
-            recipe = recipe.overridden(
-                {"pretrained": None, "freeze_body": False}
-            )  # it needs no source
-            if "ckpt_path" not in dict(options):
-                options.append(("ckpt_path", _checkpoint_in(folder)))
-    elif names:
-        recipe = load_recipe(names[0])
-    for key, text in options:
-        if key == "out":
-            out = Path(text)
-        elif key in ("config", "c"):
-            recipe = recipe.with_settings(read_settings(Path(text))).from_file(Path(text))
-        elif (
-            key.partition(".")[0] in _LIGHTNING_FLAGS
-            or key.endswith(("+", ".help"))
-            or any(flag.startswith(f"--{key.rpartition('.')[0]}+") for flag in flags)
-        ):
-            value_of(key, text)  # which refuses a repeated key
-            flags.append(f"--{key}={text}")
-            recipe = recipe.reading(Path(text)) if key == "ckpt_path" and text != "null" else recipe
-        else:
-            recipe = recipe.overridden({key: value_of(key, text)})
-    recipe = replace(recipe.reading(out) if out else recipe, trust_code="--trust_code" in argv)
+            out = out or folder
+        elif checkpoint is None:
+            checkpoint = _checkpoint_in(folder)
+            flags.append(f"--ckpt_path={checkpoint}")
+    else:
+        recipe = load_recipe(line.names[0])
+    recipe = line.applied(recipe, typed)
+    if checkpoint not in (None, "null"):
+        recipe = recipe.reading(Path(checkpoint))
+    if out:
+        recipe = recipe.reading(out)
 
     from zoo.runtime.state import kept_process
     from zoo.serving.tuning import with_source
-    from zoo.training.lightning_cli import RecipeCLI
+    from zoo.training.config import RunConfig
+    from zoo.training.stages import run_stage
 
-    flags.sort(key=lambda flag: flag in _SWITCHES)
     with kept_process():
-        is_scored = stage != "fit" and "ckpt_path" not in dict(options)
-        cli = RecipeCLI(stage, with_source(recipe, is_scored), flags)
-        cli.run(out, [stage, *argv], "--wandb" in argv, "--other_data" in argv)
+        recipe = with_source(recipe, is_scored=stage != "fit" and checkpoint is None)
+        config = RunConfig(recipe, stage, [*flags, *printing])
+        run_stage(config, out, [stage, *argv], "--wandb" in argv, "--other_data" in argv)
     return 0
+
+
+def _without_flags(options: list[tuple[str, str]]) -> tuple[dict[str, str], list[str]]:
+    """Part a recipe's keys from the flags that only the parser can read, such as appends."""
+    typed, flags = {}, list[str]()
+    for key, text in options:
+        is_appended = any(flag.startswith(f"--{key.rpartition('.')[0]}+") for flag in flags)
+        if key.partition(".")[0] in STAGE_KEYS or key.endswith(("+", ".help")) or is_appended:
+            value_of(key, text)  # which refuses a repeated key
+            flags.append(f"--{key}={text}")
+        else:
+            typed[key] = text
+    return typed, flags
+
+
+def _saved_recipe(folder: Path, stage: str) -> Recipe:
+    recipe = load_recipe(folder / "config.yaml")
+    recipe = replace(recipe, run_folders=(*recipe.run_folders, folder.resolve()), is_saved=True)
+    if stage == "fit":
+        return recipe
+    # Scoring needs neither the devices of its training, nor the source that it was tuned from.
+    changes = {"trainer": {"devices": 1, "num_nodes": 1}, "pretrained": None, "freeze_body": False}
+    return recipe.overridden(changes)
 
 
 def _run_folder(path: Path, stage: str) -> Path | None:

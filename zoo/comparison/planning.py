@@ -24,7 +24,6 @@ from zoo.serving.tuning import with_source
 from zoo.training.fingerprint import Fingerprint, fingerprint
 from zoo.training.identity import Request
 from zoo.training.run_folder import RunFolder
-from zoo.training.schema import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -78,10 +77,7 @@ class Planner:
             raise OptionError("--explain, --widths and --seeds need a number for seed_everything")
 
     def request(self) -> Request:
-        config = self.config.resolved({})
-        return Request(
-            self.config.recipe, config, lambda r: Settings(r).resolved({}), self._has_objects
-        )
+        return Request(self.config, self._has_objects)
 
     def read(self, run: RunFolder, is_kept: bool) -> set[tuple[int, int]]:
         """Read the data, identify it for a run that is kept, and give its numbers of samples."""

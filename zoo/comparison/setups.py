@@ -17,7 +17,8 @@ from zoo.runtime import ranks
 from zoo.tasks.hooks import hooked, unhooked
 from zoo.tasks.task import Task
 from zoo.training.assembly import assemble, build_data, seed
-from zoo.training.schema import Settings, class_of
+from zoo.training.config import RunConfig
+from zoo.training.schema import class_of
 from zoo.training.trainer import build_trainer
 
 Model = nn.Module | Callable[..., nn.Module] | None
@@ -30,7 +31,7 @@ _CAPS = "max_train_samples", "max_test_samples", "max_points"
 class Setup:
     """One untrained network in its task, with its data and the values that built both."""
 
-    config: Settings
+    config: RunConfig
     task: Task
     data: DataModule
     """Its batches have been through any hooks, as in testing."""
@@ -56,9 +57,9 @@ class Setups:
     """`model` and `data` stand in for the recipe's, and are left unchanged."""
 
     def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
-        self.config, self._model, self._data = Settings(recipe), model, data
+        self.config, self._model, self._data = RunConfig(recipe), model, data
         has_own = self.config.values.twin.network
-        self.twin_config = Settings(recipe.for_twin()) if has_own else self.config
+        self.twin_config = RunConfig(recipe.for_twin()) if has_own else self.config
         self._widest = max(study.widths, default=None)
         if isinstance(model, nn.Module):
             if study.widths or study.seeds > 1:
@@ -103,7 +104,7 @@ class Setups:
         changes: dict[str, Any] = {"seed_everything": seed}
         if width and self._model is None:
             changes["model.width"] = width
-        config = Settings(base.config.recipe.overridden(changes))
+        config = RunConfig(base.config.recipe.overridden(changes))
         loaded = copy.copy(unhooked(base.data))
         loaded.load = lambda: base.data.splits  # type: ignore[method-assign]  # not read again
         other = self._setup(config, loaded, width=width)
@@ -111,7 +112,7 @@ class Setups:
 
     def _setup(
         self,
-        config: Settings,
+        config: RunConfig,
         data: DataModule | None,
         caps: dict[str, int] | None = None,
         width: int | None = None,
@@ -119,7 +120,7 @@ class Setups:
         return ranks.in_turn(lambda: self._build(config, data, caps or {}, width or self._widest))
 
     def _build(
-        self, config: Settings, data: DataModule | None, caps: dict, width: int | None
+        self, config: RunConfig, data: DataModule | None, caps: dict, width: int | None
     ) -> Setup:
         seed(config.values)
         values = config.instantiated()

@@ -19,7 +19,7 @@ from zoo.serving import tuning
 from zoo.serving.loading import load_trained
 from zoo.tasks.task import Task
 from zoo.training.assembly import assemble
-from zoo.training.schema import Settings
+from zoo.training.config import RunConfig
 
 
 def create_model(
@@ -70,7 +70,7 @@ def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, Data
                 "Give it to your own Trainer, or to zoo.compare."
             )
     with kept_import_path():
-        settings = Settings(tuning.with_source(load_recipe(recipe).overridden(overrides)))
+        settings = RunConfig(tuning.with_source(load_recipe(recipe).overridden(overrides)))
         seed = settings.values.seed_everything
         seed = secrets.randbits(28) if seed is True else seed
         if seed is False:

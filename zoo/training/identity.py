@@ -11,7 +11,7 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -29,6 +29,7 @@ from zoo.recipes import (
     shipped_recipes,
 )
 from zoo.training.assembly import FineTuning
+from zoo.training.config import RunConfig
 from zoo.training.data_sets import is_ours
 from zoo.training.fingerprint import start_digest
 from zoo.training.migration import was_default
@@ -55,24 +56,16 @@ class Request:
     """One recipe as a command asks for it.
 
     Args:
-        config: Its resolved values.
-        resolve: Gives the resolved values of another recipe, as this command would read it.
         has_objects: Whether a model or data comes from Python. Nothing tells whether two such
             objects are the same, so that run is like no other.
-        flags: Keys that the user has set outside the recipe.
     """
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        config: Mapping[str, Any],
-        resolve: Callable[[Recipe], Mapping[str, Any]],
-        has_objects: bool = False,
-        flags: Iterable[str] = (),
-    ) -> None:
-        self.recipe, self._config, self._resolve = recipe, config, resolve
-        self.values, self.digests = binding(config), _digests(recipe, has_objects)
-        written = {*recipe.written(), *(plain_key(flag.rstrip("+")) for flag in flags)}
+    def __init__(self, config: RunConfig, has_objects: bool = False) -> None:
+        self.recipe = recipe = config.recipe
+        self._stage, self._config = config.stage, config.resolved({})
+        self.values, self.digests = binding(self._config), _digests(recipe, has_objects)
+        flags = (flag.removeprefix("--").partition("=")[0].rstrip("+") for flag in config.flags)
+        written = {*recipe.written(), *map(plain_key, flags)}
         shipped = recipe.name if recipe.name in shipped_recipes() else None
         self.origin: dict[str, Any] = {"recipe": shipped, "written": sorted(written - {"version"})}
 
@@ -108,7 +101,7 @@ class Request:
         # This spares most parsing. A migration may yet fill a null, or a class within a list.
         plain = [key for key in asked if key in now and not isinstance(before[key], list | None)]
         _require_same(before, now, plain)
-        old = binding(self._resolve(self._recipe_of(before, folder)))
+        old = binding(RunConfig(self._recipe_of(before, folder), self._stage).resolved({}))
         added = [key for key in now if key not in before and _is_in(key, written)]
         _require_same(old, now, [*(k for k in asked if before[k] != now.get(k)), *added])
         if changes := differences(old, now):

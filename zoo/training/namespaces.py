@@ -10,9 +10,10 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from zoo.data.namespaces import MEND, is_foreign, native, our_name
+from zoo.internals.parsers import set_argument_type
+from zoo.internals.pytree import tree_leaves, tree_map, tree_map_only
 from zoo.recipes import Recipe
 from zoo.training.trust import imported
 
@@ -74,10 +75,5 @@ def _classes(value: Any, recipe: Recipe) -> Iterable[type]:
 def _take_both(parser: ArgumentParser) -> None:
     theirs = sys.modules["lightning.pytorch"]
     callback, logger = Callback | theirs.Callback, Logger | theirs.loggers.Logger
-    hints = {
-        "trainer.callbacks": list[callback] | callback | None,  # type: ignore[valid-type]
-        "trainer.logger": list[logger] | logger | bool | None,  # type: ignore[valid-type]
-    }
-    for action in parser._actions:
-        if action.dest in hints:
-            action._typehint = hints[action.dest]  # type: ignore[attr-defined]
+    set_argument_type(parser, "trainer.callbacks", list[callback] | callback | None)  # type: ignore[valid-type]
+    set_argument_type(parser, "trainer.logger", list[logger] | logger | bool | None)  # type: ignore[valid-type]

@@ -15,6 +15,7 @@ from zoo.recipes import Recipe, load_recipe, run_folders_of
 from zoo.saving import files
 from zoo.saving.spec import ModelSpec
 from zoo.training.assembly import FineTuning, build_data
+from zoo.training.config import RunConfig
 from zoo.training.fingerprint import (
     Fingerprint,
     changes,
@@ -25,7 +26,7 @@ from zoo.training.fingerprint import (
 )
 from zoo.training.identity import binding, differences, is_location
 from zoo.training.run_folder import read_record
-from zoo.training.schema import Settings, class_of
+from zoo.training.schema import class_of
 
 _KEY = "data_fingerprint"
 _SPLIT_KEYS = {
@@ -137,7 +138,7 @@ def require_unseen(
     own = load_recipe(recipe.trained_by) if recipe.trained_by else replace(recipe, overrides=kept)
     if is_meant or class_of(own, "data") is not class_of(recipe, "data"):
         return
-    old, new = Settings(own).values, values.clone()
+    old, new = RunConfig(own).values, values.clone()
     if not (keys := [key for key in _DRAWING_KEYS if old.get(key) != values.get(key)]):
         return
     for key in keys:

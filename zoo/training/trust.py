@@ -29,6 +29,7 @@ from pytorch_lightning.strategies import Strategy
 from torch import nn, optim
 
 from zoo.data.namespaces import native_class
+from zoo.internals.parsers import argument_types
 from zoo.recipes import Recipe, dotted
 from zoo.training.data_sets import HOMES, require_visible
 
@@ -63,7 +64,7 @@ def require_harmless(recipe: Recipe, parser: ArgumentParser) -> None:
     """Check every name in the recipe that the parser would import, before it does."""
     if recipe.trust_code or not recipe.run_folders:
         return
-    hints = {action.dest: getattr(action, "_typehint", object) for action in parser._actions}
+    hints = argument_types(parser)
     for key, value in dotted(recipe.config):
         owner = next((hints[part] for part in _sections(key.rstrip("+")) if part in hints), object)
         takes_code = not _is_plain(owner)
