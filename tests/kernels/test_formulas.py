@@ -10,7 +10,7 @@ def computes_a_kernel(definition):
     """It is an operation that can run, or has the arguments of a dual."""
     if inspect.isclass(definition):
         if issubclass(definition, Op):
-            return definition.__call__ is not Op.__call__
+            return not inspect.isabstract(definition)
         definition = vars(definition).get("__call__")
     if not inspect.isfunction(definition):
         return False

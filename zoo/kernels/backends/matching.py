@@ -7,7 +7,7 @@ import torch
 
 from zoo.kernels.backends import instructions
 from zoo.kernels.backends.instructions import Instruction, Stage
-from zoo.kernels.program import duals, ops
+from zoo.kernels.program import duals, maps, ops
 from zoo.kernels.program.steps import Op, Step
 
 _KINDS: dict[duals.Dual, int] = {
@@ -30,7 +30,7 @@ class Convolutions(NamedTuple):
 
 def convolutions_up_to(readout: Step) -> Convolutions | None:
     op, last = readout.op, readout.inputs[0] if readout.inputs else None
-    pooled = isinstance(op, ops.GlobalMean)
+    pooled = isinstance(op, maps.GlobalMean)
     if last is None or not (pooled or _is_flatten(op, last.positions)):
         return None
     stages: list[Stage] = []
@@ -53,7 +53,7 @@ def convolutions_up_to(readout: Step) -> Convolutions | None:
 
 
 def _is_flatten(op: Op, positions: int) -> bool:
-    if not isinstance(op, ops.Gather) or op.groups.shape != (positions, 1):
+    if not isinstance(op, maps.Gather) or op.groups.shape != (positions, 1):
         return False
     return torch.allclose(op.shares, torch.full_like(op.shares, 1 / positions))
 
@@ -64,10 +64,10 @@ class _Unfusable(Exception):
 
 def _stage_up_to(last: Step) -> tuple[Step, Stage]:
     """The input or the pooling that the steps before `last` start from, and their instructions."""
-    steps = last.in_order(stop=lambda step: isinstance(step.op, ops.BlockMean))
-    firsts = [s for s in steps if not s.inputs or isinstance(s.op, ops.BlockMean)]
+    steps = last.in_order(stop=lambda step: isinstance(step.op, maps.BlockMean))
+    firsts = [s for s in steps if not s.inputs or isinstance(s.op, maps.BlockMean)]
     match op := firsts[0].op:
-        case ops.BlockMean(output_shape=shape):
+        case maps.BlockMean(output_shape=shape):
             pass
         case ops.Input(shape=(_, *sizes)) if type(op) is ops.Input:
             shape = tuple(sizes)
@@ -93,12 +93,12 @@ class _Builder:
     def add(self, step: Step) -> None:
         source = step.inputs[0]
         match op := step.op:
-            case ops.Window() if _is_plain(op, self._shape(source)):
+            case maps.Window() if _is_plain(op, self._shape(source)):
                 last = self._new(source)
                 last.shape, last.size = op.output_shape, op.size
                 last.padding = tuple(before for before, _ in op.padding)
             case ops.Affine():
-                follows_window = isinstance(source.op, ops.Window) and self._is_open(source)
+                follows_window = isinstance(source.op, maps.Window) and self._is_open(source)
                 last = self.stage.instructions[-1] if follows_window else self._new(source)
                 last.gains = op.w_var, op.b_var, op.w_rate, op.b_rate
             case ops.Sum() if len({self._shape(term) for term in step.inputs}) == 1:
@@ -138,7 +138,7 @@ class _Builder:
         return self.stage.instructions[value - 1].shape if value else self.stage.shape
 
 
-def _is_plain(window: ops.Window, shape: tuple[int, ...]) -> bool:
+def _is_plain(window: maps.Window, shape: tuple[int, ...]) -> bool:
     """Of stride 1, and so padded that the image does not grow and gain offsets."""
     sides = zip(window.size, window.padding, strict=True)
     return (

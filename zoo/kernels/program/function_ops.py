@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from zoo.kernels.program import ops
 from zoo.kernels.program.formulas import formula
-from zoo.kernels.program.steps import Context, Covariance, Op, Side
-from zoo.kernels.program.weight_functions import FeatureKernel
+from zoo.kernels.program.maps import MatrixMap, PositionMap
+from zoo.kernels.program.steps import Context, Covariance, Side, Step
+from zoo.kernels.program.weight_functions import FeatureKernel, LearnedMap
 from zoo.runtime.memory import require_memory
 
-OfSide = Callable[[Side], Any]
+OfSide = Callable[[Side], Tensor]
 
 
 @formula("computed")
@@ -29,30 +29,29 @@ class Computed(ops.Input):
 
 @formula("mapped")
 @dataclass(frozen=True, eq=False)
-class Mapped(Op):
-    """K' = L K L'^T, for a matrix of each side shaped [1 or samples, new positions, positions]."""
+class Mapped(MatrixMap):
+    """One map for each side, whose matrix is [1 or samples, new positions, positions]."""
 
     matrix: OfSide
+    carries_terms = False
 
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        left, right = context.across(*context.memos(self, self.matrix))
-        if context.pairs:
-            return k.map(lambda k: left @ k @ right.mT)
-        return k.map(lambda k: (left @ k * right).sum(3))
+    def matrix_of(self, side: Side, positions: int) -> Tensor:
+        return side.memo(self, self.matrix)
 
 
 @formula("synthesis")
 @dataclass(frozen=True, eq=False)
-class Synthesis(Op):
+class Synthesis(PositionMap):
     """From independent coefficients: K'(t, t') = sum_m psi_m(t) K[m] psi_m(t').
 
     An input of one position stands for every mode. `basis` is [1 or samples, points, modes].
     """
 
     basis: OfSide
+    carries_terms = False
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return values[..., None] * side.memo(self, self.basis).mT[:, None]
 
     def reads_pairs(self, pairs: bool) -> bool:
         return False
@@ -70,13 +69,15 @@ class Synthesis(Op):
 
 @formula("mixed_modes")
 @dataclass(frozen=True, eq=False)
-class MixedModes(Op):
-    """sum_g M_g K M_g^T, for the maps over modes that an operator layer's mixing has."""
+class MixedModes(PositionMap):
+    """The maps over modes of an operator layer: the `covariance` and `terms` of its `Mixing`."""
 
     covariance: Callable[[Tensor], Tensor]
+    _terms: Callable[[Tensor], Tensor]  # private, to stay out of a stored tile's key
+    carries_terms = False
 
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return self._terms(values)
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         return k.map(self.covariance)
@@ -84,8 +85,13 @@ class MixedModes(Op):
 
 @formula("trace")
 @dataclass(frozen=True, eq=False)
-class Trace(Op):
-    """The sum over matching positions."""
+class Trace(PositionMap):
+    """Each position is a group, so K' is the sum over matching positions."""
+
+    carries_terms = False
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return values[..., None]
 
     def reads_pairs(self, pairs: bool) -> bool:
         return False
@@ -97,7 +103,7 @@ class Trace(Op):
 
 @formula("integral")
 @dataclass(frozen=True, eq=False)
-class Integral(Op):
+class Integral(LearnedMap):
     """Under an MLP weight function: K' = sum kappa K and T' = sum (kappa T + theta K).
 
     The sums go over both input positions s, with their quadrature weights. `edges` gives the MLP's
@@ -105,11 +111,13 @@ class Integral(Op):
     """
 
     features: FeatureKernel
-    edges: OfSide
-    _last: list[Any] = field(default_factory=list)
+    edges: Callable[[Side], tuple[Tensor, Tensor]]
+    _last: list[Tensor] = field(default_factory=list)
 
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
+    def moments(self, values: Tensor, side: Side) -> Tensor:
+        inputs, weights = side.memo(self, self.edges)
+        factors = side.memo((self, "factors"), lambda _: self.features.factors(inputs))
+        return torch.einsum("...ncs,ntsr->...ncrt", values * weights[:, None], factors)
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         (u1, w1), (u2, w2) = context.memos(self, self.edges)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels.program import ops
+from zoo.kernels.program import maps
 
 _MIXES_SAMPLES = "it mixes the samples of a batch, which must lie along axis 0"
 
@@ -40,7 +40,7 @@ class Layout:
             raise NoTwinError(_MIXES_SAMPLES)
         return ids[0] // self.positions, ids[0] % self.positions
 
-    def gathering(self, axis: int) -> tuple[tuple[int, ...], ops.Gather | None]:
+    def gathering(self, axis: int) -> tuple[tuple[int, ...], maps.Gather | None]:
         """The shape with `axis` as axis 1, and what that does to the positions, if anything."""
         if self.ids.ndim < 2:
             raise NoTwinError(_MIXES_SAMPLES)
@@ -55,4 +55,4 @@ class Layout:
             groups = values[:, None]
         else:
             groups, counts = positions.unique(dim=0, return_counts=True)
-        return ids.shape, ops.Gather(groups, counts.double() / counts.sum())
+        return ids.shape, maps.Gather(groups, counts.double() / counts.sum())

@@ -1,17 +1,18 @@
-"""The operations that kernel programs are made of."""
+"""The operations of a kernel program that act on channels. `maps` has those on positions."""
 
-import math
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from zoo.kernels.program.duals import Dual
 from zoo.kernels.program.formulas import formula
-from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
+from zoo.kernels.program.steps import Context, Covariance, Op, Side
+
+Scalar = Any
+"""A float, or a tensor of one number where `w_std` or `b_std` has a gradient."""
 
 Gain = Literal["by channel", "by entry"]
 """A normalisation's trained gain is shared by all positions, or is each position's own."""
@@ -60,10 +61,14 @@ class Affine(Op):
     The rates are the squared sizes of the gradients, which the parameterization sets.
     """
 
-    w_var: Any
-    b_var: Any = 0.0
-    w_rate: Any = 0.0
-    b_rate: Any = 0.0
+    w_var: Scalar
+    b_var: Scalar = 0.0
+    w_rate: Scalar = 0.0
+    b_rate: Scalar = 0.0
+
+    @property
+    def keeps_constants(self) -> bool:
+        return self == Affine(1)
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         ntk = (self.w_rate * k.nngp).add_(self.b_rate).add_(self.w_var * k.ntk)
@@ -134,144 +139,6 @@ def _sharing(kind: Gain, k: Covariance) -> Tensor | int:
     return torch.eye(k.nngp.shape[2]).to(k.nngp) if kind == "by entry" and k.has_pairs else 1
 
 
-@formula("window")
-@dataclass(frozen=True)
-class Window(Op):
-    """The mean over a convolution's shifts, each applied to both images, with zero padding."""
-
-    shape: tuple[int, ...]
-    size: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    spread: tuple[int, ...]
-    """The input's pixels are first moved this far apart, as in a transposed convolution."""
-    fixed_shape = True
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        shape = [(n - 1) * gap + 1 for n, gap in zip(self.shape, self.spread, strict=True)]
-        axes = zip(shape, self.size, self.padding, self.stride, self.dilation, strict=True)
-        return tuple(
-            (length + sum(padding) - dilation * (size - 1) - 1) // stride + 1
-            for length, size, padding, stride, dilation in axes
-        )
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        return k.map(self.mean)
-
-    def spread_out(self, k: Tensor) -> Tensor:
-        """With zeros between the pixels of [rows, *shape], or of [rows, *shape, *shape]."""
-        if max(self.spread) == 1:
-            return k
-        gaps = self.spread * ((k.ndim - 1) // len(self.shape))
-        sizes = ((n - 1) * gap + 1 for n, gap in zip(k.shape[1:], gaps, strict=True))
-        spread = k.new_zeros(len(k), *sizes)
-        spread[(slice(None), *(slice(None, None, gap) for gap in gaps))] = k
-        return spread
-
-    def mean(self, k: Tensor) -> Tensor:
-        """Of one covariance, between matching positions or between all pairs."""
-        images, rank = k.ndim - 2, len(self.shape)
-        samples, k = k.shape[:2], k.reshape(-1, *self.shape * images)
-        k = self.spread_out(k)
-        for axis, length in enumerate(self.output_shape):
-            dims = range(1 + axis, k.ndim, rank)
-            padding = [self.padding[axis] if dim in dims else (0, 0) for dim in range(k.ndim)]
-            padded = F.pad(k, [side for sides in reversed(padding) for side in sides])
-            stride, shifted = self.stride[axis], []
-            for start in range(0, self.size[axis] * self.dilation[axis], self.dilation[axis]):
-                part = slice(start, start + stride * (length - 1) + 1, stride)
-                shifted.append(
-                    padded[tuple(part if d in dims else slice(None) for d in range(k.ndim))]
-                )
-            k = reduce(torch.add, shifted)
-        positions = torch.Size(self.output_shape).numel()
-        return k.reshape(*samples, *[positions] * images) / torch.Size(self.size).numel()
-
-
-@formula("gather")
-@dataclass(frozen=True, eq=False)
-class Gather(Op):
-    """Positions become channels: K'[p, q] = sum_g shares[g] K[groups[g, p], groups[g, q]]."""
-
-    groups: Tensor
-    shares: Tensor
-    fixed_shape = True
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        groups, shares = self.groups.to(k.nngp.device), self.shares.to(k.nngp)
-        index = (groups[:, :, None], groups[:, None, :]) if k.has_pairs else (groups,)
-        return k.map(lambda k: k[(..., *index)].movedim(2, -1) @ shares)
-
-
-class PositionMap(Op):
-    """K' = L K L'^T, for a linear map L of the positions that treats all channels alike."""
-
-    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
-        """L on a side's own numbers, [samples, channels, positions]."""
-        raise NotImplementedError
-
-
-@formula("matrix")
-@dataclass(frozen=True, eq=False)
-class Matrix(PositionMap):
-    """K' = L K L^T."""
-
-    matrix: Tensor
-    fixed_shape = True
-
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        matrix = self.matrix.to(k.nngp)
-        return k.map(lambda k: matrix @ k @ matrix.T)
-
-    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
-        return values @ self.matrix.to(values).T
-
-
-@formula("block_mean")
-@dataclass(frozen=True)
-class BlockMean(PositionMap):
-    """Average pooling over blocks that tile the image."""
-
-    shape: tuple[int, ...]
-    output_shape: tuple[int, ...]
-    fixed_shape = True
-
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        return k.map(lambda k: self.of(k, images=2))
-
-    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
-        return self.of(values, images=1)
-
-    def of(self, k: Tensor, images: int) -> Tensor:
-        axes = zip(self.shape, self.output_shape, strict=True)
-        blocks = [part for length, cells in axes for part in (cells, length // cells)] * images
-        means = k.reshape(-1, *blocks).mean(list(range(2, len(blocks) + 1, 2)))
-        return means.reshape(*k.shape[:2], *[math.prod(self.output_shape)] * images)
-
-
-@formula("global_mean")
-@dataclass(frozen=True)
-class GlobalMean(PositionMap):
-    """Global average pooling: the mean over all pairs of positions."""
-
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        return k.map(lambda k: k.mean((2, 3), keepdim=True))
-
-    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
-        return values.mean(2, keepdim=True)
-
-
 @formula("sum")
 @dataclass(frozen=True)
 class Sum(Op):
@@ -284,40 +151,3 @@ class Sum(Op):
             return reduce(torch.add, (w * k for w, k in zip(self.weights, parts, strict=True)))
 
         return Covariance(*map(total, zip(*terms, strict=True)))
-
-
-@formula("reweighting")
-class Reweighting(PositionMap):
-    """K'[p, q] = m[p] K[p, q] m'[q], and likewise T, for factors m of each sample's own."""
-
-    def factors(self, side: Side, step: Step) -> Tensor:
-        """[samples, positions]."""
-        raise NotImplementedError
-
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        if self.needs_variances:
-            context.variances(k)
-        sides = context.left, context.right
-        left, right = context.across(*(self.factors(side, context.step) for side in sides))
-        both = left[..., None] * right[..., None, :] if k.has_pairs else left * right
-        return k.map(lambda k: k * both)
-
-    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
-        return values * self.factors(side, step)[:, None]
-
-
-@formula("normalise")
-@dataclass(frozen=True)
-class Normalise(Reweighting):
-    """LayerNorm over centred channels: divides by sqrt((K(x, x) + eps) (K(x', x') + eps))."""
-
-    eps: float
-    over_positions: bool
-    """The variance is the mean over a sample's positions."""
-    needs_variances = True
-
-    def factors(self, side: Side, step: Step) -> Tensor:
-        variances = side.variances[step]
-        if self.over_positions and not side.is_clouds:  # whose rows are single points
-            variances = variances.mean(1, keepdim=True)
-        return (variances + self.eps).rsqrt()

@@ -1,6 +1,7 @@
 """Operations on point clouds. A side's covariance is [1, 1, points, points] over all its clouds."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.program.formulas import formula
-from zoo.kernels.program.ops import PositionMap
-from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
-from zoo.kernels.program.weight_functions import FeatureKernel
+from zoo.kernels.program.maps import MatrixMap, PositionMap
+from zoo.kernels.program.steps import Context, Covariance, Side, Step
+from zoo.kernels.program.weight_functions import FeatureKernel, LearnedMap
 
 _NUMBERS = 2**18  # in a temporary: few enough to stay in the cache
 
@@ -28,19 +29,19 @@ class Windows(NamedTuple):
     support: int
 
 
-class PointMap(Op):
-    """An operation that changes the points."""
+class PointMap(PositionMap):
+    """A map that changes the points."""
 
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
+    carries_terms = False
 
+    @abstractmethod
     def points(self, side: Side) -> int:
-        raise NotImplementedError
+        """Count the points that it gives for a side."""
 
 
 @formula("pooled")
 @dataclass(frozen=True, eq=False)
-class Pooled(PointMap):
+class Pooled(PointMap, MatrixMap):
     """The mean of the points in each group."""
 
     groups: Callable[[Side], Tensor]
@@ -48,9 +49,8 @@ class Pooled(PointMap):
     def points(self, side: Side) -> int:
         return int(self.groups(side).max()) + 1
 
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        left, right = context.memos(self, self._matrix)
-        return k.map(lambda k: left.to(k) @ k @ right.to(k).T)
+    def matrix_of(self, side: Side, positions: int) -> Tensor:
+        return side.memo(self, self._matrix)
 
     def _matrix(self, side: Side) -> Tensor:
         members = torch.nn.functional.one_hot(self.groups(side)).T.double()
@@ -59,39 +59,29 @@ class Pooled(PointMap):
 
 @formula("propagated")
 @dataclass(frozen=True, eq=False)
-class Propagated(PositionMap):
+class Propagated(MatrixMap):
     """A matrix over the same points, which is built for a side and its number of points."""
 
     matrix: Callable[[Side, int], Tensor]
 
-    def __call__(self, context: Context, k: Covariance) -> Covariance:
-        if not context.left.is_clouds:
+    def matrix_of(self, side: Side, positions: int) -> Tensor:
+        if not side.is_clouds:
             raise ValueError("A graph network's twin takes a PyG Data or Batch")
-        left, right = (
-            self._of(side, count)
-            for side, count in zip((context.left, context.right), k.nngp.shape[2:], strict=True)
-        )
-        return k.map(lambda k: left @ k @ right.T)
-
-    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
-        return values @ self._of(side, values.shape[2]).T
-
-    def _of(self, side: Side, nodes: int) -> Tensor:
-        return side.memo(self, lambda side: self.matrix(side, nodes))
-
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
+        return side.memo(self, lambda side: self.matrix(side, positions))
 
 
 @formula("chosen")
 @dataclass(frozen=True, eq=False)
 class Chosen(PointMap):
-    """x[rows]."""
+    """A choice of points, x[rows]."""
 
     rows: Callable[[Side], Tensor]
 
     def points(self, side: Side) -> int:
         return len(self.rows(side))
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return values.index_select(-1, side.memo(self, self.rows)).unsqueeze(-2)
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         left, right = context.memos(self, self.rows)
@@ -100,7 +90,7 @@ class Chosen(PointMap):
 
 @formula("convolved")
 @dataclass(frozen=True, eq=False)
-class Convolved(PointMap):
+class Convolved(PointMap, LearnedMap):
     """K' = mean(kappa K) and T' = mean(kappa T + theta K), over both points' windows.
 
     That is a sum over all pairs of edges, unless the features have a rank.
@@ -112,6 +102,10 @@ class Convolved(PointMap):
 
     def points(self, side: Side) -> int:
         return self.outputs(side)
+
+    def moments(self, values: Tensor, side: Side) -> Tensor:
+        windows, factors = side.memo((self, "factors"), self._factored)
+        return torch.einsum("...ow,owr->...ro", values[..., windows.rows], factors)
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         both = torch.stack(k)[:, 0, 0]
@@ -142,14 +136,14 @@ class Convolved(PointMap):
             parts.append((spread @ half).T.unflatten(0, (2, -1)))
         return torch.cat(parts, 1)
 
-    def _factored(self, side: Side) -> tuple[Windows, Tensor, Tensor]:
+    def _factored(self, side: Side) -> tuple[Windows, Tensor]:
         windows = side.memo(self, self.windows)
-        factors, gains = self.features.factors(windows.offsets)
-        return windows, factors * windows.shares[..., None], gains
+        return windows, self.features.factors(windows.offsets) * windows.shares[..., None]
 
     def _left_factor(self, side: Side) -> tuple[Tensor, Tensor]:
         """Rows of K over T for each output, and the matrix that takes them to both halves."""
-        windows, factors, (kappa, theta) = side.memo((self, "factors"), self._factored)
+        windows, factors = side.memo((self, "factors"), self._factored)
+        kappa, theta = self.features.gains.to(factors)
         from_nngp = factors[..., None] * torch.stack([kappa, theta], 1)
         from_ntk = factors[..., None] * torch.stack([torch.zeros_like(kappa), kappa], 1)
         rows = torch.cat([windows.rows, windows.rows + windows.support], 1)
@@ -157,7 +151,7 @@ class Convolved(PointMap):
 
     def _right_factor(self, side: Side) -> Tensor:
         """Sparse, [outputs, support x rank]."""
-        windows, factors, _ = side.memo((self, "factors"), self._factored)
+        windows, factors = side.memo((self, "factors"), self._factored)
         (outputs, _, rank), inside = factors.shape, windows.shares > 0
         order = windows.rows.masked_fill(~inside, windows.support).argsort(1)
         rows, inside = windows.rows.gather(1, order), inside.gather(1, order)

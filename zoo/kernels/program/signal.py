@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from zoo.errors import NoTwinError
-from zoo.kernels.program import duals, ops
+from zoo.kernels.program import duals, maps, ops
 from zoo.kernels.program.duals import Dual
 from zoo.kernels.program.layout import Layout
 from zoo.kernels.program.non_gaussian import NonGaussianActivation
@@ -93,8 +93,26 @@ class Signal:
             if torch.allclose(
                 expected.flatten(), (probe.view(-1, len(impulses)) @ responses).flatten()
             ):
-                return x.then(ops.Matrix(responses.T), (*shape[:2], *expected.shape[2:]))
+                return x.then(maps.Matrix(responses.T), (*shape[:2], *expected.shape[2:]))
         raise NoTwinError("it is not a linear map of the positions alone")
+
+    def through(
+        self, op: maps.PositionMap, groups: int = 1, positions: Sequence[int] | None = None
+    ) -> "Signal":
+        """After a position map, with the channels on axis 1.
+
+        Args:
+            op: The map.
+            groups: How many it gives. Several are joined as channels, and weights must follow.
+            positions: The shape of its new positions, if they change.
+        """
+        x = self.along(1)
+        shape = x.shape and (
+            x.shape[0],
+            groups * x.shape[1],
+            *(x.shape[2:] if positions is None else positions),
+        )
+        return x.then(op, shape) if groups == 1 else x.then(op, shape, alike=False, gaussians=())
 
     def probe(self) -> Tensor:
         """Fixed random numbers in this shape, with a few of the channels."""
@@ -164,7 +182,7 @@ class Signal:
 
         `shape` is [samples, channels, *positions], if that changes.
         """
-        if self.offset and _keeps_constants(op):
+        if self.offset and op.keeps_constants:
             base, constant = self.unshifted()
             return base.then(op, shape, **facts).shifted(constant)
         layout = facts.pop("layout", self.layout if shape is None else Layout.of(shape))
@@ -222,14 +240,6 @@ def with_offset(function: Function, dual: Dual | None, constant: float) -> tuple
         return function(u + constant)
 
     return moved, duals.shifted(dual, constant) or ByQuadrature(moved)
-
-
-def _keeps_constants(op: Op) -> bool:
-    """It is a weighted mean of positions."""
-    if isinstance(op, ops.Gather | ops.Matrix):
-        sums = op.shares.sum() if isinstance(op, ops.Gather) else op.matrix.sum(1)
-        return bool(((sums - 1).abs() < 1e-12).all())
-    return isinstance(op, ops.BlockMean | ops.GlobalMean) or op == ops.Affine(1)
 
 
 def mixture(parts: Sequence[tuple[float, Step]]) -> Step:

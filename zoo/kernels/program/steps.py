@@ -1,11 +1,14 @@
 """A kernel program: operations on covariances, which every back end runs."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Value = TypeVar("Value")
 
 
 def not_negative(x: Tensor) -> Tensor:
@@ -45,9 +48,9 @@ class Side:
     is_clouds: bool = False
     """Its clouds count as one sample, whose positions are all their points."""
     variances: dict["Step", Tensor] = field(default_factory=dict)
-    memos: dict[Any, Any] = field(default_factory=dict)
+    memos: dict[Hashable, Any] = field(default_factory=dict)
 
-    def memo(self, key: Any, compute: Callable[["Side"], Any]) -> Any:
+    def memo(self, key: Hashable, compute: Callable[["Side"], Value]) -> Value:
         if key not in self.memos:
             self.memos[key] = compute(self)
         return self.memos[key]
@@ -69,7 +72,7 @@ class Context:
         """Two tensors with a row for each sample, shaped to broadcast to [n1, n2, ...]."""
         return left[:, None], right[:, None] if self.own else right[None]
 
-    def memos(self, key: Any, compute: Callable[[Side], Any]) -> tuple[Any, Any]:
+    def memos(self, key: Hashable, compute: Callable[[Side], Value]) -> tuple[Value, Value]:
         return self.left.memo(key, compute), self.right.memo(key, compute)
 
     def variances(self, k: Covariance) -> tuple[Tensor, Tensor]:
@@ -80,8 +83,11 @@ class Context:
         return (left[..., None], right[..., None, :]) if k.has_pairs else (left, right)
 
 
-class Op:
-    """An operation on covariances, in plain torch. Each of ours is marked with `formula`."""
+class Op(ABC):
+    """An operation on covariances, in plain torch. Each of ours is marked with `formula`.
+
+    A subclass gives `__call__`. One that is linear over positions is a `PositionMap` instead.
+    """
 
     needs_variances: ClassVar[bool] = False
     """It calls `Context.variances`."""
@@ -93,6 +99,11 @@ class Op:
         """The numbers that it holds for each position of a side, if they are costly to compute."""
         return 0
 
+    @property
+    def keeps_constants(self) -> bool:
+        """Whether a constant passes unchanged, as it does through a weighted mean of positions."""
+        return False
+
     def on(self, side: Side) -> "Op":
         """What it is for a side's own numbers, where the two sides' operations differ."""
         return self
@@ -101,8 +112,9 @@ class Op:
         """Whether its input must hold all pairs of positions, given whether its result must."""
         return pairs
 
-    def __call__(self, context: Context, /, *args: Any, **kwargs: Any) -> Covariance:
-        raise NotImplementedError
+    @abstractmethod
+    def __call__(self, context: Context, /, *inputs: Any, **kwargs: Any) -> Covariance:
+        """Compute the result from one `Covariance` for each input of the step."""
 
 
 @dataclass(frozen=True, eq=False)

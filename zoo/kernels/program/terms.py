@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from zoo.kernels.program import ops
+from zoo.kernels.program import maps, ops
 from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.priors import Slot
 from zoo.kernels.program.steps import Op, Side, Step
@@ -60,7 +59,7 @@ def as_drawn(affine: ops.Affine, source: Step, weights: Slot, biases: list[Slot]
     bounded = tuple((bias.family, bias.variance) for bias in biases if bias.family in BOUNDED)
     if not ((family or bounded) and (channels := _channels_of_data(source))):
         return affine
-    size = source.op.size if isinstance(source.op, ops.Window) else ()
+    size = source.op.size if isinstance(source.op, maps.Window) else ()
     # A sequence's channels may well be one-hot, so only its filter's taps count.
     is_large = math.prod(size) * (channels if len(size) > 1 else 1) >= _LARGE_FILTER
     return NonGaussianAffine(**vars(affine), family=family, biases=bounded, is_large=is_large)
@@ -68,9 +67,7 @@ def as_drawn(affine: ops.Affine, source: Step, weights: Slot, biases: list[Slot]
 
 def _channels_of_data(step: Step) -> int:
     """Their number if they are the data's own, which do not widen. Otherwise it is 0."""
-    while isinstance(op := step.op, ops.Window | ops.PositionMap | ops.Gather):
-        if isinstance(op, ops.Gather) and len(op.groups) > 1:
-            return 0
+    while isinstance(op := step.op, maps.PositionMap) and op.carries_terms:
         step = step.inputs[0]
     return math.prod(op.shape[:1]) if isinstance(op, ops.Input) else 0
 
@@ -81,7 +78,7 @@ def sparsity(patches: Step, side: Side) -> Tensor:
     It goes by the mean of sum x^4 / (sum x^2)^2 over the patches, weighted by their sum x^2.
     """
     window, squares = patches.op, _inputs(patches.inputs[0], side).values.square()
-    assert isinstance(window, ops.Window)
+    assert isinstance(window, maps.Window)
     second, fourth = (window.mean(p.sum(1, keepdim=True))[:, 0] for p in (squares, squares**2))
     largest = (fourth / second.where(second > 0, 1)).sum(1) / math.prod(window.size)
     total = second.sum(1)
@@ -140,12 +137,11 @@ def _inputs(step: Step, side: Side) -> Terms:
         values, tokens = op.entries(side)
         return Terms(values, values.shape[1] ** -0.5, tokens=tokens)
     terms = _inputs(step.inputs[0], side)
-    if isinstance(op, ops.Window):
-        scale = terms.scale / math.prod(op.size) ** 0.5
-        return replace(terms, values=patches(op, terms.values), scale=scale, are_patches=True)
-    moved = _moved(step, op, side, terms)
-    assert moved is not None
-    return moved
+    assert isinstance(op, maps.PositionMap)
+    values = op.apply(terms.values, side, step).flatten(1, 2)
+    return replace(
+        terms, values=values, are_patches=terms.are_patches or isinstance(op, maps.Window)
+    )
 
 
 def _scaled(given: list[Terms], factor: float) -> list[Terms]:
@@ -154,24 +150,12 @@ def _scaled(given: list[Terms], factor: float) -> list[Terms]:
 
 def _moved(step: Step, op: Op, side: Side, terms: Terms) -> Terms | None:
     """After a linear map of the positions, if it is one that is followed."""
-    if isinstance(op, ops.Gather):
-        if len(op.groups) > 1:
-            return None
-        positions = op.groups[0].to(side.device)
-        return replace(terms.at(positions), scale=terms.scale * float(op.shares) ** 0.5)
-    mixes_tokens = terms.tokens is not None and not isinstance(op, ops.Reweighting)
-    if isinstance(op, ops.PositionMap) and not mixes_tokens:
-        return replace(terms, values=op.apply(terms.values, side, step))
-    return None
-
-
-def patches(window: ops.Window, values: Tensor) -> Tensor:
-    """[samples, channels x shifts, new positions]."""
-    x = window.spread_out(values.flatten(0, 1).unflatten(1, window.shape))
-    x = F.pad(x, [side for sides in reversed(window.padding) for side in sides])
-    for axis, (size, stride, gap) in enumerate(
-        zip(window.size, window.stride, window.dilation, strict=True), 1
-    ):
-        x = x.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
-    x = x.reshape(*values.shape[:2], math.prod(window.output_shape), -1)
-    return x.mT.flatten(1, 2)
+    if not (isinstance(op, maps.PositionMap) and op.carries_terms):
+        return None
+    tokens = terms.tokens
+    if tokens is not None and isinstance(op, maps.Gather):
+        tokens = tokens[..., op.groups[0].to(side.device)]
+    elif tokens is not None and not isinstance(op, maps.Reweighting):
+        return None  # it mixes the rows of an embedding
+    values = op.apply(terms.values, side, step)
+    return replace(terms, values=values[:, :, 0], tokens=tokens) if values.shape[2] == 1 else None

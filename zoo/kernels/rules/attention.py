@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
 from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.maps import MatrixMap
 from zoo.kernels.program.registry import Call, kernel_rule, without_rule
 from zoo.kernels.program.signal import Known, Signal
-from zoo.kernels.program.steps import Context, Covariance, Op, Step
+from zoo.kernels.program.steps import Context, Covariance, Side, Step
 from zoo.layers.attention import SelfAttention
 
 without_rule(
@@ -22,20 +23,21 @@ without_rule(
 
 @formula("attended")
 @dataclass(frozen=True, eq=False)
-class Attended(Op):
+class Attended(MatrixMap):
     """K' = A K A'^T, and likewise T. The logits' own gradients vanish as 1/d."""
 
     causal: bool
     needs_variances = True
+    carries_terms = False
 
-    def reads_pairs(self, pairs: bool) -> bool:
-        return True
+    def matrix_of(self, side: Side, positions: int) -> Tensor:
+        return side.memos[self]
 
-    def __call__(self, context: Context, queries: Covariance, values: Covariance) -> Covariance:
+    def __call__(self, context: Context, *inputs: Covariance) -> Covariance:
+        queries, values = inputs
         if context.own:
             context.left.memos[self] = self._attention(queries.nngp[:, 0])
-        left, right = context.across(context.left.memos[self], context.right.memos[self])
-        return values.map(lambda k: left @ k @ right.mT)
+        return super().__call__(context, values)
 
     def _attention(self, logits: Tensor) -> Tensor:
         later = torch.ones_like(logits[0], dtype=torch.bool).triu(1)

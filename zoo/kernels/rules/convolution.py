@@ -6,7 +6,7 @@ from typing import Any
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
-from zoo.kernels.program import ops
+from zoo.kernels.program import maps
 from zoo.kernels.program.filters import Filter
 from zoo.kernels.program.priors import CONVOLUTIONS, TRANSPOSED
 from zoo.kernels.program.registry import Call, kernel_rule
@@ -49,7 +49,7 @@ def _windowed(layer: Any, x: Signal) -> Signal:
         x = x.rearranged(lambda ids: F.pad(ids.double(), geometry.sides, mode).long()).along(1)
         padding = ((0, 0),) * len(size)
     assert x.shape is not None
-    window = ops.Window(x.shape[2:], size, padding, stride, dilation, spread)
+    window = maps.Window(x.shape[2:], size, padding, stride, dilation, spread)
     if min(window.output_shape) < 1:
         raise ValueError(f"its filter is larger than its input of {list(x.shape[2:])} pixels")
     return x.then(window, (*x.shape[:2], *window.output_shape))

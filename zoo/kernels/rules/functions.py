@@ -1,6 +1,7 @@
 """Operator, functional and basis layers: fixed maps over positions, then weights over channels."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ from zoo.layers.functions.mixing import Dense, Diagonal
 from zoo.layers.functions.operator import MLPIntegral
 from zoo.layers.functions.pointwise import InputFunction, OutputPoints, Pointwise
 from zoo.layers.functions.quadrature import mean_terms
-from zoo.layers.functions.sampling import Box
+from zoo.layers.functions.sampling import Box, Points
 
 without_rule(InputFunction, OutputPoints)
 
@@ -107,7 +108,7 @@ def operator(
             step = _then(step, _scaled(affine, 1, bias_gain))
             step = _synthesised(call, step, integral.target, output_points, shape)
             return _output(step, layer, (f.samples, layer.out_channels, *shape))
-        step = Step(MixedModes(mixing.covariance), (step,), integral.target.size)
+        step = Step(MixedModes(mixing.covariance, mixing.terms), (step,), integral.target.size)
         step = Step(Mapped(_at(integral.target, output_points)), (step,), math.prod(shape))
     step = _then(step, _scaled(affine, 1, 0))
     if weights.bias is not None:
@@ -211,7 +212,7 @@ class _Function:
         return torch.ones(samples, 1, *sampling.shape, dtype=torch.float64, device=side.device)
 
 
-def _mlp_integral(call: Call, f: _Function, queries: OfSide) -> Op:
+def _mlp_integral(call: Call, f: _Function, queries: Callable[[Side], Points]) -> Op:
     integral = call.target.integral
 
     def edges(side: Side) -> tuple[Tensor, Tensor]:
@@ -223,7 +224,9 @@ def _mlp_integral(call: Call, f: _Function, queries: OfSide) -> Op:
     return Integral(FeatureKernel(call, integral.features.hidden), edges)
 
 
-def _synthesised(call: Call, step: Step, basis: Basis, queries: OfSide, shape: Any) -> Step:
+def _synthesised(
+    call: Call, step: Step, basis: Basis, queries: Callable[[Side], Points], shape: Any
+) -> Step:
     """The function whose coefficients are independent, with the variances of `step`."""
     if not isinstance(basis, LearnedBasis):
         return Step(Synthesis(_at(basis, queries)), (step,), math.prod(shape))
@@ -237,7 +240,7 @@ def _synthesised(call: Call, step: Step, basis: Basis, queries: OfSide, shape: A
     return _then(Step(integral, (step,), math.prod(shape)), ops.Affine(basis.size))
 
 
-def _at(basis: Basis, queries: OfSide) -> OfSide:
+def _at(basis: Basis, queries: Callable[[Side], Points]) -> OfSide:
     @formula("basis_at_points")
     def matrix(side: Side) -> Tensor:
         points = queries(side)

@@ -34,4 +34,4 @@ def gcn_conv(call: Call, x: Signal | Known, edge_index: Any, edge_weight: Any = 
         matrix.index_put_(tuple(edges), weights, accumulate=True)
         return matrix.T if layer.flow == "source_to_target" else matrix
 
-    return call.weighted(x.then(Propagated(adjacency)), layer, layer.out_channels, "lin.weight")
+    return call.weighted(x.through(Propagated(adjacency)), layer, layer.out_channels, "lin.weight")

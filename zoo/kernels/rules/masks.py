@@ -7,7 +7,7 @@ from torch import Tensor
 
 from zoo.errors import NoTwinError
 from zoo.kernels.program.formulas import formula
-from zoo.kernels.program.ops import Reweighting
+from zoo.kernels.program.maps import Reweighting
 from zoo.kernels.program.signal import Known, Signal
 from zoo.kernels.program.steps import Side, Step
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
-from zoo.kernels.program import ops
+from zoo.kernels.program import maps, ops
 from zoo.kernels.program.duals import Dual
 from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.non_gaussian import NonGaussianActivation, NonGaussianMeans
@@ -71,7 +71,7 @@ def _normalised(x: Signal, eps: float, over_positions: bool) -> Signal:
         x = _centred(x, over_positions)
     # Channels of several kinds share one deviation, which none of their own steps knows.
     facts: dict[str, Any] = {} if len(x.gaussians) == 1 else {"gaussians": ()}
-    return x.then(ops.Normalise(eps, over_positions), normalised=True, **facts)
+    return x.then(maps.Normalise(eps, over_positions), normalised=True, **facts)
 
 
 @formula("mean_product")
@@ -100,7 +100,7 @@ def _centred(x: Signal, over_positions: bool) -> Signal:
     terms = [x.step, means]
     if over_positions and count > 1:  # how the mean differs between positions stays
         centring = torch.eye(count, dtype=torch.float64) - 1 / count
-        terms.append(Step(ops.Matrix(centring), (means,), count))
+        terms.append(Step(maps.Matrix(centring), (means,), count))
     step = Step(ops.Sum((1, -1, 1)[: len(terms)]), tuple(terms), count)
     return replace(x, step=step, centred=len(terms) == 2, pointwise=None)
 

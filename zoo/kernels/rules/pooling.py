@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from zoo.errors import NoTwinError
-from zoo.kernels.program import ops
+from zoo.kernels.program import maps, ops
 from zoo.kernels.program.registry import Call, kernel_rule, without_rule
 from zoo.kernels.program.signal import Function, Known, Signal
 from zoo.kernels.program.steps import Op
@@ -46,7 +46,7 @@ def mean(
     matrix.scatter_add_(
         1, groups, torch.full(groups.shape, 1 / groups.shape[1], dtype=matrix.dtype)
     )
-    if isinstance(before := input.step.op, ops.Matrix) and len(input.gaussians) < 2:
+    if isinstance(before := input.step.op, maps.Matrix) and len(input.gaussians) < 2:
         # Means in a row become one, so that x.mean(3).mean(2) is global pooling, and is fused.
         matrix, source = matrix @ before.matrix, input.step.inputs[0]
         input = replace(input, step=source, gaussians=((1.0, source),) * len(input.gaussians))
@@ -64,7 +64,7 @@ def total(
     # Unlike a plain gain, a Gather ties the program to this number of positions.
     same = torch.arange(x.step.positions)[None]
     x, constant = x.unshifted()
-    x = x.then(ops.Gather(same, torch.tensor([terms**2], dtype=torch.float64)))
+    x = x.then(maps.Gather(same, torch.tensor([terms**2], dtype=torch.float64)))
     return x.shifted(terms * constant)
 
 
@@ -80,9 +80,9 @@ def average_pool(call: Call, input: Signal, *args: Any, **kwargs: Any) -> Signal
     pooled = pool(probe := input.along(1).probe())
     keeps_channels = len(shape) > 2 and pooled.shape[:2] == probe.shape[:2]
     if keeps_channels and not any(map(int.__mod__, shape[2:], pooled.shape[2:])):
-        blocks = ops.BlockMean(shape[2:], pooled.shape[2:])
-        if torch.allclose(blocks.of(probe.flatten(2), images=1), pooled.flatten(2)):
-            op = ops.GlobalMean() if pooled[0, 0].numel() == 1 else blocks
+        blocks = maps.BlockMean(shape[2:], pooled.shape[2:])
+        if torch.allclose(blocks.means(probe.flatten(2), images=1), pooled.flatten(2)):
+            op = maps.GlobalMean() if pooled[0, 0].numel() == 1 else blocks
             return input.along(1).then(op, (*shape[:2], *pooled.shape[2:]))
     return input.mapped(pool)
 
@@ -112,4 +112,4 @@ def _simplest(matrix: Tensor) -> Op:
     is_global = len(matrix) == 1 and torch.allclose(
         matrix, torch.tensor(1 / matrix.shape[1]).double()
     )
-    return ops.GlobalMean() if is_global else ops.Matrix(matrix)
+    return maps.GlobalMean() if is_global else maps.Matrix(matrix)

@@ -34,7 +34,7 @@ class Compiled:
     """
 
     def __init__(self, trace: Trace, x: Any) -> None:
-        self.trace, self.x, self.is_clouds = trace, x, batches.is_clouds(x)
+        self.trace, self.x, self.is_clouds = trace, x, batches.of(x).is_ragged
         example, output = self._applied()
         self._shapes = {k: v.shape[1:] for k, v in example.items() if isinstance(v, Tensor)}
         assert output.shape is not None
@@ -183,8 +183,4 @@ class Compiled:
         def changed(x: Tensor) -> Tensor:
             return x if self._is_index(x) else x.double() + sign * (x.double().abs() + 1)
 
-        if isinstance(sample, Mapping):
-            return {**sample, batches.main_key(sample): changed(batches.values_of(sample))}
-        if not self.is_clouds:
-            return changed(sample)
-        return sample.clone().apply(changed, "pos", "x")
+        return batches.of(sample).map_values(changed)

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from zoo.kernels.program import ops
+from zoo.kernels.program import maps, ops
 from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.function_ops import Computed, Integral, Mapped, Synthesis
 from zoo.kernels.program.non_gaussian import NonGaussianActivation
 from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
-from zoo.kernels.program.terms import patches
 from zoo.kernels.rules.masks import Masked
 
 Pair = tuple[Step, Step]
@@ -22,7 +21,7 @@ class Unlike(Exception):
 
 @formula("unchanged")
 @dataclass(frozen=True)
-class Unchanged(ops.Reweighting):
+class Unchanged(maps.Reweighting):
     """For a side that needs no step, as a mean over one position does not."""
 
     def factors(self, side: Side, step: Step) -> Tensor:
@@ -52,13 +51,7 @@ class ByLength(Op):
             return left(context, k)
         if _is_shift(left) and _is_shift(right):
             return ops.Affine(1, (left.b_var * right.b_var) ** 0.5)(context, k)  # type: ignore[attr-defined]
-
-        def term(k: Tensor, group: int) -> Tensor:
-            k = _mapped(left, group, k.mT, context.left, context.step)
-            return _mapped(right, group, k.permute(1, 0, 3, 2), context.right, context.step)
-
-        groups = range(_groups(left))
-        return k.map(lambda k: torch.stack([term(k, g) for g in groups]).sum(0).transpose(0, 1))
+        return k.map(lambda k: maps.on_both_sides(_apply(left), _apply(right), k, context))
 
 
 def merged(left: Step, right: Step, name: str, shapes: tuple, have_points: bool) -> Step:
@@ -105,18 +98,18 @@ def _is_plain_map(op: Op, have_points: bool) -> bool:
     """Whether K' = L K L^T, for one matrix L of each sample."""
     if isinstance(op, Mapped):
         return not have_points
-    if isinstance(op, ops.Gather):
+    if isinstance(op, maps.Gather):
         return len(op.groups) == 1
-    return isinstance(op, ops.Matrix | ops.BlockMean | ops.GlobalMean | ops.Scale | Masked)
+    return isinstance(op, maps.Matrix | maps.BlockMean | maps.GlobalMean | ops.Scale | Masked)
 
 
 def _is_shared(first: Op, second: Op, have_points: bool) -> bool:
     """Whether `first` serves both sides. Otherwise `ByLength` can join the two."""
     if _is_plain_map(first, have_points) or isinstance(first, Unchanged):
         return first == second
-    if isinstance(first, ops.Window) or _is_shift(first):
+    if isinstance(first, maps.Window) or _is_shift(first):
         is_joinable = _groups(first) == _groups(second) and _is_shift(first) == _is_shift(second)
-    elif isinstance(first, ops.Gather):
+    elif isinstance(first, maps.Gather):
         is_joinable = first.shares.tolist() == second.shares.tolist()  # type: ignore[attr-defined]
     elif _is_same(first, second, have_points):
         return True
@@ -146,23 +139,13 @@ def _is_shift(op: Op) -> bool:
 
 
 def _groups(op: Op) -> int:
-    if isinstance(op, ops.Window):
+    if isinstance(op, maps.Window):
         return torch.Size(op.size).numel()
-    return len(op.groups) if isinstance(op, ops.Gather) else 1
+    return len(op.groups) if isinstance(op, maps.Gather) else 1
 
 
-def _mapped(op: Op, group: int, k: Tensor, side: Side, step: Step) -> Tensor:
-    """L_g on the last axis of [this side's samples, the other's, its positions, positions]."""
-    values = k.flatten(1, 2)
-    if isinstance(op, ops.Window):
-        values = patches(op, values)[:, group :: _groups(op)] / _groups(op) ** 0.5
-    elif isinstance(op, ops.Gather):
-        values = values[..., op.groups[group].to(k.device)] * float(op.shares[group]) ** 0.5
-    elif isinstance(op, Mapped):
-        values = values @ side.memo(op, op.matrix).mT
-    elif isinstance(op, ops.Scale):
-        values = values * op.w_var**0.5
-    else:
-        assert isinstance(op, ops.PositionMap)
-        values = op.apply(values, side, step)
-    return values.unflatten(1, k.shape[1:3])
+def _apply(op: Op) -> maps.Apply:
+    if isinstance(op, ops.Scale):
+        return lambda values, side, step: values.unsqueeze(-2) * op.w_var**0.5
+    assert isinstance(op, maps.PositionMap)
+    return op.apply

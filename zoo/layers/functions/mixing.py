@@ -4,6 +4,7 @@ Every mixing is `sum_g W_g (M_g c)`: fixed maps `M_g` over modes, then weights o
 """
 
 import math
+from abc import ABC, abstractmethod
 from typing import Literal
 
 import torch
@@ -20,7 +21,7 @@ MAX_WEIGHTS = 2**31
 """8 GB in float32, before the optimiser's state."""
 
 
-class Mixing(nn.Module):
+class Mixing(nn.Module, ABC):
     """Maps coefficients [batch, in_channels, modes] to [batch, out_channels, out_modes].
 
     `weights.weight` ends in [in_channels, out_channels]; its leading axes count the terms g.
@@ -57,17 +58,25 @@ class Mixing(nn.Module):
             mixed = mixed.add(bias.T.unsqueeze(1), alpha=self.bias_scale)
         return batch_first(mixed)
 
+    def terms(self, coefficients: Tensor) -> Tensor:
+        """Apply every M_g, from [..., modes] to [..., terms, out_modes]."""
+        shape = self.weights.weight.shape[:-2]
+        # With these weights, output channel g is term g of one input channel.
+        one_hot = torch.eye(math.prod(shape)).to(coefficients).view(*shape, 1, -1)
+        mixed = self._mix(coefficients.reshape(-1, coefficients.shape[-1]).T[..., None], one_hot)
+        return mixed.movedim(0, -1).unflatten(0, coefficients.shape[:-1])
+
+    @abstractmethod
     def covariance(self, moments: Tensor) -> Tensor:
         """sum_g M_g K M_g^T, from [..., modes, modes] to [..., out_modes, out_modes]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _layout(self, source: Expansion, target: Expansion) -> tuple[tuple[int, ...], int]:
         """The shape of the terms, and the factor by which they raise a function's mean square."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _mix(self, coefficients: Tensor, weight: Tensor) -> Tensor:
         """The sum without the bias, on [modes, batch, channels]."""
-        raise NotImplementedError
 
 
 class Dense(Mixing):
