@@ -111,8 +111,8 @@ def test_ordinary_kernels_stay_in_float32():
     for model in ConvNet((3, 8, 8), 1), ConvNet((3, 8, 8), 1, depth=20, bias=False), stock(3):
         kernel = zoo.infinite_width(model)
         for images in x, torch.randn_like(x), x[:1], x[[0, 0, 0, 1]], 0 * x:
-            assert kernel._job(images, None).tiling.dtype == torch.float32
-        assert kernel._job(x, None).dtype == kernel(x[:4]).nngp.dtype == torch.float32
+            assert kernel.job(images, None).tiling.dtype == torch.float32
+        assert kernel.job(x, None).dtype == kernel(x[:4]).nngp.dtype == torch.float32
 
 
 def test_a_plain_kernel_comes_in_float64_where_float32_cannot_hold_it():
@@ -129,7 +129,7 @@ def test_a_store_keeps_the_signal(depth, pooled, tmp_path):
     """Pooling leaves a signal that the loops hold in float32, and a tile does not."""
     kernel, x = zoo.infinite_width(stock(depth, pooled=pooled)), digits(20)[0]
     stored = zoo.GramStore(tmp_path, block=16).compute(kernel, x)
-    assert kernel._job(x, None).tiling.dtype == (torch.float32 if pooled else torch.float64)
+    assert kernel.job(x, None).tiling.dtype == (torch.float32 if pooled else torch.float64)
     assert_holds_the_signal([k.dense() for k in stored], kernel(x, dtype=torch.float64), 1e-9)
 
 
@@ -145,7 +145,7 @@ def test_a_stock_convnets_twin_classifies_float32_images(kind, depth, scale):
 
 def test_both_back_ends_lose_the_same_angles_at_the_end_of_float64():
     x = digits(8)[0]
-    assert zoo.infinite_width(stock(16))._resolves_angles(x)
+    assert zoo.infinite_width(stock(16)).resolves_angles(x)
     kernel = zoo.infinite_width(stock(22))
-    assert not kernel._resolves_angles(x)
+    assert not kernel.resolves_angles(x)
     assert_holds_the_signal([kernel(x).ntk], [kernel(x.double()).ntk], 0.05)

@@ -201,7 +201,7 @@ def test_sparse_images_leave_the_others_on_the_fused_path(monkeypatch):
     own, cross, diagonal = kernel(x), kernel(x[:3], x[3:]), kernel.diagonal(x)
     gaussian = zoo.infinite_width(model, "standard")(x[2:4])
     torch.testing.assert_close(kernel(x[2:4]), gaussian, rtol=0, atol=0)
-    monkeypatch.setattr("zoo.kernels.kernel.large_filters", lambda program: [])
+    monkeypatch.setattr("zoo.kernels.exact.large_filters", lambda program: [])
     whole = zoo.infinite_width(model, backend="plain")(x)
     torch.testing.assert_close(own, whole, rtol=1e-4, atol=0)
     torch.testing.assert_close(cross, [k[:3, 3:] for k in whole], rtol=1e-4, atol=0)

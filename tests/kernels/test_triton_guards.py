@@ -54,7 +54,7 @@ def test_a_fault_warns_and_falls_back(plant, cause, monkeypatch):
     plant(monkeypatch)
     kernel, x = twin()
     with pytest.warns(UserWarning, match=f"failed its self-check.*{cause}"):
-        k, names = kernel(x), {kernel.backend(x), kernel._job(x, None).backend}
+        k, names = kernel(x), {kernel.backend(x), kernel.job(x, None).backend}
     assert names == {"plain"}
     assert torch.equal(torch.stack(k), torch.stack(twin(backend="plain")[0](x)))
     with pytest.raises((RuntimeError, OverflowError)):
@@ -64,7 +64,7 @@ def test_a_fault_warns_and_falls_back(plant, cause, monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_it_is_chosen_and_checked_once(monkeypatch):
     kernel, x = twin()
-    assert kernel._job(x, None).backend == "triton"
+    assert kernel.job(x, None).backend == "triton"
     plant_a_compiler_error(monkeypatch)
     assert kernel.backend(x) == "triton"
 

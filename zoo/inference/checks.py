@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -31,17 +31,9 @@ def require_columns(x: Any, fitted: list[str] | None) -> None:
         raise ValueError(f"The columns' names are {given}, and in fit they were {fitted}")
 
 
-def settings_of(kernel: Any) -> dict[str, Any]:
-    """Return the numbers and tensors by which a kernel may change after it was made."""
-    if isinstance(kernel, torch.nn.Module):
-        return dict(kernel.state_dict(keep_vars=True))
-    holder = kernel._trace.priors if isinstance(kernel, Kernel) else kernel
-    found = getattr(holder, "__dict__", {}).items()
-    return {
-        name: value
-        for name, value in found
-        if isinstance(value, Tensor | int | float) and not name.startswith("_")
-    }
+def settings_of(kernel: Kernel | str) -> dict[str, float | Tensor]:
+    """Return a kernel's settings. The word "precomputed" has none."""
+    return {} if kernel == "precomputed" else cast(Kernel, kernel).settings()
 
 
 class Snapshot:
@@ -67,12 +59,12 @@ class Snapshot:
 
 
 def require_signal(
-    kernel: Any, kind: str, signal: float, x: Any, y: Tensor, dtype: torch.dtype = torch.float64
+    kernel: Kernel, kind: str, signal: float, x: Any, y: Tensor, dtype: torch.dtype = torch.float64
 ) -> None:
     """Refuse a Gram matrix that is constant but for rounding, unless samples or targets are too."""
     if signal > ROUNDING * torch.finfo(dtype).eps:
-        is_faint = kind == "ntk" and signal < _FAINT and isinstance(kernel, Kernel)
-        if is_faint and not kernel._resolves_angles(x):
+        is_faint = kind == "ntk" and signal < _FAINT and x is not None
+        if is_faint and not kernel.resolves_angles(x):
             warnings.warn(
                 "The deepest layers tell these samples apart by less than float64's rounding, so "
                 "the NTK has only what the earlier layers give it. Use fewer layers, or larger "

@@ -45,9 +45,8 @@ class TwinPredictor:
     def wants_store(self, train: Sequence[Example], others: int) -> bool:
         """Whether the job is too large for memory, or too long to lose. `others` are predicted."""
         count, x = sum(batches.count(x) for x, _ in train), train[0][0]
-        job = self.kernel._job(x, None)
-        pair = job.tiling.work(job.rows, job.rows) / batches.count(x) ** 2
-        rows = count * sum(job.rows.rows) // batches.count(x)
+        cost = self.kernel.cost(x)
+        pair, rows = cost.work / batches.count(x) ** 2, count * cost.rows // batches.count(x)
         fits = self.solver.fits_without_store(rows, train[0][1].device, self.ridge is None)
         return not fits or pair * self.solver.entries(count, others) > _LONG_WORK
 
@@ -74,7 +73,7 @@ class TwinPredictor:
         self._has_target = ~y.isnan().any(1).cpu()
         is_saved = not self.solver.is_approximate and len(y) <= _SAVED_ROWS
         self._grams = grams[0] if is_saved else None
-        self.reused = 0.0 if store is None else store._reused
+        self.reused = 0.0 if store is None else store.reused
 
         def solved() -> tuple[dict[str, Solution], list[dict[str, Tensor]]]:
             solutions: dict[str, Solution] = {}
@@ -130,12 +129,12 @@ class TwinPredictor:
             self._outputs[_fingerprint(x)] = {kind: mean[part] for kind, mean in means.items()}
 
 
-def costly_grams(kernel: Any, x: Any, grams: Kernels | None) -> Kernels | None:
+def costly_grams(kernel: Kernel, x: Any, grams: Kernels | None) -> Kernels | None:
     """Dense and on the CPU, if they are small and computing them again takes some seconds."""
-    if grams is None or grams.ntk.shape[0] > _SAVED_ROWS or not isinstance(kernel, Kernel):
+    if grams is None or grams.ntk.shape[0] > _SAVED_ROWS:
         return None
-    job = kernel._job(x, None)
-    if job.bases or job.tiling.work(job.rows, job.rows) < _LONG_WORK / 10:
+    cost = kernel.cost(x)
+    if cost.is_modal or cost.work < _LONG_WORK / 10:
         return None
     return Kernels(*((k if isinstance(k, Tensor) else k.dense()).detach().cpu() for k in grams))
 

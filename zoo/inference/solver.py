@@ -43,7 +43,7 @@ class Solver:
     def is_approximate(self) -> bool:
         return self.method == "nystrom"
 
-    def support(self, kernel: Any, x: Any) -> Any:
+    def support(self, kernel: Kernel, x: Any) -> Any:
         """The samples that predictions need the kernel to: x itself, unless approximate."""
         if not self.is_approximate:
             return x
@@ -60,7 +60,7 @@ class Solver:
 
     def matrices(
         self,
-        kernel: Any,
+        kernel: Kernel,
         x: Any,
         support: Any,
         others: Pairs,
@@ -69,9 +69,8 @@ class Solver:
     ) -> list[Kernels]:
         """From x to its support, and then of the `others`. What cannot be solved is not begun."""
         rows, device = batches.count(x), batches.values_of(x).device
-        if isinstance(kernel, Kernel) and kernel.output_positions(x) != ():
-            job, leave_one_out = kernel._job(x, None), False
-            rows = rows if job.bases else sum(job.rows.rows)
+        if kernel.output_positions(x) != ():
+            rows, leave_one_out = kernel.cost(x).rows, False
         if store is None:
             what = f"Solving a {rows:,} by {rows:,} Gram matrix without a store"
             require_memory(self._held_bytes(rows, leave_one_out), device, what)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from zoo.data import batches
 
+Inputs = Any
+"""A batch in a model's view: a tensor, a dict of its arguments, or PyG's clouds."""
+
 
 def as_tensor(x: Any, name: str) -> Tensor:
     if isinstance(x, Tensor):

@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.inputs import as_input, as_inputs, dtype_of
-from zoo.kernels.kernel import Kernels
+from zoo.kernels.inputs import Inputs, as_input, as_inputs, dtype_of
+from zoo.kernels.kernel import Kernel, Kernels
 from zoo.runtime.memory import require_memory
 
 
-class SignKernel:
-    """E[sign(w.x + b) sign(w.y + b)] = 1 - c |x - y|, for w on the unit sphere and |b| <= delta.
+class SignKernel(Kernel):
+    """The kernel of a continuous layer of sign units: E[sign(w.x + b) sign(w.y + b)].
 
-    In d dimensions c = Gamma(d/2) / (delta sqrt(pi) Gamma((d+1)/2)). Only the output weights have
-    gradients, so the NTK is the NNGP.
+    For w on the unit sphere and |b| <= delta it is 1 - c |x - y|, where in d dimensions
+    c = Gamma(d/2) / (delta sqrt(pi) Gamma((d+1)/2)). Only the output weights have gradients, so
+    the NTK is the NNGP. It is called as a twin is, on samples `[n, ...]` that it flattens.
 
     Args:
         delta: The offsets are uniform up to this size, which no input's norm may exceed.
     """
+
+    method = "exact"
 
     def __init__(self, delta: float) -> None:
         if not 0 < delta < math.inf:
@@ -27,9 +30,13 @@ class SignKernel:
         self.delta = delta
 
     def __call__(
-        self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None, against: Any = None
+        self,
+        x1: Inputs,
+        x2: Inputs | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        against: Inputs | None = None,
     ) -> Kernels:
-        """Return the kernel twice. As in a twin it takes `against`, which it has no use for."""
         x1, x2 = as_inputs(x1, x2)
         left, right = self._vectors(x1), self._vectors(x1 if x2 is None else x2)
         what = f"A {len(left):,} by {len(right):,} Gram matrix"
@@ -44,14 +51,22 @@ class SignKernel:
         k = k.add_(1).to(dtype or dtype_of(x1))
         return Kernels(k, k)
 
-    def diagonal(self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None) -> Kernels:
+    def diagonal(
+        self, x: Inputs, *, dtype: torch.dtype | None = None, against: Inputs | None = None
+    ) -> Kernels:
         ones = torch.ones_like(
             self._vectors(x := as_input(x, "x"))[:, 0], dtype=dtype or dtype_of(x)
         )
         return Kernels(ones, ones)
 
-    def output_positions(self, x: Any) -> tuple[int, ...]:
-        return ()
+    def approximation_error(self, x: Inputs) -> float:
+        return 0.0
+
+    def settings(self) -> dict[str, float | Tensor]:
+        return {"delta": self.delta}
+
+    def state(self, x: Inputs) -> dict[str, Any]:
+        return self.settings() if type(self) is SignKernel else super().state(x)
 
     def _vectors(self, x: Tensor) -> Tensor:
         x = x.flatten(1).double()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, repeat
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +12,8 @@ from zoo.data import batches
 from zoo.kernels.finite.empirical import TangentKernels, differentiating
 from zoo.kernels.finite.modes import Replica, by_sample, sharing_copy
 from zoo.kernels.finite.readout import is_isotropic, readout_of, replaced
-from zoo.kernels.inputs import as_input, as_inputs, dtype_of
-from zoo.kernels.kernel import Kernels
+from zoo.kernels.inputs import Inputs, as_input, as_inputs, dtype_of
+from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.parameterized import parameterize
 from zoo.kernels.program.priors import Priors
 from zoo.runtime.seeding import seeded_on
@@ -30,14 +29,21 @@ class Estimates(Kernels):
     stderr: Kernels
 
 
-class MonteCarloKernel:
+class MonteCarloKernel(Kernel):
     """The mean of both kernels over random networks, each in the mode that it is built in.
 
     Every call uses the same networks, and batch statistics from x2, so its matrices fit together.
     """
 
+    method = "monte_carlo"
+
     def __init__(
-        self, factory: Any, priors: Priors, samples: int, seed: int, progress: bool
+        self,
+        factory: Callable[[], nn.Module],
+        priors: Priors,
+        samples: int,
+        seed: int,
+        progress: bool,
     ) -> None:
         if isinstance(factory, nn.Module) or not callable(factory):
             raise TypeError(
@@ -48,15 +54,19 @@ class MonteCarloKernel:
             raise ValueError(f"A standard error needs at least 2 samples, not {samples}")
         if priors.is_differentiable:
             raise ValueError("Monte Carlo takes w_std and b_std as numbers, not tensors")
-        self._factory, self._priors, self._progress = factory, priors, progress
+        self._factory, self._priors, self.progress = factory, priors, progress
         self._seeds = range(seed * samples, (seed + 1) * samples)
         self._marks: dict[int, list[complex]] = {}  # a few weights of each seed's network
         self._readout: list[str] | None = None
 
     def __call__(
-        self, x1: Any, x2: Any = None, *, dtype: torch.dtype | None = None, against: Any = None
+        self,
+        x1: Inputs,
+        x2: Inputs | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        against: Inputs | None = None,
     ) -> Estimates:
-        """Both kernels, [len(x1), len(x2)]. `against` gives the batch statistics in x2's place."""
         x1, x2 = as_inputs(x1, x2)
         sides = [x1] if x2 is None else [x1, x2]
         reference = sides[-1] if against is None else as_input(against, "against")
@@ -65,28 +75,30 @@ class MonteCarloKernel:
         return self._mean(draws, dtype or dtype_of(x1))
 
     def diagonal(
-        self, x: Any, *, dtype: torch.dtype | None = None, against: Any = None
+        self, x: Inputs, *, dtype: torch.dtype | None = None, against: Inputs | None = None
     ) -> Estimates:
-        """Both kernels of each sample with itself, which fit together with `kernel(x, against)`."""
         x = as_input(x, "x")
         reference = x if against is None else as_input(against, "against")
         draws = self._draws(lambda network: network.diagonal(x, reference), reference)
         return self._mean(draws, dtype or dtype_of(x))
 
-    def output_positions(self, x: Any) -> tuple[int, ...]:
-        return ()
+    def approximation_error(self, x: Inputs) -> float:
+        """Return the largest standard error on the first two samples, over the largest entry."""
+        found = self(batches.take(as_input(x, "x"), slice(2)), dtype=torch.float64)
+        pairs = zip(found.stderr, found, strict=True)
+        return max((error.max() / mean.abs().max()).item() for error, mean in pairs)
 
-    def _draws(self, measure: Callable[["_Draw"], Tensor], x: Any) -> Iterator[Tensor]:
+    def _draws(self, measure: Callable[["_Draw"], Tensor], x: Inputs) -> Iterator[Tensor]:
         if self._readout is None:
             self._readout = self._surveyed(x)
-        for seed in tqdm(self._seeds, "Networks", delay=2, leave=False, disable=not self._progress):
+        for seed in tqdm(self._seeds, "Networks", delay=2, leave=False, disable=not self.progress):
             with self._drawn(seed, x) as network:
                 self._require_repeatable(network, seed)
                 draw = measure(_Draw(network, x, self._readout))
             yield draw
             del draw  # before the next is made
 
-    def _surveyed(self, x: Any) -> list[str]:
+    def _surveyed(self, x: Inputs) -> list[str]:
         """Name the last weights over which the NNGP's mean is exact. There may be none."""
         with self._drawn(self._seeds[0], x) as network:
             replica = Replica(network, x)
@@ -104,7 +116,7 @@ class MonteCarloKernel:
         return [name for name, found in draws.items() if is_isotropic(found)]
 
     @contextmanager
-    def _drawn(self, seed: int, x: Any) -> Iterator[nn.Module]:
+    def _drawn(self, seed: int, x: Inputs) -> Iterator[nn.Module]:
         device = batches.values_of(x).device
         with differentiating(), kept_generators(seed % 2**32), seeded_on(device, seed):
             yield self._built().to(device)
@@ -145,7 +157,7 @@ class MonteCarloKernel:
 class _Draw:
     """One network's NNGP and NTK. `readout` names the weights that the NNGP is the mean over."""
 
-    def __init__(self, network: nn.Module, x: Any, readout: list[str]) -> None:
+    def __init__(self, network: nn.Module, x: Inputs, readout: list[str]) -> None:
         self._replica = replica = Replica(network, x)
         rates: dict[Tensor, float] = {
             weight: 1.0 for weight in replica.parameters() if weight.requires_grad
@@ -155,22 +167,22 @@ class _Draw:
         # Products in float64 keep a faint signal, which the features hold at the root of its size.
         self._tangent = TangentKernels(replica, [self._variances, rates], torch.float64)
 
-    def between(self, sides: list[Any], reference: Any, copies: int) -> Tensor:
+    def between(self, sides: list[Inputs], reference: Inputs, copies: int) -> Tensor:
         kernels = self._tangent.between(sides, reference, copies=copies)
         rests = self._rests(sides, reference)
         kernels[0].addmm_(rests[0], rests[-1].T, alpha=1 / rests[0].shape[1])
         return kernels
 
-    def diagonal(self, x: Any, reference: Any) -> Tensor:
+    def diagonal(self, x: Inputs, reference: Inputs) -> Tensor:
         kernels = self._tangent.diagonal(x, reference)
         kernels[0] += self._rests([x], reference)[0].square().mean(1)
         return kernels
 
-    def _rests(self, sides: list[Any], reference: Any) -> list[Tensor]:
+    def _rests(self, sides: list[Inputs], reference: Inputs) -> list[Tensor]:
         """The sides' outputs without the readout's weights: a last layer's bias, or everything."""
         replica = self._replica
 
-        def in_parts(x: Any) -> Tensor:
+        def in_parts(x: Inputs) -> Tensor:
             parts = batches.split(x, _BATCH)
             return torch.cat([by_sample(replica(part), part).detach() for part in parts])
 

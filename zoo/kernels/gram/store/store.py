@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tqdm.auto import tqdm
@@ -23,9 +23,10 @@ from zoo.kernels.gram.store.gram import StoredGram
 from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.kernels.gram.store.ranks import Ranks
 from zoo.kernels.gram.tiling import progress_bar
+from zoo.kernels.inputs import Inputs
 from zoo.kernels.kernel import Kernel, Kernels
 
-Pairs = Sequence[tuple[Any, Any]]
+Pairs = Sequence[tuple[Inputs, Inputs | None]]
 Note = Callable[[], str]
 
 SMALL = 8192**2  # entries
@@ -44,13 +45,23 @@ class _Place(NamedTuple):
 
 
 class GramStore(Mapping[str, Kernels]):
-    """A folder of Gram matrices, by name. Any kernels and data may share one.
+    """A folder that holds Gram matrices in tiles, so that no entry is computed twice.
+
+    Any kernels and data may share one, and a job that was killed goes on from its finished tiles.
+    As a mapping, it gives the NNGP and the NTK of each stored matrix by its name.
 
     Args:
         path: The folder. It is made when it is first written to.
         distributed: Share the tiles among the ranks of `torch.distributed`. All must make the same
             calls, and see the same folder.
-        block: Samples along a tile's side. By default a tile takes about ten seconds.
+        block: The number of samples along a tile's side. By default a tile takes ten seconds.
+
+    Attributes:
+        reused: The share of the last job's entries that were stored already.
+
+    Example:
+        >>> ntk = zoo.GramStore("grams").compute(kernel, x).ntk
+        >>> ntk[:2, :2], ntk @ y  # each reads only the tiles that it needs
     """
 
     def __init__(
@@ -59,7 +70,7 @@ class GramStore(Mapping[str, Kernels]):
         if block is not None:
             require_positive(block=block)
         self.path, self.distributed, self.block = Path(path).expanduser(), distributed, block
-        self._reused = 0.0  # of the last job's entries
+        self.reused = 0.0
 
     def __repr__(self) -> str:
         return f"GramStore({str(self.path)!r})"
@@ -78,20 +89,25 @@ class GramStore(Mapping[str, Kernels]):
             raise ValueError(f"{name} has a matrix for each mode, so it opens only by `compute`")
         return self._opened(index, torch.device("cpu"))
 
-    def compute(self, kernel: Kernel, x1: Any, x2: Any = None) -> Kernels:
-        """`kernel(x1, x2)` as two `StoredGram`s. Only the tiles that the store lacks are computed.
+    def compute(self, kernel: Kernel, x1: Inputs, x2: Inputs | None = None) -> Kernels:
+        """Return `kernel(x1, x2)` from the disk, and compute only the tiles that it lacks.
 
-        The small matrices of outputs in a basis come back in memory, with their structure.
+        Args:
+            kernel: An exact twin from `infinite_width`.
+            x1: The samples of the rows, `[n1, ...]`.
+            x2: The samples of the columns, `[n2, ...]`. By default they are x1.
+
+        Returns:
+            The NNGP and the NTK, `[n1, n2]` in float64, which are read when they are sliced or
+            multiplied. The small matrices of outputs in a basis come back in memory.
         """
         (matrix,) = self._fill(kernel, [(x1, x2)])
         return self._kernels(matrix)
 
     def _fill(self, kernel: Kernel, pairs: Pairs, afterwards: Note = str) -> list[TiledMatrix]:
         """Several matrices as one job, which is checked and shared out as a whole."""
-        if not isinstance(kernel, Kernel):
-            raise TypeError("A store takes an exact twin, as `infinite_width(model)` gives it")
         ranks = Ranks(self.distributed)
-        matrices = [TiledMatrix(self.path, kernel._job(*pair), self.block) for pair in pairs]
+        matrices = [TiledMatrix(self.path, kernel.job(*pair), self.block) for pair in pairs]
         names = ranks.each(lambda: [matrix.name for matrix in matrices])
         if any(theirs != names[0] for theirs in names):
             raise ValueError("The ranks differ in their model, data or back end: seed them alike")
@@ -108,8 +124,8 @@ class GramStore(Mapping[str, Kernels]):
             ranks.each(lambda: self._require_shared(matrices[0]))
 
         share, total = _shared_out(missing, ranks.size)[ranks.rank], _entries(missing)
-        self._reused = 1 - total / _entries(places)
-        is_shown = kernel._progress and ranks.rank == 0
+        self.reused = 1 - total / _entries(places)
+        is_shown = kernel.progress and ranks.rank == 0
 
         def foretell(first: _Place, took: float) -> None:
             if (seconds := took * _entries(share) / first.entries) > LONG_SECONDS and is_shown:
@@ -160,7 +176,7 @@ class GramStore(Mapping[str, Kernels]):
 
 
 def gram_matrices(
-    kernel: Any, pairs: Pairs, store: GramStore | None, afterwards: Note = str
+    kernel: Kernel, pairs: Pairs, store: GramStore | None, afterwards: Note = str
 ) -> list[Kernels]:
     """In float64, and in memory if small or without a store. `afterwards` ends the estimate."""
     if store is None:
