@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from zoo.kernels.gram.structured import Inverse
-from zoo.kernels.gram.tiling import bar_options
+from zoo.runtime.progress import progress_bar
 
 WIDTH = 2048
 
@@ -28,7 +27,7 @@ def inverse_by_panels(gram: Any, noise: float) -> Inverse | None:
     work = [(count - start) * (start + WIDTH) for start in starts]
     panels: list[Tensor] = []
     shape = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc="Cholesky", total=sum(work), bar_format=shape, **bar_options()) as bar:
+    with progress_bar("Cholesky", total=sum(work), bar_format=shape, shown=True) as bar:
         for start, amount in zip(starts, work, strict=True):
             panel = gram[start:, start : start + WIDTH]
             height, width = panel.shape

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from zoo.inference.nystrom import Features, landmarks_among
 from zoo.kernels.gram.store.gram import Among
 from zoo.kernels.gram.structured import Inverse, conjugate_gradients
-from zoo.kernels.gram.tiling import bar_options
+from zoo.runtime.progress import progress_bar
 
 STEPS = 2000
 
@@ -72,7 +71,7 @@ class Iterative:
             return self.gram @ x + noise * x
 
         steps = conjugate_gradients(times, partial(self._precondition, noise), y)
-        with tqdm(desc="Conjugate gradients", unit=" steps", **bar_options()) as bar:
+        with progress_bar("Conjugate gradients", unit=" steps", shown=True) as bar:
             for x, running, _ in islice(steps, STEPS):
                 # The running residual drifts from the true one, which costs a further pass.
                 if (residual := relative_size(running, y)) <= self.tolerance:

@@ -1,6 +1,5 @@
 """Both of a twin's predictors, fitted on batches with one pass over the kernel."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -16,8 +15,9 @@ from zoo.inference.ridge import Solution, solve
 from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solver import Solver
 from zoo.kernels import GramStore, Kernel, Kernels
-from zoo.kernels.gram.store.ranks import Ranks
 from zoo.kernels.inputs import dtype_of
+from zoo.runtime.hashing import tensor_digest
+from zoo.runtime.ranks import Ranks
 
 Example = tuple[Any, Tensor]
 """A batch of inputs, and its targets shaped as the model's output."""
@@ -157,8 +157,4 @@ def _joined(examples: Sequence[Example]) -> Example:
 
 
 def _fingerprint(x: Any) -> bytes:
-    digest = hashlib.sha256()
-    for tensor in batches.tensors_of(x):
-        digest.update(f"{tensor.shape} {tensor.dtype}".encode())
-        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.digest()
+    return tensor_digest(batches.tensors_of(x))

@@ -15,11 +15,11 @@ from zoo.inference.cholesky import factor_bytes, inverse_by_panels
 from zoo.inference.iterative import Centred, Iterative, preconditioner_rank
 from zoo.inference.nystrom import landmarks_among
 from zoo.kernels.gram.store.estimate import duration
-from zoo.kernels.gram.store.ranks import Ranks
 from zoo.kernels.gram.store.store import GramStore, Pairs, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.runtime.memory import free_bytes, require_memory
+from zoo.runtime.ranks import Ranks
 
 Method = Literal["auto", "cholesky", "cg", "nystrom"]
 

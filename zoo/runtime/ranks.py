@@ -1,8 +1,14 @@
-"""What the processes of one run say to each other. A single process needs no setting up."""
+"""What the processes of one run say to each other. A single process needs no setting up.
 
-from collections.abc import Callable
-from contextlib import suppress
+The functions speak among the ranks of a command, once it has called `connect`. `Ranks` shares out
+one job among any ranks of `torch.distributed`, also those that a user's own program has started.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +19,7 @@ from zoo.runtime import joining
 T = TypeVar("T")
 
 MEETING = timedelta(seconds=15)
+_SILENCE = timedelta(minutes=30)  # a working rank reports after every piece of a job
 
 _groups: dict[str, Any] = {}
 _local_rank = 0
@@ -61,10 +68,7 @@ def is_first() -> bool:
 
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
-    values = [value] * count()
-    if _groups:
-        dist.all_gather_object(values, value, group())
-    return values
+    return _gathered(value, group()) if _groups else [value]
 
 
 def highest(*numbers: int) -> list[int]:
@@ -78,12 +82,7 @@ def from_first(function: Callable[..., T], *args: Any) -> T:
     """Call it on the first rank alone. Every rank gets its result, or raises its error."""
     if not _groups:
         return function(*args)
-    answer: list[Any] = [None, None]
-    if is_first():
-        try:
-            answer[0] = function(*args)
-        except Exception as error:
-            answer[1] = error
+    answer: list[Any] = list(_attempt(partial(function, *args)) if is_first() else (None, None))
     dist.broadcast_object_list(answer, 0, group())
     if answer[1] is not None:
         raise answer[1]
@@ -98,10 +97,7 @@ def in_turn(function: Callable[[], T]) -> T:
     for turn in range(3):
         failure = None
         if turn == own_turn:
-            try:
-                result = function()
-            except Exception as error:
-                failure = error
+            result, failure = _attempt(function)
         for number, message in enumerate(gather(failure and str(failure))):
             if message is not None:
                 raise failure or RuntimeError(f"On rank {number}: {message}")
@@ -136,3 +132,107 @@ def require_shared(error: Exception) -> None:
     raise RankError(
         f"Rank {rank()} of {count()} {reason.rstrip('.')}. The same command continues the run."
     ) from error
+
+
+class Ranks:
+    """The processes that share a job: all ranks if `distributed`, and otherwise this one alone."""
+
+    def __init__(self, distributed: bool) -> None:
+        if distributed and not dist.is_initialized() and "WORLD_SIZE" in os.environ:
+            joining.join(torch.device("cpu"))
+        self.rank, self.size = 0, 1
+        if distributed and dist.is_initialized():
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            self._group = _job_group(dist.group.WORLD)
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Return every rank's result. An error on one is raised on all."""
+        if self.size == 1:
+            return [work()]
+        result, failure = _attempt(work)
+        with _naming_dead_ranks():
+            reports = _gathered((result, _portable(failure)), self._group)
+        if failure:
+            raise failure
+        for number, (_, report) in enumerate(reports):
+            if report:
+                raise report[0](f"Rank {number}: {report[1]}")
+        return [result for result, _ in reports]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Let the first rank do the work, and return its result on all."""
+        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+    def work(self, amounts: Iterator[int], show: Callable[[int], None]) -> None:
+        """Run this rank's `amounts` to their end, and `show` the sum of all that are done.
+
+        No rank waits for another while it has work, yet each soon learns of a failure.
+        """
+        done, is_busy, failure = 0, True, None
+        tally, exchange = torch.zeros(3, dtype=torch.int64), None
+        while True:
+            if is_busy:
+                try:
+                    done += next(amounts)
+                except StopIteration:
+                    is_busy = False
+                except Exception as error:
+                    is_busy, failure = False, error
+            if exchange is not None and is_busy and not exchange.is_completed():
+                continue
+            with _naming_dead_ranks():
+                if exchange is not None:
+                    exchange.wait(_SILENCE)
+                if exchange is not None or self.size == 1:
+                    total, busy, failed = tally.tolist() if exchange else (done, is_busy, failure)
+                    show(total)
+                    if failed or not busy:
+                        break
+                if self.size > 1:
+                    tally = torch.tensor([done, is_busy, failure is not None])
+                    exchange = dist.all_reduce(tally, group=self._group, async_op=True)
+
+        def report() -> None:
+            if failure:
+                raise failure
+
+        self.each(report)
+
+
+@cache
+def _job_group(_world: object) -> Any:
+    """Of gloo, also beside NCCL, whose watchdog would end a rank that waits for a long solve."""
+    joining.bind_gloo()
+    return dist.new_group(backend="gloo", timeout=joining.PATIENCE)
+
+
+def _gathered(value: T, among: dist.ProcessGroup) -> list[T]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, among)
+    return values
+
+
+def _attempt(function: Callable[[], Any]) -> tuple[Any, Any]:
+    """Return the result or the error, so that a rank that fails still answers the others."""
+    try:
+        return function(), None
+    except Exception as error:
+        return None, error
+
+
+def _portable(error: Exception | None) -> tuple[type[Exception], str] | None:
+    """Callers tell these kinds apart, so all ranks must see the same."""
+    kinds = MemoryError, OSError, ValueError, ArithmeticError
+    kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+    return None if error is None else (kind, str(error))
+
+
+@contextmanager
+def _naming_dead_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConnectionError(
+            "Another rank has died or cannot be reached. The finished tiles are kept, and the same "
+            "command goes on from them, with any number of ranks."
+        ) from error

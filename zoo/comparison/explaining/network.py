@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
-from zoo.kernels.finite.checkpointing import without_checkpoints
+from zoo.internals.autograd import without_checkpoints
 from zoo.kernels.finite.unfused import forward_mode, reverse_mode
 
 Function = Callable[[Any], Tensor]

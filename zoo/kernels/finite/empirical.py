@@ -14,7 +14,7 @@ from zoo.data import batches
 from zoo.kernels.finite.gradients import Factors, Gradients, Irregular, of_samples, products
 from zoo.kernels.finite.modes import Replica
 from zoo.kernels.ieee import ieee_float32
-from zoo.kernels.inputs import as_inputs
+from zoo.kernels.inputs import Inputs, as_inputs
 from zoo.runtime.memory import require_memory
 
 _NUMBERS = 2**26  # held at once for each side
@@ -26,7 +26,9 @@ _Side = Callable[[slice, range], list[Factors]]
 """Gives the factors of some samples, for each of some outputs."""
 
 
-def empirical_ntk(model: nn.Module, x1: Any, x2: Any = None, *, block: bool = False) -> Tensor:
+def empirical_ntk(
+    model: nn.Module, x1: Inputs, x2: Inputs | None = None, *, block: bool = False
+) -> Tensor:
     """Return a network's NTK: the mean over its outputs k of df_k(x1)/dw . df_k(x2)/dw.
 
     The sum is over the parameters w that require gradients. The model runs in its own mode, without
@@ -40,7 +42,11 @@ def empirical_ntk(model: nn.Module, x1: Any, x2: Any = None, *, block: bool = Fa
         block: Return df_k(x1)/dw . df_l(x2)/dw for all pairs of outputs.
 
     Returns:
-        `[n1, n2]`, or with `block` `[n1, n2, outputs, outputs]`.
+        The kernel, `[n1, n2]`, or with `block` `[n1, n2, outputs, outputs]`.
+
+    Example:
+        >>> zoo.empirical_ntk(nn.Linear(4, 2), torch.randn(5, 4), block=True).shape
+        torch.Size([5, 5, 2, 2])
     """
     x1, x2 = as_inputs(x1, x2)
     with differentiating():
@@ -87,7 +93,7 @@ class TangentKernels:
         return self._gradients.is_coupled
 
     def between(
-        self, sides: Sequence[Any], reference: Any, block: bool = False, copies: int = 1
+        self, sides: Sequence[Inputs], reference: Inputs, block: bool = False, copies: int = 1
     ) -> Tensor:
         """Return `[kernels, n1, n2]`, and with `block` two more axes for the outputs.
 
@@ -101,7 +107,7 @@ class TangentKernels:
         counts = batches.count(sides[0]), batches.count(sides[-1])
         return self._retried(partial(self._contracted, found[0], found[-1], *counts, block, copies))
 
-    def diagonal(self, x: Any, reference: Any) -> Tensor:
+    def diagonal(self, x: Inputs, reference: Inputs) -> Tensor:
         """Return `[kernels, n]`, for the batch statistics of `reference`."""
         (side,), count, parts = self._sides([x], reference), batches.count(x), []
         for start in range(0, count, _DIAGONAL_SAMPLES):
@@ -116,7 +122,7 @@ class TangentKernels:
         self._gradients.forget_layers()
         return contract()
 
-    def _sides(self, sides: Sequence[Any], reference: Any) -> list[_Side]:
+    def _sides(self, sides: Sequence[Inputs], reference: Inputs) -> list[_Side]:
         gradients = self._gradients
         wholes = sides
         if self.is_coupled:

@@ -16,9 +16,10 @@ from torch.autograd.graph import get_gradient_edge
 from torch.jit import ScriptModule
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
-from torch.utils._pytree import tree_leaves, tree_map
 
 from zoo.data import batches
+from zoo.internals.autograd import is_view
+from zoo.internals.pytree import tree_leaves, tree_map
 from zoo.kernels.inspecting import backward_nodes
 from zoo.kernels.program.filters import Filter
 from zoo.layers.functions.mixing import Mixing
@@ -212,7 +213,7 @@ class Gradients:
                 raise Irregular
             if output.requires_grad:
                 # An in-place activation may follow, and would take a view out of the graph.
-                output = output.clone() if output._is_view() else output
+                output = output.clone() if is_view(output) else output
                 calls.append((layer, inputs[0].detach(), get_gradient_edge(output)))
             return output
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from zoo.data import batches
-from zoo.kernels.finite.checkpointing import without_checkpoints
+from zoo.internals.autograd import without_checkpoints
 from zoo.kernels.finite.modes import Steady, normalised, statistics_of, switch_off_noise
 from zoo.kernels.finite.unfused import forward_mode
 from zoo.kernels.inspecting import unwrapped_copy
@@ -122,5 +122,17 @@ def linearize(model: nn.Module) -> nn.Module:
     It is taken about the present weights w0, in the model's present mode and without dropout. A
     BatchNorm in training mode uses each batch's statistics, and their running average after
     `eval()`. A module in eval mode stays in it.
+
+    Args:
+        model: Any module that returns one tensor. It is left as it was.
+
+    Returns:
+        A module that is called as the model is. Its trainable parameters are w - w0, which start
+        at zero, and its NTK stays `empirical_ntk(model, ...)` however it is trained.
+
+    Example:
+        >>> linear = zoo.linearize(model)
+        >>> torch.allclose(linear(x), model(x))
+        True
     """
     return Linearized(model)

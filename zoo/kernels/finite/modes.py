@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from zoo.data import batches
-from zoo.kernels.finite.checkpointing import without_checkpoints
+from zoo.internals.autograd import BatchNorm, without_checkpoints
 from zoo.kernels.finite.unfused import reverse_mode
 from zoo.kernels.inspecting import unwrapped_copy
 
@@ -150,7 +149,7 @@ def switch_off_noise(model: nn.Module, run: Callable[[], Tensor]) -> Steady:
 
 def is_batch_norm(module: nn.Module) -> bool:
     scripted = module.original_name if isinstance(module, ScriptModule) else ""
-    return isinstance(module, _BatchNorm) or scripted.startswith("BatchNorm")
+    return isinstance(module, BatchNorm) or scripted.startswith("BatchNorm")
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from itertools import chain, repeat
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from zoo.data import batches
 from zoo.kernels.finite.empirical import TangentKernels, differentiating
@@ -16,8 +15,8 @@ from zoo.kernels.inputs import Inputs, as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.parameterized import parameterize
 from zoo.kernels.program.priors import Priors
-from zoo.runtime.seeding import seeded_on
-from zoo.runtime.state import kept_generators
+from zoo.runtime.progress import progress_bar
+from zoo.runtime.seeding import kept_generators
 
 _SURVEYED = 16  # networks, whose last weights show how they are drawn
 _BATCH = 256
@@ -91,7 +90,7 @@ class MonteCarloKernel(Kernel):
     def _draws(self, measure: Callable[["_Draw"], Tensor], x: Inputs) -> Iterator[Tensor]:
         if self._readout is None:
             self._readout = self._surveyed(x)
-        for seed in tqdm(self._seeds, "Networks", delay=2, leave=False, disable=not self.progress):
+        for seed in progress_bar("Networks", self._seeds, shown=self.progress):
             with self._drawn(seed, x) as network:
                 self._require_repeatable(network, seed)
                 draw = measure(_Draw(network, x, self._readout))
@@ -118,7 +117,7 @@ class MonteCarloKernel(Kernel):
     @contextmanager
     def _drawn(self, seed: int, x: Inputs) -> Iterator[nn.Module]:
         device = batches.values_of(x).device
-        with differentiating(), kept_generators(seed % 2**32), seeded_on(device, seed):
+        with differentiating(), kept_generators(seed, device):
             yield self._built().to(device)
 
     def _built(self) -> nn.Module:

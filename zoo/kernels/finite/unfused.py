@@ -16,6 +16,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from zoo.internals.autograd import is_recurrent, pack_padded_sequence, weight_norm
+
 State = tuple[Tensor, ...]
 """A cell's output, and for an LSTM its memory."""
 
@@ -24,7 +26,7 @@ State = tuple[Tensor, ...]
 def reverse_mode(model: nn.Module) -> Iterator[None]:
     """Let forward passes of the model have backward passes. Other models keep cuDNN's speed."""
     cudnn: Any = torch.backends.cudnn
-    if not (cudnn.enabled and any(map(_is_recurrent, model.modules()))):
+    if not (cudnn.enabled and any(map(is_recurrent, model.modules()))):
         yield
         return
     # For the whole pass, since a layer hands its weights to cuDNN before it calls any function.
@@ -40,11 +42,6 @@ def forward_mode(model: nn.Module) -> Iterator[None]:
     """Let forward passes of the model take dual tensors. Recurrent layers lose their dropout."""
     with reverse_mode(model), sdpa_kernel(SDPBackend.MATH), _WrittenOut():
         yield
-
-
-def _is_recurrent(module: nn.Module) -> bool:
-    is_scripted = hasattr(module, "_flat_weights_names")
-    return isinstance(module, nn.RNNBase) or is_scripted
 
 
 class _WrittenOut(TorchFunctionMode):
@@ -114,7 +111,7 @@ def _run(
 
 def _packed(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     places = torch.arange(x.shape[0] * x.shape[1]).view(x.shape[:2])
-    places, sizes = torch._pack_padded_sequence(places, lengths, batch_first)
+    places, sizes = pack_padded_sequence(places, lengths, batch_first)
     return x.flatten(0, 1)[places], sizes
 
 
@@ -127,6 +124,6 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
     torch.gru: partial(_layers, _gru_step),
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
-    torch._pack_padded_sequence: _packed,
-    torch._weight_norm: _weight_norm,
+    pack_padded_sequence: _packed,
+    weight_norm: _weight_norm,
 }

@@ -1,7 +1,6 @@
 """Builds Gram matrices tile by tile, so that the memory beside the result stays bounded."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from zoo.kernels.program.ops import Input
 from zoo.kernels.program.plain import Interpreter
 from zoo.kernels.program.steps import Covariance, Side, Step
 from zoo.runtime.memory import Growth, require_memory
+from zoo.runtime.progress import progress_bar
 
 _TILE_ENTRIES = 2**18  # of a covariance: it and its temporaries stay near the cache
 _SIDE_NUMBERS = 2**23  # that a side holds for its samples
@@ -84,7 +84,7 @@ class Tiling:
         out = torch.empty(shape, dtype=dtype, device=device)
         total = shape[2] * (shape[3] + symmetric) // (1 + symmetric)
         graph = Growth(total, device, f"{what}, with gradients,", _WITHOUT_GRAPH)
-        with progress_bar(total, progress) as bar:
+        with entries_bar(total, progress) as bar:
             for rows, columns, k in self._tiles(left, right, symmetric):
                 tile = narrowed(_as_matrices(k), dtype)
                 done = tile[0, 0].numel()
@@ -202,15 +202,11 @@ class CloudTiling(Tiling):
         return [slice(first, min(first + step, len(sizes))) for first in range(0, len(sizes), step)]
 
 
-def progress_bar(entries: int, is_shown: bool) -> tqdm:
-    counted = {"total": entries, "unit": " entries", "unit_scale": True}
-    return tqdm(desc="Gram matrix", disable=not is_shown, **counted, **bar_options())
-
-
-def bar_options() -> dict[str, Any]:
-    """Only long work has a bar, and a log file gets few of its updates."""
-    interval = 1 if sys.stderr.isatty() else 30
-    return {"delay": 2, "leave": False, "smoothing": 0.05, "mininterval": interval}
+def entries_bar(entries: int, is_shown: bool) -> tqdm:
+    """Return the progress bar of a Gram matrix."""
+    return progress_bar(
+        "Gram matrix", shown=is_shown, total=entries, unit=" entries", unit_scale=True
+    )
 
 
 def _as_matrices(k: Covariance) -> Tensor:

@@ -12,9 +12,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from zoo.runtime.drafts import drafted
+from zoo.runtime.atomic import drafted
+from zoo.runtime.versions import Format, VersionError
 
-VERSION = 2
+FORMAT = Format(2)
 KINDS = "nngp", "ntk"
 INDEXES = "*x*-*.json"
 
@@ -40,7 +41,7 @@ class Tile:
 
     def write(self, both: np.ndarray) -> None:
         with _whole_or_not_at_all(self.store, self.file) as stream:
-            np.savez(stream, version=VERSION, name=self.name, nngp=both[0], ntk=both[1])
+            np.savez(stream, version=FORMAT.version, name=self.name, nngp=both[0], ntk=both[1])
 
     def read(self, kind: str) -> np.ndarray:
         try:
@@ -83,7 +84,7 @@ class Index:
     """Only the tiles on and above the diagonal exist."""
     inherited: dict[str, str] = field(default_factory=dict)
     """By a tile's name, that of a tile of format 1 which stands in for it."""
-    version: int = VERSION
+    version: int = FORMAT.version
 
     @property
     def heights(self) -> list[int]:
@@ -123,22 +124,21 @@ class Index:
     def read(cls, file: Path) -> "Index":
         try:
             fields = json.loads(file.read_bytes())
-            if (version := fields["version"]) <= VERSION:
-                return cls(**fields)
+            FORMAT.require(fields["version"], file)
+            return cls(**fields)
+        except VersionError:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"{file} is not a Gram matrix's index: {error}. Run the job that made it again."
             ) from None
-        raise ValueError(
-            f"{file} has format {version}, and this release reads up to {VERSION}. Upgrade it."
-        )
 
 
 def unversioned_kernels(store: Path, like: Index) -> list[str]:
     """The kernels of format 1 that may be this index's. Their keys ignored our formulas."""
     kernels = set()
     for file in store.glob(INDEXES):
-        with suppress(ValueError):
+        with suppress(ValueError):  # a damaged or a newer index is none of format 1
             index = Index.read(file)
             if (index.version, index.backend, index.dtype) == (1, like.backend, like.dtype):
                 kernels.add(index.kernel)

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from zoo.data import batches
 from zoo.kernels.program.formulas import formula_of
+from zoo.runtime.hashing import tensor_bytes
 
 _PLAIN = bool | int | float | complex | str | bytes | None | torch.dtype | slice
 _LIBRARIES = {"zoo", "torch", "torch_geometric", "numpy", *sys.stdlib_module_names}
@@ -32,8 +33,7 @@ def _digest(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
     if isinstance(value, Tensor):
         digest.update(f"{value.dtype} {list(value.shape)}".encode())
         if not value.is_meta:  # as a twin's copy of a weight is
-            flat = value.detach().to_dense().cpu().flatten().contiguous()
-            digest.update(flat.view(torch.uint8).numpy().data)
+            digest.update(tensor_bytes(value))
     elif isinstance(value, np.ndarray):
         digest.update(f"{value.dtype} {value.shape}".encode() + value.tobytes())
     elif (parts := _parts(value)) is None:

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import shutil
-import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -14,17 +13,17 @@ from time import perf_counter
 from typing import NamedTuple
 
 import torch
-from tqdm.auto import tqdm
 
 from zoo.errors import require_positive, suggest
 from zoo.kernels.gram.store.estimate import LONG_SECONDS, estimate
 from zoo.kernels.gram.store.files import INDEXES, KINDS, Index, remove_abandoned
 from zoo.kernels.gram.store.gram import StoredGram
 from zoo.kernels.gram.store.matrix import TiledMatrix
-from zoo.kernels.gram.store.ranks import Ranks
-from zoo.kernels.gram.tiling import progress_bar
+from zoo.kernels.gram.tiling import entries_bar
 from zoo.kernels.inputs import Inputs
 from zoo.kernels.kernel import Kernel, Kernels
+from zoo.runtime.progress import write_line
+from zoo.runtime.ranks import Ranks
 
 Pairs = Sequence[tuple[Inputs, Inputs | None]]
 Note = Callable[[], str]
@@ -130,9 +129,9 @@ class GramStore(Mapping[str, Kernels]):
         def foretell(first: _Place, took: float) -> None:
             if (seconds := took * _entries(share) / first.entries) > LONG_SECONDS and is_shown:
                 words = estimate(seconds, total, ranks.size, _bytes(missing), first.matrix.device)
-                tqdm.write(f"{words} {afterwards()}".strip(), sys.stderr)
+                write_line(f"{words} {afterwards()}".strip())
 
-        with progress_bar(total, is_shown) as bar:
+        with entries_bar(total, is_shown) as bar:
             ranks.work(_computed(share, foretell), lambda done: bar.update(done - bar.n))
         return matrices
 
