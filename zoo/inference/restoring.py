@@ -38,8 +38,8 @@ def describe(regressor: KernelRegressor) -> dict[str, Any]:
         "kernel": kernel.state(x),
         "options": {k: _plain(v) for k, v in options.items() if k not in ("kernel", "store")},
         "fitted": {name: _plain(getattr(regressor, name)) for name in _FITTED},
-        "samples": x.to_dict() if batches.is_clouds(x) else x,
-        "are_clouds": batches.is_clouds(x),
+        "samples": batches.of(x).plain(),
+        "are_clouds": batches.of(x).is_ragged,
         "grams": costly_grams(kernel, x, regressor.grams_),
     }
 

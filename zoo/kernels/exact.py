@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.kernels.backends.fusion import backend_of, fuse
 from zoo.kernels.gram import precision
 from zoo.kernels.gram.sparse_tiling import SparseTiling
 from zoo.kernels.gram.tiling import CloudTiling, Samples, Tiling, narrowed
-from zoo.kernels.inputs import Inputs, as_input, as_inputs, dtype_of
+from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Cost, Job, Kernel, Kernels
 from zoo.kernels.program import ops
 from zoo.kernels.program.non_gaussian import for_dense_samples, large_filters

@@ -1,6 +1,5 @@
 """Checks what a kernel is given."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.data import batches
-
-Inputs = Any
-"""A batch in a model's view: a tensor, a dict of its arguments, or PyG's clouds."""
+from zoo.data.batches import Inputs
 
 
 def as_tensor(x: Any, name: str) -> Tensor:
@@ -50,7 +47,7 @@ def as_input(x: Any, name: str) -> Any:
         raise ValueError(
             f"{name} must be a batch, [samples, features...], but has shape {list(values.shape)}"
         )
-    unit = "point" if batches.is_clouds(x) else "sample"
+    unit = "point" if batches.of(x).is_ragged else "sample"
     for tensor in filter(torch.numel, batches.tensors_of(x)):
         # The extremes show a NaN too, without a mask as large as the input.
         if (
@@ -71,8 +68,7 @@ def as_inputs(x1: Any, x2: Any) -> tuple[Any, Any]:
     first, second = batches.values_of(x1).device, batches.values_of(x2).device
     if first != second:
         raise ValueError(f"x1 is on {first} and x2 on {second}: move one")
-    kinds = [set(x) if isinstance(x, Mapping) else batches.is_clouds(x) for x in (x1, x2)]
-    if kinds[0] != kinds[1]:
+    if batches.of(x1).kind != batches.of(x2).kind:
         raise ValueError(
             "x1 and x2 must be of one kind: tensors, dicts with the same keys, or clouds"
         )
@@ -87,6 +83,6 @@ def _require_same_columns(x1: Any, x2: Any) -> None:
         )
 
 
-def dtype_of(x: Any) -> torch.dtype:
+def dtype_of(x: Inputs) -> torch.dtype:
     values = batches.values_of(x)
     return values.dtype if values.is_floating_point() else torch.get_default_dtype()

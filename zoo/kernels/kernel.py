@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.kernels.backends.fusion import backend_of
 from zoo.kernels.gram import precision
 from zoo.kernels.gram.structured import DenseGram, ModalGram
 from zoo.kernels.gram.tiling import Samples, Tiling
-from zoo.kernels.inputs import Inputs
 from zoo.kernels.program.steps import Step
 
 Method = Literal["exact", "monte_carlo"]

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.inputs import Inputs, as_input, as_inputs, dtype_of
+from zoo.data.batches import Inputs
+from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.runtime.memory import require_memory
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.kernels.finite.gradients import Factors, Gradients, Irregular, of_samples, products
 from zoo.kernels.finite.modes import Replica
 from zoo.kernels.ieee import ieee_float32
-from zoo.kernels.inputs import Inputs, as_inputs
+from zoo.kernels.inputs import as_inputs
 from zoo.runtime.memory import require_memory
 
 _NUMBERS = 2**26  # held at once for each side

@@ -94,7 +94,7 @@ class Gradients:
             gap = (y.flatten()[-last.numel() :] - last.flatten()).abs().max()
             is_near = gap <= torch.finfo(y.dtype).eps ** 0.5 * y.abs().max()
             self.is_coupled = bool(y.isfinite().all() and not is_near)
-            if not (self.is_coupled or batches.is_clouds(example) or self._has_ties()):
+            if not (self.is_coupled or batches.of(example).is_ragged or self._has_ties()):
                 self._choose_layers(example)
 
     def forget_layers(self) -> None:
@@ -228,7 +228,7 @@ class Gradients:
 
 def _has_samples_first(example: Any, y: Tensor, last: Tensor) -> bool:
     """`y` is the example's output, and `last` that of its last sample, run alone."""
-    if batches.is_clouds(example):
+    if batches.of(example).is_ragged:
         return True
     if y.numel() != (count := batches.count(example)) * last.numel():
         raise ValueError(

@@ -269,7 +269,7 @@ class Replica(nn.Module):
     def _cast(self, x: Any) -> Any:
         """Copy a batch in the model's precision, but for a cloud's positions and for tokens."""
         main, dtype = batches.values_of(x), next(self.parameters(), torch.empty(0)).real.dtype
-        stays = batches.is_clouds(x) or self._keeps_integers
+        stays = batches.of(x).is_ragged or self._keeps_integers
 
         def copied(tensor: Tensor) -> Tensor:
             return tensor.to(dtype if tensor is main and not stays else tensor.dtype, copy=True)
@@ -280,7 +280,7 @@ class Replica(nn.Module):
 def by_sample(y: Tensor, x: Any) -> Tensor:
     """Return the output y of the batch x as `[samples, outputs]`."""
     count = batches.count(x)
-    if count > 1 and len(y) != count and not batches.is_clouds(x):
+    if count > 1 and len(y) != count and not batches.of(x).is_ragged:
         raise ValueError(
             f"The model's output has shape {list(y.shape)} for {count} samples, which must lie "
             "along axis 0"

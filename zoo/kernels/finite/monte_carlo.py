@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.kernels.finite.empirical import TangentKernels, differentiating
 from zoo.kernels.finite.modes import Replica, by_sample, sharing_copy
 from zoo.kernels.finite.readout import is_isotropic, readout_of, replaced
-from zoo.kernels.inputs import Inputs, as_input, as_inputs, dtype_of
+from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.parameterized import parameterize
 from zoo.kernels.program.priors import Priors

@@ -142,7 +142,7 @@ class Tiling:
 
     def _bare_side(self, x: Any, samples: slice) -> Side:
         known, device = self.known(batches.take(x, samples)), batches.values_of(x).device
-        return Side(known, samples.stop - samples.start, device, batches.is_clouds(x))
+        return Side(known, samples.stop - samples.start, device, batches.of(x).is_ragged)
 
     def _side(self, x: Any, samples: slice) -> Side:
         return self.interpreter.prepare(self._bare_side(x, samples))

@@ -85,7 +85,7 @@ def _parts(value: Any) -> list[Any] | None:
             return _function_parts(value)
     if isinstance(value, _PLAIN):
         return None
-    if batches.is_clouds(value):
+    if batches.of(value).is_ragged:
         return batches.tensors_of(value)
     attributes = dict(getattr(value, "__dict__", {}))
     if dataclasses.is_dataclass(value):

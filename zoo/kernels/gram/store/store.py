@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import torch
 
+from zoo.data.batches import Inputs
 from zoo.errors import require_positive, suggest
 from zoo.kernels.gram.store.estimate import LONG_SECONDS, estimate
 from zoo.kernels.gram.store.files import INDEXES, KINDS, Index, remove_abandoned
 from zoo.kernels.gram.store.gram import StoredGram
 from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.kernels.gram.tiling import entries_bar
-from zoo.kernels.inputs import Inputs
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.runtime.progress import write_line
 from zoo.runtime.ranks import Ranks
