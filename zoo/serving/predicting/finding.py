@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from zoo.data.base import DataError
-from zoo.data.unread import unread_suffixes, warn_of_unread
+from zoo.data.formats import unread_suffixes, warn_of_unread
 
 BESIDE_INPUT = ".predicted"
 """Ends the stem of an output that lies in its input's folder."""
@@ -24,7 +24,7 @@ def absolute(path: str | os.PathLike) -> Path:
 
 
 def files_in(
-    path: str | os.PathLike, suffixes: Sequence[str], out: Path | None = None
+    path: str | os.PathLike, suffixes: Collection[str], out: Path | None = None
 ) -> list[Path]:
     """The file itself, or those with such suffixes under a folder, with 2.png before 10.png.
 
@@ -44,7 +44,7 @@ def files_in(
     return files
 
 
-def named_files(raw: Any, suffixes: Sequence[str]) -> list[Path] | None:
+def named_files(raw: Any, suffixes: Collection[str]) -> list[Path] | None:
     """The files that a path or a list of paths stands for. None for data in memory."""
     paths = raw if isinstance(raw, list | tuple) else [raw]
     if not paths or not all(map(is_path, paths)):

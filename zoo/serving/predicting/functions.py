@@ -40,7 +40,7 @@ POINTS_IN_BATCH = 2**16
 class Functions(Handler):
     takes = FunctionPreparation
     inputs = "functions"
-    suffixes = tuple(READERS)
+    suffixes = READERS.keys()
     preparation: FunctionPreparation
 
     def __init__(

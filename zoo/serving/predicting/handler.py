@@ -1,7 +1,7 @@
 """The base of the ways from raw input to predictions, one for each kind of `Preparation`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 from zoo.data.preparation import Preparation
@@ -23,7 +23,7 @@ class Handler:
     takes: ClassVar[type[Preparation]]
     inputs: ClassVar[str]
     """For messages, such as "images"."""
-    suffixes: ClassVar[tuple[str, ...]]
+    suffixes: ClassVar[Collection[str]]
     """What a folder is searched for, in lower case. A file that is named is always tried."""
 
     def __init_subclass__(cls) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class Job:
     One that writes one file for all takes `job.named("predictions.csv")`.
     """
 
-    def __init__(self, paths: Iterable[str | Path], suffixes: Sequence[str], out: Path) -> None:
+    def __init__(self, paths: Iterable[str | Path], suffixes: Collection[str], out: Path) -> None:
         self.out = out
         self.failures: list[tuple[Path, Exception]] = []
         self.predicted: list[Path] = []

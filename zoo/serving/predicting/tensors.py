@@ -15,7 +15,7 @@ from zoo.serving.predicting.samples import OneTable
 class Tensors(OneTable):
     takes = TensorPreparation
     inputs = "arrays"
-    suffixes = tuple(READERS)
+    suffixes = READERS.keys()
 
     def __init__(
         self, model: BatchModel, *, inputs: str | None = None, batch_size: int = 128

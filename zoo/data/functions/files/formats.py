@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from zoo.data.base import DataError
+from zoo.data.formats import read_with
 from zoo.data.functions.files.arrays import Array, Deferred
 from zoo.data.functions.files.hdf5 import hdf5_arrays
 from zoo.data.pickles import unpickle
@@ -26,8 +27,7 @@ def read_arrays(path: Path, decoded: bool = True) -> dict[str, Array]:
     if path.suffix.lower() not in READERS:
         raise DataError(f"{path} has an unknown format. Name a {', '.join(READERS)} file.")
     try:
-        reader = READERS[path.suffix.lower()]
-        arrays = hdf5_arrays(path, decoded=decoded) if reader is hdf5_arrays else reader(path)
+        arrays = read_with(READERS[path.suffix.lower()], path, decoded=decoded)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     except Exception as error:  # Each library has its own errors for a broken file.
@@ -120,7 +120,7 @@ def matlab_arrays(path: Path) -> dict[str, Array]:
     return arrays
 
 
-READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
+READERS: dict[str, Callable[..., dict[str, Array]]] = {
     ".pt": torch_arrays,
     ".pth": torch_arrays,
     ".npz": npz_arrays,
@@ -130,3 +130,4 @@ READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
     ".nc": hdf5_arrays,
     ".npy": npy_arrays,
 }
+"""By suffix. Each takes the path, and `decoded` if it has such a parameter."""

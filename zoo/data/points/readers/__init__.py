@@ -1,1 +1,1 @@
-"""Readers of point files, one format a module. `files.read_points` picks among them."""
+"""Readers of point files, one format a module. Each has a line in `files.READERS`."""

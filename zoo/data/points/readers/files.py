@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from zoo.data.base import DataError
+from zoo.data.formats import read_with
 from zoo.data.points.readers.arrays import read_kitti, read_npy, read_pointcept
 from zoo.data.points.readers.contents import Contents
 from zoo.data.points.readers.las import LAS_SUFFIXES, las_header, read_las
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SELF_DESCRIBED: dict[str, Callable[[Path], Contents]] = {
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc")
+READERS: dict[str, Callable[..., Contents]] = {
     ".off": read_off,
     ".obj": read_obj,
     ".stl": read_stl,
@@ -35,9 +37,12 @@ _SELF_DESCRIBED: dict[str, Callable[[Path], Contents]] = {
     ".pcd": read_pcd,
     ".las": read_las,
     ".laz": read_las,
+    ".bin": read_kitti,
+    ".npy": read_npy,
+    **dict.fromkeys(TEXT_SUFFIXES, read_table),
 }
-TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc")
-SUFFIXES = (*_SELF_DESCRIBED, ".bin", ".npy", *TEXT_SUFFIXES)
+"""By suffix. Each takes the path, and `columns` and `floats` if it has such parameters."""
+SUFFIXES = READERS.keys()
 _TAKEN_NAMES = ("pos", "face", "point_id", "points_in_file", "num_nodes", "batch", "ptr")
 # What the libraries raise on a file that is not what its name says.
 _PARSE_ERRORS = (ValueError, LookupError, TypeError, RuntimeError, OverflowError, struct.error)
@@ -52,14 +57,23 @@ def read_points(
         path: The file. Its suffix tells the format.
         columns: A name for each column of a text, .npy or .bin file, among them x, y and z.
             Columns with no name are x, y, z, column_3, column_4 and so on.
-        floats_per_point: Of a .bin file that does not have KITTI's four.
+        floats_per_point: The number of columns of a .bin file that does not have KITTI's four.
 
     Returns:
-        `pos` [points, 3], float64 where float32 would lose detail; `face` [3, triangles] for a
-        mesh; and each attribute of the points under its name in the file. Points with a NaN or
-        infinite coordinate are left out: `point_id` is the place of each remaining one among the
-        `points_in_file`. A LAS file's `pos` is in its own unit, and `metres_per_unit` gives that
-        for x, y and z, or NaN if it is no known length.
+        A PyG `Data`. Its `pos` is `[points, 3]`, in float64 where float32 would lose detail. A mesh
+        also has `face`, `[3, triangles]`. Each attribute of the points has its name in the file.
+        Points with a NaN or infinite coordinate are left out, and `point_id` is the place of each
+        remaining one among the `points_in_file`. A LAS file's `pos` is in its own unit, which
+        `metres_per_unit` gives for x, y and z, or NaN if it is no known length.
+
+    Raises:
+        DataError: If the file is missing, damaged or in no known format.
+
+    Example:
+        ```python
+        cloud = read_points("scan.xyz", columns=["x", "y", "z", "intensity"])
+        bright = cloud.pos[cloud.intensity > 0.5]
+        ```
     """
     from torch_geometric.data import Data
 
@@ -108,7 +122,6 @@ def finite_part(path: Path, contents: Contents) -> tuple[Contents, np.ndarray, i
 
 def read_contents(path: Path, columns: Sequence[str] | None, floats: int | None) -> Contents:
     """Every point of the file, NaN or not."""
-    suffix = path.suffix.lower()
     if floats is not None and floats < 3:
         raise DataError(f"floats_per_point must be at least 3, not {floats}")
     with explained(path):
@@ -116,14 +129,8 @@ def read_contents(path: Path, columns: Sequence[str] | None, floats: int | None)
             return read_pointcept(path)
         if path.stat().st_size == 0:
             raise DataError(f"{path} is empty")
-        if suffix in _SELF_DESCRIBED:
-            return _SELF_DESCRIBED[suffix](path)
-        if suffix in TEXT_SUFFIXES:
-            return read_table(path, columns)
-        if suffix == ".npy":
-            return read_npy(path, columns)
-        if suffix == ".bin":
-            return read_kitti(path, columns, floats)
+        if reader := READERS.get(path.suffix.lower()):
+            return read_with(reader, path, columns=columns, floats=floats)
     raise DataError(f"{path} is in no known format. These are read: {', '.join(SUFFIXES)}")
 
 

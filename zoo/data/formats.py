@@ -1,9 +1,13 @@
-"""Files that a folder's reader passes over, although they seem to be samples."""
+"""What the tables of file readers share, and the formats that none of them reads."""
 
+import inspect
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # By a format that is read, those that hold the same kind of sample and are not.
 _UNREAD = {
@@ -11,6 +15,12 @@ _UNREAD = {
     ".png": ".heic .heif .jxl .jp2 .dng .svg",
     ".xlsx": ".xls .ods .numbers .parquet",
 }
+
+
+def read_with(reader: Callable[..., T], path: Path, **options: object) -> T:
+    """Call a reader with the path, and with those of the options that it has parameters for."""
+    taken = inspect.signature(reader).parameters
+    return reader(path, **{name: value for name, value in options.items() if name in taken})
 
 
 def unread_suffixes(read: Collection[str]) -> tuple[str, ...]:
