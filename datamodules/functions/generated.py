@@ -37,15 +37,22 @@ class GeneratedOperator(FunctionData):
         laplace         the integral of f(s) exp(-p s) over [0, 1]    p in [0, 1 / l]
         spectrum        |F(v)|^2                                      v in [0, 1 / 2l]
 
+    Batches are those of `FunctionPairs`.
+
     Args:
         operator: The operator to learn.
-        resolution: Points of each input and of each target.
-        train_samples: Pairs for training and validation.
-        test_samples: Pairs for testing.
-        length_scale: Of the inputs' squared-exponential covariance; at most 0.05.
+        resolution: The number of points of each input and of each target.
+        train_samples: The number of pairs for training and validation.
+        test_samples: The number of pairs for testing.
+        length_scale: The l of the inputs' squared-exponential covariance, at most 0.05.
         refinements: The test functions are also served at these multiples of the resolution, as
             the test sets `test_<resolution>`.
         max_points: Lower the resolution to this, if it is higher.
+
+    Example:
+        ```python
+        data = GeneratedOperator("derivative", resolution=128)
+        ```
     """
 
     def __init__(

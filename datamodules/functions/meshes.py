@@ -61,10 +61,12 @@ class GeneratedMeshes(FunctionData):
 
     Each sample has its own shape within [-1, 1]^2, its own nodes and its own number of them.
 
+    Batches are those of `FunctionPairs`, padded with points of weight zero.
+
     Args:
         nodes: Mean number of nodes. A sample has from 0.75 to 1.25 times as many.
-        train_samples: Pairs for training and validation.
-        test_samples: Pairs for testing.
+        train_samples: The number of pairs for training and validation.
+        test_samples: The number of pairs for testing.
         refinements: The test problems are also served with these multiples of the nodes, as the
             test sets `test_<nodes>`.
         max_points: Lower the mean number of nodes until no training sample has more than this.

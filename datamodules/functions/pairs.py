@@ -39,6 +39,9 @@ class FunctionPairs(FunctionData):
     c: channels, x y z: grid, p: scattered points), such as `u:nxyt`. Keys, axes and coordinates
     that are left out are inferred where the file has one reading only.
 
+    A batch is `(x, y, weights)`: the model's arguments, among them `values` `[n, channels,
+    *points]`; the targets `[n, channels, *queries]`; and their quadrature weights.
+
     Args:
         path: The training file.
         test_path: The test file, or several: the first is "test", the others "test_<points>".
@@ -75,6 +78,12 @@ class FunctionPairs(FunctionData):
         memory_gb: A file whose arrays take more than this is read batch by batch.
         reader_version: Runs of version 1 have 1, which reads and scores a file as they began:
             packed and missing values as stored, a forcing frozen, and all in float32.
+
+    Example:
+        ```python
+        data = FunctionPairs("darcy.h5", inputs="a:nxy", targets="u:nxy")
+        steps = FunctionPairs("waves.npz", trajectories="u:ntx", history=2)
+        ```
     """
 
     is_benchmark: ClassVar[bool] = False

@@ -26,6 +26,9 @@ class Darcy(OperatorFiles):
     """Darcy flow: from a two-phase medium to its pressure, on the grid i/n of the unit square.
 
     It trains at 16x16, and tests at 16x16 ("test") and at 32x32 ("test_32").
+
+    The files are neuraloperator's, in `root`/operators. Batches and further arguments are those of
+    `FunctionPairs`.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -39,7 +42,11 @@ class Darcy(OperatorFiles):
 
 
 class Burgers(OperatorFiles):
-    """Burgers' equation on the grid i/16: from the initial state to frames 1 to 16, as channels."""
+    """Burgers' equation on the grid i/16: from the initial state to frames 1 to 16, as channels.
+
+    The files are neuraloperator's, in `root`/operators. Batches and further arguments are those of
+    `FunctionPairs`.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(
@@ -53,7 +60,11 @@ class Burgers(OperatorFiles):
 
 
 class BurgersSteps(OperatorFiles):
-    """Burgers' equation as trajectories of 17 frames, to be stepped forward in time."""
+    """Burgers' equation as trajectories of 17 frames, to be stepped forward in time.
+
+    The files are neuraloperator's, in `root`/operators. Batches and further arguments are those of
+    `FunctionPairs`.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(

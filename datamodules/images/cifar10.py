@@ -31,6 +31,9 @@ MEND = "Copy or unpack the data set again, or delete its folder to have it downl
 class CIFAR10(Images):
     """50,000 training and 10,000 test images of 32 by 32 pixels. Caps keep the first in the files.
 
+    A batch is `(x, y)`, with standardised images `[n, 3, 32, 32]` in the "grid" view and flattened
+    ones in the "vector" view. In the "points" view it is a PyG `Batch` with a point for each pixel.
+
     Args:
         augment: Crop training images at random, after padding by 4, and mirror half of them.
         download: Download the data set (163 MB) if it is not under `root`.
@@ -38,7 +41,12 @@ class CIFAR10(Images):
         zca: Whiten the images in place of standardising them, with this added to the eigenvalues.
         uncapped_statistics: Take the statistics from the whole training part. An image is then the
             same under any cap, so a larger one reuses a Gram store's tiles.
-        split: By default "random", the split of the published scores.
+        split: How samples are held out. By default "random", the split of the published scores.
+
+    Example:
+        ```python
+        data = CIFAR10(max_train_samples=5000, batch_size=64)
+        ```
     """
 
     def __init__(
@@ -165,7 +173,7 @@ def _read_batch(file: Path) -> tuple[np.ndarray, np.ndarray]:
     return images, labels
 
 
-def _array(value: Any) -> np.ndarray:
+def _array(value: object) -> np.ndarray:
     if isinstance(value, list):
         return np.array([_array(item) for item in value])
     return np.asarray(value.rebuilt() if isinstance(value, Record) else value)

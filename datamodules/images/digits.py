@@ -12,9 +12,17 @@ from zoo.data.splitting import Split
 class Digits(Images):
     """1,797 grey images of 8 by 8 pixels, in ten classes. They need no download.
 
+    A batch is `(x, y)`, with standardised images `[n, 1, 8, 8]` in the "grid" view and flattened
+    ones in the "vector" view. In the "points" view it is a PyG `Batch` with a point for each pixel.
+
     Args:
         test_fraction: Share of the images that is held out for testing.
-        split: By default "random", the split of the published scores.
+        split: How samples are held out. By default "random", the split of the published scores.
+
+    Example:
+        ```python
+        x, y = next(iter(Digits(view="vector").train_dataloader()))  # [128, 64] and [128]
+        ```
     """
 
     white = 16

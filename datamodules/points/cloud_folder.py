@@ -27,18 +27,26 @@ class CloudFolder(ShapeDataModule):
 
     Folders named train, val and test, above or below those of the classes, give the split.
 
+    A batch is a PyG `Batch` with `pos` `[points, 3]` and a class `y` for each shape. The "grid" and
+    "vector" views serve occupancy grids.
+
     Args:
         features: Attributes of the points that become `x`, standardised. Normals stay as they are.
         up: The axis that points up in the files.
         test_fraction: Share of each class that is tested on, where no folders give the split.
         stored_points: Points that are sampled from each file and cached; at least `max_points`.
         columns: A name for each column of text, .npy and .bin files, among them x, y and z.
-        floats_per_point: Of .bin files that do not have KITTI's four.
+        floats_per_point: The number of columns of .bin files that do not have KITTI's four.
         convert_units: Convert a LAS file to metres, and colours and intensities to one scale.
         full_scale: The value of white, or of full intensity, in files whose type leaves it open. It
             is asked for where the files seem to differ in it.
         seed_by_name: Seed each file's sample by its name, so that renaming it changes the sample.
         cache_dir: Folder of the sampled points. By default in the user's cache folder.
+
+    Example:
+        ```python
+        data = CloudFolder(root="shapes", up="y", max_points=1024)  # shapes/chair/1.off, ...
+        ```
     """
 
     def __init__(

@@ -50,10 +50,13 @@ _SURFACES = {
 class GeneratedShapes(ShapeDataModule):
     """Spheres, cubes, cylinders, cones and tori, each stretched, turned and with noise.
 
+    A batch is a PyG `Batch` with `pos` `[points, 3]` and a class `y` for each shape. The "grid" and
+    "vector" views serve occupancy grids.
+
     Args:
-        train_samples: Shapes for training and validation.
-        test_samples: Shapes for the test.
-        max_points: Points a shape.
+        train_samples: The number of shapes for training and validation.
+        test_samples: The number of shapes for testing.
+        max_points: The number of points of each shape.
         tilt: A shape leans by up to this many degrees, after a turn by any angle about z.
         noise: Standard deviation of the noise on each coordinate, for shapes about 2 across.
     """

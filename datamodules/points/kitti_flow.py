@@ -43,10 +43,14 @@ class KITTIFlow(CroppedDataModule):
     Sequence 08 is the test set. A scored pair comes forwards, backwards, and forwards with a seeded
     rigid motion added to the second scan: `variant` is 0, 1 or 2. Training draws all at random.
 
+    A batch is a PyG `Batch` with the first scans in `pos` and the second in `next_pos`. Its `y` is
+    `[points, 3]`, in metres. `known` marks the points that have one, and `moving` those of moving
+    objects.
+
     Args:
-        batch_size: Pairs in a training batch.
+        batch_size: The number of pairs in a training batch.
         batch_points: Budget of points of the first scans of a training batch, and of the second.
-        crops_per_scan: Draws of each pair in an epoch.
+        crops_per_scan: How often each pair is drawn in an epoch.
         crop: A training crop is a "sample" of each whole scan, or "compact": the points of each
             that are nearest to one place, seen from above.
         subset: The same choice for the seeded points that `max_points` keeps.

@@ -45,6 +45,9 @@ class LabelledScans(SegmentationDataModule):
     are scored in tiles of a crop's size. A sample's `pos + origin` are its file's coordinates,
     in metres if the file states its unit.
 
+    A batch is a PyG `Batch` with `pos` `[points, 3]`, the features `x`, and a class `y` for each
+    point, which is -1 where the point is ignored.
+
     Args:
         label_field: The attribute that holds the labels. By default a file beside the scan, then
             a field such as label, class, classification or segment.
@@ -59,11 +62,16 @@ class LabelledScans(SegmentationDataModule):
         test_fraction: Share of the scans that is tested on, where nothing gives a test set.
         up: The axis that points up in the files.
         columns: A name for each column of text, .npy and .bin files, among them x, y and z.
-        floats_per_point: Of .bin files that do not have KITTI's four.
+        floats_per_point: The number of columns of .bin files that do not have KITTI's four.
         convert_units: Convert a LAS file to metres, and colours and intensities to one scale.
         full_scale: The value of white, or of full intensity, in files whose type leaves it open. It
             is asked for where the files seem to differ in it.
         cache_dir: Folder of the tiled scans. By default in the user's cache folder.
+
+    Example:
+        ```python
+        data = LabelledScans(root="survey", class_map={"ground": [2], "plant": [3, 4, 5]})
+        ```
     """
 
     def __init__(

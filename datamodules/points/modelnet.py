@@ -28,6 +28,9 @@ OFFICIAL_SIZES = {10: (3991, 908), 40: (9843, 2468)}
 class ModelNet(ShapeDataModule):
     """ModelNet's CAD shapes (Wu et al. 2015), with the official test set.
 
+    A batch is a PyG `Batch` with `pos` `[points, 3]` and a class `y` for each shape. The "grid" and
+    "vector" views serve occupancy grids.
+
     Args:
         classes: 10 for ModelNet10, 40 for ModelNet40.
         layout: "hdf5" for PointNet's files, "off" for the official meshes. "auto" takes HDF5
@@ -37,6 +40,11 @@ class ModelNet(ShapeDataModule):
         stored_points: Points that are sampled from each mesh and cached; at least `max_points`.
         seed_by_name: Seed each file's sample by its name, so that renaming it changes the sample.
         cache_dir: Folder of the sampled points. By default in the user's cache folder.
+
+    Example:
+        ```python
+        data = ModelNet(classes=10, max_points=1024)
+        ```
     """
 
     def __init__(

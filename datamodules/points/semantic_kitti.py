@@ -24,6 +24,9 @@ class SemanticKITTI(SegmentationDataModule):
 
     As in the benchmark, mIoU is the mean over all 19, and a class without points counts as 0.
 
+    A batch is a PyG `Batch` with `pos` `[points, 3]`, the features `x`, and a class `y` for each
+    point, which is -1 where the point is ignored.
+
     Args:
         features: The columns of `x`: "remission", "height" (metres above the sensor) and "range"
             (distance from the sensor, in units of 50 m).

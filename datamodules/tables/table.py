@@ -60,6 +60,9 @@ class TableSource(Source):
 class Table(InMemory):
     """A CSV, TSV or xlsx file with one sample in each row.
 
+    A batch is `(x, y)`. `x` is `[n, features]`, with labels as one-hot columns, and standardised.
+    `y` holds classes `[n]`, or numbers `[n, 1]` in their own units.
+
     Args:
         path: The file. A relative path that does not exist is looked up under `root`.
         target: Name of the column to predict. By default the last that is not ignored.
@@ -77,6 +80,11 @@ class Table(InMemory):
         decimal: Decimal mark. By default the numbers decide.
         sheet: Name of a workbook's sheet. By default the only one that holds a table.
         encoding: Encoding of a text file.
+
+    Example:
+        ```python
+        data = Table("houses.csv", target="price", ignore=["address"])
+        ```
     """
 
     views = ("vector",)

@@ -1,5 +1,6 @@
 """From a user's tensors, arrays and Datasets to pairs of finite tensors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ class Pair:
     """Whether `x` was given as float64 tensors, which ask for that precision. Arrays do not."""
 
 
-def read_pair(name: str, data: Any) -> Pair:
+def read_pair(name: str, data: object) -> Pair:
     if type(data) is TensorDataset:
         data = data.tensors
     elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
@@ -53,7 +54,7 @@ def require_finite(name: str, values: Tensor) -> None:
         )
 
 
-def as_tensor(name: str, values: Any) -> Tensor:
+def as_tensor(name: str, values: object) -> Tensor:
     """Real numbers on the CPU, with NaN for what a masked array hides."""
     try:
         if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
@@ -87,7 +88,7 @@ def unmasked(values: Any) -> Any:
     return values
 
 
-def class_names_of(dataset: Any) -> list[str] | None:
+def class_names_of(dataset: object) -> list[str] | None:
     """The names that a Dataset's labels stand for, as torchvision's have them."""
     if isinstance(dataset, Subset):
         return class_names_of(dataset.dataset)
@@ -116,7 +117,9 @@ def class_names_of(dataset: Any) -> list[str] | None:
     return list(map(str, names)) if keeps_labels else None
 
 
-def match_classes(labels: dict[str, Tensor], given: dict[str, Any]) -> tuple[Tensor, list[str]]:
+def match_classes(
+    labels: dict[str, Tensor], given: Mapping[str, object]
+) -> tuple[Tensor, list[str]]:
     """All labels as the training set numbers them, and the classes' names if it has any.
 
     A Dataset such as an ImageFolder numbers the classes that it happens to have.

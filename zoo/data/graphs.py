@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,8 +14,11 @@ from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.statistics import column_statistics
 from zoo.runtime.hashing import tensor_bytes
 
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
-def is_graph(sample: Any) -> bool:
+
+def is_graph(sample: object) -> bool:
     return hasattr(sample, "edge_attrs")
 
 
@@ -37,11 +40,11 @@ class Graphs(DataModule):
 
     def __init__(
         self,
-        train: Any,
-        test: Any = None,
-        val: Any = None,
+        train: Sequence["Data"],
+        test: Sequence["Data"] | None = None,
+        val: Sequence["Data"] | None = None,
         test_fraction: float = 0.2,
-        collate: Callable[[list], Any] = as_batch,
+        collate: Callable[[list], "Data"] = as_batch,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -49,7 +52,7 @@ class Graphs(DataModule):
         self._given = {name: part for name, part in given.items() if part is not None}
         self.test_fraction, self._collate = test_fraction, collate
 
-    def collate(self, samples: Any) -> Any:
+    def collate(self, samples: list["Data"]) -> "Data":
         return self._collate(samples)
 
     def load(self) -> Splits:
@@ -105,7 +108,7 @@ class Graphs(DataModule):
         return pool[train], pool[val], test
 
 
-def _summary(graph: Any) -> tuple[Tensor, int, bytes]:
+def _summary(graph: "Data") -> tuple[Tensor, int, bytes]:
     """Its targets, its number of nodes, and what its copies share."""
     values = graph.to_dict()
     if "y" not in values or not {"pos", "edge_index"}.intersection(values):
@@ -129,14 +132,14 @@ def _shaped(y: Tensor, is_by_node: bool) -> Tensor:
     return y if is_by_node or y.shape[:1] == (1,) else y[None]
 
 
-def _sample(places: Sequence[tuple[Any, int]], is_by_node: bool, index: int) -> Any:
+def _sample(places: Sequence[tuple[Sequence["Data"], int]], is_by_node: bool, index: int) -> "Data":
     part, row = places[index]
     graph = copy.copy(part[row])
     graph.y = _shaped(torch.as_tensor(graph.y), is_by_node)
     return graph
 
 
-def _described(first: Any, y: Tensor, trained: Tensor, is_by_node: bool) -> Description:
+def _described(first: "Data", y: Tensor, trained: Tensor, is_by_node: bool) -> Description:
     features = first.num_node_features
     sizes = {"in_channels": features, "in_features": features}
     sizes |= {} if first.pos is None else {"dim": first.pos.shape[1]}

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -109,8 +110,9 @@ class InMemory(DataModule):
         self._read_with: list[Snapshot] = []
         self._fitted: list[Step] = []
 
+    @abstractmethod
     def read(self) -> Source:
-        raise NotImplementedError
+        """Return all samples, with the rows of each split. Caps and views are applied later."""
 
     def decoding(self) -> list[Step]:
         """From inputs as they are held to floating point."""

@@ -6,6 +6,7 @@ The two have the same code and no class in common, so neither's Trainer takes th
 import pkgutil
 import sys
 from functools import cache
+from types import ModuleType
 from typing import Any, TypeVar
 
 import pytorch_lightning
@@ -97,7 +98,7 @@ def _counterpart(base: type, cls: type) -> type:
         raise _unusable(cls, f"That has no {base.__name__}") from None
 
 
-def _release(package: Any) -> str:
+def _release(package: ModuleType) -> str:
     return ".".join(package.__version__.split(".")[:2])
 
 

@@ -16,7 +16,7 @@ class Snapshot:
     def holds_for(self, owner: object) -> bool:
         return _same(self.values, self._of(owner))
 
-    def _of(self, owner: object) -> dict[str, Any]:
+    def _of(self, owner: object) -> dict[str, object]:
         return {k: v for k, v in vars(owner).items() if k[0] != "_" and k not in self.ignored}
 
 
@@ -27,7 +27,7 @@ def is_argument(cls: type, name: str) -> bool:
     return any(name in inspect.signature(function).parameters for function in functions)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     """Lists and dicts may be changed in place. Anything else is kept by reference."""
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}

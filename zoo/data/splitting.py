@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -95,7 +95,7 @@ def _numbered(ids: np.ndarray) -> np.ndarray:
     return ids.astype(np.int64, copy=False) if is_small else np.unique(ids, return_inverse=True)[1]
 
 
-def equal_rows(values: Any) -> Tensor:
+def equal_rows(values: Tensor | np.ndarray) -> Tensor:
     """For each sample of `[n, ...]` numbers, or of n digests, the first sample that equals it."""
     rows = np.asarray(values)
     rows = rows.reshape(len(rows), -1)
@@ -130,7 +130,9 @@ def _words(rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows).view(f"u{math.gcd(rows[0].nbytes, 4)}")
 
 
-def find_copies(x: Any, y: Any = None, is_label: Sequence[bool] = ()) -> Tensor:
+def find_copies(
+    x: Tensor | np.ndarray, y: Tensor | np.ndarray | None = None, is_label: Sequence[bool] = ()
+) -> Tensor:
     """For each sample, the first of its copies: those with the same input, whatever their target.
 
     Where inputs are few, as with categories or short runs of tokens, independent samples repeat

@@ -27,6 +27,7 @@ from zoo.data.preparation import Preparation
 from zoo.data.splitting import equal_rows, find_copies
 from zoo.data.statistics import column_statistics, has_offset
 from zoo.data.windows import blocks_of_windows
+from zoo.runtime.seeding import kept_generators
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class TensorPreparation(Preparation):
     offset: Tensor | None = None
     """What is subtracted from each sample, in float64."""
 
-    def samples(self, values: Any) -> Tensor:
+    def samples(self, values: object) -> Tensor:
         """One sample or many, as [samples, *shape] in the model's type."""
         x = as_tensor("the input", values)
         if list(x.shape) == self.shape:
@@ -95,6 +96,9 @@ class Tensors(InMemory):
     They are served as float32, or as float64 if they are such tensors. Integers stay integers for a
     model that takes no floats, such as one that starts with an `Embedding`.
 
+    A batch is `(x, y)`. `x` is `[n, ...]` as given, or flattened in the "vector" view. `y` holds
+    classes `[n]`, or numbers `[n, outputs]`.
+
     Args:
         train: An `(x, y)` pair of tensors or arrays, or a Dataset of such pairs, read once.
         test: The same for testing. By default `test_fraction` of `train`.
@@ -103,6 +107,11 @@ class Tensors(InMemory):
         test_fraction: Share of `train` that is held out when there is no `test`.
         as_is: Neither centre inputs that lie on a large offset, such as timestamps, nor refuse a
             column that counts the rows.
+
+    Example:
+        ```python
+        data = Tensors((x_train, y_train), test=(x_test, y_test))
+        ```
     """
 
     views = ("grid", "vector")
@@ -202,7 +211,7 @@ class Tensors(InMemory):
         """
         (x, y), train = batch, cast(Any, self.given["train"])
         if not hasattr(self, "_target"):
-            with torch.random.fork_rng(devices=[]):
+            with kept_generators():
                 given = train[0][1] if isinstance(train, Dataset) else train[1]
             first = given[0] if isinstance(given, list | tuple) else given
             target = as_tensor("y", given)
@@ -358,7 +367,7 @@ def _runs(model: nn.Module, data: Tensors) -> bool:
     modes = {module: module.training for module in model.modules()}
     device = next(model.parameters(), torch.empty(0)).device
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), kept_generators():
             model.eval()(cast(Any, data.splits.train).__getitems__([0, 0])[0].to(device))
     except Exception:  # A fault that is not the type's shows again in training.
         return False

@@ -57,11 +57,11 @@ def pinning(loader: DataLoader) -> DataLoader:
     return loader
 
 
-def _collated_densely(collate: Callable[[Any], Any], samples: Any) -> Any:
+def _collated_densely(collate: Callable[[list], object], samples: list) -> object:
     return tree_map(_dense, collate(samples))
 
 
-def _dense(value: Any) -> Any:
+def _dense(value: Any) -> object:
     """Pinning keeps a tensor's strides, and so fails on an expanded one."""
     if isinstance(value, Tensor):
         is_expanded = not value.is_sparse and 0 in value.stride()

@@ -48,7 +48,7 @@ def bind_gloo() -> None:
     _bind_gloo(world.get_group_store(), dist.get_rank(), dist.get_world_size())
 
 
-def _rendezvous() -> tuple[Any, int, int]:
+def _rendezvous() -> tuple[dist.Store, int, int]:
     """Wait for all ranks in a thread, since Python handles no signal while torch waits."""
     outcome: Future = Future()
 
@@ -75,13 +75,13 @@ def _rendezvous() -> tuple[Any, int, int]:
         raise ConnectionError(f"Could not gather {awaited}: {error}. {mend}") from error
 
 
-def _exchange(store: Any, name: str, value: str, rank: int, size: int) -> list[str]:
+def _exchange(store: dist.Store, name: str, value: str, rank: int, size: int) -> list[str]:
     """Every rank's value, before there is a group to gather them."""
     store.set(f"{name}/{rank}", value)
     return [text.decode() for text in store.multi_get([f"{name}/{r}" for r in range(size)])]
 
 
-def _require_own_gpu(store: Any, rank: int, size: int, device: torch.device) -> None:
+def _require_own_gpu(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
     gpus = _exchange(store, "gpu", str(torch.cuda.get_device_properties(device).uuid), rank, size)
     if (count := len(set(gpus))) < size:
         raise ValueError(
@@ -90,7 +90,7 @@ def _require_own_gpu(store: Any, rank: int, size: int, device: torch.device) -> 
         )
 
 
-def _bind_gloo(store: Any, rank: int, size: int) -> None:
+def _bind_gloo(store: dist.Store, rank: int, size: int) -> None:
     """Left alone, gloo listens where the host's name points, which is often loopback.
 
     The master's name may be loopback on its own node too, so there the other nodes' address for it

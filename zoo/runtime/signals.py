@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 _ENDING = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
 
@@ -19,7 +19,7 @@ class Interrupted(SystemExit):
 
 
 @contextmanager
-def handled_by(handler: Callable[[int, Any], Any]) -> Iterator[None]:
+def handled_by(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     numbers = _ENDING if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
@@ -35,7 +35,7 @@ def interruptible() -> Iterator[None]:
 
     process = os.getpid()
 
-    def interrupt(number: int, frame: Any) -> None:
+    def interrupt(number: int, frame: FrameType | None) -> None:
         # A loader's forked worker inherits this, and leaves quietly only on a KeyboardInterrupt.
         raise Interrupted(number) if os.getpid() == process else KeyboardInterrupt
 

@@ -1,8 +1,11 @@
 """Quadrature on curves and surfaces that are known only by scattered points."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from scipy.spatial import cKDTree
 
 FEWEST_POINTS = 16
 """Fewer points show no curve or surface, unless they lie on a line or in a plane."""
@@ -98,7 +101,7 @@ def _areas(offsets: np.ndarray, distances: np.ndarray) -> np.ndarray:
     return areas.clip(min=distances[:, 0] ** 2 / 16)
 
 
-def _neighbour_count(tree: Any) -> int:
+def _neighbour_count(tree: "cKDTree") -> int:
     """So many neighbours that they reach across the layers of a mesh whose cells are long.
 
     With fewer, a stretched grid would fall apart into lines, and would be taken for curves.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zoo.data.base import DataError, DataModule, Description, Splits
 from zoo.data.functions.preparation import FunctionPreparation, domain_of, place_of, same_points
-from zoo.data.functions.samples import Batch, Pairs, Sampling
+from zoo.data.functions.samples import PairBatch, Pairs, Sampling
 from zoo.data.functions.statistics import pair_statistics
 
 
@@ -54,7 +54,7 @@ class FunctionData(DataModule):
     def sources(self) -> Sequence[Path | str]:
         return []
 
-    def collate(self, samples: Any) -> Batch:
+    def collate(self, samples: PairBatch) -> PairBatch:
         return samples  # The data sets cut whole batches.
 
     def splits_of(self, pairs: Pairs, tests: dict[str, Pairs], target_name: str) -> Splits:

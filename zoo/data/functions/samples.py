@@ -12,7 +12,8 @@ from zoo.data.base import DataError
 from zoo.data.functions.quadrature import Domain, coordinate_dtype, grid_weights
 
 Points = tuple[Tensor, ...] | Tensor
-Batch = tuple[dict[str, Any], Tensor, Tensor]
+PairBatch = tuple[dict[str, Any], Tensor, Tensor]
+"""The model's arguments, the targets, and the targets' quadrature weights."""
 
 
 class Field(Protocol):
@@ -90,10 +91,10 @@ class Pairs(Dataset):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> PairBatch:
         return self.__getitems__([index])
 
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> PairBatch:
         samples = self.samples[list(indices)]
         nodes = self.points.nodes(samples)
         queries = nodes if self.queries is self.points else self.queries.nodes(samples)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.data.functions.samples import Batch, Field, Nodes, Pairs
+from zoo.data.functions.samples import Field, Nodes, PairBatch, Pairs
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ class Trajectories(Pairs):
     def __len__(self) -> int:
         return len(self.samples) * self.windows
 
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> PairBatch:
         positions = torch.tensor(list(indices))
         samples = self.samples[positions // self.windows]
         starts = positions % self.windows * self.window_stride

@@ -1,13 +1,16 @@
 """Random changes to a training cloud. The z axis points up."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from zoo.data.base import DataError
 from zoo.data.points.clouds import training_rng
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Augmentation:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def __call__(self, cloud: Any, normals: list[int] | None = None) -> Any:
+    def __call__(self, cloud: "Data", normals: list[int] | None = None) -> "Data":
         """Change a cloud, or each of a stack. `normals` are the columns of `x` that hold one."""
         matrix = torch.from_numpy(self._draw(training_rng(), cloud["pos"].shape[:-2])).float()
         for name in ("pos", "next_pos"):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,11 @@ from zoo.data.base import DataError, DataModule, View, require_counts
 from zoo.data.points.augmentation import Augmentation
 from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.points.features import statistics
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+Item = TypeVar("Item")
 
 
 class PointDataModule(DataModule):
@@ -100,7 +105,7 @@ class PointDataModule(DataModule):
     def _last_steps(self) -> list[Callable | None]:
         return [self.transform, self.model_transform]
 
-    def _scored(self, items: list, build: Callable[[Any], Any]) -> Clouds:
+    def _scored(self, items: list[Item], build: Callable[[Item], "Data"]) -> Clouds:
         # A user's transform may be random, so its results are never kept.
         keep = self.transform is None
         return Clouds(len(items), partial(_build, build, items), self._last_steps(), keep)
@@ -108,10 +113,10 @@ class PointDataModule(DataModule):
     def _augment(self) -> Callable | None:
         return partial(self.augmentation, normals=self._normals) if self.augmentation else None
 
-    def _augmented(self, items: list, build: Callable[[Any], Any]) -> Clouds:
+    def _augmented(self, items: list[Item], build: Callable[[Item], "Data"]) -> Clouds:
         steps = [self._augment(), self.train_transform, *self._last_steps()]
         return Clouds(len(items), partial(_build, build, items), steps)
 
 
-def _build(build: Callable[[Any], Any], items: list, index: int) -> Any:
+def _build(build: Callable[[Item], "Data"], items: list[Item], index: int) -> "Data":
     return build(items[index])

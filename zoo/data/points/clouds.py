@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -26,23 +26,23 @@ class Clouds(Dataset):
     def __init__(
         self,
         count: int,
-        build: Callable[[int], Any],
+        build: Callable[[int], Data],
         steps: Iterable[Callable | None] = (),
         keep: bool = False,
     ) -> None:
         self.count, self.build = count, build
         self.steps = [step for step in steps if step is not None]
         self.room = room_to_keep() if keep else 0
-        self.kept: dict[int, Any] = {}
+        self.kept: dict[int, Data] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A spawned worker keeps its own samples: each tensor that is sent takes an open file."""
         return vars(self) | {"kept": {}}
 
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Data:
         index = range(self.count)[index]
         if index in self.kept:
             return copy.copy(self.kept[index])  # Data.to() changes the object that it is called on
@@ -84,7 +84,7 @@ def training_rng() -> np.random.Generator:
     return np.random.default_rng(int(torch.randint(2**62, ())))
 
 
-def _bytes(value: Any) -> int:
+def _bytes(value: object) -> int:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.nbytes
     if isinstance(value, list | tuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from zoo.data.base import DataModule, Splits
 from zoo.data.in_memory import Samples
 from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.points.stacked import Stack, StackedClouds, for_stacks, takes_stacks
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 
 def pixels_as_points(grids: Splits, data: DataModule, max_points: int | None) -> Splits:
@@ -37,7 +40,7 @@ def pixels_as_points(grids: Splits, data: DataModule, max_points: int | None) ->
 
 def pixel_batch(
     grids: Tensor, max_points: int | None, seed: int, transform: Callable | None
-) -> Any:
+) -> "Data":
     """New images as clouds. All keep the same pixels, so that none depends on the others."""
     rows = torch.arange(len(grids))
     images = Samples(grids, torch.zeros_like(rows), rows, ())
@@ -65,7 +68,7 @@ def _centres(rows: int, columns: int) -> Tensor:
 
 @dataclass
 class _Pixels:
-    images: Any
+    images: Samples
     centres: Tensor
     max_points: int | None
     seed: int
@@ -77,7 +80,7 @@ class _Pixels:
             self.max_points = None
 
     def __call__(self, rows: Tensor) -> Stack:
-        images, labels = self.images.__getitems__(rows)
+        images, labels = self.images.__getitems__(rows.tolist())
         pos, x = self.centres.clone().expand(len(rows), -1, -1), images.flatten(2).mT.contiguous()
         if self.max_points is not None:
             kept = self.kept[rows].long()

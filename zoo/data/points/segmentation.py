@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -80,8 +81,9 @@ class SegmentationDataModule(CroppedDataModule):
         self._preparation: ScanPreparation | None = None
         self.balance, self.class_weights = balance, require_class_weights(class_weights)
 
+    @abstractmethod
     def read(self) -> Pieces:
-        raise NotImplementedError
+        """Return the scans or tiles of each split, and the classes."""
 
     def _reading(self) -> dict[str, Any] | None:
         """The fields of the preparation that tell how scans are read, if that can be told."""

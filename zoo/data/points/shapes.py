@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -91,8 +92,9 @@ class ShapeDataModule(PointDataModule):
         self.resample, self.voxels = resample, voxels
         self.class_weights = require_class_weights(class_weights)
 
+    @abstractmethod
     def read(self) -> Shapes:
-        raise NotImplementedError
+        """Return all shapes, with the class and the split of each."""
 
     def capped(self, **caps: int | None) -> Self:
         subset = super().capped(**caps)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from zoo.data.points.clouds import room_to_keep
+from zoo.internals.pyg import with_join_record
 from zoo.internals.pytree import tree_leaves, tree_map, tree_map_only
 
 if TYPE_CHECKING:
@@ -49,12 +50,12 @@ class StackedClouds(Dataset):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Data:
         from torch_geometric.data import Data
 
         return Data(**tree_map_only(Tensor, lambda part: part[0], self.stack([index])))
 
-    def __getitems__(self, indices: Sequence[int]) -> Any:
+    def __getitems__(self, indices: Sequence[int]) -> Data:
         return _joined(self.stack(indices))
 
     @torch.inference_mode(False)  # what is kept during validation is added to in training
@@ -104,7 +105,7 @@ def _joined(stack: Stack) -> Data:
     starts = cache(lambda size: torch.arange(clouds + 1) * size)
     zeros = torch.zeros(clouds, dtype=torch.long)
 
-    def each(of_tensor: Callable[[Tensor], Any], of_text: Callable[[str], Any]) -> Stack:
+    def each(of_tensor: Callable[[Tensor], object], of_text: Callable[[str], object]) -> Stack:
         return tree_map(lambda v: of_text(v) if isinstance(v, str) else of_tensor(v), stack)
 
     batch = Batch(
@@ -112,8 +113,5 @@ def _joined(stack: Stack) -> Data:
         batch=torch.arange(clouds).repeat_interleave(points),
         ptr=starts(points),
     )
-    # PyG's own record of the join, by which `batch[i]` and `to_data_list` undo it.
-    batch._num_graphs = clouds
-    batch._slice_dict = each(lambda part: starts(part.shape[1]), lambda _: starts(1))
-    batch._inc_dict = each(lambda _: zeros, lambda _: None)
-    return batch
+    slices = each(lambda part: starts(part.shape[1]), lambda _: starts(1))
+    return with_join_record(batch, clouds, slices, each(lambda _: zeros, lambda _: None))

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from zoo.data.tables.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, plain
 from zoo.data.tables.columns import Column, columns_under, heading_of, refuse_axis
 from zoo.data.tables.numbers import Cell, is_number
 from zoo.data.tables.preparation import TablePreparation
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ def by_position(columns: list[Column], trained: TablePreparation) -> Matched:
     return Matched(columns, [columns[layout.index(name)] for name in names])
 
 
-def columns_of(frame: Any) -> list[Column]:
+def columns_of(frame: "pd.DataFrame") -> list[Column]:
     """A DataFrame's, with its rows' positions for lines."""
 
     def cell(value: Any, is_missing: bool) -> Cell:
@@ -100,7 +103,7 @@ def columns_of(frame: Any) -> list[Column]:
             else str(value).strip()
         )
 
-    def cells(column: Any) -> Cells:
+    def cells(column: "pd.Series") -> Cells:
         def fetch(rows: slice = slice(None)) -> list[Cell]:
             return list(map(cell, column.iloc[rows].tolist(), column.iloc[rows].isna().tolist()))
 

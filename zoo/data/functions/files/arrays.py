@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from zoo.data.pickles import Record
 
@@ -50,7 +51,7 @@ class Array:
 class Deferred:
     """Arrays that are loaded at first use, and again in a spawned worker instead of being sent."""
 
-    def __init__(self, load: Callable[[], Any]) -> None:
+    def __init__(self, load: Callable[[], object]) -> None:
         self.load = load
 
     def __reduce__(self) -> tuple:
@@ -70,7 +71,7 @@ class Deferred:
         return {key: self.array(key, leaf.shape) for key, leaf in self.leaves.items()}
 
 
-def native(values: Any) -> np.ndarray:
+def native(values: ArrayLike) -> np.ndarray:
     """The values in this machine's byte order, which is the only one that torch takes."""
     values = np.asarray(values)
     return values.astype(values.dtype.newbyteorder("="), copy=False)

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
@@ -69,7 +69,7 @@ def npy_arrays(path: Path) -> dict[str, Array]:
     return Deferred(partial(load_npy, path)).arrays()
 
 
-def load_npy(path: Path) -> Any:
+def load_npy(path: Path) -> object:
     with path.open("rb") as stream:
         if npy_header(stream)[2].hasobject:
             return unpickle(stream)
@@ -86,7 +86,7 @@ def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return np.lib.format.read_array_header_2_0(stream)
 
 
-def load_npz_entry(path: Path, entry: zipfile.ZipInfo) -> dict[str, Any]:
+def load_npz_entry(path: Path, entry: zipfile.ZipInfo) -> dict[str, object]:
     with zipfile.ZipFile(path) as archive, archive.open(entry) as stream:
         shape, fortran, dtype = npy_header(stream)
         if dtype.hasobject:

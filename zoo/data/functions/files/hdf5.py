@@ -5,12 +5,16 @@ import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zoo.data.base import DataError
 from zoo.data.functions.files.arrays import Array, Index, native
+
+if TYPE_CHECKING:
+    import h5py
 
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 
@@ -24,7 +28,7 @@ def hdf5_arrays(path: Path, matlab: bool = False, decoded: bool = True) -> dict[
 
     arrays: dict[str, Array] = {}
 
-    def add(key: str, node: Any, name: str, is_alias: bool = False) -> None:
+    def add(key: str, node: "h5py.Dataset", name: str, is_alias: bool = False) -> None:
         if not isinstance(node, h5py.Dataset) or key.startswith("#") or node.shape is None:
             return
         if matlab and h5py.check_ref_dtype(node.dtype):
@@ -41,7 +45,7 @@ def hdf5_arrays(path: Path, matlab: bool = False, decoded: bool = True) -> dict[
                 others = tuple(file for file in files if file != path)
                 arrays[key] = Array(shape, read, files=others, is_alias=is_alias)
 
-    def walk(group: Any, prefix: str, above: tuple, is_alias: bool) -> None:
+    def walk(group: "h5py.Group", prefix: str, above: tuple, is_alias: bool) -> None:
         """HDF5's own visit follows no soft or external link."""
         group.visititems(lambda name, node: add(prefix + name, node, prefix + name, is_alias))
         links: dict[str, Any] = {}
@@ -71,7 +75,7 @@ def hdf5_arrays(path: Path, matlab: bool = False, decoded: bool = True) -> dict[
     return arrays
 
 
-def _holds_numbers(dataset: Any) -> bool:
+def _holds_numbers(dataset: "h5py.Dataset") -> bool:
     name = dataset.attrs.get("NAME")
     is_bare = isinstance(name, bytes) and name.startswith(_BARE_DIMENSION)
     return not is_bare and dataset.attrs.get("MATLAB_class") != b"char"
@@ -93,11 +97,11 @@ def _read(path: Path, name: str, matlab: bool, decoded: bool, index: Index) -> n
         return _decoded(stored, dataset) if decoded and stored.dtype.kind in "iuf" else stored
 
 
-def _decoded(stored: np.ndarray, dataset: Any) -> np.ndarray:
+def _decoded(stored: np.ndarray, dataset: "h5py.Dataset") -> np.ndarray:
     """stored * scale_factor + add_offset, and NaN for what is missing, by the CF conventions."""
     is_unsigned = stored.dtype.kind == "i" and "true" in str(dataset.attrs.get("_Unsigned")).lower()
 
-    def typed(numbers: Any) -> np.ndarray:
+    def typed(numbers: ArrayLike) -> np.ndarray:
         numbers = np.asarray(numbers)
         if stored.dtype.kind == "f":  # A float64 attribute marks its rounding in a float32 array.
             with np.errstate(over="ignore"):
@@ -143,7 +147,7 @@ def _decoded(stored: np.ndarray, dataset: Any) -> np.ndarray:
     return np.where(np.logical_or.reduce(missing), np.nan, unpacked)
 
 
-def _other_files(dataset: Any, depth: int = 0) -> Iterator[Path]:
+def _other_files(dataset: "h5py.Dataset", depth: int = 0) -> Iterator[Path]:
     """The files that hold the array's data. HDF5 reads the fill value where a source is gone."""
     import h5py
 

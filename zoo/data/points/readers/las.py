@@ -9,13 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from zoo.data.base import DataError
 from zoo.data.points.readers.contents import Contents, require_all, require_room, require_space
 from zoo.data.points.readers.las_units import metres_per_unit
+
+if TYPE_CHECKING:
+    import laspy
+    import lazrs
 
 LAS_SUFFIXES = (".las", ".laz")
 CHUNK = 1_000_000
@@ -42,7 +46,7 @@ def las_chunks(path: Path) -> Iterator[Contents]:
     return (Contents.from_columns(path, _columns(points)) for points in las_records(path))
 
 
-def las_header(path: Path) -> Any:
+def las_header(path: Path) -> "laspy.LasHeader":
     with _opened(path) as reader:
         return reader.header
 
@@ -55,7 +59,7 @@ def as_measured(path: Path, contents: Contents) -> Contents:
     return replace(with_gaps(contents, header), pos=contents.pos * metres_per_unit(path, header))
 
 
-def with_gaps(contents: Contents, header: Any) -> Contents:
+def with_gaps(contents: Contents, header: "laspy.LasHeader") -> Contents:
     """With NaN where an extra dimension holds the value that the header sets for "no data"."""
     attributes = dict(contents.attributes)
     for record in header.vlrs.get("ExtraBytesVlr"):
@@ -69,7 +73,7 @@ def with_gaps(contents: Contents, header: Any) -> Contents:
     return replace(contents, attributes=attributes)
 
 
-def las_records(path: Path) -> Iterator[Any]:
+def las_records(path: Path) -> Iterator["laspy.ScaleAwarePointRecord"]:
     """laspy's records of all the points, a chunk at a time."""
     found = 0
     with _opened(path) as reader:
@@ -80,7 +84,7 @@ def las_records(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator["laspy.LasReader"]:
     import laspy
 
     require_sound_header(path)
@@ -106,7 +110,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DataError(f"{path} is cut off or damaged: cannot decompress it ({error})") from error
 
 
-def _columns(points: Any) -> dict[str, np.ndarray]:
+def _columns(points: "laspy.ScaleAwarePointRecord") -> dict[str, np.ndarray]:
     # X, Y and Z are the stored integers; x, y and z have the header's scale and offset.
     stored = points.point_format.dimension_names
     names = [name.lower() if name in ("X", "Y", "Z") else name for name in stored]
@@ -132,7 +136,7 @@ def require_sound_header(path: Path) -> None:
                 raise _damaged(path, "its extended records do not fit")
 
 
-def checked_chunk_size(path: Path, header: Any) -> float:
+def checked_chunk_size(path: Path, header: "laspy.LasHeader") -> float:
     """The most points that a chunk of a LAZ file claims, once its chunks are found to add up."""
     import lazrs
 
@@ -172,7 +176,9 @@ def checked_chunk_size(path: Path, header: Any) -> float:
     return max(count for count, _ in table)
 
 
-def _chunk_table(path: Path, file: BinaryIO, start: int, vlr: Any) -> list[tuple[int, int]]:
+def _chunk_table(
+    path: Path, file: BinaryIO, start: int, vlr: "lazrs.LazVlr"
+) -> list[tuple[int, int]]:
     """The points and the bytes of each chunk. The first one begins at `start`."""
     import lazrs
 

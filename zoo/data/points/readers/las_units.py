@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from zoo.data.base import DataError
+
+if TYPE_CHECKING:
+    import laspy
 
 FOOT, SURVEY_FOOT = 0.3048, 1200 / 3937
 _UNITS = {9001: 1.0, 9002: FOOT, 9003: SURVEY_FOOT}
@@ -54,7 +57,7 @@ class _Units(NamedTuple):
     is_geographic: bool = False
 
 
-def metres_per_unit(path: Path, header: Any) -> np.ndarray:
+def metres_per_unit(path: Path, header: "laspy.LasHeader") -> np.ndarray:
     """For x, y and z. Heights with no unit of their own have that of x, and that is else 1."""
     records = [*header.vlrs, *(header.evlrs or ())]
     stated = [_of_wkt(record.string) for record in records if hasattr(record, "string")]
