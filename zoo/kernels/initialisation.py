@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
+from zoo.internals.modules import writes_to
 from zoo.kernels.inspecting import unwrapped
 from zoo.kernels.program.priors import Priors, Slot, slots
 from zoo.kernels.program.schemes import Distribution, Draw, Pool, evidence_of_training
@@ -37,7 +38,7 @@ class _Parameter:
     @property
     def seems_stepped(self) -> bool:
         """A small model's values hardly show training, but torch counts the writes to them."""
-        return not self.values.is_inference() and self.values._version > _WRITES
+        return not self.values.is_inference() and writes_to(self.values) > _WRITES
 
     @property
     def role(self) -> tuple[bool, bool]:

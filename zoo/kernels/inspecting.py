@@ -12,12 +12,13 @@ from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from zoo.data import batches
+from zoo.internals.modules import is_compiled
 
 
 def is_wrapper(module: nn.Module) -> bool:
     """It computes what its one child does, as `torch.compile`'s does."""
     is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
-    return is_parallel or "_orig_mod" in module._modules
+    return is_parallel or is_compiled(module)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -49,6 +50,7 @@ def backward_nodes(output: Tensor) -> Iterator[Node]:
             waiting += [source for source, _ in node.next_functions]
 
 
-def random_state() -> Any:
+def random_state() -> object:
+    """The state of the global generators of torch, Python and NumPy, to compare with another."""
     _, keys, *position = np.random.get_state()  # noqa: NPY002
     return torch.get_rng_state().tolist(), random.getstate(), list(keys), position

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
+from zoo.internals.modules import NormWithStatistics, children_by_name
 from zoo.kernels.initialisation import initial_slots
 from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.program.priors import Priors, Slot, carry, slots
 from zoo.kernels.program.schemes import BOUNDS
 from zoo.layers.gaussian import Gaussian, GaussianConv2d, GaussianLinear, Parameterization, Prior
 
-NORMS = nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase
+NORMS = nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, NormWithStatistics
 _GAUSSIAN_CLASSES = {nn.Linear: GaussianLinear, nn.Conv2d: GaussianConv2d}
 
 
@@ -83,11 +84,10 @@ def _redrawn(
             raise ValueError(f"The layer {label} cannot be drawn again: {reason}") from None
         if not isinstance(layer, (Gaussian, *NORMS)):
             return Scaled(layer)
-    for name, child in list(layer._modules.items()):
-        if child is not None:
-            if child not in done:
-                done[child] = _redrawn(child, priors, found, f"{path}{name}.", done)
-            setattr(layer, name, done[child])
+    for name, child in children_by_name(layer).items():
+        if child not in done:
+            done[child] = _redrawn(child, priors, found, f"{path}{name}.", done)
+        setattr(layer, name, done[child])
     return layer
 
 

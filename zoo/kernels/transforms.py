@@ -6,20 +6,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from zoo.data import batches
+from zoo.internals.functorch import is_batched, is_transformed
+from zoo.internals.pytree import tree_flatten, tree_unflatten
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Function = Callable[..., tuple[Tensor, ...]]
 
-untransformed = temporarily_clear_interpreter_stack
-"""A context in which no transform is active, for what looks at a model and computes no kernel."""
 
-
-def plain_values(batch: Any) -> Any:
+def plain_values(batch: batches.Inputs) -> batches.Inputs:
     """The batch as it is outside all transforms, without gradients. Call it `untransformed`."""
     return batches.map_tensors(lambda x: torch.func.debug_unwrap(x).detach(), batch)
 
@@ -29,10 +25,10 @@ def looped_under_vmap(method: Method) -> Method:
 
     @wraps(method)
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch._C._are_functorch_transforms_active():
+        if not is_transformed():
             return method(kernel, *args, **kwargs)
         leaves, layout = tree_flatten((args, kwargs))
-        if not any(map(_is_batched, leaves)):
+        if not any(map(is_batched, leaves)):
             return method(kernel, *args, **kwargs)
         if kernel._trace.priors.is_differentiable:
             raise ValueError("Under vmap, w_std and b_std can have no gradient. Use a loop.")
@@ -112,11 +108,3 @@ def _derivative(
 def _with(values: list[Any], places: list[int], others: Any) -> list[Any]:
     replaced = dict(zip(places, others, strict=True))
     return [replaced.get(at, value) for at, value in enumerate(values)]
-
-
-def _is_batched(value: Any) -> bool:
-    while isinstance(value, Tensor) and _functorch.is_functorch_wrapped_tensor(value):
-        if _functorch.is_batchedtensor(value):
-            return True
-        value = _functorch.get_unwrapped(value)
-    return False

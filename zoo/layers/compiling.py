@@ -15,9 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-uncompiled = torch._disable_dynamo
-"""`torch.compiler.disable`, without importing the compiler along with the layers."""
-
+from zoo.internals.compiler import backward_outside_autocast
 
 _TRACED = WeakIdKeyDictionary()
 
@@ -36,12 +34,10 @@ def compiled(model: nn.Module, **options: Any) -> Callable[..., Tensor]:
     By default the compiler puts all of that pass under the forward's autocast, even where the
     forward suspends it. The result is a function, so no `_orig_mod` gets into a checkpoint's keys.
     """
-    from torch._functorch import config
-
     forward = torch.compile(model, **options)
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
-        with config.patch(backward_pass_autocast="off"):
+        with backward_outside_autocast():
             return forward(*args, **kwargs)
 
     return run

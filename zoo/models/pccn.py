@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
-from zoo.layers.compiling import uncompiled
+from zoo.internals.compiler import uncompiled
 from zoo.layers.gaussian import Prior
 from zoo.layers.points.blocks import MaxPool, MeanPool, Norm, Step, activate, linear
 from zoo.layers.points.conv import RELU_PRIOR, ContinuousConv

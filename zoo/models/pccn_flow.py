@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError, require_positive
-from zoo.layers.compiling import uncompiled
+from zoo.internals.compiler import uncompiled
 from zoo.layers.gaussian import Prior
 from zoo.layers.points.blocks import Norm, Step, activate, linear, mean_by, sizes_of
 from zoo.layers.points.conv import RELU_PRIOR, ContinuousConv

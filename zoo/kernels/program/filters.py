@@ -1,6 +1,9 @@
 """A convolution's geometry as its forward pass reads it: people change it after building."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from zoo.internals.modules import Convolution, mode_padding
 
 
 class Filter(NamedTuple):
@@ -13,22 +16,23 @@ class Filter(NamedTuple):
     output_padding: tuple[int, ...]
 
     @classmethod
-    def of(cls, layer: Any) -> "Filter":
+    def of(cls, layer: Convolution) -> "Filter":
         size = tuple(layer.weight.shape[2:])
 
-        def by_axis(value: Any) -> tuple[int, ...]:
+        def by_axis(value: int | Sequence[int]) -> tuple[int, ...]:
             values = (value,) if isinstance(value, int) else tuple(value)
             return values * (len(size) // len(values))
 
         dilation = by_axis(layer.dilation)
         if layer.padding_mode != "zeros":
-            sides = layer._reversed_padding_repeated_twice
+            sides = mode_padding(layer)
             padding = list(zip(sides[::2], sides[1::2], strict=True))[::-1]
         elif layer.padding == "same":
             reach = (gap * (n - 1) for gap, n in zip(dilation, size, strict=True))
             padding = [(both // 2, both - both // 2) for both in reach]
         else:
-            padding = [(n, n) for n in by_axis(0 if layer.padding == "valid" else layer.padding)]
+            sizes = by_axis(0 if isinstance(layer.padding, str) else layer.padding)  # "valid"
+            padding = [(n, n) for n in sizes]
         return cls(
             size, by_axis(layer.stride), dilation, tuple(padding), by_axis(layer.output_padding)
         )

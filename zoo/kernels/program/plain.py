@@ -1,8 +1,10 @@
 """The plain back end: runs any kernel program in torch, on any device."""
 
+from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.steps import Context, Covariance, Side, Step
 
 
+@formula("plan")
 class Plan:
     """The steps that lead to some outputs, and which of them must hold all pairs of positions."""
 
@@ -39,6 +41,7 @@ class Plan:
         return step.op.reads_pairs(self.pairs[step])
 
 
+@formula("interpreter")
 class Interpreter:
     """Runs a program on tiles, once each side's variances are known."""
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import get_interpreter_stack
 from torch.autograd.forward_ad import unpack_dual
 
 from zoo.errors import NoTwinError
+from zoo.internals.functorch import forward_derivatives
 from zoo.kernels.program.duals import gauss_rule
 from zoo.kernels.program.formulas import formula
 
@@ -48,7 +48,7 @@ class ByQuadrature:
         given = k, left, right
         k, left, right = torch.broadcast_tensors(*given)
         g, slope = self._factor, self._factor.derivative
-        if sum(level.key().name == "Jvp" for level in get_interpreter_stack() or ()) > 1:
+        if forward_derivatives() > 1:
             raise NotImplementedError(  # torch drops the outer one of an autograd.Function
                 "This activation's kernel takes one derivative in forward mode: use reverse mode "
                 "for the others, as torch.func.hessian does"

@@ -1,11 +1,11 @@
 """A convolution is a Linear layer after the mean over its filter's shifts."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
+from zoo.internals.modules import Convolution
 from zoo.kernels.program import maps
 from zoo.kernels.program.filters import Filter
 from zoo.kernels.program.priors import CONVOLUTIONS, TRANSPOSED
@@ -16,7 +16,7 @@ from zoo.layers.gaussian import GaussianConv2d
 
 
 @kernel_rule(*CONVOLUTIONS, *TRANSPOSED, GaussianConv2d)
-def convolution(call: Call, input: Signal | Known, output_size: Any = None) -> Signal:
+def convolution(call: Call, input: Signal | Known, output_size: object = None) -> Signal:
     if resolved(output_size) is not None:
         raise NoTwinError("there is no rule for output_size: give output_padding")
     layer, groups = call.target, call.target.groups
@@ -35,7 +35,7 @@ def convolution(call: Call, input: Signal | Known, output_size: Any = None) -> S
     return call.weighted(_windowed(layer, whole), layer, layer.out_channels)
 
 
-def _windowed(layer: Any, x: Signal) -> Signal:
+def _windowed(layer: Convolution, x: Signal) -> Signal:
     if x.shape is None:
         return x
     size, stride, dilation, padding, output_padding = geometry = Filter.of(layer)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
 
 from zoo.errors import NoTwinError
+from zoo.internals.pytree import tree_leaves
 from zoo.kernels.program import maps, ops
 from zoo.kernels.program.registry import Call, kernel_rule, without_rule
 from zoo.kernels.program.signal import Function, Known, Signal

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
+from zoo.internals.pytree import tree_leaves
 from zoo.kernels.program.registry import Call, kernel_rule
 from zoo.kernels.program.signal import Known, Signal
 
@@ -31,7 +32,7 @@ def rearrange(call: Call, input: Any, *args: Any, **kwargs: Any) -> Any:
         raise NoTwinError("its input is packed or stacked, or weights choose the index")
     if input.layout is None:
         return input
-    options = torch.utils._pytree.tree_leaves((args, kwargs))
+    options = tree_leaves((args, kwargs))
     if any(isinstance(option, torch.dtype) for option in options):
         raise NoTwinError("it reads the bits as another dtype")
     if any(isinstance(option, Signal | Known) for option in options):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.errors import NoTwinError
+from zoo.internals.functorch import untransformed
 from zoo.kernels.gram.tiling import Samples
 from zoo.kernels.program import ops
 from zoo.kernels.program.function_ops import Synthesis
@@ -19,7 +20,7 @@ from zoo.kernels.tracing.isolation import watched
 from zoo.kernels.tracing.lengths import Unlike, merged
 from zoo.kernels.tracing.trace import Trace
 from zoo.kernels.tracing.trace_check import require_faithful
-from zoo.kernels.transforms import plain_values, untransformed
+from zoo.kernels.transforms import plain_values
 
 
 class Compiled:

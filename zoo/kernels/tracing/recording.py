@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from zoo.data import batches
 from zoo.errors import NoTwinError
+from zoo.internals.fx import LocalTracer
+from zoo.internals.modules import BatchNorm, has_hooks
 from zoo.kernels.inspecting import is_wrapper, unwrapped_copy
 from zoo.kernels.program.priors import Slot, carry
 from zoo.kernels.program.registry import NEVER_KNOWN, RULES, key_of
-from zoo.kernels.tracing.isolation import TRACING, LocalTracer, doubled, watched
+from zoo.kernels.tracing.isolation import TRACING, InFloat64, doubled, watched
 
 _BATCH_KEYS = ("values", "points", "queries", "weights", "x", "pos", "batch", "lengths")
-_META = torch.device(
-    "meta"
-)  # where the copy's weights are: in a graph, it means the batch's device
+_META = torch.device("meta")
+"""Where the copy's weights are. In a graph, it stands for the batch's device."""
 
 
 class _Tracer(LocalTracer):
@@ -34,7 +34,7 @@ class _Tracer(LocalTracer):
     def is_leaf_module(self, module: nn.Module, path: str) -> bool:
         return (
             key_of(module) in RULES
-            or isinstance(module, _BatchNorm)
+            or isinstance(module, BatchNorm)
             or super().is_leaf_module(module, path)
         )
 
@@ -76,7 +76,7 @@ class Recording:
         for node in self.graph.nodes:
             target = self.target(node) if node.op.startswith("call") else None
             starts = (
-                self.has_weights(node) or isinstance(target, _BatchNorm) or target in NEVER_KNOWN
+                self.has_weights(node) or isinstance(target, BatchNorm) or target in NEVER_KNOWN
             )
             if starts or weighted.intersection(node.all_input_nodes):
                 weighted.add(node)
@@ -203,7 +203,8 @@ def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, Any]]:
     @torch.enable_grad()
     def traced(wraps: bool) -> tuple[nn.Module, fx.Graph]:
         root = copy.deepcopy(model)  # forward may keep proxies
-        return root, _Tracer(whole, wraps).trace(root, flags or None)
+        with InFloat64():
+            return root, _Tracer(whole, wraps).trace(root, flags or None)
 
     def either_way() -> tuple[nn.Module, fx.Graph]:
         with suppress(Exception):
@@ -235,13 +236,9 @@ def _require_plain_weights(model: nn.Module) -> None:
             raise NoTwinError(f"No twin for {label}: pass the module that TorchScript was made of.")
         if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise NoTwinError(f"No twin for {label} yet: run the model once, to set its sizes.")
-        forward_hooks = module._forward_hooks or module._forward_pre_hooks
-        backward_hooks = module._backward_hooks or module._backward_pre_hooks
-        weights = [weight for weight in module._parameters.values() if weight is not None]
-        weight_hooks = any(weight._backward_hooks for weight in weights)
-        if forward_hooks or backward_hooks or weight_hooks or "forward" in vars(module):
+        if has_hooks(module) or "forward" in vars(module):
             raise NoTwinError(f"No twin for {label}: a hook may change what it computes.")
-        for weight in weights:
+        for _, weight in module.named_parameters(recurse=False, remove_duplicate=False):
             # Two parameters may be views of the same numbers. A meta tensor has no address.
             if (key := weight.data_ptr() or id(weight)) in owners:
                 raise NoTwinError(f"No twin for {label}: its weights are tied to {owners[key]}.")

@@ -13,12 +13,12 @@ from torch.fx.node import map_aggregate, map_arg
 
 import zoo.kernels.rules  # noqa: F401 (registers them)
 from zoo.errors import NoTwinError
+from zoo.internals.functorch import untransformed
 from zoo.kernels.initialisation import initial_slots
 from zoo.kernels.program.priors import Priors, Slot
 from zoo.kernels.program.registry import RULES, Call, key_of
 from zoo.kernels.program.signal import Known, Signal
 from zoo.kernels.tracing.recording import Recording
-from zoo.kernels.transforms import untransformed
 
 _NARROW = 16
 _ARITHMETIC = [*vars(operator).values(), *vars(math).values()]

@@ -1,6 +1,7 @@
 """Sets of functions on a box, and the maps between samples and coefficients."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import reduce
 from typing import Literal
@@ -29,7 +30,7 @@ Modes = int | Sequence[int]
 MAX_MODES, MAX_MODES_AN_AXIS = 2**22, 2**12
 
 
-class Basis(nn.Module):
+class Basis(nn.Module, ABC):
     """Functions phi_j on a box. Both maps follow their argument's dtype and channel count.
 
     Under autocast they work in float32.
@@ -63,9 +64,9 @@ class Basis(nn.Module):
         with full_precision(coefficients):
             return self._synthesize(coefficients, sampling)
 
+    @abstractmethod
     def _at(self, sampling: Sampling, dtype: torch.dtype) -> Tensor:
         """Every function at every point: [1 or batch, points, size]."""
-        raise NotImplementedError
 
     def _analyze(self, values: Tensor, sampling: Sampling, weights: Weights | None) -> Tensor:
         terms = mean_terms(values, sampling, weights, self.box, self.degree)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zoo.internals.functorch import all_true
 from zoo.layers.compiling import traced_once
 
 Domain = Sequence[Sequence[float]]
@@ -164,7 +165,7 @@ def _unit_or_nan(axis: Tensor, low: float, high: float, padding: Tensor | None) 
 
 
 def _require_inside(inside: Tensor, index: int, low: float, high: float) -> Tensor:
-    if not (all_inside := inside._is_all_true()):  # unlike `all`, it may decide a branch under vmap
+    if not (all_inside := all_true(inside)):
         raise ValueError(
             f"Coordinates along axis {index} are NaN or lie outside the domain "
             f"({low:g}, {high:g}). Build the model with a domain that holds every point."

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zoo.errors import suggest
-from zoo.layers.compiling import uncompiled
+from zoo.internals.compiler import uncompiled
 from zoo.layers.gaussian import GaussianLinear, Prior
 from zoo.layers.points.conv import ContinuousConv
 from zoo.layers.precision import widened

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from zoo.internals.functorch import is_transformed
 from zoo.layers.gaussian import GaussianLinear
 
 _PLAIN_CHUNK = 2**24  # numbers in the largest temporary, where no gradient is kept
@@ -53,7 +54,7 @@ def plain(
 def can_fuse(basis: nn.Sequential, x: Tensor, pos: Tensor, out_pos: Tensor, mix: Tensor) -> bool:
     """Fused code is for one hidden ReLU layer, in float32 on the CPU, at fixed positions."""
     return (
-        not (torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting())
+        not (is_transformed() or torch.compiler.is_exporting())
         and [type(layer) for layer in basis] == [GaussianLinear, nn.ReLU]
         and x.is_cpu
         and mix.dtype == torch.float32

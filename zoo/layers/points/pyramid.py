@@ -6,6 +6,7 @@ clouds that come without a pyramid, or with one that no longer fits them.
 
 import copy
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
-from zoo.layers.compiling import uncompiled
+from zoo.internals.compiler import uncompiled
+from zoo.internals.functorch import readable
 from zoo.layers.points import descriptors
 from zoo.layers.points.blocks import mean_by
-from zoo.layers.points.search import check_points, cloud_rows, find_neighbours, readable
+from zoo.layers.points.search import check_points, cloud_rows, find_neighbours
 
 Tables = dict[str, Tensor]
 """One cloud's pyramid, under keys such as "down 2". Rows count from the cloud's own first."""
@@ -41,22 +43,23 @@ class Pyramid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Builder:
+class Builder(ABC):
     """Base of the transforms. `scans` are the prefixes of a sample's clouds, such as "next_"."""
 
     k: int
     scans: tuple[str, ...]
 
+    @abstractmethod
     def build(self, pos: Tensor) -> Tables:
-        raise NotImplementedError
+        """Compute the levels and the windows of one cloud."""
 
+    @abstractmethod
     def features(self, x: Tensor, pyramid: Pyramid, tables: Tables) -> Tensor:
         """The network's input, from the input points' features with a 1 appended."""
-        raise NotImplementedError
 
+    @abstractmethod
     def channels(self, in_channels: int, dim: int) -> int:
         """The columns of `features`."""
-        raise NotImplementedError
 
     def __call__(self, data: Any) -> Any:
         data = copy.copy(data)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zoo.errors import require_positive
-from zoo.layers.compiling import uncompiled
+from zoo.internals.compiler import uncompiled
+from zoo.internals.functorch import readable
 
 MAX_ENTRIES = 2**28
 """Largest table of uncapped radius windows (2 GB). Its width is that of the fullest window."""
@@ -87,11 +87,6 @@ def check_points(name: str, pos: Tensor, batch: Tensor | None, dim: int | None =
     if len(pos) and not math.isfinite(pos.detach().abs().max()):
         count = int((~pos.isfinite()).any(1).sum())
         raise ValueError(f"{name} has {count} points that are NaN or infinite. Leave them out.")
-
-
-def readable() -> AbstractContextManager:
-    """Lets NumPy read tensors inside `torch.func.grad` and its kin, which hide their storage."""
-    return torch._C._DisableFuncTorch()
 
 
 def cloud_rows(batch: Tensor) -> dict[int, Tensor]:

@@ -1,0 +1,40 @@
+"""What torch's modules and parameters keep in private."""
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+BatchNorm = _BatchNorm
+"""The base class of every BatchNorm."""
+NormWithStatistics = _NormBase
+"""The base class of every BatchNorm and InstanceNorm."""
+Convolution = _ConvNd
+"""The base class of every convolution, transposed ones too."""
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook sits on the module, in either direction, or on one of its own parameters."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    backward = module._backward_hooks or module._backward_pre_hooks
+    weights = any(weight._backward_hooks for weight in module.parameters(recurse=False))
+    return bool(forward or backward or weights)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is the wrapper that `torch.compile` puts around a module."""
+    return "_orig_mod" in module._modules
+
+
+def children_by_name(module: nn.Module) -> dict[str, nn.Module]:
+    """As `named_children`, but a child that has several names is listed under each."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def mode_padding(layer: Convolution) -> list[int]:
+    """The padding that a convolution gives `F.pad`, where its mode is not "zeros"."""
+    return list(layer._reversed_padding_repeated_twice)
+
+
+def writes_to(tensor: Tensor) -> int:
+    """Count the operations that have changed a tensor in place."""
+    return tensor._version
