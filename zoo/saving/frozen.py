@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from zoo.internals.module_state import forward_pre_hooks
 from zoo.saving import architecture
 from zoo.saving.architecture import layers_of
 
@@ -40,7 +41,7 @@ def thawed(model: nn.Module) -> nn.Module:
     if not describe(model):
         return model
     for layer in model.modules():
-        hooks = layer._forward_pre_hooks
+        hooks = forward_pre_hooks(layer)
         for key in [key for key, hook in hooks.items() if hook is _evaluate]:
             del hooks[key]
     fresh = architecture.build(architecture.describe(model))
@@ -57,7 +58,7 @@ def _weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _is_held(layer: nn.Module) -> bool:
-    return _evaluate in layer._forward_pre_hooks.values()
+    return _evaluate in forward_pre_hooks(layer).values()
 
 
 def _evaluate(layer: nn.Module, _: Any) -> None:

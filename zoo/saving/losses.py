@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from zoo.internals.module_state import unsaved_buffers
 from zoo.saving.values import plain
 
 _LOSSES = {name: getattr(nn, name) for name in dir(nn) if name.endswith("Loss")}
@@ -18,7 +19,7 @@ def describe(loss: Any) -> dict[str, Any] | None:
     if _LOSSES.get(name) is not type(loss):
         return None
     names = inspect.signature(type(loss)).parameters.keys() - _FOLDED_INTO_REDUCTION
-    names -= loss._non_persistent_buffers_set
+    names -= unsaved_buffers(loss)
     try:
         return {"name": name, "arguments": plain({k: getattr(loss, k) for k in sorted(names)})}
     except (TypeError, AttributeError):  # an argument is a function, or is not kept

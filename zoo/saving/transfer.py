@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.layers.gaussian import Gaussian
+from zoo.runtime.seeding import kept_generators
 from zoo.saving.channel_mapping import INPUT_SIZES, OUTPUT_SIZES, End
 from zoo.saving.frozen import hold_statistics
 
@@ -107,7 +108,7 @@ def _ends(model: nn.Module, arguments: Mapping[str, Any], sizes: Sequence[str]) 
 
 def _shaped(model: nn.Module, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     """The weights of another network of that class, which uses up no random numbers."""
-    with torch.random.fork_rng(devices=[]):
+    with kept_generators():
         return type(model)(**arguments).state_dict()
 
 

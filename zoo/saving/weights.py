@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from zoo.internals.module_state import uncompiled
 from zoo.kernels.inspecting import is_wrapper
 
 _LISTED = 12
@@ -48,13 +49,13 @@ def load_weights(module: nn.Module, state: Mapping[str, Tensor], strict: bool = 
 
 
 def prefix_of(module: nn.Module, names: Iterable[str]) -> str:
-    """What comes before the module's own names, as `model.` or `net.` does in a LightningModule."""
+    """Return what comes before the module's own `uncompiled` names, as `model.` or `net.` may."""
     own, found = _keys(module), Counter[str]()
-    for name in names:
+    for name in map(uncompiled, names):
         parts = [f"{part}." for part in name.split(".")]
         for count in range(len(parts)):
-            if "".join(parts[count:]).replace("_orig_mod.", "")[:-1] in own:
-                found["".join(parts[:count]).removesuffix("_orig_mod.")] += 1
+            if "".join(parts[count:])[:-1] in own:
+                found["".join(parts[:count])] += 1
     best = [prefix for prefix, count in found.items() if count == max(found.values())]
     if len(best) > 1:
         raise ValueError(f"It holds several such networks, under {best}. Save one alone.")
@@ -65,7 +66,7 @@ def _keys(module: nn.Module) -> dict[str, str]:
     """From each name without wrappers to its key in the `state_dict`."""
     modules = module.named_modules(remove_duplicate=False)
     wrapped = {
-        f"{path}.{next(iter(layer._modules))}".lstrip(".")
+        f"{path}.{next(layer.named_children())[0]}".lstrip(".")
         for path, layer in modules
         if is_wrapper(layer)
     }
@@ -79,6 +80,6 @@ def _keys(module: nn.Module) -> dict[str, str]:
 
 def _unwrapped(name: str, known: Mapping[str, str]) -> str:
     """A layer may really be called `module`, so that is dropped only where it has to be."""
-    parts = [part for part in name.split(".") if part != "_orig_mod"]
+    parts = uncompiled(name).split(".")
     fewer = (parts[:at] + parts[at + 1 :] for at, part in enumerate(parts) if part == "module")
     return next((found for p in (parts, *fewer) if (found := ".".join(p)) in known), name)

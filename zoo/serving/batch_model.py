@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zoo.data.preparation import DataSpec, Preparation
 from zoo.internals.pytree import tree_map
 from zoo.serving.twin import Twin
-from zoo.tasks.scored import evaluating
+from zoo.tasks.scored import LoaderBatch, evaluating
 from zoo.tasks.task import Task
 
 
@@ -110,7 +110,7 @@ class BatchModel(nn.Module):
             return self.task(*args, **kwargs)
 
     @torch.no_grad()
-    def outputs(self, batch: Any) -> Output:
+    def outputs(self, batch: LoaderBatch) -> Output:
         """Predict a batch of a datamodule, in eval mode and without gradients.
 
         Args:

@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from zoo.inference import KernelRegressor, restoring
+from zoo.internals.module_state import uncompiled
 from zoo.runtime.seeding import kept_generators
 from zoo.saving import architecture, catalog, checkpoint, format, frozen
 from zoo.saving.sources import locate
@@ -145,6 +146,6 @@ def _undescribed(weights: dict[str, Tensor], model: nn.Module | None) -> Task:
         load_weights(model, model.with_own_loss(weights))
         return model
     prefix = prefix_of(model, weights)
-    inside = {name.removeprefix(prefix): value for name, value in weights.items()}
+    inside = {uncompiled(name).removeprefix(prefix): value for name, value in weights.items()}
     load_weights(model, inside if len(inside) == len(weights) else weights)
     return Bare(model)

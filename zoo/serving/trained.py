@@ -1,6 +1,5 @@
 """A trained network or a fitted twin, with all that it needs to predict from raw input."""
 
-import copy
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import nn
 from zoo.data import batches
 from zoo.data.base import DataModule
 from zoo.inference import KernelRegressor, restoring
+from zoo.internals.module_state import shallow_copy
 from zoo.kernels.inspecting import unwrapped
 from zoo.saving import architecture, format
 from zoo.saving.spec import ModelSpec
@@ -71,8 +71,7 @@ class TrainedModel(BatchModel):
 
 def with_twin(task: Task, regressor: KernelRegressor) -> Task:
     """A copy of the task, whose network is the twin."""
-    twin = copy.copy(task)
-    twin._modules, twin._buffers = dict(task._modules), dict(task._buffers)
+    twin = shallow_copy(task)
     twin.model, twin.raw_units = Twin(regressor, task.model), False
     return twin
 

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric
 
+from zoo.data.batches import Inputs, unpack
 from zoo.metric_specs import ACCURACY
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.metrics import SampleMean
+from zoo.tasks.scored import LoaderBatch, Model
 from zoo.tasks.task import Task
-from zoo.tasks.truth import inputs_of, targets_of
 
 SingleOutput = Literal["logit", "probability"]
 
@@ -69,7 +70,7 @@ class Classification(Task):
             return nn.BCEWithLogitsLoss() if self.single_output == "logit" else nn.BCELoss()
         return nn.CrossEntropyLoss()
 
-    def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
+    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
         logits = super().predict(batch, model)
         if self.single_output:
             logits = self._two_logits(logits)
@@ -90,11 +91,11 @@ class Classification(Task):
             logit = logit.logit(torch.finfo(logit.dtype).eps)
         return torch.cat([-logit, logit], 1) / 2
 
-    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
+    def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
         return stds[0].reshape(-1, 1).expand(-1, 2) / 2 if self.single_output else stds[0]
 
-    def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
-        labels = targets_of(batch)
+    def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
+        labels = unpack(batch).targets
         if self.single_output:
             logit = 2 * prediction[:, 1:]
             output = logit if self.single_output == "logit" else logit.sigmoid()
@@ -105,30 +106,30 @@ class Classification(Task):
             )
         return self.loss(prediction, labels)
 
-    def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
+    def loss_weight(self, prediction: Tensor, batch: LoaderBatch) -> Tensor | int:
         if self.single_output:
             return len(prediction)
-        return self.accumulation.weight_of_labels(self.loss, prediction, targets_of(batch))
+        return self.accumulation.weight_of_labels(self.loss, prediction, unpack(batch).targets)
 
-    def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
+    def twin_example(self, batch: LoaderBatch) -> tuple[Inputs, Tensor]:
         if self.num_classes is None:
             raise ValueError("A twin needs the task's num_classes")
-        labels = targets_of(batch)
+        labels = unpack(batch).targets
         if self.single_output:  # as a logit, -1 and 1 give the centred one-hot rows
             ones = labels.reshape(-1, 1).double()
-            return inputs_of(batch), 2 * ones - 1 if self.single_output == "logit" else ones
+            return unpack(batch).inputs, 2 * ones - 1 if self.single_output == "logit" else ones
         ignored = self._ignored.among(labels, self.loss, self.num_classes)
-        return inputs_of(batch), twin_targets(labels, ignored, self.num_classes)
+        return unpack(batch).inputs, twin_targets(labels, ignored, self.num_classes)
 
-    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
         """Whether the classes differ: logits and a twin's outputs have no common scale."""
         return prediction.argmax(1) != other.argmax(1)
 
     def new_metric(self) -> Metric:
         return SampleMean(self.metric)
 
-    def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
-        labels = targets_of(batch)
+    def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
+        labels = unpack(batch).targets
         if labels.is_floating_point() and labels.shape == prediction.shape:  # as after mixup
             labels = labels.argmax(1)
         else:

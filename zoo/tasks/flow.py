@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from zoo.data.batches import Inputs, unpack
 from zoo.metric_specs import EPE, OUTLIER_METRES
+from zoo.tasks.scored import LoaderBatch
 from zoo.tasks.task import Task
-from zoo.tasks.truth import inputs_of, targets_of
 
 
 class Flow(Task):
@@ -37,7 +38,7 @@ class Flow(Task):
     def default_loss(self) -> Callable[..., Tensor]:
         return _mean_error
 
-    def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
+    def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
         truth, static, moving = truth_of(batch, prediction)
         loss = prediction[:0].sum()  # 0, with the gradients that other devices wait for
         is_summed = getattr(self.loss, "reduction", None) == "sum"
@@ -47,18 +48,20 @@ class Flow(Task):
                 loss = loss + weight * share * self.loss(prediction[group], truth[group])
         return loss
 
-    def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
+    def loss_weight(self, prediction: Tensor, batch: LoaderBatch) -> Tensor | int:
         _, static, moving = truth_of(batch)
         return (static | moving).sum()
 
-    def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
+    def twin_example(self, batch: LoaderBatch) -> tuple[Inputs, Tensor]:
         truth, static, moving = truth_of(batch)
-        return inputs_of(batch), truth.double().masked_fill(~(static | moving)[:, None], math.nan)
+        return unpack(batch).inputs, truth.double().masked_fill(
+            ~(static | moving)[:, None], math.nan
+        )
 
     def new_metric(self) -> Metric:
         return EndPointError()
 
-    def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
+    def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
         truth, static, moving = truth_of(batch, prediction)
         errors = (prediction - truth).norm(dim=1)
         metric.update(errors[static], errors[moving])
@@ -91,9 +94,9 @@ class EndPointError(Metric):
         return scores
 
 
-def truth_of(batch: Any, prediction: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def truth_of(batch: LoaderBatch, prediction: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The true motion, and which of the points with a known one are static, and which moving."""
-    truth = targets_of(batch)
+    truth = unpack(batch).targets
     if prediction is not None and prediction.shape != truth.shape:
         raise ValueError(f"The model gives {list(prediction.shape)}, but y is {list(truth.shape)}")
     nowhere = truth.new_zeros(len(truth), dtype=torch.bool)

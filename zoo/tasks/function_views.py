@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from zoo.data.functions.quadrature import coordinate_dtype
 from zoo.layers.functions.sampling import Box, Domain, Points
 from zoo.layers.points.pyramid import Builder
+from zoo.tasks.hooks import transform_of
 
 Inputs = dict[str, Any]
 """A function machine's arguments, with values that are [batch, channels, *points]."""
@@ -115,8 +116,7 @@ def view_for(model: nn.Module, view: dict[str, Any] | None) -> AsFunctions:
         return AsFunctions()
     if view["name"] == "vector":
         return AsVectors(view["points"], view["queries"])
-    transform = getattr(model, "transform", None)
-    return AsClouds(view["domain"], transform if callable(transform) else None)
+    return AsClouds(view["domain"], transform_of(model))
 
 
 def _is_grid(given: Points | None, axes: list[list[float]]) -> bool:

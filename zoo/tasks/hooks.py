@@ -1,7 +1,7 @@
-"""Lightning's hooks on batches, for the batches that no training loop hands out."""
+"""The user's code on batches: Lightning's hooks, outside a training loop, and a transform."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,10 +12,12 @@ from pytorch_lightning.core.hooks import DataHooks
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch import nn
 
 from zoo.data.base import DataModule
+from zoo.data.batches import unpack
 from zoo.data.statistics import column_statistics
-from zoo.tasks.truth import targets_of
+from zoo.runtime.seeding import kept_generators
 
 HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 _DEFAULTS = {name: getattr(DataHooks(), name) for name in HOOKS}
@@ -25,6 +27,12 @@ _TRAINING = "optimizer", "schedule"
 def hooks_of(owner: LightningDataModule | LightningModule | None) -> list[str]:
     """The names of those that it overrides."""
     return [name for name in HOOKS if is_overridden(name, owner)]
+
+
+def transform_of(model: nn.Module) -> Callable[[Any], Any] | None:
+    """Return the model's own `transform`, which each cloud goes through before it is batched."""
+    transform = getattr(model, "transform", None)
+    return transform if callable(transform) else None
 
 
 class BatchHooks:
@@ -141,8 +149,8 @@ def task_arguments(data: DataModule, module: LightningModule | None = None) -> d
     arguments = data.description.task_arguments
     if data.description.task != "regression" or (served := hooked(data, module)) is data:
         return arguments
-    with torch.random.fork_rng(devices=[]):
-        y = torch.cat([targets_of(batch) for batch in served.loader(served.splits.train)])
+    with kept_generators():
+        y = torch.cat([unpack(batch).targets for batch in served.loader(served.splits.train)])
     mean, std = column_statistics(y.reshape(len(y), -1))
     return arguments | {"target_mean": mean.tolist(), "target_std": std.tolist()}
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from zoo.runtime.seeding import kept_generators
+
 
 class IgnoredLabels:
     """A loss states its `ignore_index`, or else is asked: an ignored label has no gradient."""
@@ -46,7 +48,7 @@ def _ask(
     loss = copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
     for dtype in torch.float32, torch.float64:
         # A loss may refuse a label. A subclass of the task may hand it other things altogether.
-        with suppress(Exception), torch.random.fork_rng(devices=[]):
+        with suppress(Exception), kept_generators():
             logits = torch.zeros(len(labels), classes, dtype=dtype, device=device).requires_grad_()
             value = loss(logits, torch.tensor(labels, device=device))
             counts = torch.autograd.grad(value, logits)[0].any(1)

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, cast
 
@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from zoo.data import batches
 from zoo.data.base import Splits
+from zoo.data.batches import unpack
 from zoo.data.functions.trajectories import Trajectories
 from zoo.data.statistics import has_offset, standardise
 from zoo.errors import require_positive
@@ -24,9 +25,9 @@ from zoo.saving.spec import ModelSpec
 from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
 from zoo.tasks.relative_l2 import MeanRelativeL2, MeanStandardisedL2, relative_l2, standardised_l2
+from zoo.tasks.scored import LoaderBatch, Model
 from zoo.tasks.task import Task
 
-Model = Callable[[Any], Tensor]
 ByChannel = float | Sequence[float]
 Error = Literal["standardised", "relative"]
 
@@ -173,8 +174,8 @@ class OperatorRegression(Task):
         x = self._arguments(values, points, points, weights)
         return self._roll(x if forcing is None else x | {"forcing": forcing}, steps, self.network)
 
-    def predict(self, batch: Any, model: Model | None = None) -> Tensor:
-        x, y, _ = batch
+    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
+        x, y = unpack(batch).inputs, unpack(batch).targets
         model = model or self.network
         prediction = self._roll(x, y.shape[1], model) if self.history else self._step(x, model)
         if prediction.shape != y.shape:  # broadcasting would give a number, and a wrong one
@@ -183,25 +184,28 @@ class OperatorRegression(Task):
             )
         return prediction
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, batch: LoaderBatch, batch_idx: int) -> None:
         if self.global_step == batch_idx == 0:
-            _check_modes(self.model, batch[0].get("queries"))
+            _check_modes(self.model, unpack(batch).inputs.get("queries"))
             if self.error == "relative" and not self._has_own_loss:
                 _warn_of_drowned_channels(self.target_mean, self.target_std)
 
     def default_loss(self) -> Callable[..., Tensor]:
         return self._mean_error
 
-    def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
-        _, y, weights = batch
-        weights = weights.unsqueeze(1) if self.history else weights
+    def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
+        y, weights = self._weighted_targets(batch)
         extra = {"weights": weights} if self._loss_takes_weights else {}
         return self.loss(prediction.where(weights > 0, 0), y.to(prediction.dtype), **extra)
 
-    def errors(self, prediction: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+    def errors(self, prediction: Tensor, batch: LoaderBatch) -> tuple[Tensor, Tensor]:
         """Each sample's error, and whether its target is too small to divide by."""
-        _, y, weights = batch
-        return self.errors_of(prediction, y, weights.unsqueeze(1) if self.history else weights)
+        return self.errors_of(prediction, *self._weighted_targets(batch))
+
+    def _weighted_targets(self, batch: LoaderBatch) -> tuple[Tensor, Tensor]:
+        """The targets, and quadrature weights that broadcast against them."""
+        samples = unpack(batch)
+        return samples.targets, samples.weights.unsqueeze(1) if self.history else samples.weights
 
     def errors_of(
         self, prediction: Tensor, target: Tensor, weights: Tensor, channels: slice = slice(None)
@@ -216,30 +220,31 @@ class OperatorRegression(Task):
         )
         return standardised_l2(prediction, target, weights, mean, std)
 
-    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
-        return self.errors(prediction, (batch[0], other, batch[2]))[0]
+    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
+        return self.errors_of(prediction, other, self._weighted_targets(batch)[1])[0]
 
     def new_metric(self) -> Metric:
         return (MeanRelativeL2 if self.error == "relative" else MeanStandardisedL2)(self.metric)
 
-    def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
+    def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
         scores: tuple[Tensor, ...] = self.errors(prediction, batch)
         if isinstance(metric, MeanStandardisedL2):
-            weights = batch[2].unsqueeze(1) if self.history else batch[2]
-            scores += relative_l2(prediction, batch[1], weights, self.target_size)[:1]
+            scores += relative_l2(prediction, *self._weighted_targets(batch), self.target_size)[:1]
         metric.update(*scores)
 
-    def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
-        x, y, weights = batch
+    def twin_example(self, batch: LoaderBatch) -> tuple[batches.Inputs, Tensor]:
+        samples = unpack(batch)
+        x, y, weights = samples.inputs, samples.targets, samples.weights
         y = y[:, 0] if self.history else y
         target = standardise(y, self._origin(x["values"], y), _by_channel(self.target_std, y))
         target = target.to(self._precision).where(weights > 0, torch.nan)
         return self._view.example(self._standardised(x), target)
 
-    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
+    def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
         """In a rollout it is each step's own, which takes the frames before it as true."""
-        detour, answers = self._detour(batch[0]), iter(stds)
-        x = self._standardised(detour.there(batch[0]) if detour else batch[0])
+        x, answers = unpack(batch).inputs, iter(stds)
+        detour = self._detour(x)
+        x = self._standardised(detour.there(x) if detour else x)
         shaped = [self._view.call(lambda _: next(answers), x) for _ in stds]
         steps = [std * _by_channel(self.target_std, std) for std in shaped]
         std = torch.stack(steps, 1) if self.history else steps[0]
@@ -274,15 +279,14 @@ class OperatorRegression(Task):
                     self._adopted[name] = saved.get(name, default)
             self.configure_data(**self._adopted, **self._given)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        state, prefix = args[:2]
+    def before_loading(self, state: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
         for side in "input", "target":
-            mean, std = (state.get(f"{prefix}{side}_{name}") for name in ("mean", "std"))
+            mean, std = (state.get(f"{side}_{name}") for name in ("mean", "std"))
             if mean is not None and std is not None:
                 own = self.get_buffer(f"{side}_std")
                 dtype = own.dtype if mean.dtype == std.dtype else mean.dtype
                 setattr(self, f"{side}_mean", own.new_empty(mean.shape, dtype=dtype))
-        super()._load_from_state_dict(*args, **kwargs)
+        super().before_loading(state, metadata)
 
     def _mean_error(self, prediction: Tensor, target: Tensor, weights: Tensor) -> Tensor:
         return self.errors_of(prediction, target, weights)[0].mean().to(self._precision)

@@ -12,6 +12,7 @@ from pytorch_lightning.core.hooks import CheckpointHooks, ModelHooks
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
+from zoo.internals.lightning_modules import attached_trainer, within_hook_of
 from zoo.tasks.hooks import HOOKS, hooks_of
 from zoo.tasks.task import Task
 
@@ -57,26 +58,23 @@ def hand_over(task: Task) -> None:
 
 
 def _call(task: Task, name: str, *args: Any, **kwargs: Any) -> Any:
+    trainer = attached_trainer(task)
     if name not in _REPLACING:
         result = getattr(type(task), name)(task, *args, **kwargs)
-        if task._trainer is None or task.trainer.state.fn != "fit" or name not in task.handed_over:
+        if trainer is None or trainer.state.fn != "fit" or name not in task.handed_over:
             return result
     module: Any = task.model
     hook = getattr(module, name)
-    data: Any = task._trainer and getattr(task.trainer, "datamodule", None)
+    data: Any = getattr(trainer, "datamodule", None)
     takes_batch_first = name in (hooks_of(module)[:1] or _STEPS)
     if takes_batch_first and hasattr(data, "as_given") and not hooks_of(data):
         args = (data.as_given(args[0]), *args[1:])
     if name in _STEPS:
         args = args[: 1 + is_param_in_hook_signature(hook, "batch_idx", min_args=2)]
-    # `self.log` asks which hook is running, which Lightning tells only the module that it runs.
-    outer, module._current_fx_name = module._current_fx_name, task._current_fx_name
-    try:
-        is_first = name == "training_step" and task.global_step == 0
-        with _without_broadcast_targets(module) if is_first else nullcontext():
-            return hook(*args, **kwargs)
-    finally:
-        module._current_fx_name = outer
+    is_first = name == "training_step" and task.global_step == 0
+    checked = _without_broadcast_targets(module) if is_first else nullcontext()
+    with within_hook_of(task, module), checked:
+        return hook(*args, **kwargs)
 
 
 @contextmanager

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from zoo.data.batches import Inputs, unpack
 from zoo.data.statistics import standardise
 from zoo.metric_specs import RMSE
 from zoo.tasks.metrics import SampleMean
+from zoo.tasks.scored import LoaderBatch, Model
 from zoo.tasks.task import Task
-from zoo.tasks.truth import inputs_of, targets_of
 
 
 class Regression(Task):
@@ -48,38 +49,37 @@ class Regression(Task):
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.MSELoss()
 
-    def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
-        output = _rows(super().predict(batch, model))
+    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
+        output, samples = _rows(super().predict(batch, model)), unpack(batch)
         # Broadcasting would give a number, and a wrong one.
-        has_targets = len(batch) > 1 if isinstance(batch, tuple | list) else batch.y is not None
-        outputs = _rows(targets_of(batch) if has_targets else output).shape[1]
+        outputs = _rows(samples.targets if samples.has_targets else output).shape[1]
         if output.shape[1] != outputs:
             raise ValueError(f"The model has {output.shape[1]} outputs for {outputs} targets")
         if self.raw_units and model is None:
             return output
         return output * self.target_std + self.target_mean
 
-    def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
+    def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
         output = self._standardised(prediction)
-        return self.loss(output, self._standardised(targets_of(batch)).to(output.dtype))
+        return self.loss(output, self._standardised(unpack(batch).targets).to(output.dtype))
 
-    def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
-        return inputs_of(batch), self._standardised(targets_of(batch))
+    def twin_example(self, batch: LoaderBatch) -> tuple[Inputs, Tensor]:
+        return unpack(batch).inputs, self._standardised(unpack(batch).targets)
 
-    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
+    def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
         return _rows(stds[0]) * self.target_std
 
-    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
         return (prediction - other).square().mean(1)
 
-    def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, Any]]) -> float:
+    def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, LoaderBatch]]) -> float:
         return super().mean_distance(triples) ** 0.5
 
     def new_metric(self) -> Metric:
         return SampleMean(self.metric, root=True)
 
-    def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
-        metric.update((prediction - _rows(targets_of(batch))).square().mean(1))
+    def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
+        metric.update((prediction - _rows(unpack(batch).targets)).square().mean(1))
 
     def _standardised(self, y: Tensor) -> Tensor:
         return standardise(_rows(y), self.target_mean, self.target_std)

@@ -9,6 +9,7 @@ from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from zoo.internals.module_state import chained_schedulers
 from zoo.tasks.scored import Scored
 
 AT_VALIDATION = sys.maxsize
@@ -50,7 +51,7 @@ def config_of(scheduler: LRScheduler, task: Scored, interval: str | None) -> dic
 
 def sets_own_rates(scheduler: LRScheduler) -> bool:
     """Whether it is cyclic, and so takes no share of its optimiser's rate."""
-    parts = getattr(scheduler, "_schedulers", [scheduler])  # of a SequentialLR or a chain
+    parts = chained_schedulers(scheduler) or [scheduler]
     return any(isinstance(part, OneCycleLR | CyclicLR) for part in parts)
 
 
@@ -68,7 +69,7 @@ def rebase(checkpoint: dict[str, Any], lr: float) -> None:
             group["initial_lr"] = lr
     schedulers = list(checkpoint.get("lr_schedulers", ()))
     for state in schedulers:
-        schedulers += state.get("_schedulers", ())
+        schedulers += chained_schedulers(state)
         if "base_lrs" in state:
             state["base_lrs"] = [lr] * len(state["base_lrs"])
     checkpoint["optimizer_lr"] = lr

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,12 +13,19 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from zoo.data.base import DataModule
+from zoo.data.batches import PyGData
 from zoo.data.namespaces import OneNamespace
 from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
+from zoo.internals.lightning_modules import attached_trainer, given_data
 from zoo.metric_specs import MetricSpec, metric_spec
 from zoo.saving.values import name_of, plain
 from zoo.tasks.hooks import Hooked, hooks_of
+
+LoaderBatch = Sequence[Any] | PyGData
+"""What a loader gives: `(inputs, targets)`, with weights for functions, or a PyG `Batch`."""
+Model = Callable[[Any], Tensor]
+"""A network, or what stands in for it: a function from a batch's inputs to its outputs."""
 
 
 class Scored(OneNamespace, LightningModule, ABC):
@@ -40,7 +47,7 @@ class Scored(OneNamespace, LightningModule, ABC):
         """What a file is to know of the data that it was last fitted to."""
 
     @abstractmethod
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         """Return the prediction for a batch of the datamodule, in the data's own units."""
 
     @abstractmethod
@@ -48,7 +55,7 @@ class Scored(OneNamespace, LightningModule, ABC):
         """Return an empty metric, whose `compute` gives a dict of scores, headline first."""
 
     @abstractmethod
-    def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
+    def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
         """Count a batch and what `predict` gave for it."""
 
     @property
@@ -66,17 +73,19 @@ class Scored(OneNamespace, LightningModule, ABC):
         is_headline = score == getattr(self._task, "metric", None)
         return (self.metric_spec if is_headline else metric_spec(score)).higher_is_better
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+    def validation_step(
+        self, batch: LoaderBatch, batch_idx: int, dataloader_idx: int = 0
+    ) -> Tensor:
         split, loader = _named_loader("val", self.trainer.val_dataloaders, dataloader_idx)
         prediction = self.predict_step(batch, batch_idx)
         return self._score(split, prediction, batch, not is_filler(loader, batch_idx))
 
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+    def test_step(self, batch: LoaderBatch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         split, loader = _named_loader("test", self.trainer.test_dataloaders, dataloader_idx)
         prediction = self.predict_step(batch, batch_idx)
         return self._score(split, prediction, batch, not is_filler(loader, batch_idx))
 
-    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+    def predict_step(self, batch: LoaderBatch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         # Mixed precision is for training: it would spoil a twin's kernel.
         with torch.autocast(self.device.type, enabled=False):
             return self.predict(batch)
@@ -124,10 +133,10 @@ class Scored(OneNamespace, LightningModule, ABC):
     @property
     def _datamodule(self) -> Any:
         """The Trainer's; or one of ours whose `train_dataloader()` was given in its place."""
-        trainer: Any = self._trainer
+        trainer: Any = attached_trainer(self)
         if trainer is None or trainer.datamodule is not None or trainer.state.fn != "fit":
             return trainer and trainer.datamodule
-        loader = trainer.fit_loop._data_source.instance
+        loader = given_data(trainer)[0]
         data = getattr(getattr(loader, "collate_fn", None), "__self__", None)
         if not isinstance(data, DataModule) or hooks_of(data):
             return None
@@ -140,7 +149,7 @@ class Scored(OneNamespace, LightningModule, ABC):
     def on_test_epoch_end(self) -> None:
         self._log_scores(list(self._metrics))
 
-    def _score(self, split: str, prediction: Tensor, batch: Any, counts: bool) -> Tensor:
+    def _score(self, split: str, prediction: Tensor, batch: LoaderBatch, counts: bool) -> Tensor:
         if split not in self._metrics:
             self._metrics[split] = self.new_metric().to(self.device)
         if counts:

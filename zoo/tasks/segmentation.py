@@ -9,11 +9,12 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from zoo.data.base import DataModule
+from zoo.data.batches import Inputs, unpack
 from zoo.metric_specs import MIOU
 from zoo.tasks.classification import centred_one_hot, twin_targets, weighted
 from zoo.tasks.ignoring import IgnoredLabels
+from zoo.tasks.scored import LoaderBatch, Model
 from zoo.tasks.task import Task
-from zoo.tasks.truth import inputs_of, targets_of
 
 IGNORED = -1
 MeanOver = Literal["present", "all"]
@@ -82,7 +83,7 @@ class Segmentation(Task):
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.CrossEntropyLoss()
 
-    def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
+    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
         logits = super().predict(batch, model)
         if logits.ndim != 2 or logits.shape[1] != self.num_classes:
             raise ValueError(
@@ -91,7 +92,7 @@ class Segmentation(Task):
             )
         return logits
 
-    def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
+    def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
         labels = self._labels(batch, prediction)
         counted = labels != IGNORED
         if isinstance(self.loss, nn.CrossEntropyLoss) and self.loss.weight is not None:
@@ -103,15 +104,15 @@ class Segmentation(Task):
             return self.loss(prediction, centred_one_hot(labels, self.num_classes).to(prediction))
         return self.loss(prediction, labels)
 
-    def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
-        labels = targets_of(batch).long()
+    def loss_weight(self, prediction: Tensor, batch: LoaderBatch) -> Tensor | int:
+        labels = unpack(batch).targets.long()
         return self.accumulation.weight_of_labels(self.loss, prediction, labels[labels != IGNORED])
 
-    def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
+    def twin_example(self, batch: LoaderBatch) -> tuple[Inputs, Tensor]:
         labels = self._labels(batch)
-        return inputs_of(batch), twin_targets(labels, labels == IGNORED, self.num_classes)
+        return unpack(batch).inputs, twin_targets(labels, labels == IGNORED, self.num_classes)
 
-    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
         """Whether the classes differ: logits and a twin's outputs have no common scale."""
         return prediction.argmax(1) != other.argmax(1)
 
@@ -120,11 +121,11 @@ class Segmentation(Task):
         ignored = self._ignored.among(classes, self.loss, self.num_classes).tolist()
         return Overlap(self.class_names, self.mean_over or self._mean_over_of_data, ignored)
 
-    def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
+    def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
         metric.update(prediction, self._labels(batch, prediction))
 
-    def _labels(self, batch: Any, prediction: Tensor | None = None) -> Tensor:
-        labels = targets_of(batch)
+    def _labels(self, batch: LoaderBatch, prediction: Tensor | None = None) -> Tensor:
+        labels = unpack(batch).targets
         if prediction is not None and labels.shape != prediction.shape[:1]:
             raise ValueError(
                 f"The model labels {len(prediction)} points, but y is {list(labels.shape)}"

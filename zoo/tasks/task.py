@@ -12,7 +12,6 @@ from typing import IO, Any, ClassVar, Literal, NoReturn, Self, cast
 import fsspec
 import torch
 from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
-from pytorch_lightning.tuner.lr_finder import _LRCallback
 from pytorch_lightning.utilities import AttributeDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,9 +20,17 @@ from torch.utils.data import Dataset
 
 from zoo.data import batches
 from zoo.data.base import DataModule, Splits
+from zoo.data.batches import unpack
 from zoo.data.namespaces import MEND, is_foreign
 from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
+from zoo.internals.lightning_modules import (
+    attached_trainer,
+    given_data,
+    log_hyperparameters,
+    searches_learning_rate,
+)
+from zoo.internals.module_state import WithMetadata
 from zoo.internals.pytree import tree_map_only
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
@@ -36,8 +43,7 @@ from zoo.tasks import hooks, schedules
 from zoo.tasks.accumulation import Accumulation
 from zoo.tasks.hyperparameters import hyperparameters_of
 from zoo.tasks.ignoring import ignore_index_of
-from zoo.tasks.scored import Scored, restored
-from zoo.tasks.truth import inputs_of
+from zoo.tasks.scored import LoaderBatch, Model, Scored, restored
 
 TASKS: dict[str | None, type["Task"]] = {}
 """Each task by its `saved_as`, which is what a file and a datamodule's description call it."""
@@ -50,7 +56,7 @@ def _adamw(weights: Iterable) -> Optimizer:
     return torch.optim.AdamW(weights)
 
 
-class Task(Scored):
+class Task(WithMetadata, Scored):
     """A network with its loss, optimiser and schedule.
 
     Arguments that describe the data, such as its statistics, come from our datamodule when a
@@ -114,7 +120,7 @@ class Task(Scored):
         self._is_settled = False
         self._optimizer_lr: float | None = None
         """The rate that the optimiser was built with, of which its schedule takes shares."""
-        self._log_hyperparams = True
+        log_hyperparameters(self)
 
     @property
     def lr(self) -> float:
@@ -136,11 +142,12 @@ class Task(Scored):
     @property
     def hparams_initial(self) -> AttributeDict:
         """What loggers get. Unlike `hparams`, it enters no checkpoint, and so overrides nothing."""
-        data = self._trainer and getattr(self.trainer, "datamodule", None)
+        trainer = attached_trainer(self)
+        data = getattr(trainer, "datamodule", None)
         taken = data.hparams_initial if data else {}  # Lightning refuses two values of one key
         ours = hyperparameters_of(
             self.model,
-            self.trainer.optimizers if self._trainer else (),
+            trainer.optimizers if trainer else (),
             {"task": self, "loss": self.loss, "schedule": self.schedule},
             **self.arguments() | {"compile": self.compiles},
         )
@@ -175,8 +182,7 @@ class Task(Scored):
 
     def configure_callbacks(self) -> list:
         """Lightning calls it before it trips over a datamodule of the other namespace."""
-        sources = [loop._data_source for loop in (self.trainer.fit_loop, self.trainer.test_loop)]
-        for data in getattr(self.trainer, "datamodule", None), *(s.instance for s in sources):
+        for data in getattr(self.trainer, "datamodule", None), *given_data(self.trainer):
             if is_foreign(type(data)):
                 raise TypeError(
                     f"{type(data).__name__} is built on lightning.pytorch, and this Trainer is "
@@ -207,15 +213,15 @@ class Task(Scored):
         """Return the loss that is used unless one is given."""
 
     @abstractmethod
-    def loss_of(self, prediction: Tensor, batch: Any) -> Tensor:
+    def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
         """Return `self.loss` of a batch and what `predict` gave for it, as one number."""
 
-    def loss_weight(self, prediction: Tensor, batch: Any) -> Tensor | int:
+    def loss_weight(self, prediction: Tensor, batch: LoaderBatch) -> Tensor | int:
         """What `loss_of` is a mean over: by default, so many samples."""
         return len(prediction)
 
     @abstractmethod
-    def twin_example(self, batch: Any) -> tuple[Any, Tensor]:
+    def twin_example(self, batch: LoaderBatch) -> tuple[batches.Inputs, Tensor]:
         """Return what the model is given, and the output that the twin is to regress on.
 
         A NaN in that output means that there is no target there.
@@ -225,21 +231,21 @@ class Task(Scored):
         """What the twin is fitted on: the training samples, not augmented."""
         return splits.train
 
-    def deviation(self, stds: Sequence[Tensor], batch: Any) -> Tensor:
+    def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
         """In the units of `predict`, from a twin's for each call that `predict` made of it."""
         return stds[0]
 
-    def distance(self, prediction: Tensor, other: Tensor, batch: Any) -> Tensor:
+    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
         """Return how far two predictions for a batch are apart, `[rows]`: by default, |a - b|."""
         return (prediction - other).square().sum(1).sqrt()
 
-    def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, Any]]) -> float:
+    def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, LoaderBatch]]) -> float:
         """Return the mean `distance` over triples of a prediction, another, and their batch."""
         return torch.cat([self.distance(*triple) for triple in triples]).double().mean().item()
 
-    def predict(self, batch: Any, model: Callable[[Any], Tensor] | None = None) -> Tensor:
+    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
         """`model` stands in for the network: a function of one batch of its inputs."""
-        return (model or self.network)(inputs_of(batch))
+        return (model or self.network)(unpack(batch).inputs)
 
     def network(self, inputs: Any) -> Tensor:
         run = self._compiled if self._compiled and self.training else self.model
@@ -249,7 +255,7 @@ class Task(Scored):
     def forward(self, x: Any) -> Tensor:
         return self.predict((x,))
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def training_step(self, batch: LoaderBatch, batch_idx: int) -> Tensor:
         counts = not is_filler(self.trainer.train_dataloader, batch_idx)
         prediction = self._score("train", self.predict(batch), batch, counts)
         self.accumulation.begin_batch(self.trainer)
@@ -295,9 +301,8 @@ class Task(Scored):
             return
         sums = torch.stack([self._loss_sum, self._weight_sum])
         total, weight = self.trainer.strategy.reduce(sums).tolist()
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        is_search = any(isinstance(callback, _LRCallback) for callback in callbacks)
-        if not (math.isfinite(total) or is_search):  # which raises the rate until the loss diverges
+        # A search raises the rate until the loss diverges.
+        if not (math.isfinite(total) or searches_learning_rate(self.trainer)):
             raise self.diverged("The loss", total)
         self.log("train_loss", total / (weight or 1), prog_bar=True)
         self._log_scores(["train"])
@@ -359,24 +364,19 @@ class Task(Scored):
         config = schedules.config_of(scheduler, self, self.schedule_interval)
         return {"optimizer": optimizer, "lr_scheduler": config}
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        # A `state_dict` is all that comes back from the processes of `ddp_spawn`.
-        if hasattr(destination, "_metadata"):
-            data = self.trained_on and self.trained_on.to_document()
-            learnt = {"adopted": self._adopted, "trained_on": data}
-            destination._metadata[prefix[:-1]].update(learnt)
+    def state_metadata(self) -> dict[str, Any]:
+        """A `state_dict` is all that comes back from the processes of `ddp_spawn`."""
+        data = self.trained_on and self.trained_on.to_document()
+        return {"adopted": self._adopted, "trained_on": data}
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        state, prefix, metadata = args[:3]
+    def before_loading(self, state: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
         self.adopt(metadata.get("adopted", self._adopted))
         if data := metadata.get("trained_on"):
             self.trained_on = DataSpec.from_document(data)
         # The task's own buffers are statistics of the data, so the checkpoint knows their shapes.
         for name, buffer in self.named_buffers(recurse=False):
-            if prefix + name in state:
-                setattr(self, name, buffer.new_empty(state[prefix + name].shape))
-        super()._load_from_state_dict(*args, **kwargs)
+            if name in state:
+                setattr(self, name, buffer.new_empty(state[name].shape))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.parameters()):

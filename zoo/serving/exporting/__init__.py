@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from zoo.internals.pytree import tree_map_only
+from zoo.runtime.atomic import scratch_near
+from zoo.runtime.seeding import kept_generators
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.exporting import formats
 from zoo.serving.exporting.checking import checked_difference, require_free_sizes
@@ -31,8 +33,7 @@ def export(
     """What `TrainedModel.export` does."""
     file = Path(path).expanduser()
     suffix = _checked_suffix(file)
-    with torch.random.fork_rng(devices=[]), _scratch_near(file) as scratch:
-        torch.default_generator.manual_seed(0)
+    with kept_generators(0), _scratch_near(file) as scratch:
         # A large ONNX graph finds its weights by a name that comes from its own.
         graph, draft = _graph(trained, layout), Path(scratch, file.name)
         facts = _facts(trained, graph)
@@ -50,9 +51,8 @@ def export(
 
 def _scratch_near(file: Path) -> tempfile.TemporaryDirectory:
     """On the file's own disk, so that the very files that were checked can be renamed to it."""
-    folder = next(folder for folder in file.absolute().parents if folder.is_dir())
     try:
-        return tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+        return scratch_near(file)
     except OSError as error:
         raise OSError(f"Cannot write {file}: {error.strerror or error}") from error
 

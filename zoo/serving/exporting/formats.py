@@ -17,6 +17,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from zoo.internals.module_state import drop_guards
 from zoo.serving.exporting.graph import Graph
 
 METADATA_KEY = "continuum-zoo"
@@ -80,7 +81,7 @@ def write_archive(program: ExportedProgram, graph: Graph, facts: dict, file: Pat
     # A trace assumes that no axis shrinks to 1, as pooling makes one. The check shows that it may.
     for size, bounds in program.range_constraints.items():
         program.range_constraints[size] = type(bounds)(min(bounds.lower, 2), bounds.upper)
-    program._guards_code = []
+    drop_guards(program)
     with _quiet():
         torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(facts)})
         module = torch.export.load(file).module()

@@ -13,6 +13,7 @@ from zoo.data.images.files import SUFFIXES, as_levels, open_image
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import is_path, naming
 from zoo.serving.predicting.samples import OneTable
+from zoo.tasks.hooks import transform_of
 
 
 class Images(OneTable):
@@ -43,5 +44,4 @@ class Images(OneTable):
         return as_levels(raw, self.preparation.shape, self.preparation.white, self.white)
 
     def batch(self, x: Tensor) -> Any:
-        transform = getattr(self.model.model, "transform", None)
-        return self.preparation.batch(x, transform if callable(transform) else None)
+        return self.preparation.batch(x, transform_of(self.model.model))

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,10 @@ import pandas as pd
 from torch import Tensor
 
 from zoo.data.base import DataError
-from zoo.data.tables.numbers import is_number
+from zoo.saving.spreadsheets import inert
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.tasks import Classification
 
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _BLOCK_ROWS = 512
 
 
@@ -29,26 +27,43 @@ def as_frame(model: BatchModel, output: Output) -> pd.DataFrame:
     """
     mean = output.mean.reshape(len(output.mean), -1)
     require_finite(mean)
-    spread = {} if output.std is None else {"std": output.std.reshape(mean.shape).numpy()}
-    columns: dict[str, Any] = {}
-    if isinstance(model.task, Classification):
-        # A head that was kept from other data may have more outputs than there are classes.
-        known = model.class_names[: mean.shape[1]]
-        start = "output_" if known else ""
-        names = (*known, *(f"{start}{at}" for at in range(len(known), mean.shape[1])))
-        best = mean.argmax(1).numpy()
-        scores = mean if model.is_twin else mean.softmax(1)
-        parts = {"score" if model.is_twin else "probability": scores.numpy()} | spread
-        columns["label"] = np.array(names, dtype=object)[best]
-        columns |= {part: values[np.arange(len(best)), best] for part, values in parts.items()}
-    else:
-        names = (model.target_name,)
+    std = None if output.std is None else output.std.reshape(mean.shape)
+    if not isinstance(model.task, Classification):
+        names: Sequence[str] = [model.target_name]
         if mean.shape[1] > 1:
-            names = tuple(f"{model.target_name}_{at}" for at in range(mean.shape[1]))
-        parts = {"predicted": mean.numpy()} | spread
-    for part, values in parts.items():
-        columns |= {f"{part}_{name}": values[:, at] for at, name in enumerate(names)}
-    return pd.DataFrame(columns)
+            names = [f"{model.target_name}_{at}" for at in range(mean.shape[1])]
+        return pd.DataFrame(_by_name(_parts("predicted", mean, std), names))
+    # A head that was kept from other data may have more outputs than there are classes.
+    known = model.class_names[: mean.shape[1]]
+    start = "output_" if known else ""
+    names = (*known, *(f"{start}{at}" for at in range(len(known), mean.shape[1])))
+    best, columns = class_columns(model, Output(mean, std), names)
+    return pd.DataFrame({"label": np.array(names, dtype=object)[best], **columns})
+
+
+def class_columns(
+    model: BatchModel, output: Output, names: Sequence[str]
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return each row's best class, and the columns for that class and for each of `names`."""
+    if model.is_twin:
+        parts = _parts("score", *output)
+    else:
+        parts = _parts("probability", output.mean.softmax(1), output.std)
+    best = output.mean.numpy().argmax(1)
+    of_best = {part: values[np.arange(len(best)), best] for part, values in parts.items()}
+    return best, of_best | _by_name(parts, names)
+
+
+def _parts(name: str, mean: Tensor, std: Tensor | None) -> dict[str, np.ndarray]:
+    return {name: mean.numpy()} | ({} if std is None else {"std": std.numpy()})
+
+
+def _by_name(parts: dict[str, np.ndarray], names: Sequence[str]) -> dict[str, np.ndarray]:
+    return {
+        f"{part}_{name}": values[:, at]
+        for part, values in parts.items()
+        for at, name in enumerate(names)
+    }
 
 
 def require_finite(mean: Tensor) -> None:
@@ -85,7 +100,3 @@ def write_columns(
                 file.write(text)
             else:
                 writer.writerows(block)
-
-
-def inert(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) and not is_number(text) else text

@@ -19,12 +19,13 @@ from zoo.data.tables.files import read_sheet
 from zoo.data.tables.matching import Matched, by_name, by_position, columns_of, match_sheet
 from zoo.data.tables.numbers import Cell, Decimal, as_text, check_decimal
 from zoo.data.tables.preparation import Problems, TablePreparation
+from zoo.saving.spreadsheets import inert
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import named_files, naming
 from zoo.serving.predicting.handler import FAR
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.samples import Batched
-from zoo.serving.predicting.sheets import as_frame, column_texts, inert, write_columns
+from zoo.serving.predicting.sheets import as_frame, column_texts, write_columns
 
 
 class Tables(Batched):

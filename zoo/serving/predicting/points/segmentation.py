@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from zoo.data.base import DataError, require_counts
 from zoo.data.points.clouds import as_data
 from zoo.data.points.readers.files import SUFFIXES
 from zoo.data.points.readers.las import LAS_SUFFIXES
 from zoo.data.points.scan_preparation import ScanPreparation
+from zoo.runtime.progress import progress_bar
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.handler import Handler
 from zoo.serving.predicting.job import Job
@@ -24,6 +24,7 @@ from zoo.serving.predicting.points.reading import PLACE, POS, Reader, Scan
 from zoo.serving.predicting.points.running import run
 from zoo.serving.predicting.points.sources import Opener, Source, clouds_among
 from zoo.serving.predicting.points.tiles import Tiles, tiled
+from zoo.serving.predicting.sheets import class_columns
 
 TILE_POINTS = 2**18
 """For a model that was scored on whole scans. It holds two of KITTI's."""
@@ -116,7 +117,7 @@ class Segmentation(Handler):
         scan, best = Scan(self.reader, source), np.full(source.count, -1, np.int16)
         columns: dict[str, np.ndarray] = {}
         with (
-            _bar(source, "reading") as bar,
+            progress_bar("reading", total=source.count, unit=" points", unit_scale=True) as bar,
             tiled(scan, self.tile_points, scratch, bar.update) as tiles,
         ):
             bar.reset()
@@ -124,7 +125,9 @@ class Segmentation(Handler):
             typical = tiles.typical()
             scan.review(typical[self._samples(len(typical), len(typical))[0], POS])
             for places, output in self._outputs(scan, tiles):
-                best[places], found = self._columns(output)
+                best[places], found = class_columns(
+                    self.model, output, self.names if self.per_class else ()
+                )
                 for name, values in found.items():
                     if name not in columns:
                         columns[name] = np.full(source.count, np.nan, np.float32)
@@ -155,34 +158,3 @@ class Segmentation(Handler):
         if count == 1:
             return [np.arange(total)]
         return np.array_split(np.random.default_rng(0).permutation(total), count)
-
-    def _columns(self, output: Output) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The best class, and what is known of it. A twin's outputs are no logits."""
-        parts = (
-            {"score": output.mean}
-            if self.model.is_twin
-            else {"probability": output.mean.softmax(1)}
-        )
-        if output.std is not None:
-            parts["std"] = output.std
-        best = output.mean.numpy().argmax(1)
-        columns = {
-            part: values.numpy()[np.arange(len(best)), best] for part, values in parts.items()
-        }
-        for part, values in parts.items() if self.per_class else ():
-            columns |= {
-                f"{part}_{name}": values[:, at].numpy() for at, name in enumerate(self.names)
-            }
-        return best, columns
-
-
-def _bar(source: Source, doing: str) -> tqdm:
-    return tqdm(
-        desc=doing,
-        total=source.count,
-        unit=" points",
-        unit_scale=True,
-        disable=None,
-        leave=False,
-        delay=1,
-    )

@@ -11,10 +11,10 @@ import pandas as pd
 from zoo.data.points.readers.files import TEXT_SUFFIXES
 from zoo.data.points.readers.las import LAS_SUFFIXES
 from zoo.data.points.readers.ply import PLY_TYPES
+from zoo.saving.spreadsheets import inert
 from zoo.serving.predicting.points.columns import beside, flat, numbers_only, plain_names
 from zoo.serving.predicting.points.las_output import write_las
 from zoo.serving.predicting.points.sources import Source
-from zoo.serving.predicting.sheets import inert
 
 SUFFIXES = (".ply", ".csv", ".npy", *LAS_SUFFIXES)
 _PLY_TYPES = {code: name for name, code in PLY_TYPES.items()}
