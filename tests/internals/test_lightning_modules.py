@@ -42,8 +42,9 @@ def test_trainer():
 def test_data_source(tmp_path):
     trainer, other = trainer_in(tmp_path), DataLoader(torch.ones(1, 1))
     trainer.fit(Module(), LOADER)
+    assert internals.given_data(trainer)[0] is LOADER
     trainer.test(Module(), other, verbose=False)
-    assert internals.given_data(trainer) == (LOADER, other)
+    assert internals.given_data(trainer)[1] is other
 
 
 def test_lr_callback(tmp_path):

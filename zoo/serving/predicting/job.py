@@ -3,18 +3,18 @@
 import filecmp
 import itertools
 import os
-import sys
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from tqdm import tqdm
-
-from zoo.runtime.drafts import drafted
+from zoo.runtime.atomic import drafted
+from zoo.runtime.progress import progress_bar, write_line
 from zoo.serving.predicting.finding import BESIDE_INPUT, about, absolute, files_in
+
+Item = TypeVar("Item")
 
 
 class Job:
@@ -43,7 +43,7 @@ class Job:
         self._stems = Counter(_key(file.with_suffix("")) for file in found)
         self._taken = {_key(file.resolve()) for file in found}
         self._noted: set[str] = set()
-        self._bar = tqdm(total=len(self.files), unit="file", disable=None, leave=False)
+        self._bar = progress_bar(total=len(self.files), unit="file", delay=0)
 
     @contextmanager
     def reporting(self, file: Path) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Job:
             if os.environ.get("ZOO_DEBUG"):
                 raise
             self.failures.append((file, error))
-            tqdm.write(f"zoo: error: {about(file, error)}", file=sys.stderr)
+            write_line(f"zoo: error: {about(file, error)}")
 
     @contextmanager
     def attempt(self, file: Path) -> Iterator[None]:
@@ -68,15 +68,15 @@ class Job:
         """Move the bar for files that need no attempt, such as the last scan of a sequence."""
         self._bar.update(files)
 
-    def through(self, batches: Sequence[Any]) -> Iterator[Any]:
+    def through(self, batches: Sequence[Item]) -> Iterator[Item]:
         """One file's batches, with a second bar."""
-        return iter(tqdm(batches, unit="batch", disable=None, leave=False, delay=1))
+        return iter(progress_bar(steps=batches, unit="batch"))
 
     def note(self, message: str) -> None:
         """Tell the user once, however many files it holds for."""
         if message not in self._noted:
             self._noted.add(message)
-            tqdm.write(message, file=sys.stderr)
+            write_line(message)
 
     def target(self, file: Path, suffix: str) -> Path:
         """Where the file's output goes. The folders that tell the inputs apart are kept."""
