@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from zoo.data import splitting
 from zoo.data.namespaces import OneNamespace
 from zoo.data.preparation import DataSpec, Preparation
-from zoo.data.sampler import Batches, Place, deal
+from zoo.data.sampler import Position, SeededBatches, resumable_loader
 from zoo.data.settings import Snapshot, is_argument
 from zoo.data.splitting import Ids, Split
 from zoo.data.workers import pinning
@@ -42,35 +43,43 @@ class Description:
     """What a model, a task and a report need to know of the data."""
 
     task: str
+    """One of "classification", "regression", "segmentation", "flow" and "operator"."""
     sizes: dict[str, Any]
     """Constructor arguments that a model may ask for by name, such as `in_features`."""
     task_arguments: dict[str, Any] = field(default_factory=dict)
     """Constructor arguments of the task, such as `num_classes` or `target_mean`."""
     class_names: tuple[str, ...] = ()
+    """The name of each class, in the order of their numbers. Other tasks have none."""
     target_name: str = "target"
+    """What reports and predictions call the target."""
 
 
 @dataclass(frozen=True)
 class Splits:
+    """What `DataModule.load` returns: the samples of each split, and their description."""
+
     description: Description
+    """What a model, a task and a report need to know of these samples."""
     train: Dataset
     """The training samples as they are scored: not augmented."""
     val: Dataset
+    """The validation samples, of which there may be none."""
     tests: dict[str, Dataset]
     """The test set under the key "test", then any others, such as another resolution."""
     augmented: Dataset | None = None
     """The training samples as training sees them, where that differs."""
 
 
-class DataModule(OneNamespace, LightningDataModule):
-    """Base of all datamodules. A subclass names its `views` and implements `load`.
+class DataModule(OneNamespace, LightningDataModule, ABC):
+    """The base of all datamodules. A subclass names its `views` and implements `load`.
 
-    After a change of a public attribute, such as `data.seed = 1`, the data is loaded anew.
+    This class then gives the loaders, their sharding among devices, and exact resuming. After a
+    change of a public attribute, such as `data.seed = 1`, the data is loaded anew.
 
     Args:
         root: Folder that holds the data sets. By default $ZOO_DATA, then the user's cache folder.
         view: How a sample is served. A model's class sets it; by default the data's own.
-        batch_size: Samples in a batch, on each device.
+        batch_size: The number of samples in a batch, on each device.
         val_fraction: Share of the training data that is held out for validation.
         max_train_samples: Train on at most this many samples. Validation shrinks in proportion.
         max_test_samples: Test on at most this many samples.
@@ -79,7 +88,7 @@ class DataModule(OneNamespace, LightningDataModule):
             "random" draws samples one by one, regardless of both.
         transform: Applied to each input of every split.
         train_transform: Applied to each input during training only, before `transform`.
-        num_workers: Processes that load batches.
+        num_workers: The number of processes that load batches.
     """
 
     views: ClassVar[tuple[View, ...]]
@@ -124,7 +133,7 @@ class DataModule(OneNamespace, LightningDataModule):
         self._fixed_seed: int | None = None
         self.serve(view or self.views[0])
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # An argument that the constructor has turned into something else would be set in vain.
         is_unkept = name not in vars(self) and not hasattr(type(self), name)
         is_from_outside = is_unkept and sys._getframe(1).f_locals.get("self") is not self
@@ -135,7 +144,7 @@ class DataModule(OneNamespace, LightningDataModule):
             )
         super().__setattr__(name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Without the Trainer: a loader's worker that is not forked gets this object by pickle."""
         return vars(self) | {"trainer": None}
 
@@ -144,9 +153,13 @@ class DataModule(OneNamespace, LightningDataModule):
         vars(other).update(vars(self))
         return other
 
+    @abstractmethod
     def load(self) -> Splits:
-        """Read the data, in `self.view` and within the caps."""
-        raise NotImplementedError
+        """Read the data, and return its splits in `self.view` and within the caps.
+
+        It is called when the splits are first needed, and again after a setting has changed.
+        Statistics must come from the capped training part alone.
+        """
 
     def preparation(self) -> Preparation | None:
         """How raw input becomes a sample of `self.view`. Without it a model takes batches only."""
@@ -178,7 +191,11 @@ class DataModule(OneNamespace, LightningDataModule):
         """Serve inputs in the type that a model takes, where the data leaves a choice."""
 
     def capped(self, **caps: int | None) -> Self:
-        """A copy within further caps, such as `max_train_samples=500`: a subset of each split."""
+        """Return a copy within further caps, whose splits are subsets of these.
+
+        Args:
+            caps: Such as `max_train_samples=500`. A cap that is lower already stays.
+        """
         require_counts(**caps)
         subset = copy.copy(self)
         subset._loaded = None
@@ -250,10 +267,18 @@ class DataModule(OneNamespace, LightningDataModule):
     def hold_out(
         self, count: int, groups: Ids = None, classes: Ids = None
     ) -> tuple[Tensor, Tensor]:
-        """Indices for training and for validation, each in rising order and within the cap.
+        """Split the training data into samples to train on and samples to validate on.
 
         The cap keeps the first samples, of each of the `classes` if they are given. So the caller's
-        samples must not be sorted by anything else. `groups` are as for `set_aside`.
+        samples must not be sorted by anything else.
+
+        Args:
+            count: The number of samples.
+            groups: A number for each sample, `[count]`. Samples with the same one stay on one side.
+            classes: Each sample's class, `[count]`. Both sides have each class in its share.
+
+        Returns:
+            The indices for training and for validation, each in rising order and within the cap.
         """
         held = _held(count, self.val_fraction)
         rest, val = self.set_aside(self.shuffled(count), held, groups, classes)
@@ -302,7 +327,7 @@ class DataModule(OneNamespace, LightningDataModule):
         return False
 
     def loader(self, samples: Dataset, shuffle: bool = False) -> DataLoader:
-        """All the samples, on every rank."""
+        """Return a loader of all the samples, such as `self.splits.val`, on every rank."""
         return DataLoader(
             samples,
             batch_size=self.batch_size,  # by name, or Lightning cannot rebuild it to predict
@@ -314,8 +339,8 @@ class DataModule(OneNamespace, LightningDataModule):
 
     def share(self, samples: Dataset, rank: int, ranks: int) -> DataLoader:
         """One rank's part of `loader(samples)`, for scoring. Its last batch may be a filler."""
-        batches = Batches(self.loader(samples), self.seed, shuffle=False, per_step=1)
-        return self._deal(batches, rank, ranks, _start)
+        batches = SeededBatches(self.loader(samples), self.seed, shuffle=False, per_step=1)
+        return self._sharded(batches, rank, ranks, _start)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer:
@@ -337,9 +362,9 @@ class DataModule(OneNamespace, LightningDataModule):
         if not (trainer := self._running_trainer):
             return self._pinned(loader, torch.cuda.is_available())
         per_step = trainer.world_size * trainer.accumulate_grad_batches
-        batches = Batches(loader, self._training_seed, shuffle=True, per_step=per_step)
-        return self._deal(
-            batches, trainer.global_rank, trainer.world_size, partial(_place, trainer)
+        batches = SeededBatches(loader, self._training_seed, shuffle=True, per_step=per_step)
+        return self._sharded(
+            batches, trainer.global_rank, trainer.world_size, partial(_position, trainer)
         )
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -383,13 +408,15 @@ class DataModule(OneNamespace, LightningDataModule):
             for_gpu = trainer.strategy.root_device.type == "cuda"
         return pinning(loader) if for_gpu else loader
 
-    def _deal(self, batches: Batches, rank: int, ranks: int, place: Place) -> DataLoader:
+    def _sharded(
+        self, batches: SeededBatches, rank: int, ranks: int, position: Position
+    ) -> DataLoader:
         has_epochs = bool((trainer := self._running_trainer) and trainer.state.fn == "fit")
-        loader = deal(
+        loader = resumable_loader(
             batches,
             rank,
             ranks,
-            place,
+            position,
             num_workers=self.num_workers,
             persistent_workers=has_epochs and self.num_workers > 0,
         )
@@ -408,7 +435,7 @@ def _start() -> tuple[int, int]:
     return 0, 0
 
 
-def _place(trainer: Trainer) -> tuple[int, int]:
+def _position(trainer: Trainer) -> tuple[int, int]:
     return trainer.current_epoch, trainer.fit_loop.batch_idx + 1
 
 

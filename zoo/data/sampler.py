@@ -1,4 +1,4 @@
-"""A loader's batches, dealt out to the ranks like cards, with no state to save.
+"""The order of a loader's batches and their sharding among ranks, with no state to save.
 
 Batch b goes to rank b mod R, so the batches are the same for any number R of ranks. Its samples
 and its random numbers are a function of (seed, epoch, b), so a run can go on from any batch.
@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from zoo.data.workers import obey_parent_alone, starting_workers
 from zoo.runtime.seeding import kept_generators, seed_generators
 
-Place = Callable[[], tuple[int, int]]
+Position = Callable[[], tuple[int, int]]
 """The epoch, and how many of its batches this rank has had."""
 
 
-class Batches(Dataset):
+class SeededBatches(Dataset):
     """Item `epoch * batches + b` is batch b of that epoch, and a seed to train on it with."""
 
     def __init__(self, loader: DataLoader, seed: int, shuffle: bool, per_step: int) -> None:
@@ -37,7 +37,7 @@ class Batches(Dataset):
     def batches(self) -> int:
         return len(self.edges) - 1
 
-    def __getitem__(self, key: int) -> tuple[Any, int | None]:
+    def __getitem__(self, key: int) -> tuple[object, int | None]:
         epoch, number = divmod(key, self.batches)
         if self.shuffle and epoch != self._epoch:
             generator = torch.Generator().manual_seed(self._seed(0, epoch))
@@ -49,7 +49,7 @@ class Batches(Dataset):
         with kept_generators():
             return self._fetch(indices, key), None
 
-    def _fetch(self, indices: list[int], key: int) -> Any:
+    def _fetch(self, indices: list[int], key: int) -> object:
         seed_generators(self._seed(1, key))
         if fetch := getattr(self.samples, "__getitems__", None):
             return self.collate(fetch(indices))
@@ -59,27 +59,27 @@ class Batches(Dataset):
         return hash((self.seed, purpose, key)) % 2**32  # of integers, the same in every process
 
 
-class Hand(DistributedSampler):
+class RankSampler(DistributedSampler):
     """One rank's keys. Lightning leaves a DistributedSampler as it is, and pads any other.
 
     Where the batches run out a rank repeats the last, as a filler, so that all stay in step.
     """
 
-    def __init__(self, batches: Batches, rank: int, ranks: int, place: Place) -> None:
+    def __init__(self, batches: SeededBatches, rank: int, ranks: int, position: Position) -> None:
         super().__init__(cast(Dataset, range(batches.batches)), ranks, rank, shuffle=False)
-        self.batches, self.place = batches.batches, place
+        self.batches, self.position = batches.batches, position
 
     def __iter__(self) -> Iterator[int]:
-        epoch, done = self.place()
+        epoch, done = self.position()
         for turn in range(done, len(self)):
             yield epoch * self.batches + min(turn * self.num_replicas + self.rank, self.batches - 1)
 
 
-class Share(DataLoader):
-    """One rank's batches."""
+class ResumableLoader(DataLoader):
+    """One rank's batches, from any position in any epoch."""
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # A generator, since Lightning asks for the iterator before it restores a run's place.
+        # A generator, since Lightning asks for the iterator before it restores a run's position.
         with starting_workers(self):
             items = super().__iter__()
         for batch, seed in items:
@@ -97,17 +97,23 @@ class Share(DataLoader):
         pass
 
 
-def deal(batches: Batches, rank: int, ranks: int, place: Place, **options: Any) -> Share:
-    hand = Hand(batches, rank, ranks, place)
+def resumable_loader(
+    batches: SeededBatches, rank: int, ranks: int, position: Position, **options: Any
+) -> ResumableLoader:
+    """Return the loader of one rank's batches. `options` are a `DataLoader`'s."""
+    sampler = RankSampler(batches, rank, ranks, position)
     options |= {"collate_fn": _unchanged, "worker_init_fn": obey_parent_alone}
-    return Share(batches, batch_size=None, sampler=hand, **options)
+    return ResumableLoader(batches, batch_size=None, sampler=sampler, **options)
 
 
-def is_filler(loader: Any, batch_idx: int) -> bool:
+def is_filler(loader: object, batch_idx: int) -> bool:
     """Whether another rank has this batch too, so that it must not count here."""
-    hand = getattr(loader, "sampler", None)
-    return isinstance(hand, Hand) and batch_idx * hand.num_replicas + hand.rank >= hand.batches
+    sampler = getattr(loader, "sampler", None)
+    return (
+        isinstance(sampler, RankSampler)
+        and batch_idx * sampler.num_replicas + sampler.rank >= sampler.batches
+    )
 
 
-def _unchanged(item: Any) -> Any:
+def _unchanged(item: object) -> object:
     return item
