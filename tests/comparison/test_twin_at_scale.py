@@ -8,7 +8,8 @@ from torch import nn
 
 import zoo
 from tests.kernels import test_point_twins as points
-from zoo.inference import predictor, solver
+from zoo.inference import predictor
+from zoo.inference.solvers import SolverOptions, gram
 from zoo.kernels.tracing import trace_check as faithful
 from zoo.kernels.tracing.recording import Recording
 
@@ -77,16 +78,16 @@ def test_a_kernel_without_signal_is_refused_before_the_solve(monkeypatch):
 
 def test_a_job_has_a_store_if_its_rows_would_not_fit_in_memory(monkeypatch):
     kernel, x = zoo.infinite_width(points.segmenter()), points.clouds(10, 10)
-    twin = predictor.TwinPredictor(kernel, ["ntk"], 0, solver.Solver())
+    twin = predictor.TwinPredictor(kernel, ["ntk"], 0, SolverOptions())
     for free, is_stored in ((32 * 40**2, False), (32 * 40**2 - 1, True)):
-        monkeypatch.setattr(solver, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(gram, "free_bytes", lambda _, free=free: free)
         assert twin.wants_store(2 * [(x, torch.zeros(20, 1))], 0) == is_stored
 
 
 def test_the_outputs_for_tokens_are_not_rounded_to_integers():
     model = nn.Sequential(nn.Embedding(9, 16), nn.Flatten(), nn.Linear(48, 1))
     x, y = torch.arange(9).view(3, 3), torch.tensor([[0.5], [-0.25], [0.75]])
-    twin = predictor.TwinPredictor(zoo.infinite_width(model), ["ntk"], 0, solver.Solver())
+    twin = predictor.TwinPredictor(zoo.infinite_width(model), ["ntk"], 0, SolverOptions())
     twin.fit([(x, y)], [])
     torch.testing.assert_close(twin.predict("ntk", x), y)
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from zoo.inference.ridge import solve
-from zoo.inference.solver import Solver
-from zoo.inference.system import System
+from zoo.inference.solvers import Solver, SolverOptions
 from zoo.kernels.gram.structured import DenseGram
 
 POSITIONS = 2
@@ -22,7 +21,9 @@ def test_the_last_fifth_is_held_out_with_its_copies(copies):
     x = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)).double().repeat(copies, 1)
     gram = gram_of(x)
     gram.matrix.mul_(1 + 1e-7 * torch.rand_like(gram.matrix))  # as tiles of float32 are rounded
-    system = System(gram, torch.ones(POSITIONS * len(x), dtype=torch.bool), Solver(), True)
+    system = Solver.of(SolverOptions()).system(
+        gram, torch.ones(POSITIONS * len(x), dtype=torch.bool), True
+    )
     expected = (torch.arange(len(x)) % 50 >= 40).repeat_interleave(POSITIONS)
     assert torch.equal(system.last_samples(gram.rows), expected)
 
@@ -30,4 +31,6 @@ def test_the_last_fifth_is_held_out_with_its_copies(copies):
 def test_copies_of_noise_do_not_choose_a_ridge_that_interpolates_it():
     generator = torch.Generator().manual_seed(0)
     x, y = (torch.randn(n, k, generator=generator).double() for n, k in ((100, 3), (200, 1)))
-    assert solve(gram_of(x.repeat(3, 1)), y.repeat(3, 1), None, Solver()).ridge >= 1
+    gram, y = gram_of(x.repeat(3, 1)), y.repeat(3, 1)
+    system = Solver.of(SolverOptions()).system(gram, torch.ones(len(y), dtype=torch.bool), True)
+    assert solve(system, y, None).ridge >= 1

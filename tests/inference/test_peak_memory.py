@@ -10,7 +10,7 @@ from sklearn.metrics import r2_score
 from torch import nn
 
 import zoo
-from zoo.inference import covariance, posterior, regressor
+from zoo.inference import posterior, variance
 from zoo.kernels.finite import empirical, gradients
 from zoo.kernels.gram import tiling
 from zoo.runtime import memory
@@ -47,7 +47,7 @@ def calls():
 
 
 def test_a_call_is_refused_with_two_thirds_of_its_peak_and_runs_with_twice(monkeypatch):
-    for module in tiling, covariance:
+    for module in tiling, variance:
         monkeypatch.setattr(module, "_TILE_ENTRIES", 2**14)
     monkeypatch.setattr(empirical, "_TILE", 128)
     for name, call in calls().items():
@@ -81,9 +81,9 @@ def test_a_covariance_by_tiles_is_the_formula(rows, outputs, entries):
     rest.diagonal().clamp_(min=0)
     out = torch.empty(rows, rows, outputs).double()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(covariance, "_TILE_ENTRIES", entries)
-        explained = covariance.Explained(weights, halves, offsets)
-        covariance.write_covariance(out, prior, explained, amplitude, noise)
+        patch.setattr(variance, "_TILE_ENTRIES", entries)
+        explained = variance.Explained(weights, halves, offsets)
+        variance.write_covariance(out, prior, explained, amplitude, noise)
     truth = rest[..., None] * amplitude + torch.eye(rows)[..., None] * noise
     torch.testing.assert_close(out, truth)
     assert torch.equal(out, out.transpose(0, 1))
@@ -99,9 +99,9 @@ def test_a_covariance_and_its_gradient_do_not_depend_on_the_parts(kind, monkeypa
         return found, torch.autograd.grad(found.square().sum(), new)
 
     whole = predicted()
-    monkeypatch.setattr(regressor, "_CROSS_ENTRIES", 1)
-    monkeypatch.setattr(posterior, "SOLVED_ENTRIES", 100)
-    monkeypatch.setattr(covariance, "_TILE_ENTRIES", 100)
+    monkeypatch.setattr(posterior, "DESIGN_ENTRIES", 1)
+    monkeypatch.setattr(variance, "SOLVED_ENTRIES", 100)
+    monkeypatch.setattr(variance, "_TILE_ENTRIES", 100)
     torch.testing.assert_close(predicted(), whole)
 
 

@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import zoo
 from tests.inference.problems import problem
 from tests.reference.wide import error
-from zoo.inference import regressor
+from zoo.inference import posterior
 from zoo.models import MLP, ContinuousMLP, ConvNet
 
 KINDS = ["ntk", "nngp"]
@@ -26,7 +26,7 @@ def shifted(gram, ridge):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_mean_is_the_dense_formula(kernel, kind, monkeypatch):
-    monkeypatch.setattr(regressor, "_CROSS_ENTRIES", 45)  # several parts
+    monkeypatch.setattr(posterior, "DESIGN_ENTRIES", 45)  # several parts
     x, y = problem(27)
     k = getattr(kernel(x), kind)
     expected = k[20:, :20] @ shifted(k[:20, :20], 1e-3).inverse() @ y[:20]

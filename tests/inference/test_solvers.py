@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import zoo
 from tests.inference.problems import problem
 from tests.kernels import test_point_twins as points
-from zoo.inference import cholesky, iterative, nystrom, solver
-from zoo.inference.ridge import solve
+from zoo.inference import landmarks
+from zoo.inference.solvers import SolverOptions, auto, cholesky, conjugate_gradients
 from zoo.kernels.gram.store import store
 
 
@@ -20,7 +20,7 @@ from zoo.kernels.gram.store import store
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(store, "SMALL", 0)
     monkeypatch.setattr(cholesky, "WIDTH", 7)
-    monkeypatch.setattr(nystrom, "_ROWS", 25)
+    monkeypatch.setattr(landmarks, "_ROWS", 25)
 
 
 @pytest.fixture(params=["memory", "store"])
@@ -68,12 +68,12 @@ def test_the_residual_is_the_true_one(kernel, tolerance, held):
 
 def test_conjugate_gradients_take_a_kernel_of_low_rank():
     x, y = torch.randn(60, 3).double(), torch.randn(3, 1).double()
-    found = solve(x @ x.T, x @ y, 0, solver.Solver("cg"))
-    torch.testing.assert_close(x.T @ found.coefficients, y, rtol=1e-5, atol=0)
+    found = zoo.KernelRegressor("precomputed", ridge=0, solver="cg").fit(x @ x.T, x @ y)
+    torch.testing.assert_close(x.T @ found.dual_coef_, y, rtol=1e-5, atol=0)
 
 
 def test_the_preconditioner_saves_steps_and_a_solve_says_if_they_run_out(kernel, monkeypatch):
-    monkeypatch.setattr(iterative, "STEPS", 150)
+    monkeypatch.setattr(conjugate_gradients, "STEPS", 150)
     gp, data = zoo.KernelRegressor(kernel, "nngp", 1e-4, solver="cg"), problem(400)
     assert gp.fit(*data).residual_ <= 1e-6
     with pytest.raises(ArithmeticError, match="not converged: the residual is"):
@@ -85,7 +85,9 @@ def test_auto_turns_to_conjugate_gradients_when_the_factor_does_not_fit(
 ):
     gp, data = zoo.KernelRegressor(kernel, ridge=1e-3, store=tmp_path), problem(30)
     assert gp.fit(*data).solver_ == "cholesky"
-    monkeypatch.setattr(solver, "free_bytes", lambda _: cholesky.factor_bytes(30))
+    monkeypatch.setattr(
+        auto, "free_bytes", lambda _: cholesky.Cholesky(SolverOptions()).solve_bytes(30)
+    )
     assert gp.fit(*data).solver_ == "cg"
 
 
@@ -132,7 +134,7 @@ def test_nystrom_is_the_subset_of_regressors(kernel, held, fit_intercept):
 
 def test_generalised_cross_validation_is_its_formula(kernel):
     (x, y), picked = problem(30), torch.arange(10)
-    features = nystrom.Features(across := kernel(x, x[picked]).ntk, picked)
+    features = landmarks.Features(across := kernel(x, x[picked]).ntk, picked)
     hat = across @ torch.linalg.solve(across.T @ across + 0.1 * across[picked], across.T)
     expected = (y - hat @ y).square().sum() / (30 - hat.trace()) ** 2
     found = features.cross_validation(features.project(y), y)(0.1)

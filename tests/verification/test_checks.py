@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from zoo.cli import main
-from zoo.inference.posterior import Posterior
+from zoo.inference.variance import Conditioning
 from zoo.kernels.program import ops
 from zoo.kernels.rules.continuous_hidden import AffinePieces
 from zoo.layers import activations, continuous_hidden
@@ -77,7 +77,7 @@ def weights_are_signs(patch):
 
 
 def the_data_explain_too_little(patch):
-    wrap(patch, Posterior, "explained_variances", lambda explained, *a: 0.999 * explained(*a))
+    wrap(patch, Conditioning, "explained_variances", lambda explained, *a: 0.999 * explained(*a))
 
 
 def affine_pieces_get_the_mlps_twin(patch):

@@ -8,16 +8,17 @@ alone would make one of them zero, and the intervals too narrow far from the dat
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zoo.inference.nystrom import landmarks_among
-from zoo.inference.posterior import SOLVE_BYTES, SOLVED_ENTRIES, Posterior, factor
+from zoo.inference.landmarks import landmarks_among
 from zoo.inference.scale import ROUNDING
-from zoo.inference.system import System, times
+from zoo.inference.system import System, factor, times
+from zoo.inference.variance import SOLVE_BYTES, SOLVED_ENTRIES, Conditioning
+from zoo.kernels.gram.structured import Gram
 from zoo.kernels.kernel import Kernels
 from zoo.runtime.memory import require_memory
 
@@ -35,21 +36,21 @@ class Calibration(NamedTuple):
     noise: Tensor
 
 
-def calibrate(posterior: Posterior, coefficients: Tensor, sizes: list[int]) -> Calibration:
+def calibrate(given: Conditioning, coefficients: Tensor, sizes: list[int]) -> Calibration:
     """Fit both for each output. It needs no targets, since the coefficients determine them.
 
     `sizes` has the number of each sample's rows.
     """
-    system = posterior.system
-    y = system.targets(coefficients, posterior.penalty)
+    system = given.system
+    y = system.targets(coefficients, given.penalty)
     spread = y[system.kept].var(0, correction=0)
     # One point of a function is easily told from its neighbours, so whole samples are left out.
     if max(sizes) > 1 and (held := system.last_samples(sizes)) is not None:
-        parts = list(_held_out(posterior, y, held))
+        parts = list(_held_out(given, y, held))
     else:
-        parts = list(_left_out(posterior, coefficients, spread))
+        parts = list(_left_out(given, coefficients, spread))
     residuals, variances = (torch.cat(part) for part in zip(*parts, strict=True))
-    if len(residuals) and posterior.nngp is not None and _is_constant(posterior.nngp, system.kept):
+    if len(residuals) and given.nngp is not None and _is_constant(given.nngp, system.kept):
         # As after a last layer of zeros. The variances are then rounding, and all error is noise.
         return Calibration(torch.zeros_like(spread), residuals.square().mean(0))
     if not (variances > 0).any():  # all samples are alike, so nothing speaks against the prior
@@ -57,7 +58,7 @@ def calibrate(posterior: Posterior, coefficients: Tensor, sizes: list[int]) -> C
     return _expected(residuals, variances.clamp(min=0))
 
 
-def _is_constant(gram: Any, kept: Tensor) -> bool:
+def _is_constant(gram: Tensor | Gram, kept: Tensor) -> bool:
     """Whether the kept rows and columns are all alike, but for rounding."""
     shares = kept.double()[:, None] / kept.sum()
     diagonal, mean = gram.diagonal()[kept].mean(), (shares * times(gram, shares)).sum()
@@ -76,10 +77,10 @@ def _expected(residuals: Tensor, variances: Tensor) -> Calibration:
     return Calibration(weighted.sum(0), (weighted * ratios).sum(0))
 
 
-def _held_out(posterior: Posterior, y: Tensor, held: Tensor) -> Residuals:
+def _held_out(given: Conditioning, y: Tensor, held: Tensor) -> Residuals:
     """Predict some rows of the `held` samples from the other samples."""
-    system, nngp = posterior.system.without(held), posterior.nngp
-    rest = Posterior(factor(system, posterior.penalty), nngp)
+    system, nngp = given.system.without(held), given.nngp
+    rest = Conditioning(factor(system, given.penalty), nngp)
     coefficients = rest.inverse(y)
     intercept = system.intercept(y, coefficients)
     priors = (system.whole if nngp is None else nngp).diagonal()
@@ -90,12 +91,12 @@ def _held_out(posterior: Posterior, y: Tensor, held: Tensor) -> Residuals:
         yield residuals, priors[rows] - rest.explained_variances(cross)
 
 
-def _left_out(posterior: Posterior, coefficients: Tensor, spread: Tensor) -> Residuals:
+def _left_out(given: Conditioning, coefficients: Tensor, spread: Tensor) -> Residuals:
     """Predict some rows, each without itself and its copies, whose mask is u.
 
     The residual of their mean target is w^T y, with w = P u / (u^T P u).
     """
-    system, penalty = posterior.system, posterior.penalty
+    system, penalty = given.system, given.penalty
     diagonal, scale = system.whole.diagonal(), system.scale
     for rows, units in _picked(system, system.kept):
         distances = diagonal[:, None] + diagonal[rows] - 2 * times(system.whole, units)
@@ -105,12 +106,12 @@ def _left_out(posterior: Posterior, coefficients: Tensor, spread: Tensor) -> Res
         if not len(rows):
             yield coefficients[:0], diagonal[:0]
             continue
-        solved, sizes = posterior.inverse(masks), masks.sum(0)
+        solved, sizes = given.inverse(masks), masks.sum(0)
         own, sums = (masks * solved).sum(0), masks.T @ coefficients
-        if posterior.nngp is None:
+        if given.nngp is None:
             variances = 1 / own - penalty / sizes
         else:
-            variances = (solved * times(posterior.nngp, solved)).sum(0) / own**2
+            variances = (solved * times(given.nngp, solved)).sum(0) / own**2
         within = penalty * (coefficients[rows] - sums / sizes[:, None])  # y less its copies' mean
         yield sums / own[:, None] + within, variances
 
@@ -123,7 +124,7 @@ def _left_out(posterior: Posterior, coefficients: Tensor, spread: Tensor) -> Res
 def _picked(system: System, among: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield parts of a fixed random choice of a mask's rows, each with its unit vectors."""
     rows, total = among.nonzero()[:, 0], len(among)
-    count = _COSTLY_ROWS if system.method == "cg" or total > _LARGE else _ROWS
+    count = _COSTLY_ROWS if system.inverses.is_iterative or total > _LARGE else _ROWS
     for part in rows[landmarks_among(len(rows), count)].split(max(SOLVED_ENTRIES // total, 1)):
         size = (SOLVE_BYTES + 5 * 8) * len(part) * total  # with units, distances, masks, products
         require_memory(size, among.device, f"Calibrating the variance on {total:,} rows")

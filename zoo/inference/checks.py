@@ -69,7 +69,7 @@ def require_signal(
                 "The deepest layers tell these samples apart by less than float64's rounding, so "
                 "the NTK has only what the earlier layers give it. Use fewer layers, or larger "
                 "weights, such as Kaiming's.",
-                stacklevel=3,
+                stacklevel=2,
             )
         return
     y = y[~y.isnan().any(1)]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.inference.checks import Snapshot, columns_of, require_columns, settings_of
-from zoo.inference.covariance import Explained, covariance_bytes, write_covariance
 from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
 from zoo.inference.rows import needs_float64
+from zoo.inference.variance import Explained, covariance_bytes, write_covariance
 from zoo.kernels.gram.eigen import eigh
 from zoo.kernels.inputs import as_input, as_targets, as_tensor
 from zoo.runtime.memory import require_memory

@@ -1,110 +1,145 @@
-"""The variance of a twin's prediction, in the units of its prior.
+"""What a solver finds, and the predictions that follow from it."""
 
-A prediction is a^T y, with weights a that depend on the new sample. With K the NNGP, the data take
-2 a^T K_D* - a^T S a off the prior's variance. For the NNGP's posterior, S = K_DD + penalty I. For
-the NTK, S = K_DD: a trained network is its initial function plus a^T times the initial residual
-(Lee et al., 2019).
-"""
-
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from zoo.inference.covariance import Explained
-from zoo.inference.system import System, times
-from zoo.kernels.gram.store import StoredGram
-from zoo.kernels.gram.structured import Inverse, ModalGram
-from zoo.kernels.kernel import Kernels
-from zoo.runtime.memory import require_memory
+from zoo.data import batches
+from zoo.data.batches import Inputs
+from zoo.inference.calibration import Calibration
+from zoo.inference.gradients import require_graph
+from zoo.inference.scale import Number
+from zoo.inference.system import Factored
+from zoo.kernels.gram.store import GramStore
+from zoo.kernels.gram.structured import dense
+from zoo.kernels.kernel import Kernel, Kernels, Kind
 
-SOLVED_ENTRIES = 2**23
-"""Of the right-hand sides that are solved for at once."""
-SOLVE_BYTES = 4 * 8
-"""That a solve and its products hold for each of those entries."""
+DESIGN_ENTRIES = 2**24
+"""The most entries of a design matrix that are held at once."""
+SAVED_ROWS = 2048
+"""The side of the largest Gram matrix that a file holds, which takes 34 MB."""
 
-
-class Factored(NamedTuple):
-    """A system with its penalty, ready to solve."""
-
-    system: System
-    penalty: Any
-    inverse: Inverse
+_SAVED_WORK = 6e9  # six seconds of one core, or so
 
 
-def factor(system: System, penalty: Any) -> Factored:
-    """Factor a system at the penalty that an earlier solve used."""
-    if (inverse := system.inverse(penalty)) is None:
-        raise ValueError(f"The Gram matrix is too near singular for a noise of {penalty:g}")
-    return Factored(system, penalty, inverse)
+class Posterior(NamedTuple):
+    """A prediction. Its rows go by sample, then by position."""
+
+    mean: Tensor
+    """`[rows, outputs]`."""
+    std: Tensor | None = None
+    """The standard deviation, `[rows, outputs]`, if it was asked for."""
+    covariance: Tensor | None = None
+    """`[rows, rows, outputs]` if it was asked for, with one matrix for all if not calibrated."""
 
 
-class Posterior:
-    """The weights are a = P k + `base`, where `base` are the weights of the intercept.
+class Query(NamedTuple):
+    """What a prediction is asked for, in the words of `KernelRegressor`."""
+
+    return_std: bool
+    return_cov: bool
+    calibrate: bool
+    store: GramStore | None
+    dtype: torch.dtype
+    """That of a covariance, which is too large to be converted afterwards."""
+
+
+class Solution(NamedTuple):
+    """The numbers that a solver finds for one kernel. Ranks exchange them, and files hold them."""
+
+    ridge: float
+    penalty: Number
+    """The absolute ridge."""
+    coefficients: Tensor
+    """`[columns of the design, outputs]`, in float64."""
+    intercept: Tensor
+    """`[outputs]`."""
+    method: str
+    """The name of the method that was used."""
+    residual: float | None = None
+    """The relative residual of the worst output. An approximate solver has none."""
+    has_intercept: bool = True
+    has_target: Tensor | None = None
+    """The mask of the training rows that took part, where the variance needs it."""
+    state: dict[str, Any] | None = None
+    """Further tensors and numbers that a solver's own `Expansion` needs, such as its features."""
+    signal: float = 1.0
+    """The share of the Gram matrix that tells samples apart."""
+    details: dict[str, int] | None = None
+    """Further columns of a comparison's row."""
+    note: str = ""
+    """A sentence for a comparison's report, in which `{kind}` and `{residual}` are filled in."""
+    factored: Factored | None = None
+
+    def portable(self) -> Self:
+        """Return it on the CPU and without the factor, which may be as large as the matrix."""
+        return batches.map_tensors(Tensor.cpu, self._replace(factored=None))
+
+
+@dataclass(eq=False)
+class Expansion:
+    """A fitted function: f(x) = design(x) coefficients + intercept.
+
+    The design is the kernel from x to the support. A solver with other features overrides
+    `design`, and one that has standard deviations `predict`, `calibration` and `has_std` too.
 
     Args:
-        factored: The system of the kernel that predicts.
-        nngp: The training samples' NNGP, if that kernel is the NTK.
+        support: Training samples, at least two, on which a file also checks its kernel.
+        grams: Both Gram matrices of the support, where they are at hand and a variance needs them.
     """
 
-    def __init__(self, factored: Factored, nngp: Any) -> None:
-        self.system, self.penalty, self.inverse = factored
-        self.nngp, system = nngp, self.system
-        self.base = self._spread = system.means.new_zeros(len(system.kept), 1)
-        if system.has_intercept:
-            means = self.base.index_put((system.kept,), system.means[:, None])
-            self.base = system.kept[:, None].double() / len(system.means) - self.inverse(means)
-            self._spread = (
-                system.targets(self.base, self.penalty) if nngp is None else times(nngp, self.base)
-            )
-        self._own = (self.base * self._spread).sum()
+    kernel: Kernel
+    kind: Kind
+    solution: Solution
+    support: Inputs
+    grams: Kernels | None = None
 
-    def explained_variances(self, cross: Kernels) -> Tensor:
-        """Return what the data take off the variance of each row of a kernel to the support."""
-        basis = cross.ntk.left if isinstance(cross.ntk, ModalGram) else None
-        if basis is None or len(basis) <= basis.shape[1]:
-            basis = None
-        else:  # an output with fewer modes than points has them from the covariance of its modes
-            modes = torch.eye(basis.shape[1]).to(basis)
-            cross = Kernels(*(replace(k, left=modes) for k in cross))
+    has_std: ClassVar[bool] = False
 
-        def half(part: Kernels) -> Tensor:
-            weights, halves, line = self._terms(part)
-            if basis is None:
-                return (weights * halves).sum(0) + line
-            return (basis @ (weights.T @ halves) * basis).sum(1) + basis @ line
+    def design(self, x: Inputs) -> Kernels:
+        """Return the matrices that the coefficients of each kind multiply, in float64."""
+        return self.kernel(x, self.support, dtype=torch.float64)
 
-        return 2 * torch.cat([half(part) for part in _dense_parts(cross)]) - self._own
+    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
+        """Return the design's rows in parts that fit in memory."""
+        columns = len(self.solution.coefficients)
+        rows_a_sample = math.ceil(columns / batches.count(self.support))
+        size = max(DESIGN_ENTRIES // (columns * rows_a_sample), 16)
+        return map(self.design, batches.split(x, size))
 
-    def explained_covariance(self, cross: Kernels) -> list[Explained]:
-        """Return what the data take off the covariance between its rows, in parts."""
-        terms = map(self._terms, _dense_parts(cross))
-        return [Explained(weights, halves, line - self._own / 2) for weights, halves, line in terms]
+    def predict(self, x: Inputs, query: Query) -> Posterior:
+        """Predict the targets of samples that are on the solution's device."""
+        if query.return_std or query.return_cov:
+            raise self._without_std()
+        return Posterior(torch.cat([*map(partial(self.mean, x), self.designs(x, query.store))]))
 
-    def _terms(self, cross: Kernels) -> tuple[Tensor, Tensor, Tensor]:
-        """Return two factors of half the part that is quadratic in `cross`, and the linear part."""
-        k, base = cross.nngp.T, self.base[:, 0]
-        what = f"The variance of {k.shape[1]:,} rows, given {len(k):,},"
-        require_memory(SOLVE_BYTES * k.numel(), k.device, what)
-        if self.nngp is None:
-            return self.inverse(k), k / 2, base @ k
-        a = self.inverse(cross.ntk.T)
-        return a, k.sub(times(self.nngp, a), alpha=0.5), base @ k - self._spread[:, 0] @ a
+    def mean(self, x: Inputs, design: Kernels) -> Tensor:
+        """Return the mean of the rows of x that a part of its design has."""
+        require_graph(self.sources(x), [matrix := getattr(design, self.kind)])
+        return matrix @ self.solution.coefficients + self.solution.intercept
 
+    def calibration(self, store: GramStore | None) -> Calibration:
+        """Return the amplitude and the noise that fit the training residuals."""
+        raise self._without_std()
 
-def dense(k: Any) -> Any:
-    return k if isinstance(k, Tensor | None) else k.dense()
+    def sources(self, x: Inputs) -> list[Number]:
+        """Return all that a gradient of the design of these samples may be wanted in."""
+        return [*batches.tensors_of(x), *self.kernel.settings().values()]
 
+    def costly_grams(self) -> Kernels | None:
+        """Return `grams` dense and on the CPU, if they are small and took some seconds."""
+        if self.grams is None or self.grams.ntk.shape[0] > SAVED_ROWS:
+            return None
+        cost = self.kernel.cost(batches.map_tensors(Tensor.detach, self.support))
+        if cost.is_modal or cost.work < _SAVED_WORK:
+            return None
+        return Kernels(*(dense(k).detach().cpu() for k in self.grams))
 
-def _dense_parts(cross: Kernels) -> Iterator[Kernels]:
-    if isinstance(cross.ntk, Tensor):
-        step = max(SOLVED_ENTRIES // cross.ntk.shape[1], 1)
-        yield from map(Kernels, *(k.split(step) for k in cross))
-    elif isinstance(cross.ntk, StoredGram):
-        for rows in torch.arange(cross.ntk.shape[0]).split(cross.ntk.rows):
-            yield Kernels(*(k[rows] for k in cross))
-    else:
-        for at in range(len(cross.ntk.rows)):
-            yield Kernels(*(k.between(slice(at, at + 1), slice(None)).dense() for k in cross))
+    def _without_std(self) -> ValueError:
+        method = self.solution.method
+        return ValueError(f"solver={method!r} gives no deviation: its own would be too small")

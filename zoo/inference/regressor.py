@@ -1,47 +1,32 @@
 """Regression with a twin, as a scikit-learn estimator."""
 
-import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, Literal, Self
+from dataclasses import fields
+from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from zoo.data import batches
-from zoo.inference.calibration import Calibration, calibrate
-from zoo.inference.checks import (
-    Snapshot,
-    columns_of,
-    require_columns,
-    require_signal,
-    settings_of,
-)
-from zoo.inference.covariance import Explained, covariance_bytes, write_covariance
-from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
-from zoo.inference.posterior import SOLVE_BYTES, SOLVED_ENTRIES, Factored, Posterior, dense, factor
-from zoo.inference.ridge import Solution, solve
-from zoo.inference.rows import count_rows, from_rows, needs_float64, to_rows
-from zoo.inference.solver import Method, Solver
-from zoo.inference.system import System
+from zoo.data.batches import Inputs
+from zoo.inference.calibration import Calibration
+from zoo.inference.checks import Snapshot, columns_of, require_columns, require_signal, settings_of
+from zoo.inference.gradients import cannot_pass, wants_gradient
+from zoo.inference.posterior import Expansion, Query
+from zoo.inference.rows import from_rows, needs_float64, to_rows
+from zoo.inference.scale import Number
+from zoo.inference.solvers import Problem, Solver, SolverOptions
+from zoo.inference.solvers.exact import ExactSolver, Given, PrecomputedProcess
 from zoo.kernels.gram.store import GramStore
-from zoo.kernels.gram.store.store import gram_matrices
-from zoo.kernels.gram.structured import DenseGram, ModalGram
 from zoo.kernels.inputs import as_input, as_tensor
-from zoo.kernels.kernel import Kernels
+from zoo.kernels.kernel import Kernels, Kind
 from zoo.runtime.memory import require_memory
-
-Kind = Literal["ntk", "nngp"]
-
-_CROSS_ENTRIES = 2**24  # of the kernel between new and training samples, held at once
-
-_log = logging.getLogger(__name__)
 
 
 class KernelRegressor(RegressorMixin, BaseEstimator):
@@ -76,85 +61,85 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         solver_: The method that was used.
         residual_: The solve's relative residual. None for "nystrom".
         approximate_: Whether the predictions are those of an approximation to the kernel.
-    """
 
-    _factored: Factored | None
-    _found: Posterior | None
-    _calibration: Calibration | None
+    Example:
+        >>> gp = zoo.KernelRegressor(zoo.infinite_width(zoo.models.MLP(4, 1))).fit(x, y)
+        >>> mean, std = gp.predict(x_new, return_std=True)
+    """
 
     def __init__(
         self,
         kernel: Any,
         kind: Kind = "ntk",
-        ridge: float | Tensor | None = None,
+        ridge: Number | None = None,
         *,
-        noise: float | Tensor | None = None,
+        noise: Number | None = None,
         fit_intercept: bool = True,
         calibrate: bool | None = None,
         store: GramStore | str | os.PathLike | None = None,
-        solver: Method = "auto",
-        tolerance: float = Solver.tolerance,
-        landmarks: int = Solver.landmarks,
+        solver: str = SolverOptions.solver,
+        tolerance: float = SolverOptions.tolerance,
+        landmarks: int = SolverOptions.landmarks,
     ) -> None:
         self.kernel, self.kind, self.ridge = kernel, kind, ridge
         self.noise, self.fit_intercept, self.calibrate = noise, fit_intercept, calibrate
         self.store, self.solver = store, solver
         self.tolerance, self.landmarks = tolerance, landmarks
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
         return tags
 
     def fit(self, x: Any, y: Any) -> Self:
-        """Solve for targets shaped as the model's output, or without the axis of a single channel.
+        """Solve for the coefficients, and choose the ridge unless it or `noise` is given.
 
-        To classify, give one-hot targets. Where the outputs have positions, NaN marks one without
-        a target, such as padding.
+        Args:
+            x: The training samples in the model's view, `[n, ...]`, which are copied.
+            y: The targets, shaped as the model's output or without the axis of a single channel.
+                To classify, give them one-hot. Where the outputs have positions, NaN marks one
+                without a target, such as padding.
+
+        Returns:
+            The regressor itself.
         """
         if self.kind not in ("ntk", "nngp"):
             raise ValueError(f"kind must be 'ntk' or 'nngp', not {self.kind!r}")
-        if self.ridge is not None and self.noise is not None:
-            raise ValueError("Give a relative ridge or an absolute noise, but not both")
-        solver, columns, y = self._solver, columns_of(x), as_tensor(y, "y")
-        precision, leave_one_out = torch.float64, self.ridge is None and self.noise is None
+        solver, columns, y = self.chosen_solver(), columns_of(x), as_tensor(y, "y")
         if self.kernel == "precomputed":
-            if solver.is_approximate:
-                raise ValueError("solver='nystrom' takes no precomputed kernel")
-            grams, precision = self._given(x)
-            self._require_direct([getattr(grams, self.kind)])
-            count, copies = len(grams.ntk), 1 + (grams.nngp is not None)
-            what = f"Solving a {count:,} by {count:,} precomputed kernel"
-            workspace = 4 if leave_one_out else 1  # an eigendecomposition, or a factor
-            require_memory((copies + workspace) * grams.ntk.nbytes, grams.ntk.device, what)
-            grams = Kernels(*(k if k is None else k.clone() for k in grams))
-            if not _is_symmetric(gram := getattr(grams, self.kind)):
-                raise ValueError("A precomputed kernel of the training samples must be symmetric")
-            x = support = None
-            targets, has_channels = _targets(y, gram, ())
+            expansion, has_channels = self._fit_precomputed(solver, x, y)
         else:
             x = batches.map_tensors(Tensor.clone, as_input(x, "x"))
-            self._require_direct(sources := self._sources(x))
+            self._require_gradients(solver, batches.tensors_of(x))
             targets, has_channels = _targets(y, x, self.kernel.output_positions(x))
-            support = solver.support(self.kernel, x)
-            (grams,) = solver.matrices(self.kernel, x, support, [], self._store, leave_one_out)
-            require_graph(sources, [gram := getattr(grams, self.kind)])
-            if isinstance(gram, ModalGram) and wants_gradient([gram, self.ridge, self.noise]):
-                grams = Kernels(*(DenseGram(k.dense(), k.rows, k.rows) for k in grams))
-                gram = getattr(grams, self.kind)
-        if len(targets) != gram.shape[0]:
-            raise ValueError(f"y has {len(targets)} rows for {gram.shape[0]} output points")
-
-        solution = solve(gram, targets, self.ridge, solver, None, self.noise, self.fit_intercept)
-        require_signal(self.kernel, self.kind, solution.signal, x, targets, precision)
+            expansion = solver.fit(self._problem(x, targets)).expansions[self.kind]
         # Nothing is set before this, so a fit that fails leaves the last one whole.
-        self._adopt(
-            **fitted_attributes(solution, support, ~targets.isnan().any(1), has_channels),
-            grams_=None if solver.is_approximate else grams,
-            is_float64_=needs_float64(y),
-            columns_=columns,
-        )
-        self._factored = solution.factored
+        return self.adopt(expansion, has_channels, needs_float64(y), columns)
+
+    def adopt(
+        self,
+        expansion: Expansion,
+        has_channels: bool = True,
+        is_float64: bool = False,
+        columns: list[str] | None = None,
+    ) -> Self:
+        """Become fitted, with a function that `fit`, a comparison or a file has for these options.
+
+        Args:
+            expansion: The function.
+            has_channels: Whether the targets had an axis of channels.
+            is_float64: Whether they need predictions in float64.
+            columns: The names of the inputs' columns, if they were a DataFrame.
+        """
+        solution, x = expansion.solution, expansion.support
+        self.expansion_, self.x_ = expansion, x
+        self.ridge_, self.penalty_ = solution.ridge, solution.penalty
+        self.dual_coef_, self.intercept_ = solution.coefficients, solution.intercept
+        self.solver_, self.residual_ = solution.method, solution.residual
+        self.approximate_ = self.chosen_solver().is_approximate
+        self.has_channels_, self.is_float64_, self.columns_ = has_channels, is_float64, columns
+        self.n_features_in_ = len(self.dual_coef_) if x is None else batches.values_of(x)[0].numel()
+        self._snapshot = Snapshot(self._options)
         return self
 
     def predict(
@@ -171,19 +156,20 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
                 a precomputed kernel.
 
         Returns:
-            The mean, shaped as y was, in float64 if the inputs or the targets were.
+            The mean, shaped as y was, in float64 if the inputs or the targets were. If asked for,
+            the standard deviation or the covariance follows it in a tuple.
         """
-        self._require_unchanged()
+        self.require_unchanged()
         require_columns(x, self.columns_)
         if return_std and return_cov:
             raise ValueError("Ask for the deviation or for the covariance, but not both")
-        as_array = not batches.tensors_of(x)
-        with torch.set_grad_enabled(not as_array and self._has_graph(x, prior)):
+        given = batches.tensors_of(x)
+        with torch.set_grad_enabled(bool(given) and self._has_graph(x, prior)):
             results = self._predict(x, return_std, return_cov, prior)
-        device = "cpu" if as_array else batches.tensors_of(x)[0].device
-        moved = (result.to(device) for result in results)
-        given_back = [result.numpy() if as_array else result for result in moved]
-        return tuple(given_back) if return_std or return_cov else given_back[0]
+        moved = [
+            result.to(given[0].device) if given else result.cpu().numpy() for result in results
+        ]
+        return tuple(moved) if return_std or return_cov else moved[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the mean over the outputs of R^2, for samples and targets on any device.
@@ -194,7 +180,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             predicted = as_tensor(self.predict(X), "The prediction").cpu()
             positions = () if self.x_ is None else self.kernel.output_positions(as_input(X, "X"))
             pair = as_tensor(y, "y"), predicted
-            truth, predicted = (_targets(part, predicted, positions)[0] for part in pair)
+            truth, predicted = (to_rows(_targets(part, predicted, positions)[0]) for part in pair)
         known = ~truth.isnan().any(1)
         if sample_weight is not None:
             weights = as_tensor(sample_weight, "sample_weight").detach().cpu()
@@ -203,52 +189,19 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         return float(r2_score(*arrays, sample_weight=sample_weight))
 
     def _predict(self, x: Any, return_std: bool, return_cov: bool, prior: Any) -> list[Tensor]:
-        spread, sources = return_std or return_cov, [] if self.x_ is None else self._sources(x)
-        posterior = self._posterior() if spread else None
-        amplitude, noise = self.calibration() if spread and self._calibrates else (1.0, 0.0)
-        crosses: Iterable[Kernels]
+        device = self.dual_coef_.device
         if self.x_ is None:
-            given, dtype = self._given(x, columns=len(self.dual_coef_))
-            given = batches.to_device(given, self.dual_coef_.device)
-            crosses, positions, rows = [given], (), len(given.ntk)
-            prior = _given_prior(prior, given, return_cov) if spread else None
+            cross, dtype = self._given(x, columns=len(self.dual_coef_))
+            x, positions = Given(batches.to_device(cross, device), prior), ()
         else:
-            x = batches.to_device(as_input(x, "x"), self.dual_coef_.device)
+            x = batches.to_device(as_input(x, "x"), device)
             positions, dtype = self.kernel.output_positions(x), batches.values_of(x).dtype
-            crosses, rows = self._crosses(x), count_rows(x, positions)
         dtype = torch.promote_types(dtype, torch.float64 if self.is_float64_ else torch.float32)
-        outputs = len(self.intercept_) if self._calibrates else 1
-        if spread:
-            self._require_room(rows, outputs if return_cov else 0, dtype)
-
-        means, explained = [], list[Any]()
-        for cross in crosses:
-            require_graph(sources, cross if spread else [getattr(cross, self.kind)])
-            means.append(getattr(cross, self.kind) @ self.dual_coef_ + self.intercept_)
-            if posterior and return_cov:
-                explained += posterior.explained_covariance(cross)
-            elif posterior:
-                explained.append(posterior.explained_variances(cross))
-            del cross  # before the next is made
-
-        def shaped(values: Tensor) -> Tensor:
-            values = from_rows(values, positions).to(dtype)
-            return values if self.has_channels_ else values[:, 0]
-
-        mean = shaped(torch.cat(means))
-        if not spread:
-            return [mean]
-        joined: Any = Explained.joined(explained) if return_cov else torch.cat(explained)
-        explained.clear()
-        if self.x_ is not None:
-            own = self.kernel if return_cov else self.kernel.diagonal
-            prior = dense(own(x, dtype=torch.float64, against=self.x_).nngp)
-            require_graph(sources, [prior])
-        if return_std:
-            return [mean, shaped(self._deviation(prior - joined))]
-        covariance = mean.new_empty(rows, rows, outputs)
-        write_covariance(covariance, prior, joined, amplitude, noise)
-        return [mean, covariance.squeeze(2)]
+        query = Query(return_std, return_cov, self._calibrates, self._store, dtype)
+        mean, std, covariance = self.expansion_.predict(x, query)
+        shaped = [from_rows(rows, positions).to(dtype) for rows in (mean, std) if rows is not None]
+        results = [values if self.has_channels_ else values[:, 0] for values in shaped]
+        return results if covariance is None else [*results, covariance.squeeze(2)]
 
     def calibration(self) -> Calibration:
         """Return each output's `amplitude` and `noise`, which are fitted when first needed.
@@ -256,14 +209,10 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         A new target's variance is the amplitude times the variance under the prior, plus the
         noise. Without `calibrate` they are 1 and 0.
         """
-        self._require_unchanged()
-        if not self._calibrates:
-            ones = torch.ones_like(self.intercept_)
-            return Calibration(ones, 0 * ones)
-        if self._calibration is None:
-            with self._as_in_fit():
-                self._calibration = calibrate(self._posterior(), self.dual_coef_, self._sizes())
-        return self._calibration
+        self.require_unchanged()
+        if self._calibrates:
+            return self.expansion_.calibration(self._store)
+        return Calibration(torch.ones_like(self.intercept_), torch.zeros_like(self.intercept_))
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -272,32 +221,15 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             raise AttributeError("feature_names_in_ is only known after a fit on a DataFrame")
         return np.array(self.columns_, dtype=object)
 
-    def _adopt(
-        self,
-        *,
-        x_: Any,
-        grams_: Kernels | None,
-        ridge_: float,
-        penalty_: Any,
-        dual_coef_: Tensor,
-        intercept_: Tensor,
-        solver_: str,
-        residual_: float | None,
-        has_target_: Tensor,
-        has_channels_: bool,
-        is_float64_: bool = False,
-        columns_: list[str] | None = None,
-    ) -> Self:
-        """Take a solution for the present options, from `fit`, a comparison or a file."""
-        self.x_, self.grams_, self.ridge_, self.penalty_ = x_, grams_, ridge_, penalty_
-        self.dual_coef_, self.intercept_ = dual_coef_, intercept_
-        self.solver_, self.residual_, self.approximate_ = solver_, residual_, solver_ == "nystrom"
-        self.has_target_, self.has_channels_ = has_target_, has_channels_
-        self.is_float64_, self.columns_ = is_float64_, columns_
-        self.n_features_in_ = len(dual_coef_) if x_ is None else batches.values_of(x_)[0].numel()
-        self._snapshot = Snapshot(self._options)
-        self._factored = self._found = self._calibration = None
-        return self
+    def chosen_solver(self) -> Solver:
+        """Return the solver that the present options name."""
+        options = {field.name: getattr(self, field.name) for field in fields(SolverOptions)}
+        return Solver.of(SolverOptions(**options))
+
+    def require_unchanged(self) -> None:
+        """Refuse a regressor that is not fitted, or whose kernel or options have changed since."""
+        check_is_fitted(self)
+        self._snapshot.require_same(self._options)
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -310,26 +242,37 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         return self.noise is None if self.calibrate is None else self.calibrate
 
     @property
-    def _solver(self) -> Solver:
-        return Solver(self.solver, self.tolerance, self.landmarks)
-
-    @property
     def _store(self) -> GramStore | None:
         return self.store if isinstance(self.store, GramStore | None) else GramStore(self.store)
 
-    def _require_unchanged(self) -> None:
-        check_is_fitted(self)
-        self._snapshot.require_same(self._options)
+    def _problem(self, x: Inputs, y: Tensor) -> Problem:
+        settings = self.ridge, self.noise, self.fit_intercept, self._store
+        return Problem(self.kernel, [self.kind], [(x, y)], *settings)
 
-    def _sources(self, x: Any) -> list[Any]:
-        """Return all that a gradient of the kernel on these samples may be wanted in."""
-        return [*batches.tensors_of(x), *settings_of(self.kernel).values()]
+    def _fit_precomputed(self, solver: Solver, x: Any, y: Tensor) -> tuple[Expansion, bool]:
+        if not isinstance(solver, ExactSolver):
+            raise ValueError(f"solver={solver.name!r} takes no precomputed kernel")
+        grams, precision = self._given(x)
+        self._require_gradients(solver, [getattr(grams, self.kind)])
+        count, copies = len(grams.ntk), 1 + (grams.nngp is not None)
+        what = f"Solving a {count:,} by {count:,} precomputed kernel"
+        workspace = 4 if self.ridge is None and self.noise is None else 1  # to decompose or factor
+        require_memory((copies + workspace) * grams.ntk.nbytes, grams.ntk.device, what)
+        grams = Kernels(*(k if k is None else k.clone() for k in grams))
+        if not _is_symmetric(gram := getattr(grams, self.kind)):
+            raise ValueError("A precomputed kernel of the training samples must be symmetric")
+        targets, has_channels = _targets(y, gram, ())
+        solution = solver.solve(gram, targets, self._problem(gram, targets), None)
+        require_signal(self.kernel, self.kind, solution.signal, None, targets, precision)
+        none: Any = None  # of the support
+        found = PrecomputedProcess(self.kernel, self.kind, solution, none, grams, solver=solver)
+        return found, has_channels
 
-    def _require_direct(self, sources: list[Any]) -> None:
-        is_direct = self.solver in ("auto", "cholesky") and self.store is None
-        if not is_direct and wants_gradient([*sources, self.ridge, self.noise]):
+    def _require_gradients(self, solver: Solver, inputs: list[Tensor]) -> None:
+        sources = [*inputs, *settings_of(self.kernel).values(), self.ridge, self.noise]
+        if wants_gradient(sources) and not (solver.has_gradients and self.store is None):
             raise cannot_pass(
-                "a Gram store, or the solvers 'cg' and 'nystrom', except to the targets",
+                "a Gram store, or a solver that is not direct, except to the targets",
                 "Use solver='cholesky' without a store",
             )
 
@@ -344,59 +287,6 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             )
         return False
 
-    @contextmanager
-    def _as_in_fit(self) -> Iterator[None]:
-        """What is computed once and kept has a graph if the solution has, whoever asks first."""
-        with torch.inference_mode(False), torch.set_grad_enabled(self.dual_coef_.requires_grad):
-            yield
-
-    def _posterior(self) -> Posterior:
-        """A regressor from a file has no factor, until a standard deviation needs it."""
-        if self.approximate_:
-            raise ValueError("solver='nystrom' gives no deviation: its own would be too small")
-        if self._found is None:
-            with self._as_in_fit():
-                if (grams := self.grams_) is None:
-                    _log.info("The deviation needs the twin's Gram matrix, which is computed again")
-                    x, store = self.x_, self._store
-                    (grams,) = self._solver.matrices(self.kernel, x, x, [], store, False)
-                if grams.nngp is None:
-                    raise ValueError("That needs `prior`, and for 'ntk' both kernels throughout")
-                factored = self._factored or self._factor(getattr(grams, self.kind))
-                self._found = Posterior(factored, grams.nngp if self.kind == "ntk" else None)
-        return self._found
-
-    def _factor(self, gram: Any) -> Factored:
-        system = System(gram, self.has_target_, self._solver, self.fit_intercept)
-        # A file of format 1 has only the ridge, which was relative to the uncentred diagonal.
-        return factor(system, self.penalty_ or self.ridge_ * system.scale.size)
-
-    def _deviation(self, variances: Tensor) -> Tensor:
-        amplitude, noise = self.calibration()
-        variances = variances.clamp(min=0)[:, None] * amplitude + noise
-        is_positive = variances > 0  # elsewhere the root's gradient would be NaN
-        return variances.where(is_positive, 1).sqrt() * is_positive
-
-    def _require_room(self, rows: int, covariances: int, dtype: torch.dtype) -> None:
-        """Check for the standard deviations of so many rows, or for their covariances."""
-        entries = rows * len(self.dual_coef_)
-        crosses, solved = min(entries, _CROSS_ENTRIES), min(entries, SOLVED_ENTRIES)
-        size = 2 * 8 * crosses + SOLVE_BYTES * solved
-        what, remedy = "standard deviation", "Predict fewer samples at a time."
-        if covariances:
-            terms = 2 * 8 * entries  # of `Explained`, which are held twice while they are joined
-            solving = size - 2 * 8 * solved  # which ends in those terms
-            size = terms + max(terms, solving, covariance_bytes(rows, covariances, dtype))
-            what, remedy = "covariance", "Predict fewer samples at a time, or ask for return_std."
-        require_memory(size, self.dual_coef_.device, f"The {what} of {rows:,} rows", remedy)
-
-    def _crosses(self, x: Any) -> Iterable[Kernels]:
-        """The kernel from x to the support, in parts that fit in memory or from the store."""
-        if self._store is not None and not wants_gradient(self._sources(x)):
-            return gram_matrices(self.kernel, [(x, self.x_)], self._store)
-        parts = batches.split(x, self._samples_at_once())
-        return (self.kernel(part, self.x_, dtype=torch.float64) for part in parts)
-
     def _given(self, x: Any, columns: int | None = None) -> tuple[Kernels, torch.dtype]:
         """Return precomputed kernels in float64, and their own dtype. One is of this `kind`."""
         pair: Any = x if isinstance(x, Kernels) else (x if self.kind == "nngp" else None, x)
@@ -408,38 +298,9 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             )
         return Kernels(nngp, ntk.double()), ntk.dtype if ntk.is_floating_point() else torch.float64
 
-    def _sizes(self) -> list[int]:
-        """Return the number of each training sample's rows."""
-        rows = len(self.dual_coef_)
-        if self.x_ is not None and self.kernel.output_positions(self.x_) is None:
-            return batches.cloud_sizes(self.x_)
-        count = rows if self.x_ is None else batches.count(self.x_)
-        return [rows // count] * count
 
-    def _samples_at_once(self) -> int:
-        rows_a_sample = math.ceil(len(self.dual_coef_) / batches.count(self.x_))
-        return max(_CROSS_ENTRIES // (len(self.dual_coef_) * rows_a_sample), 16)
-
-
-def fitted_attributes(
-    solution: Solution, support: Any, has_target: Tensor, has_channels: bool
-) -> dict[str, Any]:
-    """Return a solution under the names that a fitted regressor has for it."""
-    return {
-        "x_": support,
-        "ridge_": solution.ridge,
-        "penalty_": solution.penalty,
-        "dual_coef_": solution.coefficients,
-        "intercept_": solution.intercept,
-        "solver_": solution.method,
-        "residual_": solution.residual,
-        "has_target_": has_target,
-        "has_channels_": has_channels,
-    }
-
-
-def _targets(y: Tensor, x: Any, positions: tuple[int, ...] | None) -> tuple[Tensor, bool]:
-    """Return the targets as [rows, outputs], and whether they came with an axis of channels."""
+def _targets(y: Tensor, x: Inputs, positions: tuple[int, ...] | None) -> tuple[Tensor, bool]:
+    """Return the targets shaped as the model's output, and whether they came with its channels."""
     y, count = y.to(batches.values_of(x).device, torch.float64), batches.count(x)
     has_channels = y.ndim != 1 + len(positions or ())
     y = y if has_channels else y[:, None]
@@ -453,19 +314,10 @@ def _targets(y: Tensor, x: Any, positions: tuple[int, ...] | None) -> tuple[Tens
             f"y must have the shape [{', '.join(map(str, axes))}], not {list(y.shape)}"
         )
     as_input(y if positions == () else y.nan_to_num(posinf=math.inf, neginf=-math.inf), "y")
-    return to_rows(y), has_channels
+    return y, has_channels
 
 
 def _is_symmetric(gram: Tensor) -> bool:
     """Compare bands, since `allclose` holds several copies of what it is given."""
     bands = zip(gram.split(256), gram.T.split(256), strict=True)
     return gram.shape[0] == gram.shape[1] and all(torch.allclose(*pair, 1e-4) for pair in bands)
-
-
-def _given_prior(prior: Any, cross: Kernels, whole: bool) -> Tensor:
-    if prior is None or cross.nngp is None:
-        raise ValueError("That needs `prior`, and for 'ntk' both kernels throughout")
-    prior, rows = as_tensor(prior, "prior").to(cross.ntk.device, torch.float64), len(cross.ntk)
-    if whole and prior.shape != (rows, rows):
-        raise ValueError(f"A covariance needs a `prior` of {[rows, rows]}, not {list(prior.shape)}")
-    return prior.diagonal() if prior.ndim == 2 and not whole else prior

@@ -5,22 +5,30 @@ from typing import Any
 from torch import Tensor, nn
 
 from zoo.data import batches
-from zoo.inference.predictor import costly_grams
+from zoo.inference.posterior import Solution
 from zoo.inference.regressor import KernelRegressor
 from zoo.kernels.exact import ExactKernel
 from zoo.kernels.kernel import Kernels
 from zoo.kernels.sign import SignKernel
 
-_FITTED = (
-    *("ridge_", "penalty_", "dual_coef_", "intercept_", "solver_", "residual_"),
-    *("has_channels_", "has_target_", "is_float64_", "columns_"),
-)
-_FORMAT_1 = {"penalty_": None, "is_float64_": False, "columns_": None}
+# The keys of a file, each with its field of `Solution` or its argument of `KernelRegressor.adopt`.
+_SOLUTION = {
+    "ridge_": "ridge",
+    "penalty_": "penalty",
+    "dual_coef_": "coefficients",
+    "intercept_": "intercept",
+    "solver_": "method",
+    "residual_": "residual",
+    "has_target_": "has_target",
+    "state_": "state",
+}
+_LAYOUT = "has_channels_", "is_float64_", "columns_"
+_ABSENT = {"penalty_": None, "state_": None, "is_float64_": False, "columns_": None}
 
 
 def network_of(regressor: KernelRegressor) -> nn.Module | None:
     """The model whose twin it is, without the weights' values. A `SignKernel` has none."""
-    regressor._require_unchanged()
+    regressor.require_unchanged()
     if regressor.x_ is None:
         raise ValueError(
             "Only a regressor with an exact twin or a SignKernel can be saved, and this one's "
@@ -31,16 +39,18 @@ def network_of(regressor: KernelRegressor) -> nn.Module | None:
 
 def describe(regressor: KernelRegressor) -> dict[str, Any]:
     network_of(regressor)
-    kernel = regressor.kernel
+    expansion = regressor.expansion_
+    fitted = {key: getattr(expansion.solution, field) for key, field in _SOLUTION.items()}
+    fitted |= {key: getattr(regressor, key) for key in _LAYOUT}
     x = batches.map_tensors(Tensor.detach, regressor.x_)
     options = regressor.get_params(deep=False)
     return {
-        "kernel": kernel.state(x),
+        "kernel": expansion.kernel.state(x),
         "options": {k: _plain(v) for k, v in options.items() if k not in ("kernel", "store")},
-        "fitted": {name: _plain(getattr(regressor, name)) for name in _FITTED},
+        "fitted": {k: _plain(v) for k, v in fitted.items() if k != "state_" or v is not None},
         "samples": batches.of(x).plain(),
         "are_clouds": batches.of(x).is_ragged,
-        "grams": costly_grams(kernel, x, regressor.grams_),
+        "grams": expansion.costly_grams(),
     }
 
 
@@ -56,9 +66,12 @@ def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
     kernel = SignKernel(**options) if model is None else ExactKernel.from_state(options, model, x)
     # Format 1 knew no calibration, and no file names a store's path.
     regressor = KernelRegressor(kernel, store=None, **{"calibrate": False} | saved["options"])
-    fitted = _FORMAT_1 | saved["fitted"]
+    fitted = _ABSENT | saved["fitted"]
     grams = saved["grams"] and Kernels(*saved["grams"])
-    return regressor._adopt(x_=x, grams_=grams, **{name: fitted[name] for name in _FITTED})
+    fields = {field: fitted[key] for key, field in _SOLUTION.items()}
+    solution = Solution(**fields, has_intercept=regressor.fit_intercept)
+    expansion = regressor.chosen_solver().expansion(kernel, regressor.kind, solution, x, grams)
+    return regressor.adopt(expansion, *(fitted[key] for key in _LAYOUT))
 
 
 def _plain(value: Any) -> Any:

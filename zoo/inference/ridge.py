@@ -4,16 +4,15 @@ import logging
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo.inference.iterative import relative_size
-from zoo.inference.nystrom import Features, centred, landmarks_among
-from zoo.inference.posterior import Factored
-from zoo.inference.solver import Solver
-from zoo.inference.system import System
+from zoo.inference.landmarks import centred
+from zoo.inference.posterior import Solution
+from zoo.inference.scale import Number
+from zoo.inference.system import Factored, System, relative_size
 from zoo.kernels.gram.eigen import eigh
 from zoo.kernels.gram.store.gram import StoredGram
 from zoo.kernels.gram.structured import Gram
@@ -28,61 +27,40 @@ Validation = tuple[Tensor | Gram, Tensor]
 """The kernel from other samples to the support, and their targets."""
 
 
-class Solution(NamedTuple):
-    """A prediction is the kernel to the support times `coefficients`, plus `intercept`."""
-
-    ridge: float
-    penalty: Any
-    """The absolute ridge: a number, or a tensor where it has a gradient."""
-    coefficients: Tensor
-    intercept: Tensor
-    method: str
-    signal: float
-    """The share of the Gram matrix that tells samples apart."""
-    residual: float | None = None
-    """The relative residual of the worst output. Nystrom's method has none."""
-    factored: Factored | None = None
-
-
 def solve(
-    gram: Tensor | Gram,
+    system: System,
     y: Tensor,
-    ridge: Any,
-    solver: Solver,
+    ridge: Number | None,
+    noise: Number | None = None,
     validation: Validation | None = None,
-    noise: Any = None,
-    has_intercept: bool = True,
 ) -> Solution:
-    """Fit targets shaped [rows, outputs]. Rows with a NaN are left out.
+    """Fit targets shaped `[rows, outputs]`, with a relative ridge or an absolute noise.
 
-    `gram` is the kernel from the training samples to the solver's support. A ridge of None is the
-    one with the least squared error on `validation`. Without that it is chosen by leave-one-out or,
-    for a stored matrix or where samples have many rows, on the last fifth of them. A `noise` is an
-    absolute ridge.
+    Without either, the ridge is the one with the least squared error on `validation`. Without that
+    it is chosen by leave-one-out or, for a stored matrix or where samples have many rows, on the
+    last fifth of them.
     """
-    for name, value in (("ridge", ridge), ("noise", noise)):
-        if value is not None and not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, not {value}")
-    if solver.is_approximate:
-        return _approximate(gram, y, ridge, validation, noise, has_intercept)
-    system = System(gram, ~y.isnan().any(1), solver, has_intercept)
+    has_intercept = system.has_intercept
     if ridge is None and noise is None:
         ridge = _chosen(system, y, validation)
     factored, ridge = _factored(system, *system.scale.ridge_and_penalty(ridge, noise))
     coefficients = factored.inverse(y)
     with torch.no_grad():
         fitted = system.targets(coefficients, factored.penalty)
-        fitted, wanted = (_less_intercept(part[system.kept], has_intercept) for part in (fitted, y))
+        fitted, wanted = (less_intercept(part[system.kept], has_intercept) for part in (fitted, y))
         residual = relative_size(fitted - wanted, wanted)
     return Solution(
         ridge,
         factored.penalty,
         coefficients,
         system.intercept(y, coefficients),
-        system.method,
-        system.scale.signal,
+        system.inverses.method,
         residual,
-        factored,
+        has_intercept,
+        system.kept,
+        signal=system.scale.signal,
+        note=system.inverses.note,
+        factored=factored,
     )
 
 
@@ -97,38 +75,11 @@ def _factored(system: System, ridge: float, penalty: Any) -> tuple[Factored, flo
         growth = max(10 * growth, scale.negligible(1e-5, 1e-2) / penalty if is_rough else 0)
     if growth > 1:
         message = f"The Gram matrix is singular, so the ridge rose to {growth * ridge:g}"
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=2)
     return Factored(system, growth * penalty, inverse), growth * ridge
 
 
-def _approximate(
-    columns: Any,
-    y: Tensor,
-    ridge: Any,
-    validation: Validation | None,
-    noise: Any,
-    has_intercept: bool,
-) -> Solution:
-    features = Features(columns, landmarks_among(*columns.shape), has_intercept)
-    scale, rest = features.scale, _less_intercept(y, has_intercept)
-    projected, offset = features.project(rest), y.mean(0) * has_intercept
-
-    def fit(penalty: float) -> tuple[Tensor, Tensor]:
-        weights = features.weights(projected, penalty)
-        return weights, offset - features.means @ weights
-
-    def validated(penalty: float) -> float:
-        assert validation
-        return _error(*validation, *fit(penalty))
-
-    if ridge is None and noise is None:
-        error = validated if validation else features.cross_validation(projected, rest)
-        ridge = min(scale.candidates, key=lambda ridge: error(ridge * scale.unit))
-    ridge, penalty = scale.ridge_and_penalty(ridge, noise)
-    return Solution(ridge, penalty, *fit(penalty), "nystrom", scale.signal)
-
-
-def _less_intercept(y: Tensor, has_intercept: bool) -> Tensor:
+def less_intercept(y: Tensor, has_intercept: bool) -> Tensor:
     return y - y.mean(0) if has_intercept else y
 
 
@@ -151,13 +102,15 @@ def _by_validation(system: System, y: Tensor, cross: Tensor | Gram, y_val: Tenso
         if (inverse := system.inverse(ridge * system.scale.unit)) is None:
             return math.inf
         coefficients = inverse(y)
-        return _error(cross, y_val, coefficients, system.intercept(y, coefficients))
+        return squared_error(cross, y_val, coefficients, system.intercept(y, coefficients))
 
     candidates = system.scale.candidates
     return _by_descending(candidates, error) if system.is_costly else min(candidates, key=error)
 
 
-def _error(cross: Tensor | Gram, y: Tensor, coefficients: Tensor, intercept: Tensor) -> float:
+def squared_error(
+    cross: Tensor | Gram, y: Tensor, coefficients: Tensor, intercept: Tensor
+) -> float:
     return (cross @ coefficients + intercept - y)[~y.isnan()].square().sum().item()
 
 

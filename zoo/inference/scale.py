@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Number = float | Tensor
+"""A number, or a tensor where it may have a gradient."""
+
 _EPS = torch.finfo(torch.float64).eps
 
 ROUNDING = 128

@@ -5,9 +5,10 @@ zero. A constant that is added to K or to y then changes nothing but b.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +17,29 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from zoo.inference.gradients import self_adjoint
-from zoo.inference.scale import Scale
-from zoo.inference.solver import Solver
+from zoo.inference.scale import Number, Scale
 from zoo.kernels.gram.store.gram import Among, StoredGram
-from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, ModalGram
+from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, ModalGram, dense
 from zoo.runtime.memory import require_memory
 
 _HELD_OUT = 0.2
 _PROJECTIONS = 4
+
+
+class Inverses(NamedTuple):
+    """How an exact solver inverts one Gram matrix."""
+
+    method: str
+    at: Callable[[Any], Inverse | None]
+    """Gives the inverse for a penalty, or None where the matrix is not positive definite."""
+    is_iterative: bool = False
+    """Whether each use costs many products. With an intercept it inverts the centred matrix."""
+    note: str = ""
+    """As in `Solution`."""
+
+
+Inverter = Callable[[Gram, bool], Inverses]
+"""Takes a Gram matrix, and whether there is an intercept."""
 
 
 class System:
@@ -33,36 +49,36 @@ class System:
     """
 
     def __init__(
-        self, gram: Tensor | Gram, kept: Tensor, solver: Solver, has_intercept: bool
+        self, gram: Tensor | Gram, kept: Tensor, invert: Inverter, has_intercept: bool
     ) -> None:
         if not kept.any():
             raise ValueError("No training sample has a target")
-        self.whole, self.kept, self.solver, self.has_intercept = gram, kept, solver, has_intercept
+        self.whole, self.kept, self.invert, self.has_intercept = gram, kept, invert, has_intercept
         self.gram = _among(gram, kept)
         count = self.gram.shape[0]
         self.means = self.gram @ torch.ones(count, dtype=torch.float64, device=kept.device) / count
         variance = self.gram.variance() if isinstance(self.gram, ModalGram) else None
         self.scale = Scale(self.gram.diagonal().mean(), self.means.mean(), has_intercept, variance)
-        self.method, self._inverse = solver.inverses(self.gram, has_intercept)
-        self.is_costly = isinstance(gram, StoredGram) or self.method == "cg"
+        self.inverses = invert(self.gram, has_intercept)
+        self.is_costly = isinstance(gram, StoredGram) or self.inverses.is_iterative
 
     def without(self, rows: Tensor) -> "System":
         """Return the system that leaves out the rows of a further mask."""
-        return System(self.whole, self.kept & ~rows, self.solver, self.has_intercept)
+        return System(self.whole, self.kept & ~rows, self.invert, self.has_intercept)
 
-    def inverse(self, penalty: Any) -> Inverse | None:
+    def inverse(self, penalty: Number) -> Inverse | None:
         """Return the symmetric map P from targets to coefficients, or None if it is singular.
 
         P is A = (K + penalty I)^-1, or with an intercept A - A 1 1^T A / (1^T A 1).
         """
-        if (inverse := self._inverse(penalty)) is None:
+        if (inverse := self.inverses.at(penalty)) is None:
             return None
-        if self.is_costly or self.method == "modes":
+        if self.is_costly or isinstance(self.gram, ModalGram):
             inverse = partial(self_adjoint, inverse)
         if self.has_intercept:
             ones = torch.ones_like(self.means[:, None])
             # Conjugate gradients solve the centred matrix, of which 1 is an eigenvector.
-            constant = ones if self.method == "cg" else inverse(ones)
+            constant = ones if self.inverses.is_iterative else inverse(ones)
             inverse = partial(_summing_to_zero, inverse, constant / constant.sum())
         return inverse if self.kept.all() else partial(_on_rows, inverse, self.kept)
 
@@ -72,7 +88,7 @@ class System:
             return torch.zeros_like(y[0])
         return y[self.kept].mean(0) - self.means @ coefficients[self.kept]
 
-    def targets(self, coefficients: Tensor, penalty: Any) -> Tensor:
+    def targets(self, coefficients: Tensor, penalty: Number) -> Tensor:
         """Return the targets that have these coefficients, less their intercept."""
         return _on_rows(partial(times, self.gram), self.kept, coefficients) + penalty * coefficients
 
@@ -113,7 +129,27 @@ def _copies(gram: Tensor | Gram, counts: Tensor, device: torch.device) -> Tensor
     return torch.from_numpy(groups) if count > 1 else samples
 
 
-def times(gram: Any, y: Tensor) -> Tensor:
+class Factored(NamedTuple):
+    """A system with its penalty, ready to solve."""
+
+    system: System
+    penalty: Number
+    inverse: Inverse
+
+
+def factor(system: System, penalty: Number) -> Factored:
+    """Factor a system at the penalty that an earlier solve used."""
+    if (inverse := system.inverse(penalty)) is None:
+        raise ValueError(f"The Gram matrix is too near singular for a noise of {penalty:g}")
+    return Factored(system, penalty, inverse)
+
+
+def relative_size(residual: Tensor, y: Tensor) -> float:
+    """The largest of any column."""
+    return (residual.norm(dim=0) / y.norm(dim=0).clamp(min=torch.finfo(y.dtype).tiny)).max().item()
+
+
+def times(gram: Tensor | Gram, y: Tensor) -> Tensor:
     """Multiply by a symmetric matrix. A gradient keeps none of a stored one's tiles in memory."""
     return self_adjoint(gram.__matmul__, y) if isinstance(gram, StoredGram | Among) else gram @ y
 
@@ -130,7 +166,7 @@ def _among(gram: Tensor | Gram, kept: Tensor) -> Gram:
             return replace(gram, samples=gram.samples[:, samples][:, :, samples])
     what = f"Solving {len(rows):,} of a Gram matrix's rows"
     require_memory(2 * 8 * len(rows) ** 2, kept.device, what)
-    return DenseGram((gram if isinstance(gram, Tensor) else gram.dense())[rows, rows.T], [], [])
+    return DenseGram(dense(gram)[rows, rows.T], [], [])
 
 
 def _summing_to_zero(inverse: Inverse, weights: Tensor, y: Tensor) -> Tensor:

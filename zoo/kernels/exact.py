@@ -12,6 +12,7 @@ from zoo.data.batches import Inputs
 from zoo.kernels.backends.fusion import backend_of, fuse
 from zoo.kernels.gram import precision
 from zoo.kernels.gram.sparse_tiling import SparseTiling
+from zoo.kernels.gram.structured import dense
 from zoo.kernels.gram.tiling import CloudTiling, Samples, Tiling, narrowed
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Cost, Job, Kernel, Kernels
@@ -80,7 +81,7 @@ class ExactKernel(Kernel):
         for ours, truth in zip(
             *(kernel(pair, dtype=torch.float64) for kernel in (self, exact)), strict=True
         ):
-            ours, truth = (k if isinstance(k, Tensor) else k.dense() for k in (ours, truth))
+            ours, truth = dense(ours), dense(truth)
             errors.append(((ours - truth).abs().max() / truth.abs().max()).item())
         return max(errors)
 

@@ -15,6 +15,7 @@ from zoo.kernels.gram.tiling import Samples, Tiling
 from zoo.kernels.program.steps import Step
 
 Method = Literal["exact", "monte_carlo"]
+Kind = Literal["ntk", "nngp"]
 
 
 class Kernels(NamedTuple):

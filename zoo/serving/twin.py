@@ -15,7 +15,7 @@ class Twin(nn.Module):
 
     def __init__(self, regressor: KernelRegressor, network: nn.Module) -> None:
         super().__init__()
-        self.regressor, self.has_std = regressor, not regressor.approximate_
+        self.regressor, self.has_std = regressor, regressor.expansion_.has_std
         self._stds: list[Tensor] | None = None
         # Not as children: the network's random weights must be nowhere to be used.
         shared = (name for name in ("view", "transform") if hasattr(network, name))

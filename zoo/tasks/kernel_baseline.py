@@ -13,10 +13,10 @@ from torchmetrics import Metric
 
 from zoo.data import batches
 from zoo.data.base import DataModule
-from zoo.inference.predictor import Example, TwinPredictor
-from zoo.inference.regressor import Kind
-from zoo.inference.solver import Method, Solver
+from zoo.inference.predictor import TwinPredictor
+from zoo.inference.solvers import Example, SolverOptions
 from zoo.kernels import GramStore, infinite_width
+from zoo.kernels.kernel import Kind
 from zoo.tasks.hooks import BatchHooks
 from zoo.tasks.scored import Scored
 from zoo.tasks.task import Task
@@ -36,7 +36,7 @@ class KernelBaseline(Scored):
         fit_intercept: Fit an unpenalised constant. Otherwise it is the papers' plain regression.
         store: The folder of the Gram matrices. By default a job that is long, or large, or on
             several ranks has one in the Trainer's folder.
-        solver: How they are solved. It, `tolerance` and `landmarks` are as in `KernelRegressor`.
+        solver_options: `solver`, `tolerance` and `landmarks`, as in `KernelRegressor`.
     """
 
     def __init__(
@@ -50,9 +50,7 @@ class KernelBaseline(Scored):
         kinds: Sequence[Kind] = ("ntk", "nngp"),
         fit_intercept: bool = True,
         store: str | os.PathLike | None = None,
-        solver: Method = "auto",
-        tolerance: float = Solver.tolerance,
-        landmarks: int = Solver.landmarks,
+        **solver_options: Any,
     ) -> None:
         super().__init__()
         if kind not in kinds or not {"ntk", "nngp"}.issuperset(kinds):
@@ -64,7 +62,7 @@ class KernelBaseline(Scored):
             copy.deepcopy(task.model).eval(), rank=rank, assume_wide=assume_wide
         )
         self.predictor = TwinPredictor(
-            kernel, kinds, ridge, Solver(solver, tolerance, landmarks), fit_intercept
+            kernel, kinds, ridge, SolverOptions(**solver_options), fit_intercept
         )
         self.automatic_optimization = False
 

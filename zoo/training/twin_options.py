@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from zoo.inference.solver import Method, Solver
+from zoo.inference.solvers import SolverOptions
 
 
 @dataclass
-class Twin:
+class Twin(SolverOptions):
     """How `zoo compare` solves the twin.
 
     Args:
@@ -22,9 +22,6 @@ class Twin:
         assume_wide: Take a narrow hidden layer to widen too, and do not refuse it.
         store: The folder of its Gram matrices, which runs may share. By default a long job has one
             in its output folder.
-        solver: "cholesky", "cg", "auto" for the first while it fits, or the approximate "nystrom".
-        tolerance: The relative residual at which "cg" stops.
-        landmarks: The number of samples that "nystrom" is built on, and "cg"'s preconditioner.
         network: Other settings for that network, by dotted key: more epochs, or the nearest
             architecture that has a twin.
     """
@@ -37,7 +34,4 @@ class Twin:
     rank: int | None = None
     assume_wide: bool = False
     store: str | None = None
-    solver: Method = "auto"
-    tolerance: float = Solver.tolerance
-    landmarks: int = Solver.landmarks
     network: dict[str, Any] | None = None

@@ -68,9 +68,11 @@ def test_a_costly_gram_matrix_is_in_the_file_and_a_cheap_one_is_not(file, monkey
     gp = zoo.KernelRegressor(zoo.infinite_width(tiny("mlp"))).fit(x, x[:, 0])
     zoo.save(gp, file)
     assert "/twin/grams/0" not in header_of(file)
-    monkeypatch.setattr("zoo.inference.predictor._LONG_WORK", 0)
+    monkeypatch.setattr("zoo.inference.posterior._SAVED_WORK", 0)
     zoo.save(gp, file)
-    monkeypatch.setattr("zoo.inference.solver.Solver.matrices", lambda *_: pytest.fail("Computed"))
+    monkeypatch.setattr(
+        "zoo.inference.solvers.gram.GramSolver.matrices", lambda *_: pytest.fail("Computed")
+    )
     assert torch.equal(zoo.load(file).predict(x + 1, True)[1], gp.predict(x + 1, True)[1])
 
 
@@ -164,7 +166,7 @@ def test_a_twin_without_a_deviation_still_gives_its_mean(digits, file, monkeypat
 
     fitted(twin := KernelBaseline(task), digits)
     zoo.save(twin, file)
-    monkeypatch.setattr("zoo.inference.solver.Solver._held_bytes", lambda *_: 10**18)
+    monkeypatch.setattr("zoo.inference.solvers.exact.ExactSolver.held_bytes", lambda *_: 10**18)
     with pytest.warns(UserWarning, match="deviation is left out"):
         mean, std = zoo.load(file).outputs(batch)
     assert std is None

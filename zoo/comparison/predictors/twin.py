@@ -3,9 +3,10 @@
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jsonargparse import Namespace
@@ -13,13 +14,13 @@ from torch import Tensor
 
 from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
-from zoo.data import batches
 from zoo.errors import NoTwinError
 from zoo.inference.checks import require_signal
-from zoo.inference.regressor import Kind
 from zoo.inference.scale import Scale
+from zoo.inference.solvers import SolverOptions
 from zoo.kernels import Kernel
 from zoo.kernels.gram.store.store import GramStore, require_disk
+from zoo.kernels.kernel import Kind
 from zoo.report.results import Details
 from zoo.runtime import ranks
 from zoo.serving.trained import save_twin
@@ -56,7 +57,7 @@ class Twin(Predictor):
         self.suffix = f", width {width}" if width else ""
         self._notes: list[str] = []
         names = ["ridge", "fit_intercept", "rank", "assume_wide"]
-        names += ["store", "solver", "tolerance", "landmarks"]
+        names += ["store", *(field.name for field in fields(SolverOptions))]
         arguments = {name: options[name] for name in names}
         self._module = KernelBaseline(setup.task, kinds[0], kinds=kinds, **arguments)
         self._module.default_store = folder / "grams"
@@ -67,9 +68,8 @@ class Twin(Predictor):
 
         x = _first_inputs(setup)
         self.kernel.backend(x)
-        solver.support(self.kernel, x)
         self.kinds = self._regression.kinds = _with_signal(self.kernel, kinds, x)
-        solver.require_memory(setup.samples[0], torch.device("cpu"))
+        solver.check(self.kernel, x, setup.samples[0], torch.device("cpu"))
         store = GramStore(options.store or folder / "grams").path
         held = sum(tile.stat().st_size for tile in store.glob("tiles/*/*/*.npz"))
         require_disk(store, _ENTRY_BYTES * solver.entries(*setup.samples) - held)
@@ -95,8 +95,7 @@ class Twin(Predictor):
         details: Details = {"backend": regression.backend, "approximate": self._is_approximate}
         if self._rank:
             details |= {"rank": self._rank, "kernel_error": self._kernel_error()}
-        if regression.solver.is_approximate:
-            details["landmarks"] = batches.count(regression.support)
+        details |= cast(Details, solution.details or {})
         if regression.reused:
             details["reused"] = regression.reused
         details |= {"ridge": solution.ridge, "solver": solution.method}
@@ -113,22 +112,12 @@ class Twin(Predictor):
                 f"kernels are within {self._kernel_error():.1e} of the exact ones, relative to the "
                 "largest entry."
             )
-        if regression.solver.is_approximate:
-            notes.append(
-                "The twin is approximate: Nystrom's method, on "
-                f"{batches.count(regression.support):,} of the training samples."
-            )
+        notes += regression.notes()
         if regression.reused:
             notes.append(
                 f"The twin's seconds leave out the {regression.reused:.1%} of its entries that "
                 "were stored already."
             )
-        for kind in self.kinds:
-            if (solution := regression.solutions[kind]).method == "cg":
-                notes.append(
-                    f"Conjugate gradients solved the {kind.upper()} to a relative residual of "
-                    f"{solution.residual:.1e}."
-                )
         return notes
 
     @property

@@ -206,6 +206,11 @@ class ModalGram(Gram):
         return _from_modes(u, solved) + (y - _from_modes(u, inside)) / noise
 
 
+def dense(gram: Tensor | Gram) -> Tensor:
+    """Return a matrix of any structure as a tensor."""
+    return gram if isinstance(gram, Tensor) else gram.dense()
+
+
 def span(rows: list[int], samples: slice) -> slice:
     """The rows of some samples."""
     starts, (first, stop, _) = [0, *accumulate(rows)], samples.indices(len(rows))

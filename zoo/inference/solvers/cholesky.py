@@ -1,4 +1,4 @@
-"""Cholesky's factor of a stored Gram matrix, in the memory of its lower half."""
+"""The direct solver, which factors a stored Gram matrix in the memory of its lower half."""
 
 from functools import partial
 from typing import Any
@@ -6,15 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.gram.structured import Inverse
+from zoo.inference.solvers.exact import ExactSolver
+from zoo.inference.system import Inverses
+from zoo.kernels.gram.structured import DenseGram, Gram, Inverse
 from zoo.runtime.progress import progress_bar
 
 WIDTH = 2048
 
 
-def factor_bytes(rows: int) -> int:
-    """The panels, and two more of the largest as workspace."""
-    return 4 * rows * (rows + 5 * min(WIDTH, rows))
+class Cholesky(ExactSolver):
+    """Solve K + penalty I = L L^T by substitution. A stored matrix is factored panel by panel."""
+
+    name = "cholesky"
+    has_gradients = True
+
+    def inverses(self, gram: Gram, has_intercept: bool) -> Inverses:
+        at = gram.inverse if isinstance(gram, DenseGram) else partial(inverse_by_panels, gram)
+        return Inverses(Cholesky.name, at)
+
+    def solve_bytes(self, rows: int) -> int:
+        return 4 * rows * (rows + 5 * min(WIDTH, rows))  # the panels, and two more as workspace
+
+    def operations(self, rows: int) -> float:
+        return rows**3 / 3
 
 
 def inverse_by_panels(gram: Any, noise: float) -> Inverse | None:

@@ -8,16 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.inference.nystrom import Features, landmarks_among
+from zoo.inference.landmarks import Features, landmarks_among
+from zoo.inference.solvers.exact import ExactSolver
+from zoo.inference.system import Inverses, relative_size
 from zoo.kernels.gram.store.gram import Among
-from zoo.kernels.gram.structured import Inverse, conjugate_gradients
+from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, conjugate_gradients
 from zoo.runtime.progress import progress_bar
 
 STEPS = 2000
 
 
-def preconditioner_rank(rows: int, landmarks: int) -> int:
-    return min(landmarks, rows // 4 + 1)
+class ConjugateGradients(ExactSolver):
+    """Iterate to the `tolerance`, preconditioned by Nystrom's approximation on the `landmarks`."""
+
+    name = "cg"
+    passes = ", then a pass over the tiles for each step,"
+
+    def inverses(self, gram: Gram, has_intercept: bool) -> Inverses:
+        rows, matrix = gram.shape[0], gram.dense() if isinstance(gram, DenseGram) else gram
+        self.fitting(rows, gram.device)
+        solved = Centred(matrix) if has_intercept else matrix
+        iterative = Iterative(solved, self.options.tolerance, self._rank(rows))
+        note = "Conjugate gradients solved the {kind} to a relative residual of {residual:.1e}."
+        return Inverses(self.name, iterative.inverse, is_iterative=True, note=note)
+
+    def solve_bytes(self, rows: int) -> int:
+        return 8 * self._rank(rows) * (rows + 8 * self._rank(rows))
+
+    def _rank(self, rows: int) -> int:
+        return min(self.options.landmarks, rows // 4 + 1)
 
 
 class Centred:
@@ -54,9 +73,9 @@ def _less(gram: Any, constant: float) -> Any:
 class Iterative:
     """The preconditioner is Nystrom's approximation, plus the mean eigenvalue of what it leaves."""
 
-    def __init__(self, gram: Any, tolerance: float, landmarks: int) -> None:
+    def __init__(self, gram: Any, tolerance: float, rank: int) -> None:
         self.gram, self.tolerance, count = gram, tolerance, gram.shape[0]
-        picked = landmarks_among(count, preconditioner_rank(count, landmarks))
+        picked = landmarks_among(count, rank)
         self.features = Features(gram[:, picked], picked)
         left_out = gram.diagonal().sum() - self.features.spectrum.sum()
         self.floor = max(left_out.item() / count, 1e-8 * self.features.scale.size)
@@ -92,8 +111,3 @@ class Iterative:
         """(F F^T + shift)^-1 r, by Woodbury's identity."""
         features, shift = self.features, self.floor + noise
         return (r - features.columns @ features.weights(features.project(r), shift)) / shift
-
-
-def relative_size(residual: Tensor, y: Tensor) -> float:
-    """The largest of any column."""
-    return (residual.norm(dim=0) / y.norm(dim=0).clamp(min=torch.finfo(y.dtype).tiny)).max().item()

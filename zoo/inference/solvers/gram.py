@@ -1,0 +1,181 @@
+"""The solvers that join all batches, and work on their Gram matrix in memory or in a store."""
+
+import math
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from zoo.data import batches
+from zoo.data.batches import Inputs
+from zoo.inference.checks import require_signal
+from zoo.inference.gradients import require_graph, wants_gradient
+from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution
+from zoo.inference.ridge import Validation
+from zoo.inference.rows import from_rows, to_rows
+from zoo.inference.solvers.base import Example, Fit, Problem, Solver
+from zoo.kernels.gram.store.estimate import duration
+from zoo.kernels.gram.store.store import GramStore, Pairs, gram_matrices
+from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
+from zoo.kernels.kernel import Kernel, Kernels, Kind
+from zoo.runtime.memory import free_bytes, require_memory
+from zoo.runtime.ranks import Ranks
+
+
+class GramSolver(Solver):
+    """A subclass solves one matrix, and says what that takes."""
+
+    passes: ClassVar[str] = ""
+    """Words on the work that `operations` leaves out."""
+
+    @abstractmethod
+    def solve(
+        self, gram: Tensor | Gram, y: Tensor, problem: Problem, validation: Validation | None
+    ) -> Solution:
+        """Fit y, `[rows, outputs]`, given the kernel from the training samples to the support."""
+
+    @abstractmethod
+    def solve_bytes(self, rows: int) -> int:
+        """Return the memory of solving a stored matrix."""
+
+    @abstractmethod
+    def held_bytes(self, rows: int, leave_one_out: bool) -> int:
+        """Return the memory of both matrices and their solve, without a store."""
+
+    def operations(self, rows: int) -> float:
+        """Return the arithmetic of one solve. By default it is that of Nystrom's features."""
+        rank = min(self.options.landmarks, rows)
+        return 4 * rows * rank**2 + 20 * rank**3
+
+    def support(self, kernel: Kernel, x: Inputs) -> Inputs:
+        """Return the training samples that predictions need the kernel to."""
+        return x
+
+    def stand_in(self, rows: int, device: torch.device) -> "GramSolver":
+        """Return the solver that takes a stored matrix of this size."""
+        return self
+
+    def fit(self, problem: Problem) -> Fit:
+        inputs, targets = zip(*(_joined(s, problem.is_shared) for s in problem.splits), strict=True)
+        kernel, x, y, store = problem.kernel, inputs[0], to_rows(targets[0]), problem.store
+        support = self.support(kernel, x)
+        others = [(other, support) for other in inputs[1:]]
+        leave_one_out = problem.chooses_ridge and not problem.validation
+        own, *crosses = self.matrices(kernel, x, support, others, store, leave_one_out)
+        own = _checked(own, problem, x, y)
+
+        def solved(kind: Kind) -> Solution:
+            held = (getattr(crosses[0], kind), to_rows(targets[1])) if problem.validation else None
+            solution = self.solve(getattr(own, kind), y, problem, held)
+            require_signal(kernel, kind, solution.signal, x, y)
+            return solution
+
+        def solved_for_all() -> tuple[dict[Kind, Solution], list[dict[Kind, Tensor]]]:
+            solutions = {kind: solved(kind).portable() for kind in problem.kinds}
+            shapes = (target.shape[2:] for target in targets)
+            return solutions, list(map(partial(means_of, solutions), [own, *crosses], shapes))
+
+        if problem.is_shared:
+            solutions, means = Ranks(store is not None and store.distributed).first(solved_for_all)
+        else:
+            solutions, means = {kind: solved(kind) for kind in problem.kinds}, []
+        kept = None if problem.is_shared and len(y) > SAVED_ROWS else own
+        found = {k: self.expansion(kernel, k, s, support, kept) for k, s in solutions.items()}
+        return Fit(found, means)
+
+    def matrices(
+        self,
+        kernel: Kernel,
+        x: Inputs,
+        support: Inputs,
+        others: Pairs,
+        store: GramStore | None,
+        leave_one_out: bool,
+    ) -> list[Kernels]:
+        """Return those of x and its support, then the `others`, unless they cannot be solved."""
+        rows, device = batches.count(x), batches.values_of(x).device
+        if kernel.output_positions(x) != ():
+            rows, leave_one_out = kernel.cost(x).rows, False
+        if store is None:
+            what = f"Solving a {rows:,} by {rows:,} Gram matrix without a store"
+            require_memory(self.held_bytes(rows, leave_one_out), device, what)
+        else:
+            Ranks(store.distributed).first(partial(self.fitting, rows, device))
+        pairs = [(x, None if support is x else support), *others]
+        return gram_matrices(kernel, pairs, store, partial(self._estimate, rows, device))
+
+    def fitting(self, rows: int, device: torch.device) -> "GramSolver":
+        """Return the `stand_in` for a stored matrix, and refuse one that does not fit in memory."""
+        solver = self.stand_in(rows, device)
+        require_memory(
+            solver.solve_bytes(rows), device, f"Solving {rows:,} rows by {solver.name!r}"
+        )
+        return solver
+
+    def check(self, kernel: Kernel, x: Inputs, count: int, device: torch.device) -> None:
+        self.support(kernel, x)
+        self.fitting(count, device)
+
+    def fits_without_store(self, rows: int, device: torch.device, leave_one_out: bool) -> bool:
+        return self.held_bytes(rows, leave_one_out) <= free_bytes(device)
+
+    def _estimate(self, rows: int, device: torch.device) -> str:
+        solver = self.fitting(rows, device)
+        length = duration(solver.operations(rows) / _speed(device))
+        return (
+            f"Each solve by {solver.name!r} takes about {length}{solver.passes} "
+            f"and {solver.solve_bytes(rows) / 1e9:,.1f} GB more memory."
+        )
+
+
+class GramExpansion(Expansion):
+    """A store holds the kernel from new samples to the support too."""
+
+    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
+        if store is None or wants_gradient(self.sources(x)):
+            return super().designs(x, store)
+        return gram_matrices(self.kernel, [(x, self.support)], store)
+
+
+def means_of(
+    solutions: Mapping[Kind, Solution], design: Kernels, positions: tuple[int, ...] | None
+) -> dict[Kind, Tensor]:
+    """Return the outputs of portable solutions, on the CPU, since ranks exchange them."""
+    means = {}
+    for kind, solution in solutions.items():
+        matrix = getattr(design, kind)
+        rows = (matrix @ solution.coefficients.to(matrix.device)).cpu() + solution.intercept
+        means[kind] = from_rows(rows, positions)
+    return means
+
+
+def _checked(grams: Kernels, problem: Problem, x: Inputs, y: Tensor) -> Kernels:
+    """Refuse matrices that fit neither the targets nor the gradients that are wanted."""
+    used = [getattr(grams, kind) for kind in problem.kinds]
+    require_graph([*batches.tensors_of(x), *problem.kernel.settings().values()], used)
+    if len(y) != (rows := grams.ntk.shape[0]):
+        raise ValueError(f"y has {len(y)} rows for {rows} output points")
+    if isinstance(grams.ntk, ModalGram) and wants_gradient([*used, problem.ridge, problem.noise]):
+        return Kernels(*(DenseGram(k.dense(), k.rows, k.rows) for k in grams))
+    return grams
+
+
+def _joined(examples: Iterable[Example], is_loaded: bool) -> Example:
+    """Joining also drops what a loader adds to clouds. A user's own batch stays as it is."""
+    inputs, targets = zip(*examples, strict=True)
+    x = batches.join(inputs) if is_loaded or len(inputs) > 1 else inputs[0]
+    return x, batches.join_padded(targets, math.nan).double()
+
+
+def _speed(device: torch.device) -> float:
+    """Operations a second, in float64."""
+    side = 4096 if device.type == "cuda" else 1024
+    matrix: Tensor = torch.ones(side, side, dtype=torch.float64, device=device)
+    for _ in range(2):  # the first warms up
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+    return 2 * side**3 / (time.perf_counter() - start)
