@@ -23,7 +23,8 @@ import zoo
 from datamodules import Table, read_points
 from zoo.models import MLP
 from zoo.serving.predicting import write_predictions
-from zoo.training.linking import TASKS, link
+from zoo.tasks.task import TASKS
+from zoo.training.linking import link
 
 KINDS = "numeric", "full-digits", "mixed", "integers", "labels", "cloud"
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from datamodules import CIFAR10, DataModule
-from zoo.saving import files
+from zoo.runtime import atomic
 
 VERSION = 1
 
@@ -54,7 +54,7 @@ class Ledger:
             print(f"measuring {name}", file=sys.stderr)
             self.entries[name] = measure(*arguments)
             stored = {"version": VERSION, "settings": self.settings, "entries": self.entries}
-            files.replace(self.file, json.dumps(stored))
+            atomic.replace(self.file, json.dumps(stored))
         return self.entries[name]
 
 

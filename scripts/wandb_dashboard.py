@@ -6,7 +6,7 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from zoo.report.table import METRIC_NAMES, SHARES
+from zoo.metric_specs import METRICS, metric_spec
 from zoo.training.tracking.runs import PROJECT
 
 
@@ -18,7 +18,7 @@ def dashboard(entity: str, project: str, metrics: list[str]) -> workspaces.Works
             panels.WeavePanelSummaryTable(table_name="notes"),
             panels.MediaBrowser(title="The report's pictures", media_keys=["pictures"]),
         ],
-        **{METRIC_NAMES[metric]: scores(metric) for metric in metrics},
+        **{metric_spec(metric).label: scores(metric) for metric in metrics},
         "Predictions": [
             panels.MediaBrowser(
                 title=kind, media_keys=[f"{split}_{kind}" for split in ("train", "val", "test")]
@@ -42,7 +42,7 @@ def dashboard(entity: str, project: str, metrics: list[str]) -> workspaces.Works
 
 
 def scores(metric: str) -> list:
-    log = metric not in SHARES
+    log = not metric_spec(metric).is_share
     return [
         curves("validation (flat: the twins)", f"val_{metric}", log=log),
         curves("training (flat: the twins)", f"train_{metric}", f"test_{metric}", log=log),
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entity", help="default: $WANDB_ENTITY, then your own")
     parser.add_argument("--project", help=f"default: $WANDB_PROJECT, then {PROJECT}")
-    parser.add_argument("--metrics", nargs="+", choices=METRIC_NAMES, default=list(METRIC_NAMES))
+    parser.add_argument("--metrics", nargs="+", choices=METRICS, default=list(METRICS))
     options = parser.parse_args(argv)
     try:
         if not wandb.login(prompt=False, verify=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import zoo as package
 from tests.training.mishaps import PLAN, PLANNED, QUIET, sends, zoo
-from zoo.saving import files
+from zoo.runtime import atomic
 
 # Linear in the gradient, unlike Adam, which would hide a wrong scale.
 COMMON = f"--task.optimizer SGD --task.optimizer.lr 0.05 --trainer.max_epochs 2 {QUIET}"
@@ -32,8 +32,8 @@ RANDOM = (
 
 def run():
     rank, statuses, written = int(os.environ["RANK"]), {}, []
-    replace = files.replace
-    files.replace = lambda file, content: (written.append(file.name), replace(file, content))[1]
+    replace = atomic.replace
+    atomic.replace = lambda file, content: (written.append(file.name), replace(file, content))[1]
 
     data = {"max_train_samples": 27, "max_test_samples": 21, "batch_size": 4}
     options = {"predictors": ["network"], "trainer": {"max_epochs": 1}, "model": {"width": 8}}

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.training.mishaps import QUIET, zoo
-from zoo.saving import files
+from zoo.runtime import atomic
 
 FIT = (
     "fit digits/continuous-mlp --model.width 4 --data.max_train_samples 10 "
@@ -114,7 +114,7 @@ def test_the_users_own_project_needs_no_option(mark, tmp_path):
 def test_a_write_follows_no_link(name):
     Path("mine.txt").write_text("mine")
     Path("run", name).symlink_to("../mine.txt")
-    files.replace(Path("run/file"), "new")
+    atomic.replace(Path("run/file"), "new")
     assert (Path("mine.txt").read_text(), Path("run/file").read_text()) == ("mine", "new")
 
 

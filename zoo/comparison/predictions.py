@@ -12,8 +12,7 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.base import DataModule
-from zoo.saving import files
-from zoo.tasks.truth import inputs_of, targets_of
+from zoo.runtime import atomic
 
 VERSION = 1
 
@@ -29,14 +28,15 @@ def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path
     samples: Any = data.splits.tests["test"]
     count, total = 0, len(samples)
     for prediction, batch in zip(predictions, tested(data), strict=False):
-        x = inputs_of(batch)
+        x = batches.unpack(batch).inputs
         sample = torch.arange(count, count := count + batches.count(x))
-        arrays = {"predictions": prediction, "targets": targets_of(batch)}
+        arrays = {"predictions": prediction, "targets": batches.unpack(batch).targets}
         if len(prediction) != len(sample):
             sample = sample.repeat_interleave(torch.tensor(batches.cloud_sizes(x)))
             arrays |= {name: batch[name] for name in ("pos", "known", "moving") if name in batch}
         elif data.description.task == "operator":
-            arrays["weights"] = batch[2].expand(len(sample), *batch[2].shape[1:])
+            weights = batches.unpack(batch).weights
+            arrays["weights"] = weights.expand(len(sample), *weights.shape[1:])
         for name, array in (arrays | {"sample": sample}).items():
             parts.setdefault(name, []).append(array)
     whole = {name: batches.join_padded(arrays).numpy() for name, arrays in parts.items()}
@@ -52,4 +52,4 @@ def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path
             stacklevel=1,
         )
     np.savez(buffer := io.BytesIO(), version=VERSION, **whole)  # type: ignore[arg-type]
-    files.replace(file, buffer.getbuffer())
+    atomic.replace(file, buffer.getbuffer())

@@ -30,7 +30,7 @@ class Probe:
         for batch in data.loader(task.twin_samples(data.splits)):
             x, y = task.twin_example(batch)
             inputs, targets = [*inputs, x], [*targets, y]
-            most = _CLOUDS if batches.is_clouds(x) else _SAMPLES
+            most = _CLOUDS if batches.of(x).is_ragged else _SAMPLES
             if sum(map(batches.count, inputs)) >= most:
                 break
         x, y = batches.join(inputs), batches.join_padded(targets, math.nan)

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from zoo.comparison.setups import Setup
+from zoo.internals.pytree import tree_map_only
 from zoo.report.results import Columns, Outcome, Picture, Row, Section
-from zoo.runtime import ranks
+from zoo.runtime import atomic, ranks
+from zoo.runtime.versions import Format
 from zoo.saving import files
 from zoo.tasks.scored import restored
 from zoo.training.identity import SOLVER_KEYS
@@ -22,9 +23,8 @@ from zoo.training.run_folder import OtherDataError
 
 _log = logging.getLogger(__name__)
 
-VERSION = 3
-_EARLIER = 2
-"""The format of a release that computed some scores in another way. Its files are still read."""
+FORMAT = Format(3, oldest=2)
+"""Format 2 is that of a release which computed some scores in another way."""
 _EARLIER_NOTE = "computed by an earlier release"
 
 
@@ -38,10 +38,8 @@ class Progress:
         self._solver: dict[str, Any] | None = None
         self._is_earlier = False
         if saved := ranks.from_first(self._read_section):
-            self._is_earlier, self._solver = (
-                saved.pop("version") == _EARLIER,
-                saved.pop("solver", None),
-            )
+            self._is_earlier = saved.pop("version") < FORMAT.version
+            self._solver = saved.pop("solver", None)
             self.is_finished = saved.pop("finished")
             pictures = [Picture(**_images(p, base64.b64decode)) for p in saved["pictures"]]
             vars(section).update(saved, pictures=pictures)
@@ -100,20 +98,23 @@ class Progress:
             (_json(o.row.columns()), o.predictions, o.tally.metric_state, o.curves)
             for o in outcomes
         ]
-        saved = {"version": VERSION, "outcomes": tree_map_only(Tensor, Tensor.cpu, parts)}
+        saved = {"version": FORMAT.version, "outcomes": tree_map_only(Tensor, Tensor.cpu, parts)}
         ranks.from_first(files.save, saved, self._file(part))
 
     def save(self, finished: bool = False) -> None:
         self.section.notes[:] = dict.fromkeys(self.section.notes)  # a restart makes some again
         pictures = [_images(vars(picture), _text) for picture in self.section.pictures]
         saved = {
+            "version": FORMAT.version,
             **vars(self.section),
             "pictures": pictures,
             "finished": finished,
             "solver": self._solver,
         }
         ranks.from_first(
-            files.replace, self.folder / "section.json", _json({"version": VERSION, **saved})
+            atomic.replace,
+            self.folder / "section.json",
+            _json({"version": FORMAT.version, **saved}),
         )
         if finished and ranks.is_first():
             self._remove("*.outcomes")
@@ -126,17 +127,16 @@ class Progress:
         return self.folder / f"{part}.outcomes"
 
     def _read_section(self) -> dict[str, Any] | None:
-        with suppress(FileNotFoundError, ValueError):
-            saved = json.loads((self.folder / "section.json").read_bytes())
-            if saved["version"] in (_EARLIER, VERSION):
-                return saved
-        return None
+        try:
+            saved = json.loads((file := self.folder / "section.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        FORMAT.require(saved["version"], file)
+        return saved
 
     def _read_part(self, part: str) -> list:
         with suppress(FileNotFoundError, files.DamagedError):
-            saved = files.load(self._file(part))
-            if saved["version"] in (_EARLIER, VERSION):
-                return saved["outcomes"]
+            return FORMAT.read(files.load(file := self._file(part)), file)["outcomes"]
         return []
 
 

@@ -23,8 +23,9 @@ from zoo.report.folder import subfolders, write_results
 from zoo.report.results import Failure, Results, Section
 from zoo.report.table import print_table
 from zoo.runtime import ranks
+from zoo.runtime.seeding import kept_generators
 from zoo.runtime.signals import interruptible
-from zoo.runtime.state import kept_generators, kept_process
+from zoo.runtime.state import kept_process
 from zoo.training.identity import Command, differences
 from zoo.training.launch import launched
 from zoo.training.quiet import quiet_lightning

@@ -8,7 +8,6 @@ from zoo.comparison.setups import Setup
 from zoo.data import batches
 from zoo.kernels import Kernel
 from zoo.report.results import Columns, Outcome
-from zoo.tasks import Classification, OperatorRegression, Regression, Segmentation
 
 
 def twins_scores(twins: list[Outcome]) -> Columns:
@@ -23,24 +22,9 @@ def twins_scores(twins: list[Outcome]) -> Columns:
 
 
 def prediction_distance(network: Outcome, twin: Outcome) -> float:
-    """On the test set: the share of classes that differ, or else the error if the twin were true.
-
-    Logits and a regression on one-hot targets have no common scale, so only classes are compared.
-    """
-    task, gaps = network.task.cpu(), []
-    is_root = isinstance(task, Regression)
-    for ours, theirs, batch in zip(
-        network.predictions, twin.predictions, tested(network.data), strict=False
-    ):
-        if isinstance(task, Classification | Segmentation):
-            gaps.append(ours.argmax(1) != theirs.argmax(1))
-        elif isinstance(task, OperatorRegression):
-            gaps.append(task.errors(ours, (batch[0], theirs, batch[2]))[0])
-        else:
-            squares = (ours - theirs).square()
-            gaps.append(squares.mean(1) if is_root else squares.sum(1).sqrt())
-    mean = torch.cat(gaps).double().mean().item()
-    return mean**0.5 if is_root else mean
+    """Return how far their predictions for the test set are apart, as the task measures that."""
+    triples = zip(network.predictions, twin.predictions, tested(network.data), strict=False)
+    return network.task.cpu().mean_distance(triples)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from zoo.report import table
 from zoo.report.page import packages, write_page
 from zoo.report.paper import write_tables
 from zoo.report.results import Results
-from zoo.saving import files
+from zoo.runtime import atomic
 
 VERSION = 1
 PAPER = "paper"
@@ -40,7 +40,7 @@ def write_results(results: Results, folder: Path) -> None:
         "failures": [{"recipe": f.recipe, "error": f.message} for f in results.failures],
         "packages": packages(),
     }
-    files.replace(folder / "results.json", json.dumps(document, indent=1))
+    atomic.replace(folder / "results.json", json.dumps(document, indent=1))
     write_page(folder / "report.html", "report/report.html.jinja", results=results, table=table)
     names = subfolders(section.recipe for section in results.sections)
     write_tables(results, names, folder / PAPER)

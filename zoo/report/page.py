@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from zoo.saving import files
+from zoo.runtime import atomic
 
 
 def packages() -> dict[str, str]:
@@ -18,4 +18,4 @@ def write_page(file: Path, template: str, **values: Any) -> None:
     """`template` is a path within the package `zoo`, and extends `report/page.html.jinja`."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader("zoo", "."), autoescape=True)
     pages.filters["base64"] = lambda png: base64.b64encode(png).decode()
-    files.replace(file, pages.get_template(template).render(packages=packages(), **values))
+    atomic.replace(file, pages.get_template(template).render(packages=packages(), **values))

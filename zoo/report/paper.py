@@ -10,7 +10,7 @@ from typing import Any
 
 from zoo.report.results import Results
 from zoo.report.table import Sheet, columns_of, sheets, shown_rows
-from zoo.saving import files
+from zoo.runtime import atomic
 
 _LATEX = str.maketrans(
     {
@@ -31,10 +31,10 @@ def write_tables(results: Results, names: Sequence[str], folder: Path) -> None:
     """`names` are those of the recipes' folders."""
     rows = [{"recipe": s.recipe, **row} for s in results.sections for row in shown_rows(s)]
     for name, table in {"results": rows, **results.studies}.items():
-        files.replace(folder / f"{name}.csv", as_csv(table))
+        atomic.replace(folder / f"{name}.csv", as_csv(table))
     for name, section in zip(names, results.sections, strict=True):
         for sheet in sheets(section) if section.rows else ():
-            files.replace(folder / f"{name}-{sheet.name}.tex", as_latex(sheet))
+            atomic.replace(folder / f"{name}-{sheet.name}.tex", as_latex(sheet))
 
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> str:

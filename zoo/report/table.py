@@ -1,33 +1,15 @@
 """The rows as text, for the terminal and the page."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from zoo.report.results import Results, Section
-from zoo.tasks.flow import OUTLIER_METRES
-from zoo.tasks.relative_l2 import LEAST_NORM
-
-
-class _Names(dict[str, str]):
-    def __missing__(self, metric: str) -> str:
-        return metric.replace("_", " ")  # a user's own
-
-
-METRIC_NAMES = _Names(
-    accuracy="accuracy",
-    miou="mIoU",
-    rmse="RMSE",
-    relative_l2="relative L2 error",
-    standardised_l2="standardised L2 error",
-    epe="end-point error (m)",
-)
-SHARES = ("accuracy", "miou")
-"""Metrics that are shown in percent."""
+from zoo.metric_specs import METRICS, metric_spec
+from zoo.report.results import Columns, Results, Section
 
 _DETAILS = {
     "test_present_miou": "mIoU over the classes present",
@@ -60,23 +42,23 @@ def sheets(section: Section) -> Iterator[Sheet]:
         yield _widths(section.widths)
 
 
-def columns_of(rows: Sequence[dict[str, Any]]) -> list[str]:
+def columns_of(rows: Sequence[Columns]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row))
 
 
 def number(value: float, metric: str) -> str:
-    return f"{100 * value:.1f}%" if metric in SHARES else _digits(value, 4)
+    return f"{100 * value:.1f}%" if metric_spec(metric).is_share else _digits(value, 4)
 
 
-def distance_name(row: dict[str, Any]) -> str:
+def distance_name(row: Columns) -> str:
     """What a width's `prediction_distance` measures."""
-    twin = "NTK" if "ntk" in row else "NNGP"
-    if row["metric"] in SHARES:
+    twin, spec = "NTK" if "ntk" in row else "NNGP", metric_spec(row["metric"])
+    if spec.is_share:
         return f"share of classes unlike the {twin}'s"
-    return f"{METRIC_NAMES.get(row['metric'], 'distance')} from the {twin}"
+    return f"{spec.label if spec.name in METRICS else 'distance'} from the {twin}"
 
 
-def shown_rows(section: Section) -> list[dict[str, Any]]:
+def shown_rows(section: Section) -> list[Columns]:
     """The rows, each followed by the baselines that were scored on its samples."""
     rows = []
     for row in section.rows:
@@ -128,11 +110,8 @@ def details(section: Section) -> list[list[str]]:
 
 def definitions(section: Section) -> str:
     first = section.rows[0]
-    if first["metric"] == "epe":
-        return (
-            "Scores are over the points whose motion is known. Errors are in metres, and an "
-            f"outlier's is above {OUTLIER_METRES:g}. The constant is fitted on training pairs."
-        )
+    if definition := metric_spec(first["metric"]).definition:
+        return definition
     count = f"The test set of the first row has {first['test_present_classes']:.0f} of them."
     if all(row["test"] == row.get("test_present_miou", row["test"]) for row in section.rows):
         return f"mIoU is the mean over the classes that test points have. {count}"
@@ -142,21 +121,17 @@ def definitions(section: Section) -> str:
 def caption(section: Section) -> str:
     first = section.rows[0]
     errors = f", with its standard error over {error_sources(first)}" * ("test_stderr" in first)
-    too_small = "zero everywhere, and are measured against a typical one"
-    if first["metric"] == "standardised_l2":
-        too_small = (
-            f"almost the training mean, and count as {LEAST_NORM} standard deviations off it"
-        )
+    too_small = metric_spec(first["metric"]).small_targets
     zeros = "".join(
         f"; {count} targets in {name} are {too_small}"
         for name, count in _zero_targets(section).items()
         if count
     )
     seeds = f". A network's is the mean of {_seeds(first)}" if "seeds" in first else ""
-    return METRIC_NAMES[first["metric"]] + errors + zeros + seeds
+    return metric_spec(first["metric"]).label + errors + zeros + seeds
 
 
-def error_sources(row: dict[str, Any]) -> str:
+def error_sources(row: Columns) -> str:
     return "the test samples" + " and the seeds" * (len(row.get("seeds", ())) > 1)
 
 
@@ -173,7 +148,7 @@ def print_table(results: Results) -> None:
                 console.print(Text(note, "dim"))
 
 
-def _steps(rows: Sequence[dict[str, Any]]) -> Sheet:
+def _steps(rows: Sequence[Columns]) -> Sheet:
     seeds = len(rows[0]["seeds"]) > 1
     lines = [["step", "test", "change", "train", "gap to step 1", *["spread of test"] * seeds]]
     for row in rows:
@@ -184,7 +159,7 @@ def _steps(rows: Sequence[dict[str, Any]]) -> Sheet:
     return Sheet("steps", f"{text} Those of differences are paired.", lines)
 
 
-def _widths(rows: Sequence[dict[str, Any]]) -> Sheet:
+def _widths(rows: Sequence[Columns]) -> Sheet:
     first, shown = rows[0], columns_of(rows)
     kinds = [kind for kind in ("ntk", "nngp") if kind in shown]
     distances = [name for name in ("prediction", "kernel") if f"{name}_distance" in shown]
@@ -207,15 +182,15 @@ def _widths(rows: Sequence[dict[str, Any]]) -> Sheet:
     return Sheet("widths", text, lines)
 
 
-def _opening(row: dict[str, Any], what: str) -> str:
+def _opening(row: Columns, what: str) -> str:
     """It names the model and the samples, which may be the matched network's alone."""
-    text = f"The {METRIC_NAMES[row['metric']]} {what}, for {row['model']} on "
+    text = f"The {metric_spec(row['metric']).label} {what}, for {row['model']} on "
     text += f"{row['train_samples']:,} training samples"
     text += f", as the mean of {_seeds(row)}." if len(row.get("seeds", ())) > 1 else "."
     return text + f" Standard errors are over {error_sources(row)}." * ("test_stderr" in row)
 
 
-def _seeds(row: dict[str, Any]) -> str:
+def _seeds(row: Columns) -> str:
     return f"{len(row['seeds'])} seeds; the spread is their standard deviation"
 
 
@@ -248,32 +223,33 @@ def _table(header: Sequence[str], *lines: Sequence[str]) -> Table:
     return table
 
 
-def _detail(row: dict[str, Any], key: str) -> str:
+def _detail(row: Columns, key: str) -> str:
     if key not in row:
         return ""
-    return (
-        f"{row[key]:.3f}" if key.endswith("_epe") and row["metric"] == "epe" else f"{row[key]:.1%}"
-    )
+    is_in_its_units = key.endswith(f"_{row['metric']}") and not metric_spec(row["metric"]).is_share
+    return f"{row[key]:.3f}" if is_in_its_units else f"{row[key]:.1%}"
 
 
-def _score(row: dict[str, Any], split: str) -> str:
+def _score(row: Columns, split: str) -> str:
     if split not in row:
         return ""
     error = _margin(row, f"{split}_stderr")
     return number(row[split], row["metric"]) + (error and f" ± {error}")
 
 
-def _change(row: dict[str, Any], key: str) -> str:
+def _change(row: Columns, key: str) -> str:
     if key not in row:
         return ""
-    value = f"{100 * row[key]:z.1f}" if row["metric"] in SHARES else _digits(row[key], 3)
+    value = (
+        f"{100 * row[key]:z.1f}" if metric_spec(row["metric"]).is_share else _digits(row[key], 3)
+    )
     return f"{'+' * (float(value) > 0)}{value} ± {_margin(row, f'{key}_stderr')}"
 
 
-def _margin(row: dict[str, Any], key: str) -> str:
+def _margin(row: Columns, key: str) -> str:
     if (value := row.get(key)) is None:
         return ""
-    return f"{100 * value:.1f}" if row["metric"] in SHARES else _digits(value, 2)
+    return f"{100 * value:.1f}" if metric_spec(row["metric"]).is_share else _digits(value, 2)
 
 
 def _digits(value: float, count: int) -> str:

@@ -14,12 +14,13 @@ from torch import nn
 from zoo.data.base import DataModule
 from zoo.data.namespaces import native
 from zoo.recipes import Recipe
+from zoo.runtime.seeding import kept_generators
 from zoo.tasks.hooks import hooked, task_arguments
 from zoo.tasks.own_training import hand_over
 from zoo.tasks.scored import evaluating
-from zoo.tasks.task import Task
+from zoo.tasks.task import TASKS, Task
 from zoo.training.given import as_datamodule
-from zoo.training.linking import TASKS, link, sized
+from zoo.training.linking import link, sized
 from zoo.training.outputs import settle_task
 from zoo.training.schema import class_of
 
@@ -82,11 +83,11 @@ def _new_task(
     recipe: Recipe, values: Namespace, model: nn.Module, data: DataModule
 ) -> tuple[Task, DataModule]:
     cls, given = class_of(recipe, "task"), _arguments(values, "task")
-    if cls in (Task, *TASKS.values()) and not given.get("single_output"):
+    if cls in (Task, *_kinds_of_task()) and not given.get("single_output"):
         data, single_output = settle_task(model, given.get("loss"), data)
         given |= {"single_output": single_output} if single_output else {}
     cls = TASKS[data.description.task] if cls is Task else cls
-    if cls in TASKS.values():
+    if cls in _kinds_of_task():
         _require_task(cls, data)
     arguments = task_arguments(data, model if isinstance(model, LightningModule) else None)
     from_data = {k: value for k, value in arguments.items() if k not in recipe.config["task"]}
@@ -100,7 +101,7 @@ def _given_task(recipe: Recipe, task: Task, data: DataModule) -> Task:
         raise ValueError(
             f"{keys[0]} does not apply to your own task. Give it to {type(task).__name__}(...)."
         )
-    if isinstance(task, tuple(TASKS.values())):
+    if isinstance(task, _kinds_of_task()):
         _require_task(type(task), data)
     link(task.model, {}, data)
     is_regression = type(task) is TASKS["regression"]
@@ -113,6 +114,11 @@ def _given_task(recipe: Recipe, task: Task, data: DataModule) -> Task:
             )
     task.meet(data, "fit")
     return task
+
+
+def _kinds_of_task() -> tuple[type[Task], ...]:
+    """Return the tasks that are each for one kind of data."""
+    return tuple(cls for name, cls in TASKS.items() if name != "bare")
 
 
 def _require_task(cls: type[Task], data: DataModule) -> None:
@@ -136,7 +142,7 @@ def _arguments(values: Namespace, section: str) -> dict[str, Any]:
 
 def _require_fit(task: Task, data: DataModule) -> None:
     """Run one batch, so that a wrong shape stops here with its cause."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), evaluating(task):
+    with kept_generators(), torch.no_grad(), evaluating(task):
         batch = next(iter(data.loader(data.splits.train)))
         try:
             task.predict(batch)

@@ -7,28 +7,30 @@ from collections import ChainMap
 from itertools import count, takewhile
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
-from tqdm.auto import tqdm
 
 from zoo.data import batches
 from zoo.data.sampler import is_filler
+from zoo.internals.lightning_loops import averaged_module
+from zoo.internals.pytree import tree_leaves, tree_map_only
 from zoo.runtime import ranks
+from zoo.runtime.hashing import tensor_bytes
+from zoo.runtime.progress import progress_bar
+from zoo.tasks.task import Task
 
 _log = logging.getLogger(__name__)
 
 _KEPT_NUMBERS = 2**28
 
 
-def badness(task: Any) -> float:
-    """The latest validation score, with the sign that makes less better."""
+def validation_error(task: Task) -> float:
+    """Return the latest validation score, with the sign that makes less better."""
     return _sign(task) * task.scores["val"][task.metric]
 
 
-def _sign(task: Any) -> int:
+def _sign(task: Task) -> int:
     if (rises := task.metric_spec.higher_is_better) is None:
         raise ValueError(
             f"Which epoch is best depends on whether a higher {task.metric} is better. "
@@ -58,15 +60,23 @@ def end_with(trainer: Trainer, task: LightningModule, weights: dict[str, Any]) -
 
 def _averages(trainer: Trainer) -> list[nn.Module]:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    models = (c._average_model for c in callbacks if isinstance(c, WeightAveraging))
-    return [model.module for model in models if model is not None]
+    models = (averaged_module(c) for c in callbacks if isinstance(c, WeightAveraging))
+    return [model for model in models if model is not None]
 
 
 class KeepBest(Callback):
-    """Ends a training with the weights that validated best, by the task's own metric.
+    """A callback that ends a training with the weights that scored best on the validation set.
 
-    The latest of equal scores wins. Without a validation set, the last weights stay. A checkpoint's
-    best counts only in the run that saved it, and on the same validation samples.
+    It takes no arguments: the score is the task's own metric, whose direction the task knows. The
+    latest of equal scores wins. Without a validation set, the last weights stay. The best weights
+    so far are kept in each checkpoint, and count again only in the run that saved it, on the same
+    validation samples.
+
+    Example:
+        ```python
+        task, data = zoo.from_recipe("digits/convnet")
+        Trainer(max_epochs=30, callbacks=[zoo.KeepBest()]).fit(task, data)
+        ```
     """
 
     def __init__(self) -> None:
@@ -96,10 +106,9 @@ class KeepBest(Callback):
     ) -> None:
         # A run folder knows its data. Under a user's Trainer only the batches can tell.
         if _is_in_fit(trainer) and not (self._has_validated or pl_module.origin):
-            for leaf in tree_leaves(batch.to_dict() if batches.is_clouds(batch) else batch):
+            for leaf in tree_leaves(batches.of(batch).plain()):
                 if isinstance(leaf, Tensor):
-                    content = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-                    self._samples = zlib.crc32(content.data, self._samples or 0)
+                    self._samples = zlib.crc32(tensor_bytes(leaf), self._samples or 0)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not (_is_in_fit(trainer) and "val" in pl_module.scores):
@@ -109,10 +118,10 @@ class KeepBest(Callback):
             if self.best.get("samples") not in (None, self._samples):
                 self.best = {"badness": math.inf}
         self._has_validated = True
-        if badness(pl_module) <= self.best["badness"]:
+        if validation_error(pl_module) <= self.best["badness"]:
             weights = validated_weights(trainer, pl_module)
             self.best = {
-                "badness": badness(pl_module),
+                "badness": validation_error(pl_module),
                 "epoch": trainer.current_epoch + 1,
                 "weights": tree_map_only(Tensor, lambda w: w.to("cpu", copy=True), weights),
                 "samples": self._samples,
@@ -145,7 +154,7 @@ class Curves(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._record(trainer, pl_module)
 
-    def _record(self, trainer: Trainer, task: Any) -> None:
+    def _record(self, trainer: Trainer, task: Task) -> None:
         # A module ends its epoch after the callbacks do, so its scores are read at the next start.
         for split in ("train", "val"):
             if (scores := task.scores.pop(split, None)) and trainer.current_epoch:
@@ -183,9 +192,8 @@ class EpochBar(Callback):
     """One bar for all of training, shown on a terminal only."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        steps = trainer.estimated_stepping_batches
-        shown = {"desc": "Training", "unit": " steps", "leave": False, "disable": None}
-        self.bar = tqdm(total=steps, initial=trainer.global_step, **shown)
+        steps, done = trainer.estimated_stepping_batches, trainer.global_step
+        self.bar = progress_bar("Training", total=steps, initial=done, unit=" steps")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.bar.update(trainer.global_step - self.bar.n)

@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.io import CheckpointIO
 
 from zoo.runtime import ranks
@@ -31,11 +30,6 @@ class AtomicCheckpoints(CheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)
-
-
-def dump(trainer: Trainer) -> dict[str, Any]:
-    """What `Trainer.save_checkpoint` saves. If that fails, the other ranks are left waiting."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def save_step(checkpoint: io.BytesIO, step: int, folder: Path) -> Path:

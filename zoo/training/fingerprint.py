@@ -6,7 +6,6 @@ values depend on the processor, and a run must be able to move to another.
 
 import cmath
 import hashlib
-import json
 import math
 import os
 import time
@@ -21,13 +20,14 @@ import numpy as np
 import platformdirs
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from zoo.data.base import DataModule
 from zoo.data.functions.copies import combined
 from zoo.data.in_memory import Samples
-from zoo.runtime.state import kept_generators
-from zoo.saving import files
+from zoo.internals.pytree import keystr, tree_flatten_with_path
+from zoo.runtime import atomic
+from zoo.runtime.hashing import file_digest, json_digest
+from zoo.runtime.seeding import kept_generators
 from zoo.training.data_sets import is_ours
 
 Fingerprint = dict[str, Any]
@@ -135,28 +135,19 @@ def _digest(sources: Sequence[Path | str]) -> str:
     """Of the texts and the files' whole contents. That of large files is remembered."""
     stats = {path: path.stat() for path in sources if isinstance(path, Path)}
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats.values()]
-    key = _hashed([list(map(str, sources)), stamps])
+    key = json_digest([list(map(str, sources)), stamps])
     memo = platformdirs.user_cache_path("continuum-zoo") / "digests" / key
     is_large = sum(stat.st_size for stat in stats.values()) > _REMEMBERED_BYTES
     if is_large and memo.is_file():
         return memo.read_text()
     is_settled = all(time.time() - stat.st_ctime > _SETTLED_SECONDS for stat in stats.values())
     with ThreadPoolExecutor() as pool:
-        contents: dict[Any, str] = dict(zip(stats, pool.map(_content, stats), strict=True))
-    digest = _hashed([contents.get(source, source) for source in sources])
+        contents: dict[Any, str] = dict(zip(stats, pool.map(file_digest, stats), strict=True))
+    digest = json_digest([contents.get(source, source) for source in sources])
     if is_large and is_settled:
         with suppress(OSError):  # it only saves time
-            files.replace(memo, digest, shared=True)
+            atomic.replace(memo, digest, shared=True)
     return digest
-
-
-def _content(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _hashed(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _summed(data: DataModule, samples: Any, is_probe: bool) -> dict[str, Any]:

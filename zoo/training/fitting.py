@@ -12,6 +12,7 @@ from jsonargparse import Namespace
 from pytorch_lightning import Callback, Trainer
 
 from zoo.data.base import DataModule
+from zoo.internals.lightning_loops import dump_checkpoint
 from zoo.runtime import ranks
 from zoo.runtime.signals import Interrupted, handled_by
 from zoo.saving import files
@@ -87,7 +88,7 @@ def fit(
         trainer.fit(task, data, ckpt_path=file or values.get("ckpt_path"), weights_only=True)
         _load_best(trainer, task)
         trained = Trained(trainer.global_step, resumable.seconds, ranks.count(), curves.scores)
-        final = checkpoints.dump(trainer) | {"trained": vars(trained)}
+        final = dump_checkpoint(trainer) | {"trained": vars(trained)}
         ranks.from_first(files.save, final, run.path / checkpoints.FINAL)
         if number := ranks.highest(resumable.signal)[0]:
             raise Interrupted(number, together=True)

@@ -24,7 +24,7 @@ from zoo.data.in_memory import Samples, through
 from zoo.data.namespaces import native
 from zoo.data.preparation import Preparation
 from zoo.data.tensors import Tensors
-from zoo.runtime.state import kept_generators
+from zoo.runtime.seeding import kept_generators
 from zoo.tasks.hooks import BatchHooks, hooks_of, idle_trainer
 from zoo.training.quiet import quiet_lightning
 

@@ -5,18 +5,8 @@ from typing import Any, cast
 
 from torch import nn
 
-from zoo import tasks
 from zoo.data.base import DataModule, View
-from zoo.tasks.task import Task
 from zoo.training.modes import with_fitting_modes
-
-TASKS: dict[str, type[Task]] = {
-    "classification": tasks.Classification,
-    "regression": tasks.Regression,
-    "segmentation": tasks.Segmentation,
-    "flow": tasks.Flow,
-    "operator": tasks.OperatorRegression,
-}
 
 LINKED = frozenset(
     {

@@ -9,8 +9,7 @@ from typing import Any
 
 from pytorch_lightning.loggers import Logger
 
-from zoo.runtime import ranks
-from zoo.saving import files
+from zoo.runtime import atomic, ranks
 
 
 class MetricsFile(Logger):
@@ -51,7 +50,7 @@ class MetricsFile(Logger):
             else:
                 self._columns = list(dict.fromkeys(key for row in self.rows for key in row))
                 header = dict(zip(self._columns, self._columns, strict=True))
-                files.replace(self.file, self._lines([header, *self.rows]))
+                atomic.replace(self.file, self._lines([header, *self.rows]))
         except OSError as error:
             self._columns = []
             warnings.warn(f"{error}. The metrics are kept, and tried again.", stacklevel=1)

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from zoo.data.base import DataModule
 from zoo.data.in_memory import InMemory
-from zoo.runtime.state import kept_generators
+from zoo.runtime.seeding import kept_generators
 from zoo.tasks.classification import SingleOutput
 from zoo.tasks.hooks import hooked, hooks_of, idle_trainer
 from zoo.training.quiet import quiet_lightning

@@ -11,8 +11,13 @@ from pathlib import Path
 from typing import Any, NoReturn, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import StochasticWeightAveraging
 
+from zoo.internals.lightning_loops import (
+    carry_on,
+    dump_checkpoint,
+    may_validate_after,
+    uncount_batch,
+)
 from zoo.runtime import ranks
 from zoo.runtime.signals import Interrupted
 from zoo.saving import files
@@ -83,7 +88,7 @@ class Resumable(Callback):
         if log := _metrics_file(trainer):
             log.rewind(self._loaded["logged_rows"] if self._loaded else 0)
         if self._loaded:
-            _carry_on(trainer)
+            carry_on(trainer)
             self._start -= self._loaded["seconds"]
             trainer.callback_metrics.update(self._loaded["callback_metrics"])
             trainer.should_stop = self._loaded["should_stop"]
@@ -98,7 +103,7 @@ class Resumable(Callback):
             task.scores, self._loaded = self._loaded["scores"], None
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        self._can_leave_validation = _may_validate_after(trainer, batch_idx)
+        self._can_leave_validation = may_validate_after(trainer, batch_idx)
         is_cheap = self._holding_seconds < _HOLDING_SECONDS + _HOLDING_SHARE * self.seconds
         number, is_due, holds = ranks.highest(
             self.signal, self._is_due(trainer), self._can_leave_validation and is_cheap
@@ -138,12 +143,8 @@ class Resumable(Callback):
         states = ranks.gather(task.epoch_state())
         if not math.isfinite(loss := sum(state["loss"] for state in states)):
             raise task.diverged("The loss", loss)
-        checkpoint, log = checkpoints.dump(trainer), _metrics_file(trainer)
-        # Lightning has counted the batch that is about to run.
-        counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        counts["is_last_batch"] = False
-        for span in ("current", "total"):
-            counts[span]["ready"] -= 1
+        checkpoint, log = dump_checkpoint(trainer), _metrics_file(trainer)
+        uncount_batch(checkpoint)
         checkpoint["progress"] = {
             "conditions": self.conditions,
             "ranks": states,
@@ -172,33 +173,6 @@ class Resumable(Callback):
 def _stop(number: int) -> NoReturn:
     _log.info("Stopped by %s. The same command continues.", signal.Signals(number).name)
     raise Interrupted(number, together=True)
-
-
-def _may_validate_after(trainer: Trainer, batch_idx: int) -> bool:
-    """Whether Lightning may validate after one of the batches of the step that begins here."""
-    loop = trainer.fit_loop.epoch_loop
-    if not (loop._should_check_val_epoch() and any(trainer.num_val_batches)):
-        return False
-    if (every := trainer.val_check_batch) is None:  # by the clock
-        return True
-    done = loop.total_batch_idx if trainer.check_val_every_n_epoch is None else batch_idx
-    return done % every + trainer.accumulate_grad_batches >= every
-
-
-def _carry_on(trainer: Trainer) -> None:
-    """Have Lightning go on from the saved counters, and not restart.
-
-    A restart makes up for a save within a step: it runs a step without a batch, which moves a
-    ReduceLROnPlateau once too often, and then leaves out that scheduler's step of the epoch.
-    """
-    loop = trainer.fit_loop.epoch_loop
-    trainer.fit_loop._restarting = loop.restarting = False
-    loop.reset_restart_stage()
-    loop.val_loop.reset_restart_stage()
-    loop.reset = lambda: delattr(loop, "reset")  # type: ignore[method-assign]
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, StochasticWeightAveraging):  # it restores its scheduler only there
-            callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
 def _best(trainer: Trainer) -> str | None:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,8 +20,8 @@ from typing import Any, TypeVar
 import yaml
 
 from zoo.recipes import read_settings
-from zoo.runtime import ranks
-from zoo.saving import files
+from zoo.runtime import atomic, ranks
+from zoo.runtime.versions import Format, VersionError
 from zoo.training.fingerprint import Fingerprint, changes
 from zoo.training.identity import CONTENT, Command, OtherRunError, differences, seed_of
 
@@ -61,7 +62,7 @@ class RunFolder:
 
     def save_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-        ranks.from_first(files.replace, self.path / "config.yaml", text)
+        ranks.from_first(atomic.replace, self.path / "config.yaml", text)
 
     def require_data(self, name: str, found: Mapping[str, Fingerprint]) -> None:
         """Record the data of the recipe in the subfolder `name`, or hold it against the record."""
@@ -83,7 +84,7 @@ class RunFolder:
         ranks.from_first(self._write)
 
     def _write(self) -> None:
-        files.replace(self.path / "run.json", json.dumps(self.record, indent=1))
+        atomic.replace(self.path / "run.json", json.dumps(self.record, indent=1))
 
     @property
     def holds_work(self) -> bool:
@@ -215,32 +216,27 @@ def read_record(path: Path) -> dict[str, Any]:
     """A folder's `run.json`, in today's format. `Command.adopt` migrates the settings within."""
     file = path / "run.json"
     try:
-        record = json.loads(file.read_bytes())
-        if record["version"] == 1:
-            record |= {"version": VERSION, "origins": _origins_of_format_1(path), "data": {}}
-            # Its checkpoints have no fingerprint, so these outlast the migration of the settings.
-            record["file_starts"] = {
-                key.partition(CONTENT)[2]: digest
-                for key, digest in record["settings"].items()
-                if CONTENT in key
-            }
-        if record["version"] == VERSION:
-            seed_of(record["id"]), record["finished"]
-            for name in ("settings", "packages", "origins", "data"):
-                record[name].items()
+        record = Format(VERSION, {1: partial(_from_format_1, path)}).read(
+            json.loads(file.read_bytes()), file
+        )
+        seed_of(record["id"]), record["finished"]
+        for name in ("settings", "packages", "origins", "data"):
+            record[name].items()
+    except VersionError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{file} is damaged, or is not ours. Choose another --out.") from None
-    if record["version"] != VERSION:
-        raise ValueError(f"{file} has format {record['version']}: upgrade continuum-zoo")
     return record
 
 
-def _origins_of_format_1(path: Path) -> dict[str, Any]:
-    """A comparison has its recipes' names among its settings. `zoo fit` has only a description."""
-    config = path / "config.yaml"
-    return (
-        {"": {"description": read_settings(config).get("description")}} if config.exists() else {}
-    )
+def _from_format_1(path: Path, record: dict[str, Any]) -> dict[str, Any]:
+    # A comparison has its recipes' names among its settings. `zoo fit` has only a description.
+    config, origins = path / "config.yaml", {}
+    if config.exists():
+        origins[""] = {"description": read_settings(config).get("description")}
+    # Its checkpoints have no fingerprint, so these outlast the migration of the settings.
+    starts = {k.partition(CONTENT)[2]: v for k, v in record["settings"].items() if CONTENT in k}
+    return record | {"origins": origins, "data": {}, "file_starts": starts}
 
 
 def _unfinished(runs: Path, command: Command, passed: list[Path]) -> Iterator[Path]:

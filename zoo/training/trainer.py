@@ -9,8 +9,8 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, RichProgressBar
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.plugins.io import CheckpointIO
-from pytorch_lightning.strategies.launchers import _SubprocessScriptLauncher
 
+from zoo.internals.lightning_loops import joins_running_ranks, leave_signals_alone
 from zoo.runtime import ranks
 from zoo.training import launch
 from zoo.training.checkpoints import AtomicCheckpoints
@@ -63,10 +63,10 @@ def build_trainer(
         options["strategy"] = "ddp_find_unused_parameters_true"
 
     trainer = Trainer(**options)
-    if ranks.count() > 1 and not isinstance(trainer.strategy.launcher, _SubprocessScriptLauncher):
+    if ranks.count() > 1 and not joins_running_ranks(trainer):
         raise ValueError("The ranks are running already: set trainer.strategy to auto or ddp")
     # Lightning's handler of SIGTERM saves nothing, and broadcasts in the midst of other traffic.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    leave_signals_alone(trainer)
     return trainer
 
 

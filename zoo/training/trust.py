@@ -29,6 +29,7 @@ from pytorch_lightning.strategies import Strategy
 from torch import nn, optim
 
 from zoo.data.namespaces import native_class
+from zoo.internals.operators import is_torch_operator
 from zoo.internals.parsers import argument_types
 from zoo.recipes import Recipe, dotted
 from zoo.training.data_sets import HOMES, require_visible
@@ -161,7 +162,7 @@ def _is_harmless(found: Any) -> bool:
     if f"{module}.".startswith(_FUNCTIONS):
         return True
     if inspect.isbuiltin(found):  # such as torch.tanh
-        return found is getattr(torch._VF, found.__name__, None) and found is not torch.from_file
+        return is_torch_operator(found) and found is not torch.from_file
     file = getattr(sys.modules.get(module), "__file__", None)
     is_python = module.partition(".")[0] in sys.stdlib_module_names
     return file is not None and not is_python and not _is_installed(Path(file))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from zoo.layers import ContinuousHidden, Prior
 from zoo.layers.continuous_hidden import PieceKind
-from zoo.verification.drawing import THEORY, legend, logarithmic, plain_powers, side_by_side
+from zoo.report.pictures.canvas import label_log_axis
+from zoo.verification.drawing import THEORY, legend, logarithmic, side_by_side
 from zoo.verification.findings import Evidence, Finding
 
 _ROUNDING = 1e-12  # of sums of under a thousand float64 terms
@@ -84,8 +85,8 @@ def bound() -> Evidence:
     ax.plot(limit, reached, "o", label="opposite large weights")
     ax.plot(*[[bounds.min(), limit]] * 2, label="the bound", **THEORY)
     ax.set(xlabel="2α ∫ tanh|(W − V)·x| dz", ylabel="gap between the outputs")  # noqa: RUF001
-    plain_powers(ax.xaxis)
-    plain_powers(ax.yaxis)
+    label_log_axis(ax.xaxis)
+    label_log_axis(ax.yaxis)
     legend(ax)
     caption = (
         "Pairs of layers of affine pieces, from nearly equal to unrelated. No point may lie above "

@@ -12,7 +12,7 @@ from zoo.report.page import write_page
 from zoo.report.pictures import picture_of
 from zoo.report.pictures.canvas import STYLE
 from zoo.report.results import Picture
-from zoo.runtime.state import kept_generators
+from zoo.runtime.seeding import kept_generators
 from zoo.verification import CHECKS
 from zoo.verification.findings import COLUMNS, Evidence, Finding
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from zoo.comparison.explaining.network import Examples, Network
 from zoo.comparison.explaining.tangent import TangentRidge
+from zoo.runtime.progress import progress_bar
 
 # Of the validation error, or of the predictions if they are smaller.
 _STILL, _ARRIVED = 0.02, 0.005
@@ -93,7 +93,7 @@ def descend(
     least, before, run = math.inf, 0 * start, 0
     check, checked, converged = 8, 0 * goal, False
     steps = range(1, most_steps + 1)
-    for step in tqdm(steps, "Plain training", unit=" steps", leave=False, disable=None):
+    for step in progress_bar("Plain training", steps, unit=" steps"):
         objective, gradient = squared_error(start + ours.ahead)
         objective += penalty * ours.ahead.double().square().sum().item() / 2
         gradient += penalty * ours.ahead

@@ -1,6 +1,7 @@
 """Scores with each test sample's share in their error, so that two can be paired."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from zoo.data import batches
 from zoo.data.base import DataModule
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.scored import restored
 from zoo.tasks.task import Task
-from zoo.tasks.truth import targets_of
 
 
 def score(task: Task, data: DataModule, samples: Dataset, predictions: Sequence[Tensor]) -> dict:
@@ -61,14 +62,16 @@ def _by_jackknife(task: Task, data: DataModule, samples: Any, rows: Tensor) -> d
     states, start = [], 0
     for index in range(len(samples)):
         batch, metric = data.collate([samples[index]]), task.new_metric()
-        task.update_metric(metric, rows[start : (start := start + len(targets_of(batch)))], batch)
+        task.update_metric(
+            metric, rows[start : (start := start + len(batches.unpack(batch).targets))], batch
+        )
         states.append(cast(dict[str, Tensor], metric.metric_state))
 
     def value(counts: Iterable[tuple[str, Any]]) -> float:
         metric = restored(task.new_metric(), dict(counts))
         metric.distributed_available_fn = lambda: False  # the first rank is here alone
-        metric._update_count = 1
-        return float(metric.compute()[task.metric])
+        with warnings.catch_warnings(action="ignore"):  # that it has had no update
+            return float(metric.compute()[task.metric])
 
     total = {name: sum(state[name] for state in states) for name in states[0]}
     without = np.array([value((name, total[name] - s[name]) for name in s) for s in states])

@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +23,12 @@ from zoo.comparison.study import OptionError
 from zoo.inference.scale import Scale
 from zoo.kernels.ieee import ieee_float32
 from zoo.report.results import Outcome
+from zoo.runtime import atomic
 from zoo.runtime.memory import require_memory
+from zoo.runtime.versions import Format
 from zoo.saving import files
 
-VERSION = 1
+FORMAT = Format(1)
 
 _log = logging.getLogger(__name__)
 
@@ -75,13 +76,17 @@ class Explainer:
         """As an earlier process has left it, or else measured. `folder` is the network's."""
         seed = int(trained.row.seed)
         file, snapshots = self.folder / f"steps-seed-{seed}.json", Snapshots(folder).folder
-        with suppress(FileNotFoundError, ValueError):
-            if (found := json.loads(file.read_bytes()))["version"] == VERSION:
-                found["steps"][0] = _twins_step(untrained, twin)  # it may have been solved again
-                return found
+        try:
+            found = FORMAT.read(json.loads(file.read_bytes()), file)
+        except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
+            pass
+        else:
+            found["steps"][0] = _twins_step(untrained, twin)  # it may have been solved again
+            return found
         with ieee_float32():
             found = self._measure(untrained, twin, trained, snapshots, seed)
-        files.replace(file, json.dumps(found := {"version": VERSION, "seed": seed, **found}))
+        found = {"version": FORMAT.version, "seed": seed, **found}
+        atomic.replace(file, json.dumps(found))
         shutil.rmtree(snapshots, ignore_errors=True)
         return found
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from scipy.linalg import eigvalsh_tridiagonal, solve_banded
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from zoo.comparison.explaining.network import Examples, Function, Network
 from zoo.inference.ridge import CANDIDATES
+from zoo.runtime.progress import progress_bar
 
 _RESIDUAL = 3e-3  # of the validation error, each relative to its targets
 _LEAST_RESIDUAL = 1e-6  # near float32's rounding
@@ -54,7 +54,7 @@ class TangentRidge:
         self._beside: list[float] = []
         self.error, size = math.inf, validation.less_intercept(validation.y).norm().item() or 1.0
         tolerance = _RESIDUAL
-        with tqdm(desc="Finite NTK", unit=" iterations", leave=False, disable=None) as self._bar:
+        with progress_bar("Finite NTK", unit=" iterations") as self._bar:
             for candidate in CANDIDATES[::-1] if ridge is None else [max(ridge, CANDIDATES[0])]:
                 while True:  # a smaller error asks for a smaller residual
                     solution, self.converged = self._solve(candidate * scale, tolerance)

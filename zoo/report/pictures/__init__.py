@@ -23,7 +23,7 @@ from zoo.report.pictures.canvas import STYLE, Painter
 from zoo.report.pictures.names import font_style
 from zoo.report.pictures.narrow import fit_to_phone
 from zoo.report.results import Outcome, Picture, Section
-from zoo.saving import files
+from zoo.runtime import atomic
 
 _MOST_MARKS = 2000
 _PAINTERS: dict[str, list[Painter]] = {
@@ -61,7 +61,7 @@ def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]
         for topic, name, figures in paintings:
             for number, (caption, figure) in enumerate(figures, 1):
                 file = f"{stem.name}-{name.replace('_', '-')}" + f"-{number}" * (number > 1)
-                files.replace(stem.with_name(f"{file}.pdf"), _pdf(figure, caption))
+                atomic.replace(stem.with_name(f"{file}.pdf"), _pdf(figure, caption))
                 pictures.append(picture_of(figure, caption, topic))
     return pictures
 

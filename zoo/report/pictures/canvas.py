@@ -1,13 +1,16 @@
 """What all painters share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
+from zoo.data import batches
 from zoo.report.results import Outcome
-from zoo.tasks.truth import targets_of
 
 Figures = Iterator[tuple[str, Figure]]
 Painter = Callable[[list[Outcome]], Figures]
@@ -34,9 +37,20 @@ def panels(
     return figure, figure.subplots(rows, columns, squeeze=False, **shared)
 
 
-def colour_bar(ax: Any, image: Any, label: str, **options: Any) -> None:
+def colour_bar(ax: Axes, image: Any, label: str, **options: Any) -> None:
     """Beside one panel, so that it stays there in any layout."""
     ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.05, 1)), label=label, **options)
+
+
+def label_log_axis(axis: Axis, multiples: Sequence[int] | None = None) -> None:
+    """Write plain numbers at these multiples of each power of ten, by default as its span allows.
+
+    Matplotlib's own labels of a logarithmic axis are mathematics, which the style turns off.
+    """
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=multiples or ((1, 2, 5) if high < 100 * low else (1,))))
+    axis.set_major_formatter(lambda value, _: f"{value:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def on_same_samples(outcomes: list[Outcome]) -> list[Outcome]:
@@ -60,7 +74,7 @@ def tested_batches(outcome: Outcome) -> Iterator[tuple[Any, Any]]:
 
 def truths_and_predictions(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     pairs = [
-        (targets_of(batch).numpy(), prediction.float().numpy())
+        (batches.unpack(batch).targets.numpy(), prediction.float().numpy())
         for batch, prediction in tested_batches(outcome)
     ]
     truths, predictions = zip(*pairs, strict=True)

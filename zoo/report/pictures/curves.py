@@ -1,16 +1,13 @@
 """Learning curves, with the twins' levels across them."""
 
 from matplotlib.ticker import (
-    FuncFormatter,
-    LogLocator,
     MaxNLocator,
-    NullFormatter,
     PercentFormatter,
 )
 
-from zoo.report.pictures.canvas import Figures, colour_of, panels
+from zoo.metric_specs import metric_spec
+from zoo.report.pictures.canvas import Figures, colour_of, label_log_axis, panels
 from zoo.report.results import Outcome
-from zoo.report.table import METRIC_NAMES, SHARES
 
 
 def learning_curves(outcomes: list[Outcome]) -> Figures:
@@ -33,15 +30,13 @@ def learning_curves(outcomes: list[Outcome]) -> Figures:
             dashes = 4 * index, (4, 4)  # two equal levels show through each other's gaps
             ax.axhline(level, linestyle=dashes, color=colour_of(twin.label), label=label)
         title = f"{network.label}, {row.train_samples:,} samples"
-        ax.set(title=title, xlabel="epoch", ylabel=METRIC_NAMES[row.metric])
+        ax.set(title=title, xlabel="epoch", ylabel=metric_spec(row.metric).label)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if row.metric in SHARES:
+        if metric_spec(row.metric).is_share:
             ax.yaxis.set_major_formatter(PercentFormatter(1))
         elif ax.dataLim.ymax > 10 * ax.dataLim.ymin > 0:
             ax.set_yscale("log")
-            ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-            ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-            ax.yaxis.set_minor_formatter(NullFormatter())
+            label_log_axis(ax.yaxis, (1, 3))
         ax.legend()
     yield (
         "Learning curves. The training score is that of the batches as they were trained on.",

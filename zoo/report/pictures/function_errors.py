@@ -3,15 +3,17 @@
 from typing import Any, cast
 
 import torch
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullLocator
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from zoo.data import batches
 from zoo.data.functions.trajectories import Trajectories
-from zoo.report.pictures.canvas import Figures, colour_of, panels, tested_batches
+from zoo.metric_specs import metric_spec
+from zoo.report.pictures.canvas import Figures, colour_of, label_log_axis, panels, tested_batches
 from zoo.report.pictures.functions import as_frames, times
 from zoo.report.results import Outcome
-from zoo.report.table import METRIC_NAMES
 from zoo.tasks import OperatorRegression
 
 _COUNTED_MESHES = 256
@@ -64,17 +66,18 @@ def against_time(outcomes: list[Outcome]) -> Figures:
 
 def _by_frame(outcome: Outcome, batch: Any, prediction: Tensor) -> Tensor:
     """Relative to each frame's own norm: [batch, frames]."""
-    truth, output = (cast(Tensor, as_frames(outcome, y)) for y in (batch[1], prediction))
+    pairs = batches.unpack(batch)
+    truth, output = (cast(Tensor, as_frames(outcome, y)) for y in (pairs.targets, prediction))
     task, width = cast(OperatorRegression, outcome.task).cpu(), truth.shape[2]
     errors = []
     for at in range(truth.shape[1]):
         if task.history:
             errors.append(
-                task.errors_of(output[:, at, None], truth[:, at, None], batch[2][:, None])
+                task.errors_of(output[:, at, None], truth[:, at, None], pairs.weights[:, None])
             )
         else:
             channels = slice(at * width, (at + 1) * width)
-            errors.append(task.errors_of(output[:, at], truth[:, at], batch[2], channels))
+            errors.append(task.errors_of(output[:, at], truth[:, at], pairs.weights, channels))
     return torch.stack([error for error, _ in errors], 1)
 
 
@@ -100,13 +103,11 @@ def _style(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _finish(ax: Any, outcome: Outcome) -> None:
-    ax.set_ylabel(METRIC_NAMES[outcome.task.metric])
+def _finish(ax: Axes, outcome: Outcome) -> None:
+    ax.set_ylabel(metric_spec(outcome.task.metric).label)
     if ax.dataLim.ymax > 10 * ax.dataLim.ymin > 0:
         ax.set_yscale("log")
-        ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        ax.yaxis.set_minor_formatter(NullFormatter())
+        label_log_axis(ax.yaxis, (1, 3))
     else:
         ax.set_ylim(0, 1.1 * ax.dataLim.ymax or 1)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -139,7 +140,7 @@ def _note(*parts: str) -> str:
     return "".join(f", {part}" for part in parts if part)
 
 
-def _draw_input(ax: Any, sample: Sample) -> None:
+def _draw_input(ax: Axes, sample: Sample) -> None:
     ax.set_title(f"input{sample.notes[0]}")
     if sample.source.is_curve:
         sample.source.draw(ax, sample.values, color="#586474")

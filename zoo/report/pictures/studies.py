@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, NullLocator
 
-from zoo.report.pictures.canvas import Figures, colour_of, panels
-from zoo.report.table import METRIC_NAMES, SHARES, distance_name, error_sources
+from zoo.metric_specs import metric_spec
+from zoo.report.pictures.canvas import Figures, colour_of, label_log_axis, panels
+from zoo.report.table import distance_name, error_sources
 
 Rows = Sequence[dict[str, Any]]
 
@@ -39,9 +41,9 @@ def steps(rows: Rows) -> Figures:
     change.axvline(0, color=_GREY, linewidth=0.8)
     test.set_yticks([row["step"] for row in rows], [f"{r['step']}. {r['label']}" for r in rows])
     test.set(ylim=(len(rows) + 0.6, 0.5), xlabel=f"test {name}")
-    change.set_xlabel("change" + (" (points)" if metric in SHARES else f" in {name}"))
+    change.set_xlabel("change" + (" (points)" if metric_spec(metric).is_share else f" in {name}"))
     train.set_xlabel(f"training {name}")
-    if metric in SHARES:  # where every step fits its samples, the axis would run on to 105%
+    if metric_spec(metric).is_share:  # where all steps fit their samples, it would run on to 105%
         train.set_xlim(right=min(train.get_xlim()[1], 101))
     for ax in (test, change, train):
         ax.grid(axis="y", color="#e6e9ee")
@@ -127,17 +129,15 @@ def widths(rows: Rows) -> Figures:
 
 
 def _unit(metric: str) -> tuple[int, str]:
-    name = METRIC_NAMES[metric]
-    return (100, f"{name} (%)") if metric in SHARES else (1, name)
+    name = metric_spec(metric).label
+    return (100, f"{name} (%)") if metric_spec(metric).is_share else (1, name)
 
 
-def _logarithmic(ax: Any) -> None:
+def _logarithmic(ax: Axes) -> None:
     """Unless the values are all alike, or zero as for a network that is linear in its weights."""
     if (span := ax.dataLim.ymax / ax.dataLim.minposy) < 5:
         ax.set_ylim(0, 1.1 * ax.dataLim.ymax or 1)
     else:
         ax.set_yscale("log", nonpositive="mask")
         subs = (1,) if span > 300 else (1, 2, 5)
-        ax.yaxis.set_major_locator(LogLocator(subs=subs))
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        ax.yaxis.set_minor_formatter(NullFormatter())
+        label_log_axis(ax.yaxis, subs)

@@ -4,26 +4,26 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from zoo.saving import files
+from zoo.runtime import atomic
+from zoo.runtime.versions import Format
 from zoo.training.metrics_file import MetricsFile
 
-VERSION = 1
+FORMAT = Format(1)
 _RECEIPT = "checkpoints/wandb.json"
 
 
 def backlog(folder: Path) -> list[dict[str, float]]:
     """The scores of each epoch in `metrics.csv` since wandb's run last ended in order."""
     delivered = 0
-    with suppress(FileNotFoundError, ValueError):
-        receipt = json.loads((folder / _RECEIPT).read_bytes())
-        if receipt["version"] == VERSION:
-            delivered = receipt["epochs"]
+    with suppress(FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
+        file = folder / _RECEIPT
+        delivered = FORMAT.read(json.loads(file.read_bytes()), file)["epochs"]
     return [{"epoch": n, **scores} for n, scores in _epochs(folder).items() if n > delivered]
 
 
 def clear_backlog(folder: Path) -> None:
-    receipt = {"version": VERSION, "epochs": max(_epochs(folder), default=0)}
-    files.replace(folder / _RECEIPT, json.dumps(receipt))
+    receipt = {"version": FORMAT.version, "epochs": max(_epochs(folder), default=0)}
+    atomic.replace(folder / _RECEIPT, json.dumps(receipt))
 
 
 def _epochs(folder: Path) -> dict[int, dict[str, float]]:

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from pytorch_lightning.utilities import move_data_to_device
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from zoo.data import batches
 from zoo.data.base import DataModule
-from zoo.data.batches import is_clouds
 from zoo.data.images.base import Images
+from zoo.runtime.seeding import kept_generators
 from zoo.tasks.scored import Scored, evaluating
-from zoo.tasks.truth import targets_of
 from zoo.training.tracking import clouds, functions
 
 _SHOWN = 8
@@ -29,14 +28,14 @@ class Previews:
 
     def by(self, module: Scored) -> dict[str, Any]:
         """A module's predictions. It and the random state are left as they were."""
-        with isolate_rng(), torch.no_grad(), evaluating(module):
+        with kept_generators(device=module.device), torch.no_grad(), evaluating(module):
             # PyG moves a batch in place.
-            batch = self._batch.clone() if is_clouds(self._batch) else self._batch
+            batch = self._batch.clone() if batches.of(self._batch).is_ragged else self._batch
             return self.of(module.predict_step(move_data_to_device(batch, module.device), 0))
 
     def of(self, output: Tensor) -> dict[str, Any]:
         """wandb's media by key, from the predictions for the split's first batch."""
-        with isolate_rng():
+        with kept_generators():
             media = self._media(self._batch, output.float().cpu())
         return {f"{self.split}_{kind}": items for kind, items in media.items()}
 
@@ -46,7 +45,7 @@ class Previews:
         task, names = self.data.description.task, self.data.description.class_names
         if task == "operator":
             return {"functions": functions.plots(batch, output)}
-        if is_clouds(batch) and (batch.pos is None or task == "regression"):
+        if batches.of(batch).is_ragged and (batch.pos is None or task == "regression"):
             return {}  # a graph has no place to be drawn at, and numbers may be each node's
         if task == "segmentation":
             return {"clouds": clouds.labels(batch, output, len(names))}
@@ -56,7 +55,7 @@ class Previews:
             f"true: {names[truth]}, predicted: {names[guess.argmax()]}"
             if task == "classification"
             else f"true: {_numbers(truth)}, predicted: {_numbers(guess)}"
-            for truth, guess in zip(targets_of(batch)[:_SHOWN], output, strict=False)
+            for truth, guess in zip(batches.unpack(batch).targets[:_SHOWN], output, strict=False)
         ]
         if self._images:
             pairs = zip(self._images, captions, strict=False)

@@ -13,10 +13,11 @@ from pytorch_lightning import Callback, Trainer
 from zoo.data import batches
 from zoo.data.base import DataModule
 from zoo.data.sampler import is_filler
+from zoo.internals.lightning_loops import dump_checkpoint
 from zoo.runtime import ranks
 from zoo.saving import files
 from zoo.tasks.hooks import hooked
-from zoo.tasks.truth import inputs_of
+from zoo.tasks.task import Task
 from zoo.training import callbacks, checkpoints
 from zoo.training.resuming import Resumable
 from zoo.training.tracking.backlog import backlog, clear_backlog
@@ -90,7 +91,7 @@ class Training(Callback):
         self._epoch = trainer.current_epoch + (batch_idx + 1) / trainer.num_training_batches
         with self.run.attempt("log a step"):
             if not is_filler(trainer.train_dataloader, batch_idx):
-                self._samples += batches.count(inputs_of(batch))
+                self._samples += batches.count(batches.unpack(batch).inputs)
             every = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
             if self.run.is_open and every and (trainer.fit_loop.total_batch_idx + 1) % every == 0:
                 loss = (outputs or {}).get("loss")  # a module's own step may give none
@@ -130,23 +131,23 @@ class Training(Callback):
         place = {"epoch": self._epoch, "global_step": trainer.global_step, "learning_rate": rate}
         self.run.log(place | values)
 
-    def _preview(self, trainer: Trainer, task: Any) -> None:
+    def _preview(self, trainer: Trainer, task: Task) -> None:
         if self.run.is_open and self._epoch > self._previewed:
             self._previewed = self._epoch
             with self.run.attempt("draw the predictions"):
                 if media := self.previews.by(task):
                     self._log(trainer, media)
 
-    def _keep_if_best(self, trainer: Trainer, task: Any) -> None:
+    def _keep_if_best(self, trainer: Trainer, task: Task) -> None:
         if self._monitoring or task.metric_spec.higher_is_better is None:
             return
-        score, badness = task.scores["val"][task.metric], callbacks.badness(task)
-        if badness < self._best:
-            weights = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
+        score, error = task.scores["val"][task.metric], callbacks.validation_error(task)
+        if error < self._best:
+            weights = dump_checkpoint(trainer, weights_only=True)
             weights["state_dict"] = callbacks.validated_weights(trainer, task)
             del weights["loops"]
-            files.save(weights | {"badness": badness}, self.best_file)
-            self._best = badness
+            files.save(weights | {"badness": error}, self.best_file)
+            self._best = error
             self.run.summarise({f"best_val_{task.metric}": score, "best_epoch": self._epoch})
 
 
