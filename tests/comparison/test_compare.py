@@ -1,6 +1,7 @@
 """`zoo.compare` from Python."""
 
 import copy
+import json
 import warnings
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import zoo
 from datamodules import Digits, Tensors
+from zoo.report.results import Row
 
 ONE_EPOCH = {"max_epochs": 1}
 
@@ -23,6 +25,21 @@ def network(outputs=1):
 def pairs(count):
     x = torch.randn(count, 12)
     return x, 100 + 30 * x[:, 0].sin()
+
+
+def test_a_stored_row_is_read_back_and_a_later_format_is_refused(tmp_path):
+    words = {"data": {"max_train_samples": 20, "max_test_samples": 5}, "predictors": ["ntk"]}
+    zoo.compare("digits/continuous-mlp", out=tmp_path, **words)
+    (file,) = tmp_path.glob("*/section.json")
+    (columns,) = (section := json.loads(file.read_text()))["rows"]
+    row = Row.from_columns(columns)
+    assert list(row.scores) == ["train", "val", "test", "test_stderr"]
+    assert list(row.columns().items()) == list(columns.items())
+
+    file.write_text(later := json.dumps(section | {"version": 99}))
+    with pytest.raises(ValueError, match=r"section\.json has format 99"):
+        zoo.compare("digits/continuous-mlp", out=tmp_path, **words)
+    assert file.read_text() == later
 
 
 def test_the_twins_row_is_the_kernel_regressors_score_in_the_datas_units():

@@ -13,9 +13,9 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 
 from datamodules import GeneratedShapes
+from zoo.comparison.baselines.motion import ICP, geometric_median
 from zoo.models import PCCNSegmentation
 from zoo.tasks import Classification, Flow, Segmentation
-from zoo.tasks.motion_baselines import ICP, geometric_median
 
 NOTHING = nn.Identity()
 

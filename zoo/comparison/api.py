@@ -21,7 +21,7 @@ Source = str | os.PathLike
 
 def compare(
     subject: Source | Sequence[Source] | Model = DEFAULT_RECIPES,
-    data: Any = None,
+    data: object = None,
     *,
     out: Source | None = None,
     wandb: bool = False,
@@ -31,47 +31,59 @@ def compare(
     iterations: int = Study.iterations,
     **overrides: Any,
 ) -> pd.DataFrame:
-    """Train a network, solve its twin, and give the rows of `results.json`.
-
-    The frame's `attrs` hold that file's `steps`, `drift` and `widths`, where there are any.
+    """Train a network, solve its infinite-width twin on the same data, and score both.
 
     Args:
-        subject: A recipe; several; your own untrained module, of which copies are trained; or a
-            function that builds one. With `widths`, that function is given a width. A
-            LightningModule trains by its own steps, and a task by its own loss and optimiser.
-        data: `(x, y)`, a Dataset of such pairs, `(train, test)` of either, or a datamodule.
-            It replaces a recipe's own. A dict holds keys of the recipe's data.
-        out: A folder for `results.json`, `report.html` and the checkpoints.
+        subject: What to compare. It is a recipe's name or file, or a list of them; your own
+            untrained module, of which copies are trained; or a function that builds one. With
+            `widths`, that function is given a width. A LightningModule trains by its own steps,
+            and a task by its own loss and optimiser.
+        data: Data that replaces a recipe's own: `(x, y)` with a sample in each row, a Dataset of
+            such pairs, `(train, test)` of either, or a datamodule. A dict instead holds keys of
+            the recipe's data.
+        out: A folder for `results.json`, `report.html` and the checkpoints. By default nothing
+            is kept.
         wandb: Log to wandb too, as one group of runs.
         explain: Split the gap between the network and its NTK into five measured steps.
         widths: Also train the twin's network at each of these widths.
-        seeds: Train each network from so many seeds, on the same split.
-        iterations: The most that each fit of `explain` may take.
-        overrides: A recipe's keys, as in `trainer={"max_epochs": 5}`.
+        seeds: Train each network from this many seeds, on the same split.
+        iterations: The most iterations that each fit of `explain` may take.
+        overrides: Any keys of a recipe, as in `trainer={"max_epochs": 5}`.
+
+    Returns:
+        The rows of `results.json`, one for each predictor: the network, the matched network if
+        the twin's samples or architecture differ, the NTK and the NNGP. The frame's `attrs` hold
+        that file's `steps`, `drift` and `widths`, where there are any.
+
+    Raises:
+        ValueError: A key, an option or the data does not suit a recipe. Where only some of
+            several recipes fail while they run, each gives a warning instead.
+
+    Example:
+        ```python
+        x = torch.randn(200, 5)
+        model = nn.Sequential(nn.Linear(5, 256), nn.ReLU(), nn.Linear(256, 1))
+        table = zoo.compare(model, (x, x[:, 0].sin()), trainer={"max_epochs": 5})
+        print(table[["label", "test", "test_stderr"]])
+        ```
     """
-    study, model = Study(explain, widths, seeds, iterations), None
-    if callable(subject):
-        if data is None:
-            raise ValueError("A module needs data to be compared on: zoo.compare(model, (x, y))")
-        model, named = subject, subject.model if isinstance(subject, Task) else subject
-        named = type(named) if isinstance(named, nn.Module) else named
-        recipes = [Recipe(getattr(named, "__name__", "model").replace("<lambda>", "model"), {})]
-    else:
-        sources: Any = [subject] if isinstance(subject, str | os.PathLike) else subject
-        recipes = [load_recipe(source) for source in sources]
+    study = Study(explain, widths, seeds, iterations)
+    model = subject if callable(subject) else None
+    if model is not None and data is None:
+        raise ValueError("A module needs data to be compared on: zoo.compare(model, (x, y))")
+    recipes = _recipes_of(subject)
     if isinstance(data, Mapping):
         overrides, data = {"data": data, **overrides}, None
     recipes = [recipe.overridden(overrides) for recipe in recipes]
-    if data is not None:
-        if any(key.startswith("data") for key in recipes[0].overrides):
-            raise ValueError(
-                "Keys of the recipe's data do not apply to your own. "
-                "Give them to its datamodule, as in datamodules.Tensors((x, y), batch_size=32)."
-            )
-        data = as_datamodule(data)
+    if data is not None and any(key.startswith("data") for key in recipes[0].overrides):
+        raise ValueError(
+            "Keys of the recipe's data do not apply to your own. "
+            "Give them to its datamodule, as in datamodules.Tensors((x, y), batch_size=32)."
+        )
+    datamodule = None if data is None else as_datamodule(data)
 
     folder = None if out is None else Path(out)
-    results = run_comparison(recipes, folder, study, model, data, wandb=wandb)
+    results = run_comparison(recipes, folder, study, model, datamodule, wandb=wandb)
     if results.failures and (len(recipes) == 1 or not results.rows):
         raise results.failures[0].error
     for failure in results.failures:
@@ -79,3 +91,14 @@ def compare(
     table = pd.DataFrame(results.rows)
     table.attrs.update(results.studies)
     return table
+
+
+def _recipes_of(subject: Source | Sequence[Source] | Model) -> list[Recipe]:
+    """Load the recipes. A module or a function has an empty one, under its own name."""
+    if isinstance(subject, str | os.PathLike):
+        return [load_recipe(subject)]
+    if not (isinstance(subject, nn.Module) or callable(subject)):
+        return [load_recipe(source) for source in subject]
+    network = subject.model if isinstance(subject, Task) else subject
+    named = type(network) if isinstance(network, nn.Module) else network
+    return [Recipe(getattr(named, "__name__", "model").replace("<lambda>", "model"), {})]

@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Plan:
+    """What a recipe's experiment starts from. Nothing in it is trained or solved yet."""
+
     full: Setup
     matched: Setup
     """The twin's own network: `full` itself, unless something differs."""
@@ -40,9 +42,14 @@ class Plan:
 
 
 class Planner:
-    """`model` and `data` stand in for the recipe's, and are left unchanged."""
+    """Checks a recipe's keys when it is made, its data in `read`, and its predictors in `check`.
 
-    def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
+    `model` and `data` stand in for the recipe's, and are left unchanged.
+    """
+
+    def __init__(
+        self, recipe: Recipe, study: Study, model: Model | None, data: DataModule | None
+    ) -> None:
         self.setups, self.study = Setups(with_source(recipe), study, model, data), study
         self.config, self.twin_config = self.setups.config, self.setups.twin_config
         self._has_objects = model is not None or data is not None
@@ -97,7 +104,7 @@ class Planner:
         self._plan, self._read = None, None
 
     def check(self, section: Section, run: RunFolder, keep: bool) -> None:
-        """Says now what could be known now. Without `keep` the data is let go, until `plan`."""
+        """Build the plan, which raises what it can. Without `keep` it is let go, until `plan`."""
         plan = self._prepare(section, run.path)
         if self.kinds and plan.twin is None:
             _log.warning("%s has no twin, so only its network runs. %s", self.name, self._refusal)
@@ -107,7 +114,7 @@ class Planner:
         self._plan = plan if keep else None
 
     def plan(self, section: Section, folder: Path) -> Plan:
-        """The one that `check` has kept, or a new one. It is the caller's to train."""
+        """Hand over the plan that `check` has kept, or else a new one."""
         plan, self._plan = self._plan or self._prepare(section, folder), None
         return plan
 

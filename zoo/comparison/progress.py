@@ -111,11 +111,7 @@ class Progress:
             "finished": finished,
             "solver": self._solver,
         }
-        ranks.from_first(
-            atomic.replace,
-            self.folder / "section.json",
-            _json({"version": FORMAT.version, **saved}),
-        )
+        ranks.from_first(atomic.replace, self.folder / "section.json", _json(saved))
         if finished and ranks.is_first():
             self._remove("*.outcomes")
 

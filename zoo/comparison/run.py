@@ -1,4 +1,4 @@
-"""Runs recipes one after another, and keeps what each gives."""
+"""The road through a comparison: parse, plan, fit and score each predictor, report."""
 
 import logging
 import tempfile
@@ -41,49 +41,39 @@ def run_comparison(
     recipes: Sequence[Recipe],
     out: Path | None,
     study: Study,
-    model: Model = None,
+    model: Model | None = None,
     data: DataModule | None = None,
     argv: Sequence[str] | None = None,
     wandb: bool = False,
 ) -> Results:
-    """Every recipe is checked before any runs. One that fails later does not stop the others.
+    """Parse the recipes, start the ranks, and compare in a run folder.
 
-    `argv` is the command line, if there is one. Then further ranks can be started, the table is
-    printed, and the results are kept even without `out`.
+    Every recipe is checked before any runs. One that fails later does not stop the others.
+
+    Args:
+        out: The run folder. Without it and `argv`, a temporary one.
+        study: What is measured beyond the table.
+        model: Stands in for the recipes' own, and so does `data`.
+        argv: The command line, if there is one. Then further ranks can be started, the table is
+            printed, and the results are kept even without `out`.
+        wandb: Log to wandb too.
     """
     tracker, names = Tracker() if wandb else None, subfolders(recipe.name for recipe in recipes)
     is_kept = out is not None or argv is not None
-
-    def planned(recipe: Recipe) -> Planner:
-        try:
-            return Planner(recipe.reading(out) if out else recipe, study, model, data)
-        except ValueError as error:
-            raise ValueError(f"{recipe.name}: {error}") from error
-
-    def work(run: RunFolder) -> tuple[Results, Path]:
-        _log.info("Run folder: %s", run.path)
-        begun = {name: command.continued(name, run.record, run.path) for name in names}
-        own = {name: planned(old) if old else planners[name] for name, old in begun.items()}
-        for name in filter(begun.get, names):
-            own[name].kept = differences(own[name].request().values, requests[name].values)
-        group = Group(tracker, run)
-        results = _run_all(own, run, group, is_kept or wandb)
-        group.log_results(results)
-        if not results.failures:
-            run.finish()
-        return results, run.path
-
     with _isolated(recipes), ExitStack() as stack:
-        planners = {name: planned(recipe) for name, recipe in zip(names, recipes, strict=True)}
+        planners = {}
+        for name, recipe in zip(names, recipes, strict=True):
+            with _named(recipe.name):
+                planners[name] = Planner(recipe.reading(out) if out else recipe, study, model, data)
         requests = {name: planner.request() for name, planner in planners.items()}
         command = Command({"recipes": names, **study.chosen()}, requests)
-        settings = [one for p in planners.values() for one in (p.config, p.twin_config)]
-        stack.enter_context(launched([vars(one.values.trainer) for one in settings], argv))
-        folder = out
+
+        configs = [one for p in planners.values() for one in (p.config, p.twin_config)]
+        stack.enter_context(launched([vars(one.values.trainer) for one in configs], argv))
         if not is_kept:
-            scratch = tempfile.TemporaryDirectory
-            folder = Path(ranks.from_first(lambda: stack.enter_context(scratch())))
-        results, folder = in_run_folder(folder, command, work)
+            out = Path(ranks.from_first(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
+        work = partial(_compare, planners, command, tracker, is_kept or wandb)
+        results, folder = in_run_folder(out, command, work)
         is_first = ranks.is_first()
     if argv is not None and not is_first:
         raise SystemExit(int(bool(results.failures)))  # the first rank tells the results
@@ -91,6 +81,66 @@ def run_comparison(
         print_table(results)
         print(f"Report: {folder / 'report.html'}")
     return results
+
+
+def _compare(
+    planners: dict[str, Planner],
+    command: Command,
+    tracker: Tracker | None,
+    is_kept: bool,
+    run: RunFolder,
+) -> tuple[Results, Path]:
+    """Plan every recipe, and then carry out each plan. Recipes go by their subfolders' names."""
+    _log.info("Run folder: %s", run.path)
+    planners = {name: _as_begun(planner, name, command, run) for name, planner in planners.items()}
+    sections = {name: Section(one.name, one.description) for name, one in planners.items()}
+    progresses = {name: Progress(run.path / name, section) for name, section in sections.items()}
+    results, group = Results(list(sections.values())), Group(tracker, run)
+    report = partial(ranks.from_first, write_results, results, run.path)
+
+    planned: list[str] = []
+    for name, planner in planners.items():
+        with _failure_kept(results, planner.name, run.path), _warnings_as_notes(sections[name]):
+            _take_up(planner, progresses[name], name, run, is_kept)
+            if progresses[name].is_finished:
+                _log.info("%s: finished already", planner.name)
+                planner.release()
+            else:
+                planner.check(sections[name], run.part(name), keep=not planned)
+                planned.append(name)
+
+    for name in planned:
+        planner = planners[name]
+        with _failure_kept(results, planner.name, run.path), _warnings_as_notes(sections[name]):
+            Experiment(planner, progresses[name], run.part(name), group, report).run(is_kept)
+
+    report()
+    group.log_results(results)
+    if not results.failures:
+        run.finish()
+    return results, run.path
+
+
+def _as_begun(planner: Planner, name: str, command: Command, run: RunFolder) -> Planner:
+    """Return the planner of the settings that the folder's run began with."""
+    if (recipe := command.continued(name, run.record, run.path)) is None:
+        return planner
+    with _named(recipe.name):
+        begun = Planner(recipe, planner.study, planner.setups.model, planner.setups.data)
+    begun.kept = differences(begun.request().values, command.requests[name].values)
+    return begun
+
+
+def _take_up(
+    planner: Planner, progress: Progress, name: str, run: RunFolder, is_kept: bool
+) -> None:
+    """Read a recipe's data, and hold it and the settings against what the folder has finished."""
+    progress.require_samples(planner.read(run.part(name), is_kept))
+    ranks.from_first(run.require_data, name, planner.fingerprints)
+    progress.take_up(planner.config.values.twin if planner.kinds else None)
+    note = f"This run keeps the settings that it began with. Since then: {planner.kept}."
+    if planner.kept and note not in progress.section.notes:
+        progress.section.notes.append(note)
 
 
 @contextmanager
@@ -102,45 +152,16 @@ def _isolated(recipes: Sequence[Recipe]) -> Iterator[None]:
         yield
 
 
-def _run_all(planners: dict[str, Planner], run: RunFolder, group: Group, is_kept: bool) -> Results:
-    progresses = [
-        Progress(run.path / name, Section(planner.name, planner.description))
-        for name, planner in planners.items()
-    ]
-    results = Results([progress.section for progress in progresses])
-    report = partial(ranks.from_first, write_results, results, run.path)
-    ready: list[tuple[str, Planner, Progress]] = []
-    for (name, planner), progress in zip(planners.items(), progresses, strict=True):
-        with (
-            _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
-            _warnings_as_notes(progress.section),
-        ):
-            progress.require_samples(planner.read(run.part(name), is_kept))
-            ranks.from_first(run.require_data, name, planner.fingerprints)
-            progress.take_up(planner.config.values.twin if planner.kinds else None)
-            if planner.kept:
-                note = (
-                    f"This run keeps the settings that it began with. Since then: {planner.kept}."
-                )
-                progress.section.notes[:] = dict.fromkeys([*progress.section.notes, note])
-            if progress.is_finished:
-                _log.info("%s: finished already", planner.name)
-                planner.release()
-                continue
-            planner.check(progress.section, run.part(name), keep=not ready)
-            ready.append((name, planner, progress))
-    for name, planner, progress in ready:
-        with (
-            _failure_kept(results, planner.name, run.path, is_alone=len(planners) == 1),
-            _warnings_as_notes(progress.section),
-        ):
-            Experiment(planner, progress, run.part(name), group, report).run(is_kept)
-    report()
-    return results
+@contextmanager
+def _named(recipe: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{recipe}: {error}") from error
 
 
 @contextmanager
-def _failure_kept(results: Results, recipe: str, folder: Path, is_alone: bool) -> Iterator[None]:
+def _failure_kept(results: Results, recipe: str, folder: Path) -> Iterator[None]:
     """An error that all ranks share ends the recipe. Anything else ends the command too."""
     try:
         try:
@@ -152,7 +173,7 @@ def _failure_kept(results: Results, recipe: str, folder: Path, is_alone: bool) -
         except Exception as error:
             ranks.require_shared(error)
             results.failures.append(failure := Failure(recipe, error))
-            if not is_alone:  # the others may take hours
+            if len(results.sections) > 1:  # the others may take hours
                 _log.warning("%s has failed, and the rest go on: %s", recipe, failure.message)
     except OtherDataError:
         raise  # the folder is another run's, and stays as it is

@@ -21,7 +21,7 @@ from zoo.training.config import RunConfig
 from zoo.training.schema import class_of
 from zoo.training.trainer import build_trainer
 
-Model = nn.Module | Callable[..., nn.Module] | None
+Model = nn.Module | Callable[..., nn.Module]
 """In place of the recipe's: a module, or a function that builds one."""
 
 _CAPS = "max_train_samples", "max_test_samples", "max_points"
@@ -54,10 +54,16 @@ class Setup:
 
 
 class Setups:
-    """`model` and `data` stand in for the recipe's, and are left unchanged."""
+    """Parses a recipe, and builds its network, its matched network and their variations.
 
-    def __init__(self, recipe: Recipe, study: Study, model: Model, data: DataModule | None) -> None:
-        self.config, self._model, self._data = RunConfig(recipe), model, data
+    `model` and `data` stand in for the recipe's, and are left unchanged.
+    """
+
+    def __init__(
+        self, recipe: Recipe, study: Study, model: Model | None, data: DataModule | None
+    ) -> None:
+        self.config = RunConfig(recipe)
+        self.model, self.data = model, data
         has_own = self.config.values.twin.network
         self.twin_config = RunConfig(recipe.for_twin()) if has_own else self.config
         self._widest = max(study.widths, default=None)
@@ -78,15 +84,16 @@ class Setups:
             raise OptionError(f"--widths sets model.width, and {name} has no argument `width`")
 
     def full(self) -> Setup:
-        return self._setup(self.config, self._data)
+        """Build the recipe's own network, on all of its data."""
+        return self._setup(self.config, self.data)
 
     def matched(self, full: Setup) -> Setup:
-        """The twin's own network and data: `full` itself, unless something differs."""
+        """Build the twin's own network and data, or return `full` if nothing differs."""
         ours, theirs = self.config.values, self.twin_config.values
         caps = {name: ours.twin[name] for name in _CAPS if ours.twin[name] is not None}
         if not caps and ours == theirs:
             return full
-        data = unhooked(full.data) if ours.data == theirs.data else self._data
+        data = unhooked(full.data) if ours.data == theirs.data else self.data
         matched = self._setup(self.twin_config, data, caps)
         points = {getattr(setup.data, "max_points", None) for setup in (matched, full)}
         windows = len(cast(Sized, matched.task.twin_samples(matched.data.splits)))
@@ -97,12 +104,12 @@ class Setups:
         return full if is_whole and ours == theirs else matched
 
     def width(self, setup: Setup) -> int | None:
-        return setup.config.values.model.get("width") if self._model is None else self._widest
+        return setup.config.values.model.get("width") if self.model is None else self._widest
 
     def varied(self, base: Setup, seed: int, width: int | None = None) -> Setup:
-        """Another network on the very same samples."""
+        """Build a network of another seed or width, on the very same samples."""
         changes: dict[str, Any] = {"seed_everything": seed}
-        if width and self._model is None:
+        if width and self.model is None:
             changes["model.width"] = width
         config = RunConfig(base.config.recipe.overridden(changes))
         loaded = copy.copy(unhooked(base.data))
@@ -132,10 +139,10 @@ class Setups:
             if name in values.data and value is not getattr(whole, name)
         }
         task, data = assemble(config.recipe, values, self._new_model(width), data)
-        return Setup(config, task, hooked(data, task), changes if self._data is None else None)
+        return Setup(config, task, hooked(data, task), changes if self.data is None else None)
 
     def _new_model(self, width: int | None) -> nn.Module | None:
-        if (model := self._model) is None:
+        if (model := self.model) is None:
             return None
         if not isinstance(model, nn.Module):
             model = model(width) if width else model()

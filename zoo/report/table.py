@@ -240,9 +240,8 @@ def _score(row: Columns, split: str) -> str:
 def _change(row: Columns, key: str) -> str:
     if key not in row:
         return ""
-    value = (
-        f"{100 * row[key]:z.1f}" if metric_spec(row["metric"]).is_share else _digits(row[key], 3)
-    )
+    is_share = metric_spec(row["metric"]).is_share
+    value = f"{100 * row[key]:z.1f}" if is_share else _digits(row[key], 3)
     return f"{'+' * (float(value) > 0)}{value} ± {_margin(row, f'{key}_stderr')}"
 
 

@@ -101,7 +101,7 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     source, settings = Source.read(name), recipe.settings
     is_checkpoint = zipfile.is_zipfile(source.file)
     if is_scored and _version_of(source.file, is_checkpoint) == 1:  # so it was split as then
-        old = with_old_defaults(recipe, class_of)
+        old = with_old_defaults(recipe)
         split = {key: value for key, value in old.overrides.items() if key == "data.split"}
         recipe = old if is_checkpoint else recipe.overridden(split)
     if (network := source.spec.architecture) and network.arguments:

@@ -21,7 +21,7 @@ from zoo.internals.parsers import argument_types
 from zoo.recipes import FORMAT, STAGE_KEYS, Recipe, dotted
 from zoo.training.migration import is_outdated, with_old_defaults
 from zoo.training.namespaces import admitted, admitted_flag, converted
-from zoo.training.schema import class_of, parser_for
+from zoo.training.schema import parser_for
 from zoo.training.trust import require_harmless
 
 _PARSER_NOISE = re.compile(
@@ -51,7 +51,7 @@ class RunConfig:
 
     def __init__(self, recipe: Recipe, stage: str | None = None, flags: Sequence[str] = ()) -> None:
         if is_outdated(recipe.config):
-            recipe = with_old_defaults(recipe, class_of)
+            recipe = with_old_defaults(recipe)
         self.recipe = recipe = recipe.overridden({"version": FORMAT.version})
         self.stage, self.flags = stage, flags
         self._parser = parser = parser_for(recipe, stage)

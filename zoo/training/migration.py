@@ -4,7 +4,7 @@ Format 1 had no keys for what these values choose. A recipe that a person has wr
 migrated, whatever its `version`: it gets today's defaults.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from jsonargparse import ArgumentParser
@@ -13,7 +13,7 @@ from zoo import tasks
 from zoo.data.points.segmentation import SegmentationDataModule
 from zoo.recipes import Recipe, dotted
 from zoo.training.data_sets import is_ours
-from zoo.training.twin_options import Twin
+from zoo.training.schema import Twin, class_of
 
 R = TypeVar("R", bound=Recipe)
 
@@ -46,7 +46,7 @@ def is_outdated(config: Mapping[str, Any]) -> bool:
     return config.get("version") == 1 and isinstance(trainer, dict) and "barebones" in trainer
 
 
-def with_old_defaults(recipe: R, class_of: Callable[[Recipe, str], Any]) -> R:
+def with_old_defaults(recipe: R) -> R:
     """The recipe with the values of format 1, for the keys that the user has not written."""
     changes: dict[str, Any] = {}
     classes = {"data": class_of(recipe, "data"), "task": class_of(recipe, "task"), "twin": Twin}

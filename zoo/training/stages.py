@@ -22,7 +22,6 @@ from zoo.training.launch import launched
 from zoo.training.migration import with_old_defaults
 from zoo.training.provenance import KeepsFingerprint, require_same_data, require_unseen
 from zoo.training.run_folder import RunFolder, in_run_folder
-from zoo.training.schema import class_of
 from zoo.training.tracking.runs import Run, Tracker
 from zoo.training.tracking.training import followed
 from zoo.training.trainer import build_trainer
@@ -52,7 +51,7 @@ def run_stage(
         )
     with launched([vars(values.trainer)], argv):
         if ranks.from_first(_is_of_format_1, values.ckpt_path):  # so it was split as then
-            config = RunConfig(with_old_defaults(config.recipe, class_of), stage, config.flags)
+            config = RunConfig(with_old_defaults(config.recipe), stage, config.flags)
         command = Command({"command": stage}, {"": Request(config)})
 
         def work(run: RunFolder) -> None:

@@ -1,14 +1,16 @@
 """What a motion network has to beat."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.comparison.baselines.base import Baseline, register
 from zoo.tasks import Flow
 from zoo.tasks.flow import truth_of
-from zoo.tasks.motion_baselines import ICP, geometric_median
 
 _FITTED_PAIRS, _FITTED_POINTS = 300, 4096
 
@@ -58,3 +60,76 @@ class RigidMotion(_Motion):
 
     def predict(self, batch: Any) -> Tensor:
         return self.setup.task.predict(batch, ICP())
+
+
+def geometric_median(vectors: Tensor) -> Tensor:
+    """The vector with the least mean distance to the rows, by Weiszfeld's iteration."""
+    vectors = vectors.double()
+    median = vectors.mean(0)
+    for _ in range(500):
+        weights = 1 / (vectors - median).norm(dim=1).clamp(min=1e-9)
+        before, median = median, weights @ vectors / weights.sum()
+        if (median - before).norm() < 1e-6:
+            break
+    return median
+
+
+@dataclass(frozen=True)
+class ICP:
+    """One rigid motion for each pair of scans, by robust point-to-plane iterative closest points.
+
+    From no motion, it minimises the sum of log(1 + d^2 / s^2), where d is the distance of a point
+    from the plane at its nearest point of the second scan. The defaults were tuned on KITTI's
+    training sequences.
+
+    Args:
+        voxel: Both scans are thinned to the centroids of cells of this size, in metres.
+        neighbours: Points that a plane is fitted to.
+        scales: The values of s, from the first stage to the last.
+        reach: Pairs that are farther apart than a cell plus this many times s are left out.
+        iterations: Most steps of a stage.
+    """
+
+    voxel: float = 0.2
+    neighbours: int = 10
+    scales: Sequence[float] = (1.0, 0.3, 0.1, 0.03)
+    reach: float = 3.0
+    iterations: int = 10
+
+    def __call__(self, pairs: Any) -> Tensor:
+        motions = []
+        for pair in pairs.to_data_list():
+            pos, next_pos = pair.pos.double().cpu().numpy(), pair.next_pos.double().cpu().numpy()
+            pos, next_pos = pos - pos.mean(0), next_pos - pos.mean(0)
+            rotation, shift = self.align(self._thinned(pos), self._thinned(next_pos))
+            motions.append(pos @ rotation.T + shift - pos)
+        return torch.from_numpy(np.concatenate(motions)).to(pairs.pos)
+
+    def align(self, source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        from scipy.spatial import cKDTree
+        from scipy.spatial.transform import Rotation
+
+        tree = cKDTree(target)
+        patches = target[tree.query(target, range(1, min(self.neighbours, len(target)) + 1))[1]]
+        patches -= patches.mean(1, keepdims=True)
+        normals = np.linalg.eigh(patches.swapaxes(1, 2) @ patches)[1][..., 0]
+        rotation, shift = np.eye(3), np.zeros(3)
+        for scale in self.scales:
+            for _ in range(self.iterations):
+                moved = source @ rotation.T + shift
+                gap, rows = tree.query(moved, distance_upper_bound=self.voxel + self.reach * scale)
+                moved, rows = moved[gap < np.inf], rows[gap < np.inf]
+                distance = ((target[rows] - moved) * normals[rows]).sum(1)
+                slopes = np.column_stack([np.cross(moved, normals[rows]), normals[rows]])
+                weighted = slopes.T / (1 + (distance / scale) ** 2)
+                step = np.linalg.lstsq(weighted @ slopes, weighted @ distance, rcond=None)[0]
+                turn = Rotation.from_rotvec(step[:3]).as_matrix()
+                rotation, shift = turn @ rotation, turn @ shift + step[3:]
+                if np.linalg.norm(step) < scale / 100:
+                    break
+        return rotation, shift
+
+    def _thinned(self, pos: np.ndarray) -> np.ndarray:
+        cells = ((pos - pos.min(0)) / self.voxel).astype(np.int64)
+        _, cell = np.unique(np.ravel_multi_index(cells.T, cells.max(0) + 1), return_inverse=True)
+        return np.column_stack([np.bincount(cell, axis) / np.bincount(cell) for axis in pos.T])

@@ -62,9 +62,9 @@ def _by_jackknife(task: Task, data: DataModule, samples: Any, rows: Tensor) -> d
     states, start = [], 0
     for index in range(len(samples)):
         batch, metric = data.collate([samples[index]]), task.new_metric()
-        task.update_metric(
-            metric, rows[start : (start := start + len(batches.unpack(batch).targets))], batch
-        )
+        end = start + len(batches.unpack(batch).targets)
+        task.update_metric(metric, rows[start:end], batch)
+        start = end
         states.append(cast(dict[str, Tensor], metric.metric_state))
 
     def value(counts: Iterable[tuple[str, Any]]) -> float:
