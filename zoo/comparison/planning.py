@@ -16,7 +16,7 @@ from zoo.comparison.setups import Model, Setup, Setups
 from zoo.comparison.study import OptionError, Study
 from zoo.data.base import DataModule
 from zoo.errors import NoTwinError
-from zoo.inference.regressor import Kind
+from zoo.kernels.kernel import Kind
 from zoo.recipes import Recipe
 from zoo.report.results import Section
 from zoo.runtime import ranks

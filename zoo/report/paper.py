@@ -11,6 +11,7 @@ from typing import Any
 from zoo.report.results import Results
 from zoo.report.table import Sheet, columns_of, sheets, shown_rows
 from zoo.runtime import atomic
+from zoo.saving.spreadsheets import inert
 
 _LATEX = str.maketrans(
     {
@@ -64,8 +65,8 @@ def as_latex(sheet: Sheet) -> str:
 def _cell(value: Any) -> Any:
     if isinstance(value, list):
         return "[" + ", ".join(map(str, value)) + "]"
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"  # a spreadsheet would run it as a formula
+    if isinstance(value, str):
+        return inert(value)
     return None if isinstance(value, float) and math.isnan(value) else value
 
 

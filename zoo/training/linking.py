@@ -8,6 +8,7 @@ from torch import nn
 from zoo.data.base import DataModule, View
 from zoo.data.functions.module import FunctionData
 from zoo.layers.functions.bases import modes_held
+from zoo.tasks.hooks import transform_of
 
 LINKED = frozenset(
     {
@@ -36,7 +37,7 @@ def link(
     if isinstance(model, type):
         model = model(**sized(model, arguments, data))
     data.suit(model)
-    if data.view == "points" and callable(transform := getattr(model, "transform", None)):
+    if data.view == "points" and (transform := transform_of(model)) is not None:
         data.serve(data.view, transform)
     return model
 
