@@ -1,16 +1,23 @@
 """Which graph a trained model has, and how much of its preparation that can hold."""
 
 import copy
-from functools import partial
+from functools import partial, singledispatch
 from typing import Any, cast, get_args
 
 import torch
 from torch import nn
 
 from zoo import models
+from zoo.data.functions.preparation import FunctionPreparation
+from zoo.data.images.base import ImagePreparation
 from zoo.data.images.whitening import Whitening
 from zoo.data.in_memory import FLOAT32_TARGET_OFFSET
+from zoo.data.points.scan_preparation import Scanned
+from zoo.data.points.shape_preparation import ShapePreparation
+from zoo.data.preparation import Preparation
 from zoo.data.statistics import has_offset
+from zoo.data.tables.preparation import TablePreparation
+from zoo.data.tensors import TensorPreparation
 from zoo.errors import suggest
 from zoo.models.registry import origin_of
 from zoo.serving.batch_model import BatchModel
@@ -34,7 +41,7 @@ def graph_of(trained: BatchModel, layout: str | None) -> Graph:
         _to_float32(task)
     for weight in task.parameters():
         weight.data = weight.data.contiguous()  # an archive cannot hold another memory format
-    known = trained.preparation.state() if trained.preparation else {"kind": None}
+    known = trained.preparation
     sizes = (origin_of(task.model) or ("", {}))[1]
     if isinstance(task, OperatorRegression) or "out_domain" in sizes:
         return _operator(task, sizes, known, layout)
@@ -43,14 +50,14 @@ def graph_of(trained: BatchModel, layout: str | None) -> Graph:
     if isinstance(task.model, models.PCCN | models.PCCNSegmentation | models.PCCNFlow) and sizes:
         scale, outputs = _feature_scale(known), sizes["out_features"]
         if isinstance(task.model, models.PCCN):
-            return Shapes(task, scale, outputs, in_unit_ball=known["kind"] == "shapes")
+            return Shapes(task, scale, outputs, in_unit_ball=isinstance(known, ShapePreparation))
         return Scans(task, scale, outputs)
-    if known.get("view") == "points" or known["kind"] in ("scans", "scan pairs"):
+    if isinstance(known, Scanned) or getattr(known, "view", None) == "points":
         raise ValueError(
             "It takes PyG batches, and only the zoo's own point networks are known well enough to "
             "turn those into a graph's inputs."
         )
-    return _array(task, sizes, known)
+    return _array(known, task, sizes)
 
 
 def _to_float32(task: Task) -> None:
@@ -67,19 +74,19 @@ def _to_float32(task: Task) -> None:
             setattr(task, f"{side}_mean", mean)
 
 
-def _operator(task: Task, sizes: dict, known: dict, layout: str | None) -> Graph:
+def _operator(task: Task, sizes: dict, known: Preparation | None, layout: str | None) -> Graph:
     if layout not in (None, *get_args(Layout)):
         raise ValueError(f"There is no layout {layout!r}. {suggest(str(layout), get_args(Layout))}")
-    if known.get("view", "grid") != "grid" or getattr(task.model, "view", "grid") != "grid":
+    if any(getattr(owner, "view", "grid") != "grid" for owner in (known, task.model)):
         raise ValueError("It sees functions as vectors or as clouds. Export an operator network.")
-    if known["kind"] == "functions":
-        points, queries = known["points"], known["queries"] or known["points"]
-        is_weighted = any(map(known["keys"].get, ("mask", "weights")))
+    if isinstance(known, FunctionPreparation):
+        points, queries = known.places
+        is_weighted = any(map(known.keys.get, ("mask", "weights")))
         trained = "weighted-grid" if is_weighted else "grid"
         layout = layout or ("scattered" if points["axes"] is None else trained)
         sizes = sizes or {  # a user's own class
             "in_channels": task.get_buffer("input_mean").numel(),
-            "out_channels": known["out_channels"],
+            "out_channels": known.out_channels,
             "domain": points["domain"],
             "out_domain": queries["domain"],
         }
@@ -90,51 +97,67 @@ def _operator(task: Task, sizes: dict, known: dict, layout: str | None) -> Graph
     return Operator(task, sizes, cast(Layout, layout or "grid"))
 
 
-def _feature_scale(known: dict[str, Any]) -> Scale:
-    if known["kind"] == "images":
-        if "matrix" in known["statistics"]:
+def _feature_scale(known: Preparation | None) -> Scale:
+    """Return the step from the raw features of a cloud's points to the network's."""
+    if isinstance(known, ImagePreparation):
+        if "matrix" in known.statistics:
             raise ValueError("Its pixels are whitened as a whole image, which a cloud is not.")
-        return Scale(*(known["statistics"][name].flatten() for name in ("mean", "std")))
-    if known["kind"] is None or known.get("is_kitti"):
-        return Scale()
-    return Scale(
-        *(torch.tensor(known[f"feature_{n}"], dtype=torch.float64) for n in ("mean", "std"))
-    )
+        return Scale(*(known.statistics[name].flatten() for name in ("mean", "std")))
+    if isinstance(known, ShapePreparation) or (isinstance(known, Scanned) and not known.is_kitti):
+        return Scale(*torch.tensor([known.feature_mean, known.feature_std], dtype=torch.float64))
+    return Scale()
 
 
-def _array(task: Task, sizes: dict[str, Any], known: dict[str, Any]) -> Graph:
-    is_resizable = sizes.get("readout") == "gap" or "domain" in sizes
-    viewing = nn.Flatten() if known.get("view") == "vector" else nn.Identity()
-    if known["kind"] == "table":
-        scale = Scale(known["mean"], known["std"])
-        draw = partial(scale.raw, dtype=torch.float64)  # a column may be a timestamp
-        return Array(task, "x", (len(known["mean"]),), (), scale, draw)
-    if known["kind"] == "images":
-        statistics, shape = known["statistics"], tuple(known["shape"])
-        if "matrix" in statistics:
-            whiten = Whitening(statistics["matrix"].double(), statistics["step"])
-            return Array(task, "images", shape, (), lambda x: viewing(whiten(x)), _pixels)
-        sides = ("rows", "columns") if is_resizable else ()
-        steps = nn.Sequential(Scale(**statistics), viewing)
-        return Array(task, "images", shape, sides, steps, _pixels)
-    if known["kind"] == "tensors":
-        shape = tuple(known["shape"])
-    elif "domain" in sizes:
-        shape = (sizes["in_channels"], *[16] * len(sizes["domain"]))
-    elif sizes:
-        shape = tuple(sizes.get("input_shape") or (sizes["in_features"],))
-    else:
+@singledispatch
+def _array(known: Preparation | None, task: Task, sizes: dict[str, Any]) -> Graph:
+    """Return the graph of a model of one tensor. Each kind of preparation may register its own."""
+    if not sizes:
         raise _unknown_input()
-    axes = tuple(f"size_{i}" for i in range(len(shape) - 1))
-    free = axes if is_resizable else ()
-    if known.get("tokens"):
+    if "domain" in sizes:
+        shape = (sizes["in_channels"], *[16] * len(sizes["domain"]))
+    else:
+        shape = tuple(sizes.get("input_shape") or (sizes["in_features"],))
+    return Array(task, "x", shape, _free_axes(shape, sizes), _viewing(known))
+
+
+@_array.register
+def _table(known: TablePreparation, task: Task, sizes: dict[str, Any]) -> Graph:
+    scale = Scale(known.mean, known.std)
+    draw = partial(scale.raw, dtype=torch.float64)  # a column may be a timestamp
+    return Array(task, "x", (len(known.mean),), (), scale, draw)
+
+
+@_array.register
+def _image(known: ImagePreparation, task: Task, sizes: dict[str, Any]) -> Graph:
+    shape, viewing = tuple(known.shape), _viewing(known)
+    if isinstance(whiten := known.fitted, Whitening):
+        return Array(task, "images", shape, (), lambda x: viewing(whiten(x)), _pixels)
+    sides = ("rows", "columns") if _free_axes(shape, sizes) else ()
+    steps = nn.Sequential(Scale(**known.statistics), viewing)
+    return Array(task, "images", shape, sides, steps, _pixels)
+
+
+@_array.register
+def _tensor(known: TensorPreparation, task: Task, sizes: dict[str, Any]) -> Graph:
+    shape, viewing = tuple(known.shape), _viewing(known)
+    free = _free_axes(shape, sizes)
+    if known.tokens:
         return Array(task, "x", shape, free, viewing, partial(_tokens, task.model))
-    if (offset := known.get("offset")) is not None:
-        centre = Scale(offset)
-        draw = partial(centre.raw, dtype=torch.float64)
-        free = free if offset.ndim == len(shape) else ()  # it may lie along the last axis
-        return Array(task, "x", shape, free, nn.Sequential(centre, viewing), draw)
-    return Array(task, "x", shape, free, viewing)
+    if known.offset is None:
+        return Array(task, "x", shape, free, viewing)
+    centre = Scale(known.offset)
+    draw = partial(centre.raw, dtype=torch.float64)
+    free = free if known.offset.ndim == len(shape) else ()  # it may lie along the last axis
+    return Array(task, "x", shape, free, nn.Sequential(centre, viewing), draw)
+
+
+def _free_axes(shape: tuple[int, ...], sizes: dict[str, Any]) -> tuple[str, ...]:
+    is_resizable = sizes.get("readout") == "gap" or "domain" in sizes
+    return tuple(f"size_{i}" for i in range(len(shape) - 1)) if is_resizable else ()
+
+
+def _viewing(known: Preparation | None) -> nn.Module:
+    return nn.Flatten() if getattr(known, "view", None) == "vector" else nn.Identity()
 
 
 def _pixels(*shape: int, spread: float) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A trained model as a function of named tensors, which is all that an exported file can be."""
 
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ class Example(NamedTuple):
     """What the model itself gives, by the path that `zoo predict` takes."""
 
 
-class Graph(nn.Module):
+class Graph(nn.Module, ABC):
     """Base of the ways to lay out a model's input. `forward` takes the inputs by name."""
 
     inputs: dict[str, Axes]
@@ -33,12 +34,12 @@ class Graph(nn.Module):
         self.facts: dict[str, Any] = {}
         """What else a caller must know to build the inputs, for the file's metadata."""
 
+    @abstractmethod
     def example(self, batch: int, size: int, spread: float = 1) -> Example:
         """Random inputs, with so many samples. Their other free sizes grow with `size`.
 
         Their values lie `spread` times as far from their mean as the training data's did.
         """
-        raise NotImplementedError
 
     def small_examples(self) -> list[Example]:
         """At sizes below the traced ones."""
@@ -64,7 +65,7 @@ class Scale(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: Any = 0.0, std: Any = 1.0) -> None:
+    def __init__(self, mean: Tensor | float = 0.0, std: Tensor | float = 1.0) -> None:
         super().__init__()
         self.register_buffer("mean", torch.as_tensor(mean).clone())
         self.register_buffer("std", torch.as_tensor(std).clone())

@@ -37,7 +37,7 @@ from zoo.serving.predicting.job import Job
 POINTS_IN_BATCH = 2**16
 
 
-class Functions(Handler):
+class Functions(Handler[FunctionPreparation]):
     takes = FunctionPreparation
     inputs = "functions"
     suffixes = READERS.keys()

@@ -1,8 +1,9 @@
 """The base of the ways from raw input to predictions, one for each kind of `Preparation`."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from zoo.data.preparation import Preparation
 from zoo.serving.batch_model import BatchModel
@@ -11,10 +12,12 @@ from zoo.serving.predicting.job import Job
 FAR = 6
 """Input that is typically so many of the training data's deviations off draws a warning."""
 
+Prepared = TypeVar("Prepared", bound=Preparation)
+
 _HANDLERS: dict[type[Preparation], type["Handler"]] = {}
 
 
-class Handler:
+class Handler(ABC, Generic[Prepared]):
     """A subclass names what it `takes`. Its constructor's keyword-only arguments are its options.
 
     The constructor checks them, so that a wrong option stops the command before its first file.
@@ -27,20 +30,21 @@ class Handler:
     """What a folder is searched for, in lower case. A file that is named is always tried."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "takes" in vars(cls):
             _HANDLERS[cls.takes] = cls
 
     def __init__(self, model: BatchModel) -> None:
         self.model = model
-        self.preparation: Any = model.preparation
+        self.preparation = cast(Prepared, model.preparation)
 
+    @abstractmethod
     def predict(self, raw: Any) -> Any:
         """For Python: the predictions for paths or for data in memory. Bad input raises."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write(self, job: Job) -> None:
         """For the command: predict each of `job.files`, within `job.attempt`."""
-        raise NotImplementedError
 
 
 def handler_for(

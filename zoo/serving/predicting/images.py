@@ -14,9 +14,10 @@ from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import is_path, naming
 from zoo.serving.predicting.samples import OneTable
 from zoo.tasks.hooks import transform_of
+from zoo.tasks.scored import LoaderBatch
 
 
-class Images(OneTable):
+class Images(OneTable[ImagePreparation]):
     takes = ImagePreparation
     inputs = "images"
     suffixes = SUFFIXES
@@ -43,5 +44,5 @@ class Images(OneTable):
                 return torch.cat([self.samples(item) for item in raw])
         return as_levels(raw, self.preparation.shape, self.preparation.white, self.white)
 
-    def batch(self, x: Tensor) -> Any:
+    def batch(self, x: Tensor) -> LoaderBatch:
         return self.preparation.batch(x, transform_of(self.model.model))

@@ -1,5 +1,6 @@
 """What the handlers share whose models give a class or some numbers for each sample."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,21 @@ from torch import Tensor
 from zoo.data.base import require_counts
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.finding import named_files, naming
-from zoo.serving.predicting.handler import Handler
+from zoo.serving.predicting.handler import Handler, Prepared
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.sheets import as_frame, require_finite, write_csv
+from zoo.tasks.scored import LoaderBatch
 
 
-class Batched(Handler):
+class Batched(Handler[Prepared]):
     def __init__(self, model: BatchModel, *, batch_size: int = 128) -> None:
         super().__init__(model)
         require_counts(batch_size=batch_size)
         self.batch_size = batch_size
 
-    def batch(self, x: Tensor) -> Any:
-        return self.preparation.batch(x)
+    @abstractmethod
+    def batch(self, x: Tensor) -> LoaderBatch:
+        """Return samples in the model's view, as its datamodule would serve them."""
 
     def outputs(self, x: Tensor, job: Job | None = None) -> Output:
         parts = x.split(self.batch_size)
@@ -31,16 +34,16 @@ class Batched(Handler):
         return joined([self.model.outputs(self.batch(part)) for part in shown])
 
 
-class OneTable(Batched):
+class OneTable(Batched[Prepared]):
     """The samples of all files are the rows of one table, and share batches."""
 
+    @abstractmethod
     def read(self, file: Path) -> Tensor:
         """The file's samples, as `batch` takes them."""
-        raise NotImplementedError
 
+    @abstractmethod
     def samples(self, raw: Any) -> Tensor:
-        """Likewise for data in memory."""
-        raise NotImplementedError
+        """Return data in memory as samples that `batch` takes."""
 
     def predict(self, raw: Any) -> pd.DataFrame:
         if (files := named_files(raw, self.suffixes)) is None:

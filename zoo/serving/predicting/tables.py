@@ -26,9 +26,10 @@ from zoo.serving.predicting.handler import FAR
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.samples import Batched
 from zoo.serving.predicting.sheets import as_frame, column_texts, write_columns
+from zoo.tasks.scored import LoaderBatch
 
 
-class Tables(Batched):
+class Tables(Batched[TablePreparation]):
     takes = TablePreparation
     inputs = "tables"
     suffixes = (".csv", ".tsv", ".xlsx", ".xlsm")
@@ -50,7 +51,7 @@ class Tables(Batched):
         if separator is None and (self.preparation.separator or ",") not in SEPARATORS:
             self.separator = self.preparation.separator  # no file would be found to have it
 
-    def batch(self, x: Tensor) -> Any:
+    def batch(self, x: Tensor) -> LoaderBatch:
         trained = self.preparation
         return (trained.one_hot.standardised(x, trained.mean, trained.std),)
 

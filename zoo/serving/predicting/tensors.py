@@ -10,9 +10,10 @@ from zoo.data.functions.files.formats import READERS, read_arrays
 from zoo.data.tensors import TensorPreparation
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.samples import OneTable
+from zoo.tasks.scored import LoaderBatch
 
 
-class Tensors(OneTable):
+class Tensors(OneTable[TensorPreparation]):
     takes = TensorPreparation
     inputs = "arrays"
     suffixes = READERS.keys()
@@ -35,3 +36,6 @@ class Tensors(OneTable):
 
     def samples(self, raw: Any) -> Tensor:
         return self.preparation.samples(raw)
+
+    def batch(self, x: Tensor) -> LoaderBatch:
+        return self.preparation.batch(x)

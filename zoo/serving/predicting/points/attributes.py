@@ -11,7 +11,7 @@ from zoo.data.base import DataError
 from zoo.data.points.features import attribute
 from zoo.data.points.ranges import INTENSITIES, Range, bands_of, may_share_a_scale
 from zoo.data.points.readers.contents import Contents
-from zoo.serving.predicting.points.doubts import Doubts
+from zoo.serving.predicting.points.input_checks import InputChecks
 from zoo.serving.predicting.points.sources import Source
 
 Features = str | Mapping[str, str | float] | None
@@ -30,8 +30,8 @@ class Choice(NamedTuple):
 class Attributes:
     """`names` are the model's features that come from the file. `chosen` are the user's words."""
 
-    def __init__(self, names: Sequence[str], features: Features, doubts: Doubts) -> None:
-        self.names, self.doubts = list(names), doubts
+    def __init__(self, names: Sequence[str], features: Features, checks: InputChecks) -> None:
+        self.names, self.checks = list(names), checks
         if isinstance(features, str):
             features = dict(part.partition("=")[::2] for part in features.split(","))
         own = {name.lower(): name for name in names if name.lower() not in ("x", "y", "z")}
@@ -58,7 +58,7 @@ class Attributes:
             found |= dict(zip(missing, map(Choice, unnamed), strict=True))
             if source.is_file:
                 taken = f"its unnamed columns are taken for {', '.join(missing)}."
-                self.doubts.tell("unnamed", source, f"{taken} --columns names them.")
+                self.checks.tell("unnamed", source, f"{taken} --columns names them.")
         elif missing:
             name, fields = missing[0], ", ".join([*"xyz", *contents.attributes])
             raise DataError(

@@ -34,7 +34,7 @@ MAX_POINTS = 2_000_000
 _NUMBERED = re.compile(r"(\D*)(\d+(?:\.\d+)?)")
 
 
-class Motion(Handler):
+class Motion(Handler[PairPreparation]):
     takes = PairPreparation
     inputs = "pairs of scans"
     suffixes = SUFFIXES
@@ -107,7 +107,7 @@ class Motion(Handler):
                 f"{source.path} has {source.count:,} points, and motion is found for up to "
                 f"{MAX_POINTS:,}. Thin it, or cut it."
             )
-        scan = Scan(self.reader, source)
+        scan = self.reader.scan(self.reader, source)
         rows = np.concatenate(list(scan.rows()))
         pos, x = scan.served(rows)
         scan.review(pos)

@@ -7,6 +7,8 @@ training data's unit with z up, and the features that come from the file.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -24,8 +26,10 @@ from zoo.serving.predicting.points.attributes import (
     require_columns,
     scale_factors,
 )
-from zoo.serving.predicting.points.doubts import Doubts
+from zoo.serving.predicting.points.input_checks import InputChecks
+from zoo.serving.predicting.points.kitti import asprs_codes
 from zoo.serving.predicting.points.sources import Source
+from zoo.serving.predicting.points.writing import usual_suffix
 
 PLACE, POS, FEATURES = 0, slice(1, 4), slice(4, None)
 
@@ -48,25 +52,35 @@ class Reader:
         features: Features,
         sensor: str | Sequence[float] | None = None,
     ) -> None:
-        self.trained, self.doubts = trained, Doubts()
+        self.trained, self.checks = trained, InputChecks()
         self.up, self.scale = require_axis(up or trained.up), scale
         if scale is not None and not 0 < scale < math.inf:
             raise ValueError(f"scale must be positive, not {scale}")
-        self.of_sensor = [n for n in trained.features if trained.is_kitti and n != "remission"]
+        self.scan = KittiScan if trained.is_kitti else Scan
+        self.of_sensor = [n for n in trained.features if n in self.scan.sensor_features]
         if sensor is not None and not self.of_sensor:
             raise ValueError("No feature of the model is measured from the sensor: leave it out")
         self.sensor = None if sensor is None else _position(sensor)
         stored = [name for name in trained.features if name not in self.of_sensor]
-        self.attributes = Attributes(stored, features, self.doubts)
+        self.attributes = Attributes(stored, features, self.checks)
 
 
 class Scan:
-    """One scan as it is read. `served` and `review` need `rows` to have run to its end."""
+    """One scan as it is read. `served` and `review` need `rows` to have run to its end.
+
+    Its features are standardised attributes of the file, and a sample is centred on its box.
+    """
+
+    sensor_features: ClassVar[tuple[str, ...]] = ()
+    """The features that are measured from the sensor, and so are not read from the file."""
+    in_metres: ClassVar[bool] = False
 
     def __init__(self, reader: Reader, source: Source) -> None:
         self.reader, self.source, self.trained = reader, source, reader.trained
-        self._has_sensor = True
-        self._is_converted = self.trained.is_kitti or self.trained.convert_units
+        self._estimated: Sequence[str] = ()
+        """The features that something else stands in for."""
+        self._factors: float | np.ndarray = 1
+        self._is_converted = self.in_metres or self.trained.convert_units
         self._scale = reader.scale or (source.metres_per_unit() if self._is_converted else 1)
 
     def as_in_file(self, vectors: np.ndarray) -> np.ndarray:
@@ -90,48 +104,55 @@ class Scan:
         if kept < source.count:
             lost = f"{source.count - kept:,} of its points have a NaN among {fields}."
             lost += " They get no prediction."
-            reader.doubts.tell("NaN", source, lost)
+            reader.checks.tell("NaN", source, lost)
         self.sample = np.concatenate(samples)
         """Rows from all over the scan."""
         ranges = ranges_of(self.sample[:, FEATURES], self._columns, self._stored)
-        if self.trained.is_kitti:
-            self._factors: float | np.ndarray = self._remission_factor(np.ravel(ends), ranges)
-            self._settle_sensor()
-        else:
-            self._factors = scale_factors(
-                source, self.trained, self._choices, self._columns, ranges
-            )
+        self._settle(np.ravel(ends), ranges)
 
     def served(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`pos`, not yet centred, and `x`."""
-        trained, pos, x = self.trained, rows[:, POS], rows[:, FEATURES] * self._factors
-        if not trained.is_kitti:
-            return pos, standardised(x, trained.feature_mean, trained.feature_std)
-        points = np.column_stack([pos, x]).astype(np.float32)
-        x = sensor_features(points, trained.features)
-        for column, name in enumerate(trained.features):
-            if name in self.reader.of_sensor and not self._has_sensor:
-                x[:, column] = _height(pos) if name == "height" else trained.feature_mean[column]
-        return pos, x
+        """Return `pos`, not yet centred, and `x`."""
+        x = rows[:, FEATURES] * self._factors
+        return rows[:, POS], standardised(x, self.trained.feature_mean, self.trained.feature_std)
 
     def origin(self, pos: np.ndarray) -> np.ndarray:
-        """The datamodule's, unless the points are too far from it for float32."""
-        usual = np.zeros(3) if self.trained.is_kitti else box_centre(pos)
+        """Return the datamodule's, unless the points are too far from it for float32."""
+        usual = self._usual_origin(pos)
         is_near = np.abs(pos - usual).max() <= _FLOAT32_REACH * self.trained.spacing
         return usual if is_near else np.median(pos, axis=0)
 
     def review(self, pos: np.ndarray) -> None:
         """Warn of what is unlike the training data. `pos` is a typical input of the model."""
-        trained, doubts = self.trained, self.reader.doubts
-        doubts.about_spacing(self.source, pos, trained)
-        # A user's scans may differ among themselves far more than KITTI's do.
-        names, x, limit = self._columns, self.sample[:, FEATURES] * self._factors, 4.0
-        if trained.is_kitti:
-            names, x, limit = list(trained.features), self.served(self.sample)[1], 1.5
+        trained, checks = self.trained, self.reader.checks
+        checks.about_spacing(self.source, pos, trained.spacing, " m" if self.in_metres else "")
+        names, x, limit = self._reviewed()
         usual = zip(trained.feature_mean, trained.feature_std, strict=True)
         for name, values, moments in zip(names, x.T, usual, strict=True):
-            if self._has_sensor or name not in self.reader.of_sensor:
-                doubts.about_feature(self.source, name, values, moments, limit)
+            if name not in self._estimated:
+                checks.about_feature(self.source, name, values, moments, limit)
+
+    @staticmethod
+    def las_classes(label_ids: Sequence[int]) -> np.ndarray:
+        """Return what a LAS file's field `classification` is to hold for each class."""
+        return np.array(label_ids)
+
+    @staticmethod
+    def label_suffix(file: Path) -> str:
+        """Return the format in which a file's labels are written by default."""
+        return usual_suffix(file)
+
+    def _settle(self, ends: np.ndarray, ranges: list[Range]) -> None:
+        """Find the factors of the features, from their extremes and ranges over the whole scan."""
+        self._factors = scale_factors(
+            self.source, self.trained, self._choices, self._columns, ranges
+        )
+
+    def _usual_origin(self, pos: np.ndarray) -> np.ndarray:
+        return box_centre(pos)
+
+    def _reviewed(self) -> tuple[Sequence[str], np.ndarray, float]:
+        """Return the features' names, a sample of them, and the shift that draws a warning."""
+        return self._columns, self.sample[:, FEATURES] * self._factors, 4.0
 
     def _rows(self, contents: Contents, places: slice) -> np.ndarray:
         reader, pos = self.reader, contents.pos.astype(np.float64)
@@ -154,6 +175,38 @@ class Scan:
         require_columns(self.source, self._columns, wanted)
         return np.column_stack([places.start + np.flatnonzero(finite), pos, x])
 
+
+class KittiScan(Scan):
+    """For a model of KITTI: in metres about the sensor, with features that are not standardised."""
+
+    sensor_features = ("height", "range")
+    in_metres = True
+    las_classes = staticmethod(asprs_codes)
+
+    def served(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        trained, pos = self.trained, rows[:, POS]
+        points = np.column_stack([pos, rows[:, FEATURES] * self._factors]).astype(np.float32)
+        x = sensor_features(points, trained.features)
+        for column, name in enumerate(trained.features):
+            if name in self._estimated:
+                x[:, column] = _height(pos) if name == "height" else trained.feature_mean[column]
+        return pos, x
+
+    @staticmethod
+    def label_suffix(file: Path) -> str:
+        return ".label" if file.suffix.lower() == ".bin" else usual_suffix(file)
+
+    def _settle(self, ends: np.ndarray, ranges: list[Range]) -> None:
+        self._factors = self._remission_factor(ends, ranges)
+        self._settle_sensor()
+
+    def _usual_origin(self, pos: np.ndarray) -> np.ndarray:
+        return np.zeros(3)
+
+    def _reviewed(self) -> tuple[Sequence[str], np.ndarray, float]:
+        """KITTI's scans differ among themselves far less than a user's may."""
+        return self.trained.features, self.served(self.sample)[1], 1.5
+
     def _remission_factor(self, ends: np.ndarray, ranges: list[Range]) -> float:
         """KITTI's goes from 0 to 1. Other sensors store 8 to 16 bits."""
         if not ranges or (choice := self._choices["remission"]).number is not None:
@@ -170,12 +223,12 @@ class Scan:
     def _settle_sensor(self) -> None:
         reader, distance = self.reader, np.median(np.linalg.norm(self.sample[:, POS], axis=1))
         if reader.of_sensor and distance > _FAR_FROM_SENSOR:
-            self._has_sensor = False
+            self._estimated = reader.of_sensor
             stand_ins = {
                 "height": "is taken above the lowest points nearby",
                 "range": "is constant",
             }
-            reader.doubts.tell(
+            reader.checks.tell(
                 "sensor",
                 self.source,
                 f"the model takes single scans in metres about their sensor, and these points are "

@@ -32,7 +32,7 @@ _POINTS_AT_ONCE = 2048
 """Of the thin samples that a twin takes."""
 
 
-class Segmentation(Handler):
+class Segmentation(Handler[ScanPreparation]):
     takes = ScanPreparation
     inputs = "scans"
     suffixes = SUFFIXES
@@ -67,9 +67,7 @@ class Segmentation(Handler):
         ids = np.array([*trained.label_ids, trained.unlabelled_id])  # so the class -1 is the last
         self.ids = ids.astype(np.result_type(*map(np.min_scalar_type, (ids.min(), ids.max()))))
         self.names = model.class_names or tuple(map(str, trained.label_ids))
-        self.codes = None
-        if classify:
-            self.codes = kitti.asprs_codes(trained.label_ids) if trained.is_kitti else ids[:-1]
+        self.codes = self.reader.scan.las_classes(trained.label_ids) if classify else None
         if self.suffix in (".label", ".zip"):
             kitti.require_label_ids(trained.label_ids)
 
@@ -94,8 +92,7 @@ class Segmentation(Handler):
                         self._write(job, file, source)
 
     def _write(self, job: Job, file: Path, source: Source) -> None:
-        is_kitti_scan = self.preparation.is_kitti and file.suffix.lower() == ".bin"
-        suffix = self.suffix or (".label" if is_kitti_scan else writing.usual_suffix(file))
+        suffix = self.suffix or self.reader.scan.label_suffix(file)
         if suffix in LAS_SUFFIXES:
             las_output.require_writable(source, self.codes)
         elif self.codes is not None:
@@ -114,7 +111,7 @@ class Segmentation(Handler):
                 writing.write(scratch, source, table, legend, self.codes)
 
     def _table(self, source: Source, scratch: Path | None) -> pd.DataFrame:
-        scan, best = Scan(self.reader, source), np.full(source.count, -1, np.int16)
+        scan, best = self.reader.scan(self.reader, source), np.full(source.count, -1, np.int16)
         columns: dict[str, np.ndarray] = {}
         with (
             progress_bar("reading", total=source.count, unit=" points", unit_scale=True) as bar,

@@ -28,13 +28,13 @@ from zoo.serving.predicting.points.attributes import (
     require_columns,
     scale_factors,
 )
-from zoo.serving.predicting.points.doubts import Doubts
+from zoo.serving.predicting.points.input_checks import InputChecks
 from zoo.serving.predicting.points.running import run
 from zoo.serving.predicting.points.sources import Opener, Source, as_array, clouds_among, is_data
 from zoo.serving.predicting.sheets import as_frame, write_csv
 
 
-class Shapes(Handler):
+class Shapes(Handler[ShapePreparation]):
     takes = ShapePreparation
     inputs = "shapes"
     suffixes = SUFFIXES
@@ -48,9 +48,9 @@ class Shapes(Handler):
         columns: str | Sequence[str] | None = None,
     ) -> None:
         super().__init__(model)
-        trained, self.doubts = self.preparation, Doubts()
+        trained, self.checks = self.preparation, InputChecks()
         self.open = Opener(trained, columns)
-        self.attributes = Attributes(trained.features, features, self.doubts)
+        self.attributes = Attributes(trained.features, features, self.checks)
         self.sampling = Sampling(
             trained.points,
             require_axis(up or trained.up),
@@ -99,10 +99,10 @@ class Shapes(Handler):
         cloud[:, 3:] *= scale_factors(source, trained, choices, names, ranges)
         usual = zip(trained.feature_mean, trained.feature_std, strict=True)
         for name, values, moments in zip(names, cloud.T[3:], usual, strict=True):
-            self.doubts.about_feature(source, name, values, moments, limit=4)
+            self.checks.about_feature(source, name, values, moments, limit=4)
         if 4 * len(cloud) < (wanted := min(trained.points, trained.max_points or trained.points)):
             message = f"it has {len(cloud)} points and no faces, and the model is used to {wanted}."
-            self.doubts.tell("few", source, message)
+            self.checks.tell("few", source, message)
         cloud[:, 3:] = standardised(cloud[:, 3:], trained.feature_mean, trained.feature_std)
         return served_shape(cloud, slice(trained.max_points))  # the sample is in random order
 

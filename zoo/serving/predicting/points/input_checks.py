@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zoo.data.points.scan_preparation import Scanned, spacing
+from zoo.data.points.scan_preparation import spacing
 from zoo.serving.predicting.points.sources import Source
 
 _REPEATS = 3
 _SPACING_FACTOR = 5
 
 
-class Doubts:
+class InputChecks:
     """Each kind is told for a few files only: a sequence has thousands that are all alike."""
 
     def __init__(self) -> None:
@@ -25,14 +25,14 @@ class Doubts:
             last = " (Not repeated for further files.)" * (self._told[kind] == _REPEATS)
             warnings.warn(f"{source.path}: {message}{last}", stacklevel=2)
 
-    def about_spacing(self, source: Source, pos: np.ndarray, trained: Scanned) -> None:
-        own, usual = spacing(pos), trained.spacing
+    def about_spacing(self, source: Source, pos: np.ndarray, usual: float, unit: str) -> None:
+        own = spacing(pos)
         if usual and not usual / _SPACING_FACTOR < own < usual * _SPACING_FACTOR:
             self.tell(
                 "spacing",
                 source,
                 f"its points are about {own:.2g} apart, and the training data's {usual:.2g}"
-                f"{' m' * trained.is_kitti}. For another unit, give the factor as --scale (0.001 "
+                f"{unit}. For another unit, give the factor as --scale (0.001 "
                 "from millimetres to metres). For another density, fine-tune the model.",
             )
 
