@@ -290,14 +290,6 @@ def _class_of(inputs: object) -> type[Batch[Any]]:
     return TensorBatch
 
 
-def is_clouds(batch: Any) -> bool:
-    return of(batch).is_ragged
-
-
-def main_key(batch: Mapping[str, Any]) -> str:
-    return MappingBatch(batch)._main
-
-
 def arguments_for(model: nn.Module, inputs: Inputs) -> Arguments:
     return of(inputs).arguments(model)
 

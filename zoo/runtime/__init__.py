@@ -1,1 +1,1 @@
-"""What every part needs of its process: files, memory, ranks, signals and random state."""
+"""What every part needs of its process: files, hashes, memory, ranks, signals and random state."""

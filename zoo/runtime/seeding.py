@@ -40,7 +40,3 @@ def kept_generators(seed: int | None = None, device: torch.device | None = None)
     finally:
         random.setstate(python)
         np.random.set_state(numpy)  # noqa: NPY002
-
-
-def seeded_on(device: torch.device, seed: int):  # type: ignore[no-untyped-def]  # noqa: ANN201
-    return kept_generators(seed, device)
