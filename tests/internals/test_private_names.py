@@ -27,9 +27,9 @@ def private_names(sources):
                 path = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
                 if re.search(r"\._(?!_)", path) and not path.startswith(("zoo.", "datamodules.")):
                     yield file, path
-        elif isinstance(node, ast.Attribute) and re.match(r"_(?!_)", node.attr):
-            if node.attr not in ours and (file, node.attr) not in defined:
-                yield file, node.attr
+        name = node.attr if isinstance(node, ast.Attribute) else ""
+        if name and re.match(r"_(?!_)", name) and name not in ours and (file, name) not in defined:
+            yield file, name
 
 
 def _defined(node):
