@@ -2,8 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -28,7 +27,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def unwrapped_copy(model: nn.Module, replacements: dict[int, Any]) -> nn.Module:
+def unwrapped_copy(model: nn.Module, replacements: Mapping[int, object]) -> nn.Module:
     """A copy without wrappers, in which the objects with these ids are replaced."""
     memo = dict(replacements)
     for module in model.modules():  # features kept from a forward pass cannot be copied

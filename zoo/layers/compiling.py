@@ -8,7 +8,7 @@ An exported graph holds neither, since it runs without this package. There a siz
 `len` would fix at the example's value: sizes that may vary are read from `shape`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from zoo.internals.compiler import backward_outside_autocast
 _TRACED = WeakIdKeyDictionary()
 
 
-def traced_once(function: Callable[..., Tensor], tensor: Tensor, *arguments: Any) -> Tensor:
+def traced_once(function: Callable[..., Tensor], tensor: Tensor, *arguments: Hashable) -> Tensor:
     """For an export: layers that work out the same thing from a tensor share one copy of it."""
     known, key = _TRACED.setdefault(tensor, {}), (function, *arguments)
     if key not in known:
@@ -36,7 +36,7 @@ def compiled(model: nn.Module, **options: Any) -> Callable[..., Tensor]:
     """
     forward = torch.compile(model, **options)
 
-    def run(*args: Any, **kwargs: Any) -> Tensor:
+    def run(*args: object, **kwargs: object) -> Tensor:
         with backward_outside_autocast():
             return forward(*args, **kwargs)
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from zoo.data.batches import PyGData
 from zoo.errors import require_positive
 from zoo.internals.compiler import uncompiled
 from zoo.layers.gaussian import Prior
@@ -109,7 +110,7 @@ class PCCN(nn.Module):
             linear(channels, out_features, prior),
         )
 
-    def forward(self, data: Any) -> Tensor:
+    def forward(self, data: PyGData) -> Tensor:
         pyramid = self.geometry(data)
         h, features = self.lift(pyramid.x), {}
         for level, (down, blocks) in enumerate(zip(self.down, self.within, strict=True), 1):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zoo.data.batches import PyGData
 from zoo.errors import NoTwinError, require_positive
 from zoo.internals.compiler import uncompiled
 from zoo.layers.gaussian import Prior
@@ -107,7 +108,7 @@ class PCCNFlow(nn.Module):
         if residual:
             self.own_motion = _OwnMotion(width, voxels, norm, prior, options)
 
-    def forward(self, data: Any) -> Tensor:
+    def forward(self, data: PyGData) -> Tensor:
         if isinstance(data, torch.fx.Proxy):
             raise NoTwinError(
                 "No twin for PCCNFlow: soft matching and the rigid fit have no infinite-width rule."

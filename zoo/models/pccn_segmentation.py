@@ -1,10 +1,10 @@
 """A U-Net of continuous convolutions that labels every point."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
+from zoo.data.batches import PyGData
 from zoo.errors import require_positive
 from zoo.layers.gaussian import Prior
 from zoo.layers.points.blocks import Gather, Norm, activate, linear
@@ -67,6 +67,6 @@ class PCCNSegmentation(nn.Module):
         self.head = nn.Sequential(activate(norm, width), *drop, linear(width, out_features, prior))
         self.to_points = Gather()
 
-    def forward(self, data: Any) -> Tensor:
+    def forward(self, data: PyGData) -> Tensor:
         pyramid = self.geometry(data)
         return self.to_points(self.head(self.unet(pyramid.x, pyramid)[1]), pyramid.parent[1])

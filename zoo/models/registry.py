@@ -22,7 +22,7 @@ def register(name: str) -> Callable[[Model], Model]:
         construct, signature = model.__init__, inspect.signature(model)
 
         @functools.wraps(construct)
-        def remembering(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        def remembering(self: nn.Module, *args: object, **kwargs: object) -> None:
             construct(self, *args, **kwargs)
             given = signature.bind(*args, **kwargs)
             given.apply_defaults()  # a later release may have others
@@ -46,7 +46,7 @@ def list_models() -> list[str]:
     return sorted(_MODELS)
 
 
-def create_model(name: str, **arguments: Any) -> nn.Module:
+def create_model(name: str, **arguments: object) -> nn.Module:
     """A newly initialised model, for example `create_model("mlp", in_features=8, ...)`."""
     if name not in _MODELS:
         raise ValueError(f"There is no model {name!r}. {suggest(name, _MODELS)}")

@@ -32,12 +32,12 @@ class FusedConvolutions(Op):
 
     @property
     def cores(self) -> int:
-        """That share a tile, and so decide its size."""
+        """The cores that share a tile, and so decide its size."""
         return torch.get_num_threads()
 
     @property
     def work(self) -> int:
-        """For one pair of images, in activations in float32."""
+        """The cost of one pair of images, counted in activations in float32."""
         return self.stack.duals * (1 if self.stack.dtype == torch.float32 else _FLOAT64_COST)
 
     def __call__(self, context: Context) -> Covariance:
@@ -65,7 +65,7 @@ class FusedConvolutions(Op):
 
 @formula("triton_convolutions")
 class TritonConvolutions(FusedConvolutions):
-    """The same in Triton's kernels."""
+    """`Convolutions` as one step, in Triton's kernels."""
 
     backend = "triton"
     cores = 128  # at least: a smaller tile would leave a GPU waiting for Python

@@ -1,7 +1,7 @@
 """Finds the part of a kernel program that compiled code can run, and writes its instructions."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -34,11 +34,11 @@ def convolutions_up_to(readout: Step) -> Convolutions | None:
     if last is None or not (pooled or _is_flatten(op, last.positions)):
         return None
     stages: list[Stage] = []
-    pooling: Any = None
+    pooling: Op | None = None
     try:
         while True:
             first, stage = _stage_up_to(last)
-            if stages and stage.output_shape != pooling.shape:
+            if isinstance(pooling, maps.BlockMean) and stage.output_shape != pooling.shape:
                 return None  # it was reshaped in between
             stages.insert(0, stage)
             pooling = first.op
@@ -100,7 +100,7 @@ class _Builder:
             case ops.Affine():
                 follows_window = isinstance(source.op, maps.Window) and self._is_open(source)
                 last = self.stage.instructions[-1] if follows_window else self._new(source)
-                last.gains = op.w_var, op.b_var, op.w_rate, op.b_rate
+                last.gains = tuple(map(float, (op.w_var, op.b_var, op.w_rate, op.b_rate)))
             case ops.Sum() if len({self._shape(term) for term in step.inputs}) == 1:
                 self._add_sum(op.weights, step.inputs)
             case ops.Activation(gain=None) if (activation := _activation(op.dual)) is not None:

@@ -1,9 +1,9 @@
 """The names and versions under which our formulas enter the keys of a Gram store."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-Definition = TypeVar("Definition", bound=Callable[..., Any])
+Definition = TypeVar("Definition", bound=Callable[..., object])
 
 
 class Formula(NamedTuple):
@@ -29,6 +29,6 @@ def formula(name: str, version: int = 1) -> Callable[[Definition], Definition]:
     return named
 
 
-def formula_of(definition: Any) -> Formula | None:
+def formula_of(definition: object) -> Formula | None:
     """The formula of a class or a function, if it has one. A subclass does not inherit it."""
     return getattr(definition, "__dict__", {}).get("stored_as")

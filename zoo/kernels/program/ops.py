@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from zoo.kernels.program.duals import Dual
 from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.steps import Context, Covariance, Op, Side
 
-Scalar = Any
+Scalar = float | Tensor
 """A float, or a tensor of one number where `w_std` or `b_std` has a gradient."""
 
 Gain = Literal["by channel", "by entry"]

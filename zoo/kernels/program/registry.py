@@ -11,10 +11,12 @@ from zoo.kernels.program.priors import Priors, Slot
 from zoo.kernels.program.signal import Known, Signal, require_channels
 from zoo.kernels.program.terms import as_drawn
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=Callable[..., object])
+Target = Callable[..., object] | str
+"""A module class, a function or a tensor method, or the dotted name of one."""
 
-RULES: dict[Any, Callable[..., Any]] = {}
-NEVER_KNOWN: set[Any] = set()
+RULES: dict[object, Callable[..., Any]] = {}
+NEVER_KNOWN: set[object] = set()
 """Calls whose rule applies even to values that no weight has touched."""
 
 
@@ -27,8 +29,8 @@ class Call(NamedTuple):
     rank: int | None = None
     """Of the approximation to a continuous convolution's kernel MLP. None is exact."""
 
-    def apply(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """The rule of another layer, such as one inside this one."""
+    def apply(self, layer: nn.Module, *args: object, **kwargs: object) -> Any:
+        """Apply the rule of another layer, such as one inside this one."""
         if key_of(layer) not in RULES:
             raise NoTwinError(f"it has a {type(layer).__name__}, for which there is no rule")
         return RULES[key_of(layer)](self._replace(target=layer), *args, **kwargs)
@@ -36,7 +38,7 @@ class Call(NamedTuple):
     def weighted(
         self, x: Signal, layer: nn.Module, channels: int, weight: str = "weight"
     ) -> Signal:
-        """After a layer's weight across axis 1, and its bias, as they were drawn."""
+        """Apply a layer's weight across axis 1, and its bias, as they were drawn."""
         affine = self.priors.centred(layer, weight)
         weights, bias = (self.priors.slot(layer, name) for name in (weight, "bias"))
         affine = as_drawn(affine, x.step, weights, [bias])
@@ -51,7 +53,16 @@ class Call(NamedTuple):
         bias_variance: float = 0.0,
         axis: int = -1,
     ) -> Signal:
-        """A layer's own `weight`, [outputs, inputs], drawn with that variance, along `axis`."""
+        """Apply independent Gaussian weights: K' = inputs variance K + bias_variance.
+
+        Args:
+            x: The input.
+            weight: The layer's own parameter, `[outputs, inputs]`.
+            variance: The variance with which each of its entries was drawn.
+            bias: The layer's bias, `[outputs]`, if it has one.
+            bias_variance: The variance of the bias's entries.
+            axis: The axis of `x` that the weights mix.
+        """
         x, (outputs, inputs) = x.along(axis), weight.shape
         require_channels(x, inputs)
         w_var, w_rate = self.priors.applied(Slot(variance, inputs)).terms(weight.requires_grad)
@@ -62,12 +73,30 @@ class Call(NamedTuple):
         return x.rearranged(lambda ids: ids.movedim(1, axis))
 
 
-def kernel_rule(*targets: Any) -> Callable[[Rule], Rule]:
-    """Register a rule for module classes (not their subclasses), functions and tensor methods.
+def kernel_rule(*targets: Target) -> Callable[[Rule], Rule]:
+    """Register the decorated function as the infinite-width rule of some layers or functions.
 
-    A target from a library that is slow to import is given by its dotted name. A rule takes a
-    `Call`, then the call's own arguments, with a `Signal` or a `Known` for each tensor. It raises
-    `NoTwinError` with a reason where it does not hold.
+    A rule takes a `Call`, and then the arguments of the layer's `forward`. In place of each tensor
+    it gets a `Signal` if weights have touched it, and otherwise a `Known`. It returns the output's
+    `Signal`, or raises `NoTwinError` with the reason where it does not hold.
+
+    Args:
+        *targets: Module classes, functions or tensor methods. A class's rule does not apply to its
+            subclasses. A target from a library that is slow to import is given by its dotted name.
+
+    Returns:
+        The decorator, which leaves the rule unchanged.
+
+    Example:
+        ```python
+        class Doubled(torch.nn.Module):
+            def forward(self, x):
+                return 2 * x
+
+        @zoo.kernel_rule(Doubled)
+        def doubled(call, x):
+            return x.scaled(2)
+        ```
     """
 
     def register(function: Rule) -> Rule:
@@ -77,16 +106,16 @@ def kernel_rule(*targets: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def without_rule(*targets: Any, reason: str = "there is no infinite-width rule for it") -> None:
-    """These are not traced into. They may run as they are, on what no weight has touched."""
+def without_rule(*targets: Target, reason: str = "there is no infinite-width rule for it") -> None:
+    """Refuse these targets by name. They may still run on what no weight has touched."""
 
-    def refuse(*_: Any, **__: Any) -> Signal:
+    def refuse(*_: object, **__: object) -> Signal:
         raise NoTwinError(reason)
 
     kernel_rule(*targets)(refuse)
 
 
-def key_of(target: Any) -> Any:
+def key_of(target: object) -> object:
     """What a module or a function is registered under."""
     kind = type(target) if isinstance(target, nn.Module) else target
     name = f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"

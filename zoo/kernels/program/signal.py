@@ -12,7 +12,6 @@ from torch.fx.node import map_aggregate
 from zoo.errors import NoTwinError
 from zoo.kernels.program import duals, maps, ops
 from zoo.kernels.program.duals import Dual
-from zoo.kernels.program.layout import Layout
 from zoo.kernels.program.non_gaussian import NonGaussianActivation
 from zoo.kernels.program.quadrature import ByQuadrature
 from zoo.kernels.program.steps import Op, Side, Step
@@ -22,6 +21,56 @@ Function = Callable[[Tensor], Tensor]
 Mixture = tuple[tuple[float, Step], ...]
 
 _PROBED_CHANNELS = 16
+_MIXES_SAMPLES = "it mixes the samples of a batch, which must lie along axis 0"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which sample, channel and position each entry of a tensor is.
+
+    A reshape, a permutation or a slice needs no rule of its own: it is applied to `ids`.
+    """
+
+    ids: Tensor
+    """(sample * channels + channel) * positions + position, shaped as the tensor is."""
+    samples: int
+    channels: int
+    positions: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> "Layout":
+        """For a tensor shaped [samples, channels, *positions]."""
+        ids = torch.arange(math.prod(shape)).view(shape)
+        return cls(ids, shape[0], shape[1], math.prod(shape[2:]))
+
+    def channels_in(self, ids: Tensor) -> int:
+        """How many different channels these entries come from."""
+        return int((ids.flatten() // self.positions % self.channels).bincount().count_nonzero())
+
+    def fibres(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The channels and the positions of one sample of `ids`, which must have samples first."""
+        size = self.channels * self.positions
+        first = torch.arange(self.samples).view(-1, *[1] * (ids.ndim - 1)) * size
+        if len(ids) != self.samples or not (ids - first == ids[:1]).all() or ids[0].max() >= size:
+            raise NoTwinError(_MIXES_SAMPLES)
+        return ids[0] // self.positions, ids[0] % self.positions
+
+    def gathering(self, axis: int) -> tuple[tuple[int, ...], maps.Gather | None]:
+        """The shape with `axis` as axis 1, and what that does to the positions, if anything."""
+        if self.ids.ndim < 2:
+            raise NoTwinError(_MIXES_SAMPLES)
+        ids = self.ids.movedim(axis, 1)
+        channels, positions = (part.reshape(ids.shape[1], -1) for part in self.fibres(ids))
+        if (channels != channels[:, :1]).any():
+            raise NoTwinError("it acts along an axis of positions, which does not widen")
+        if torch.equal(positions, torch.arange(self.positions).expand(len(positions), -1)):
+            return ids.shape, None
+        if positions.shape[1] == 1:  # much faster than unique rows
+            values, counts = positions.unique(return_counts=True)
+            groups = values[:, None]
+        else:
+            groups, counts = positions.unique(dim=0, return_counts=True)
+        return ids.shape, maps.Gather(groups, counts.double() / counts.sum())
 
 
 @dataclass(frozen=True)
@@ -209,7 +258,9 @@ class Signal:
             step, Layout.of(shape) if shape else None, frozenset([source]), width=channels, **facts
         )
 
-    def _activated(self, function: Function, dual: Dual | None, pointwise: Any) -> "Signal":
+    def _activated(
+        self, function: Function, dual: Dual | None, pointwise: tuple["Signal", Function]
+    ) -> "Signal":
         if not self.gaussians:
             raise NoTwinError(
                 "its input is not Gaussian: a layer with weights must come before it, with no "
@@ -227,7 +278,7 @@ class Signal:
         step = mixture([(share, activation(k)) for share, k in self.gaussians])
         probe = torch.logspace(-6, 6, 121, dtype=torch.float64)
         is_odd = torch.allclose(function(-probe), -function(probe.clone()), atol=0)
-        gain: Any = self.gain and "further back"
+        gain: Literal["further back"] | None = "further back" if self.gain else None
         return replace(
             self, step=step, centred=is_odd, gaussians=(), gain=gain, pointwise=pointwise
         )
@@ -274,6 +325,10 @@ class Known:
 def require_channels(x: Signal, channels: int) -> None:
     if x.shape and x.shape[1] != channels:
         raise ValueError(f"it takes {channels} features or channels, and is given {x.shape[1]}")
+
+
+Argument = Known | Tensor | Sequence["Argument"] | None
+"""What a rule is given for an argument that no weight may touch, such as points or edges."""
 
 
 def resolved(arguments: Any, side: Side | None = None) -> Any:

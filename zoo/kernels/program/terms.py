@@ -39,7 +39,7 @@ class Terms:
     """The a_i of one parameter are `scale` times `values`, [samples, inputs, positions]."""
 
     values: Tensor
-    scale: float = 1.0
+    scale: ops.Scalar = 1.0
     family: str = "uniform"
     tokens: Tensor | None = None
     """For an embedding, the row that each entry of `values` takes its weight from."""
@@ -144,7 +144,7 @@ def _inputs(step: Step, side: Side) -> Terms:
     )
 
 
-def _scaled(given: list[Terms], factor: float) -> list[Terms]:
+def _scaled(given: list[Terms], factor: ops.Scalar) -> list[Terms]:
     return [replace(terms, scale=terms.scale * factor) for terms in given]
 
 

@@ -3,7 +3,6 @@
 from zoo.kernels.rules import (  # noqa: F401
     activations,
     attention,
-    casts,
     continuous_hidden,
     convolution,
     dropout,

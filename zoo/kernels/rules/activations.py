@@ -1,7 +1,6 @@
 """Pointwise functions: in closed form where there is one, and otherwise by quadrature."""
 
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +8,11 @@ from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
 from zoo.kernels.program import duals
-from zoo.kernels.program.registry import Call, kernel_rule
-from zoo.kernels.program.signal import Signal
+from zoo.kernels.program.registry import Call, Target, kernel_rule
+from zoo.kernels.program.signal import Known, Signal
 
 
-def _spellings(*names: str) -> list[Any]:
+def _spellings(*names: str) -> list[Target]:
     """In place too: a replay of the graph shows whether anything else reads the tensor."""
     names += tuple(f"{name}_" for name in names)
     return [
@@ -21,7 +20,7 @@ def _spellings(*names: str) -> list[Any]:
     ]
 
 
-_CLOSED_FORMS: dict[Any, duals.Dual] = {
+_CLOSED_FORMS: dict[Target, duals.Dual] = {
     target: dual
     for dual, targets in {
         duals.relu: [nn.ReLU, *_spellings("relu")],
@@ -46,7 +45,7 @@ _FUNCTIONS = _spellings(
 
 
 @kernel_rule(*_CLOSED_FORMS, *_MODULES, *_FUNCTIONS, operator.pow)
-def pointwise(call: Call, input: Any, *args: Any, **kwargs: Any) -> Signal:
+def pointwise(call: Call, input: Signal | Known, *args: object, **kwargs: object) -> Signal:
     dual = _CLOSED_FORMS.get(
         type(call.target) if isinstance(call.target, nn.Module) else call.target
     )
@@ -54,7 +53,7 @@ def pointwise(call: Call, input: Any, *args: Any, **kwargs: Any) -> Signal:
 
 
 @kernel_rule(nn.GELU, F.gelu)
-def gelu(call: Call, input: Signal, **kwargs: Any) -> Signal:
+def gelu(call: Call, input: Signal, **kwargs: object) -> Signal:
     is_exact = getattr(call.target, "approximate", kwargs.get("approximate", "none")) == "none"
     return _activated(call, duals.gelu if is_exact else None, input, (), kwargs)
 
@@ -67,7 +66,13 @@ def leaky_relu(
     return input.activated(lambda u: F.leaky_relu(u, slope), duals.LeakyReLU(slope))
 
 
-def _activated(call: Call, dual: duals.Dual | None, x: Any, args: Any, kwargs: Any) -> Signal:
+def _activated(
+    call: Call,
+    dual: duals.Dual | None,
+    x: Signal | Known,
+    args: tuple,
+    kwargs: dict,
+) -> Signal:
     options = (*args, *kwargs.values())
     if not (
         isinstance(x, Signal) and all(isinstance(o, int | float | str | None) for o in options)

@@ -1,7 +1,6 @@
 """An embedding is a Linear layer on one-hot tokens."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +8,8 @@ from torch import Tensor, nn
 from zoo.errors import NoTwinError
 from zoo.kernels.program import ops
 from zoo.kernels.program.formulas import formula
-from zoo.kernels.program.layout import Layout
 from zoo.kernels.program.registry import Call, kernel_rule
-from zoo.kernels.program.signal import Known, Signal
+from zoo.kernels.program.signal import Known, Layout, Signal
 from zoo.kernels.program.steps import Context, Covariance, Side, Step
 
 
@@ -47,7 +45,7 @@ class Tokens(ops.Input):
 
 
 @kernel_rule(nn.Embedding)
-def embedding(call: Call, input: Any) -> Signal:
+def embedding(call: Call, input: Signal | Known) -> Signal:
     layer = call.target
     if layer.max_norm is not None or layer.scale_grad_by_freq:
         raise NoTwinError("there is no rule for max_norm or scale_grad_by_freq")

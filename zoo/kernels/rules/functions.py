@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from zoo.kernels.program.function_ops import (
     Trace,
 )
 from zoo.kernels.program.registry import Call, kernel_rule, without_rule
-from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.signal import Argument, Known, Signal, require_channels, resolved
 from zoo.kernels.program.steps import Op, Side, Step
 from zoo.kernels.program.weight_functions import FeatureKernel
 from zoo.layers.functions import BasisLayer, FunctionalLayer, OperatorLayer
@@ -44,7 +43,7 @@ def pointwise(call: Call, values: Signal | Known) -> Signal:
 
 @kernel_rule(FunctionalLayer)
 def functional(
-    call: Call, values: Signal | Known, points: Any = None, weights: Any = None
+    call: Call, values: Signal | Known, points: Argument = None, weights: Argument = None
 ) -> Signal:
     layer, basis = call.target, call.target.source
     if _is_unchecked(values):
@@ -64,7 +63,7 @@ def functional(
 
 
 @kernel_rule(BasisLayer)
-def basis_layer(call: Call, values: Signal | Known, queries: Any) -> Signal:
+def basis_layer(call: Call, values: Signal | Known, queries: Argument) -> Signal:
     layer, x = call.target, values.along(1)
     if x.shape is None:
         return x.mixed(ops.Affine(1), layer, layer.out_channels)
@@ -82,27 +81,32 @@ def basis_layer(call: Call, values: Signal | Known, queries: Any) -> Signal:
 
 @kernel_rule(OperatorLayer)
 def operator(
-    call: Call, values: Signal | Known, points: Any = None, queries: Any = None, weights: Any = None
+    call: Call,
+    values: Signal | Known,
+    points: Argument = None,
+    queries: Argument = None,
+    weights: Argument = None,
 ) -> Signal:
     layer, integral = call.target, call.target.integral
     if _is_unchecked(values):
         return values.along(1).mixed(ops.Affine(1), layer, layer.out_channels)
     f = _Function.of(values, layer.box, layer.in_channels, points, weights)
 
-    def output_points(side: Side | None) -> Any:
+    def output_points(side: Side | None) -> Points:
         given = resolved(queries, side)
         return layer.box.output_points(layer.out_box, f.like, f.points(side), given)
 
     shape = layer.out_box.locate(output_points(None)).shape
-    bias_basis: Any
+    bias_basis: Basis | None
     if isinstance(integral, MLPIntegral):
-        weights, bias_basis = integral.weights, integral.bias_basis
-        affine, bias_gain = call.priors.affine(weights), 1 / integral.width
+        parameters, bias_basis = integral.weights, integral.bias_basis
+        affine, bias_gain = call.priors.affine(parameters), 1 / integral.width
         step = Step(_mlp_integral(call, f, output_points), (f.step,), math.prod(shape))
     else:
         mixing, bias_basis = integral.mixing, integral.target
-        weights, bias_gain, step = mixing.weights, mixing.bias_scale**2, f.analysed(integral.source)
-        affine = _scaled(call.priors.affine(weights), layer.in_channels / weights.fan_in, 1)
+        parameters, bias_gain = mixing.weights, mixing.bias_scale**2
+        step = f.analysed(integral.source)
+        affine = _scaled(call.priors.affine(parameters), layer.in_channels / parameters.fan_in, 1)
         if type(mixing) in (Dense, Diagonal):  # the output's coefficients are independent
             step = Step(Trace(), (step,), 1) if type(mixing) is Dense else step
             step = _then(step, _scaled(affine, 1, bias_gain))
@@ -111,7 +115,7 @@ def operator(
         step = Step(MixedModes(mixing.covariance, mixing.terms), (step,), integral.target.size)
         step = Step(Mapped(_at(integral.target, output_points)), (step,), math.prod(shape))
     step = _then(step, _scaled(affine, 1, 0))
-    if weights.bias is not None:
+    if parameters.bias is not None and bias_basis is not None:
         bias = _then(f.constant(), _bias_of(_scaled(affine, 1, bias_gain)))
         step = _sum(step, _synthesised(call, bias, bias_basis, output_points, shape))
     return _output(step, layer, (f.samples, layer.out_channels, *shape))
@@ -126,12 +130,12 @@ class _Function:
     box: Box
     like: Tensor
     """Has the example's shape, [samples, channels, *positions], and its device."""
-    given_points: Any
-    given_weights: Any
+    given_points: Argument
+    given_weights: Argument
 
     @classmethod
     def of(
-        cls, x: Signal | Known, box: Box, channels: int, points: Any, weights: Any
+        cls, x: Signal | Known, box: Box, channels: int, points: Argument, weights: Argument
     ) -> "_Function":
         example = (
             x.example if isinstance(x, Known) else torch.zeros(()).expand(x.along(1).shape or ())
@@ -154,7 +158,7 @@ class _Function:
     def samples(self) -> int:
         return len(self.like)
 
-    def points(self, side: Side | None) -> Any:
+    def points(self, side: Side | None) -> Points:
         given = resolved(self.given_points, side)
         return self.box.uniform_grid(self.like) if given is None else given
 
@@ -225,7 +229,7 @@ def _mlp_integral(call: Call, f: _Function, queries: Callable[[Side], Points]) -
 
 
 def _synthesised(
-    call: Call, step: Step, basis: Basis, queries: Callable[[Side], Points], shape: Any
+    call: Call, step: Step, basis: Basis, queries: Callable[[Side], Points], shape: tuple[int, ...]
 ) -> Step:
     """The function whose coefficients are independent, with the variances of `step`."""
     if not isinstance(basis, LearnedBasis):

@@ -1,7 +1,5 @@
 """PyG's GCNConv is a Linear layer after the normalised adjacency matrix."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,12 +8,14 @@ from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.point_ops import Propagated
 from zoo.kernels.program.priors import GCN_CONV
 from zoo.kernels.program.registry import Call, kernel_rule
-from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.signal import Argument, Known, Signal, require_channels, resolved
 from zoo.kernels.program.steps import Side
 
 
 @kernel_rule(GCN_CONV)
-def gcn_conv(call: Call, x: Signal | Known, edge_index: Any, edge_weight: Any = None) -> Signal:
+def gcn_conv(
+    call: Call, x: Signal | Known, edge_index: Argument, edge_weight: Argument = None
+) -> Signal:
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
     layer, x = call.target, x.along(1)

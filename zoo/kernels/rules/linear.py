@@ -1,5 +1,3 @@
-from typing import Any
-
 from torch import nn
 
 from zoo.kernels.parameterized import Scaled
@@ -17,5 +15,5 @@ def linear(call: Call, input: Signal | Known) -> Signal:
 
 
 @kernel_rule(Scaled)
-def scaled(call: Call, *args: Any, **kwargs: Any) -> Any:
+def scaled(call: Call, *args: object, **kwargs: object) -> object:
     return call.apply(call.target.layer, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Normalisation over many channels, which at infinite width divides by a known deviation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,9 +34,9 @@ def layer_norm(call: Call, input: Signal) -> Signal:
 def plain_layer_norm(
     call: Call,
     input: Signal,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
+    normalized_shape: Sequence[int],
+    weight: object = None,
+    bias: object = None,
     eps: float = 1e-5,
 ) -> Signal:
     if weight is not None or bias is not None:
@@ -54,7 +55,9 @@ def group_norm(call: Call, input: Signal) -> Signal:
     return _with_gain(_normalised(x, layer.eps, True), layer, "by channel")
 
 
-def _over_last_axes(x: Signal, shape: Any, eps: float, layer: Any) -> Signal:
+def _over_last_axes(
+    x: Signal, shape: Sequence[int], eps: float, layer: nn.LayerNorm | None
+) -> Signal:
     if len(shape) == 1:
         x = x.along(-1)
         require_channels(x, shape[0])
@@ -93,9 +96,12 @@ def _centred(x: Signal, over_positions: bool) -> Signal:
         if x.layout is None:
             return replace(x, centred=True)
         raise NoTwinError("its input must have mean zero, or come straight from an activation")
-    product: Any = ops.Activation(_MeanProduct(op.dual))
-    if isinstance(step.op, NonGaussianActivation):
-        product = NonGaussianMeans(product, step.op)
+    gaussian = ops.Activation(_MeanProduct(op.dual))
+    product = (
+        NonGaussianMeans(gaussian, step.op)
+        if isinstance(step.op, NonGaussianActivation)
+        else gaussian
+    )
     means = Step(product, step.inputs, count)
     terms = [x.step, means]
     if over_positions and count > 1:  # how the mean differs between positions stays
@@ -105,8 +111,8 @@ def _centred(x: Signal, over_positions: bool) -> Signal:
     return replace(x, step=step, centred=len(terms) == 2, pointwise=None)
 
 
-def _with_gain(x: Signal, layer: Any, kind: ops.Gain) -> Signal:
-    if not (found := slots(layer) if layer else {}):
+def _with_gain(x: Signal, layer: nn.LayerNorm | nn.GroupNorm | None, kind: ops.Gain) -> Signal:
+    if layer is None or not (found := slots(layer)):
         return x
     gain, shift = (part is not None and part.requires_grad for part in (layer.weight, layer.bias))
     size = found["weight"].mean

@@ -1,13 +1,11 @@
 """Continuous convolutions, and the fixed maps between the points of clouds."""
 
-from typing import Any
-
 from zoo.errors import NoTwinError
 from zoo.kernels.program import ops
 from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.point_ops import Chosen, Convolved, Pooled, Windows
 from zoo.kernels.program.registry import Call, kernel_rule, without_rule
-from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
+from zoo.kernels.program.signal import Argument, Known, Signal, require_channels, resolved
 from zoo.kernels.program.steps import Side
 from zoo.kernels.program.weight_functions import FeatureKernel
 from zoo.layers.points import ContinuousConv, blocks
@@ -20,11 +18,11 @@ without_rule(Geometry, blocks.MaxPool)
 def continuous_conv(
     call: Call,
     x: Signal | Known,
-    pos: Any,
-    batch: Any = None,
-    out_pos: Any = None,
-    out_batch: Any = None,
-    neighbours: Any = None,
+    pos: Argument,
+    batch: Argument = None,
+    out_pos: Argument = None,
+    out_batch: Argument = None,
+    neighbours: Argument = None,
 ) -> Signal:
     layer = call.target
     if layer.separable:
@@ -54,7 +52,7 @@ def continuous_conv(
 
 
 @kernel_rule(blocks.MeanPool, "torch_geometric.nn.pool.glob.global_mean_pool")
-def mean_pool(call: Call, x: Signal, batch: Any) -> Signal:
+def mean_pool(call: Call, x: Signal, batch: Argument) -> Signal:
     x = _by_point(x)
     if x.shape is None:
         return x.then(ops.Affine(1))
@@ -63,7 +61,7 @@ def mean_pool(call: Call, x: Signal, batch: Any) -> Signal:
 
 
 @kernel_rule(blocks.Gather)
-def gather(call: Call, x: Signal, rows: Any) -> Signal:
+def gather(call: Call, x: Signal, rows: Argument) -> Signal:
     x = _by_point(x)
     if x.shape is None:
         return x.then(ops.Affine(1))

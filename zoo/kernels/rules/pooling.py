@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +71,7 @@ def total(
     *(getattr(nn, f"{kind}AvgPool{rank}d") for kind in ("", "Adaptive") for rank in (1, 2, 3)),
     *(getattr(F, f"{kind}avg_pool{rank}d") for kind in ("", "adaptive_") for rank in (1, 2, 3)),
 )
-def average_pool(call: Call, input: Signal, *args: Any, **kwargs: Any) -> Signal:
+def average_pool(call: Call, input: Signal, *args: object, **kwargs: object) -> Signal:
     if (shape := input.along(1).shape) is None:
         return input.then(ops.Affine(1))
     pool = _with_options(call, args, kwargs)
@@ -95,11 +94,11 @@ def average_pool(call: Call, input: Signal, *args: Any, **kwargs: Any) -> Signal
         for rank in (1, 2, 3)
     ),
 )
-def resample(call: Call, input: Signal, *args: Any, **kwargs: Any) -> Signal:
+def resample(call: Call, input: Signal, *args: object, **kwargs: object) -> Signal:
     return input.mapped(_with_options(call, args, kwargs))
 
 
-def _with_options(call: Call, args: Any, kwargs: Any) -> Function:
+def _with_options(call: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> Function:
     def function(x: Tensor) -> Tensor:
         if any(isinstance(option, Signal | Known) for option in tree_leaves((args, kwargs))):
             raise NoTwinError("one of its options is a tensor, or depends on the data")

@@ -22,7 +22,7 @@ _NAMES = (
     *(nn.Identity, nn.Flatten, nn.Unflatten, Tensor.view, Tensor.contiguous, operator.getitem),
     *(getattr(owner, name) for owner in (torch, Tensor) for name in _NAMES),
 )
-def rearrange(call: Call, input: Any, *args: Any, **kwargs: Any) -> Any:
+def rearrange(call: Call, input: Signal | Known, *args: object, **kwargs: object) -> Any:
     if type(input) is tuple and call.target is operator.getitem:
         (index,) = args
         if isinstance(index, tuple):  # an RNN's last states, which torch stacks
@@ -53,3 +53,14 @@ def _chosen(x: Signal, ids: Tensor) -> Signal:
             raise NoTwinError("it picks some channels, among channels of different kinds")
         x = replace(x, width=after)
     return x.rearranged(lambda _: ids)
+
+
+@kernel_rule(Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.cpu)
+def cast(call: Call, input: Signal | Known, *args: object, **kwargs: object) -> Signal | Known:
+    """A change of device or precision leaves the values as they are."""
+    for option in (*args, *kwargs.values()):
+        option = option.example if isinstance(option, Known) else option
+        dtype = getattr(option, "dtype", option)
+        if isinstance(dtype, torch.dtype) and dtype not in (torch.float32, torch.float64):
+            raise NoTwinError(f"it rounds to {dtype}")
+    return input

@@ -139,7 +139,7 @@ def pad(
     sequence: Packed,
     batch_first: bool = False,
     padding_value: float = 0.0,
-    total_length: Any = None,
+    total_length: int | None = None,
 ) -> tuple[Signal, Any]:
     states = sequence.padded
     if not (isinstance(states, Signal) and sequence.ends_in_zeros and padding_value == 0):
@@ -155,12 +155,12 @@ class Zeros:
 
 
 @kernel_rule(torch.zeros, Tensor.new_zeros)
-def zeros(call: Call, *args: Any, **kwargs: Any) -> Zeros:
+def zeros(call: Call, *args: object, **kwargs: object) -> Zeros:
     return Zeros()
 
 
 @kernel_rule(nn.RNN, GaussianRNN)
-def rnn(call: Call, input: Signal | Known | Packed, hx: Any = None) -> tuple[Any, Any]:
+def rnn(call: Call, input: Signal | Known | Packed, hx: object = None) -> tuple[Any, Any]:
     layer = call.target
     start = None if isinstance(hx, Zeros) else resolved(hx)
     if start is not None and start.any():

@@ -10,22 +10,23 @@ from torch import Tensor
 
 from zoo.errors import NoTwinError
 from zoo.kernels.program import ops
-from zoo.kernels.program.layout import Layout
 from zoo.kernels.program.registry import Call, kernel_rule
-from zoo.kernels.program.signal import Known, Signal, mixture
+from zoo.kernels.program.signal import Known, Layout, Signal, mixture
 from zoo.kernels.program.steps import Step
 from zoo.kernels.rules.masks import masked
 
 _SUBTRACTIONS = operator.sub, torch.sub, Tensor.sub, Tensor.sub_
 
+Operand = Signal | Known | float
+
 
 @kernel_rule(operator.add, torch.add, Tensor.add, Tensor.add_, *_SUBTRACTIONS)
-def add(call: Call, input: Any, other: Any, *, alpha: float = 1) -> Signal:
+def add(call: Call, input: Operand, other: Operand, *, alpha: float = 1) -> Signal:
     """Uncorrelated terms add their kernels, whatever their signs."""
     alpha = -alpha if call.target in _SUBTRACTIONS else alpha
-    if _number(input) == 0:  # how a running total starts
+    if _number(input) == 0 and isinstance(other, Signal):  # how a running total starts
         return other.scaled(alpha)
-    if _number(other) == 0:
+    if _number(other) == 0 and isinstance(input, Signal):
         return input
     if (combined := _pointwise(lambda a, b: a + alpha * b, input, other)) is not None:
         return combined
@@ -59,11 +60,11 @@ def add(call: Call, input: Any, other: Any, *, alpha: float = 1) -> Signal:
 
 
 @kernel_rule(operator.mul, torch.mul, Tensor.mul, Tensor.mul_)
-def multiply(call: Call, input: Any, other: Any) -> Signal:
+def multiply(call: Call, input: Operand, other: Operand) -> Signal:
     x, factor = (input, other) if isinstance(input, Signal) else (other, input)
-    if (number := _number(factor)) is not None:
+    if isinstance(x, Signal) and (number := _number(factor)) is not None:
         return x.scaled(number)
-    if isinstance(factor, Known):
+    if isinstance(x, Signal) and isinstance(factor, Known):
         return masked(x, factor, 1)
     if (combined := _pointwise(operator.mul, x, factor)) is None:
         raise NoTwinError(
@@ -73,10 +74,10 @@ def multiply(call: Call, input: Any, other: Any) -> Signal:
 
 
 @kernel_rule(operator.truediv, torch.div, Tensor.div, Tensor.div_)
-def divide(call: Call, input: Any, other: Any) -> Signal:
-    if (number := _number(other)) is not None:
+def divide(call: Call, input: Operand, other: Operand) -> Signal:
+    if isinstance(input, Signal) and (number := _number(other)) is not None:
         return input.scaled(1 / number)
-    if isinstance(other, Known):
+    if isinstance(input, Signal) and isinstance(other, Known):
         return masked(input, other, -1)
     if (combined := _pointwise(operator.truediv, input, other)) is None:
         raise NoTwinError(
@@ -92,7 +93,7 @@ def negate(call: Call, input: Signal) -> Signal:
 
 @kernel_rule(torch.cat, torch.concat, torch.concatenate)
 def concatenate(
-    call: Call, tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None
+    call: Call, tensors: Sequence[Operand], dim: int = 0, *, axis: int | None = None
 ) -> Signal:
     if isinstance(tensors, Signal) and tensors.layout is None:  # chunks, not yet counted
         return tensors
@@ -124,7 +125,7 @@ def concatenated(parts: Sequence[Signal]) -> Signal:
     )
 
 
-def _pointwise(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Signal | None:
+def _pointwise(operation: Callable[[Any, Any], Any], a: Operand, b: Operand) -> Signal | None:
     """The operation as part of an activation, such as h * sigmoid(h) or relu(h) - 0.5."""
     signals = [term for term in (a, b) if isinstance(term, Signal)]
     if len(signals) == 1 and _number(b if signals[0] is a else a) is None:
@@ -175,13 +176,13 @@ def _shared(parts: Sequence[Signal]) -> dict[str, Any]:
     }
 
 
-def _signals(terms: Sequence[Any]) -> list[Signal]:
-    if not all(isinstance(term, Signal) for term in terms):
+def _signals(terms: Sequence[Operand]) -> list[Signal]:
+    if len(signals := [term for term in terms if isinstance(term, Signal)]) < len(terms):
         raise NoTwinError("one term has no weights before it, so it does not widen with the others")
-    return list(terms)
+    return signals
 
 
-def _number(factor: Any) -> float | None:
+def _number(factor: Operand) -> float | None:
     if isinstance(factor, Known) and factor.example is None:
         return 1.0  # a size, perhaps: the check with an input decides
     if isinstance(factor, Known) and factor.is_constant and factor.example.shape in ((), (1,)):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
 from zoo.internals.functorch import untransformed
 from zoo.kernels.gram.tiling import Samples
@@ -19,7 +20,7 @@ from zoo.kernels.program.steps import Side, Step
 from zoo.kernels.tracing.isolation import watched
 from zoo.kernels.tracing.lengths import Unlike, merged
 from zoo.kernels.tracing.trace import Trace
-from zoo.kernels.tracing.trace_check import require_faithful
+from zoo.kernels.tracing.trace_check import check_trace
 from zoo.kernels.transforms import plain_values
 
 
@@ -34,7 +35,7 @@ class Compiled:
             coefficients. The program's last step is then that sum.
     """
 
-    def __init__(self, trace: Trace, x: Any) -> None:
+    def __init__(self, trace: Trace, x: Inputs) -> None:
         self.trace, self.x, self.is_clouds = trace, x, batches.of(x).is_ragged
         example, output = self._applied()
         self._shapes = {k: v.shape[1:] for k, v in example.items() if isinstance(v, Tensor)}
@@ -68,7 +69,7 @@ class Compiled:
             basis = self.program.op.basis(Side(example, 2, batches.values_of(x).device))
             self.basis = basis[0] if len(basis) == 1 else None
 
-    def known(self, batch: Any) -> dict[str, Any]:
+    def known(self, batch: Inputs) -> dict[str, Any]:
         return self.trace.recording.known(self._widened(batch))
 
     def samples(self, by_mode: bool = False) -> Samples:
@@ -146,7 +147,7 @@ class Compiled:
                 alone = self.known(plain_values(first))
                 for pair in map(plain_values, pairs):
                     self._require_apart(alone, self.known(pair), output)
-                    require_faithful(recording, self._widened(pair))
+                    check_trace(recording, self._widened(pair))
             self.trace.checked.add(kind)
         return example, output
 
@@ -172,13 +173,13 @@ class Compiled:
     def _is_index(self, x: Tensor) -> bool:
         return not x.is_floating_point() and (self.is_clouds or self.trace.recording.takes_indices)
 
-    def _widened(self, batch: Any) -> Any:
+    def _widened(self, batch: Inputs) -> Inputs:
         """In float64 no matmul is done in TF32. The copy shields the inputs from in-place calls."""
         return batches.map_tensors(
             lambda x: x.to(x.dtype if self._is_index(x) else torch.float64, copy=True), batch
         )
 
-    def _unlike(self, sample: Any, sign: int) -> Any:
+    def _unlike(self, sample: Inputs, sign: int) -> Inputs:
         """Another sample, which shows a dependence on the batch even where all are equal."""
 
         def changed(x: Tensor) -> Tensor:

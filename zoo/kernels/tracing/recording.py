@@ -56,7 +56,7 @@ class Recording:
 
     def __init__(self, model: nn.Module) -> None:
         _require_plain_weights(model)
-        shells: dict[int, Any] = {
+        shells: dict[int, object] = {
             id(weight): nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
             for weight in model.parameters()
         }
@@ -118,10 +118,10 @@ class Recording:
         carry(self.model, found)
         carry(self._root.get_submodule("layer") if self._is_one_layer else self._root, found)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Recording, (self.model,)
 
-    def known(self, batch: Any) -> dict[str, Any]:
+    def known(self, batch: batches.Inputs) -> dict[str, Any]:
         """The values of all known nodes, by name."""
         args, kwargs = batches.arguments_for(self.model, batch)
         given = inspect.signature(self.model.forward).bind(*args, **kwargs)
@@ -181,7 +181,7 @@ class Recording:
         return f"the call of {getattr(node.target, '__name__', node.target)} in {place}"
 
 
-def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, Any]]:
+def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, object]]:
     """The module that the graph's paths start from, the graph, and the arguments that it fixes."""
     # A function with a rule is one call, not traced into. A model that uses one has imported it.
     named = (name.rpartition(".") for name in RULES if isinstance(name, str))
@@ -194,7 +194,7 @@ def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, Any]]:
         named_only = [n for n, p in parameters.items() if p.kind is not p.VAR_KEYWORD]
         graph.output(graph.call_module("layer", tuple(map(graph.placeholder, named_only))))
         return nn.ModuleDict({"layer": copy.deepcopy(model)}), graph, {}
-    flags = {
+    flags: dict[str, object] = {
         name: p.default
         for name, p in list(parameters.items())[1:]
         if isinstance(p.default, int | float | str | None) and name not in _BATCH_KEYS
@@ -222,7 +222,7 @@ def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, Any]]:
     return root, graph, flags
 
 
-def _is_meta(value: Any) -> bool:
+def _is_meta(value: object) -> bool:
     return isinstance(value, torch.device) and value == _META
 
 

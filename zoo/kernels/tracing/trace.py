@@ -47,7 +47,7 @@ class Trace:
         with untransformed():
             self.recording, self.priors, self.rank = Recording(model), priors, rank
         self.checked: set[str] = set()
-        """The kinds of input on which the recording was found faithful."""
+        """The kinds of input on which the recording has passed the trace check."""
         self._assume_wide = assume_wide or self.recording.is_ours
         self._require_rules()
         if weights is None:
@@ -73,7 +73,7 @@ class Trace:
             self._require_wide(values, output)
         return output
 
-    def _values(self, known: dict[str, Any] | None) -> dict[fx.Node, Any]:
+    def _values(self, known: dict[str, Any] | None) -> dict[fx.Node, object]:
         """Each node's, the output's last."""
         values: dict[fx.Node, Any] = {}
         from_data: set[fx.Node] = set()  # numbers that would differ in another batch
@@ -141,7 +141,7 @@ class Trace:
                 raise self._refusal(node, "it is called more than once, which ties its weights")
             used |= weights
 
-    def _require_wide(self, values: dict[fx.Node, Any], output: Signal) -> None:
+    def _require_wide(self, values: dict[fx.Node, object], output: Signal) -> None:
         """Of the hidden values: those that a later layer of weights reads."""
         widths: dict[fx.Node, list[int]] = {}
         for node in reversed(values):
@@ -170,7 +170,7 @@ def _gaussian(slot: Slot) -> Slot:
     return slot if slot.family == "constant" else replace(slot, family="normal")
 
 
-def _checked_output(output: Any) -> Signal:
+def _checked_output(output: object) -> Signal:
     if not isinstance(output, Signal):
         raise NoTwinError("The model has no twin: it must return one tensor.")
     if output.offset and (base := output.unshifted()[0]).gaussians:  # the NNGP is a second moment
@@ -197,11 +197,11 @@ def _is_about_shape(node: fx.Node) -> bool:
     return is_arithmetic and bool(inputs) and all(map(_is_about_shape, inputs))
 
 
-def _is_unknown(value: Any) -> bool:
+def _is_unknown(value: object) -> bool:
     return value.layout is None if isinstance(value, Signal) else isinstance(value, Known)
 
 
-def _flat(arguments: Any) -> list[Any]:
-    values: list[Any] = []
+def _flat(arguments: Any) -> list[object]:
+    values: list[object] = []
     map_aggregate(arguments, values.append)
     return values

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from torch.nn import functional as F
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
 from zoo.kernels.inspecting import backward_nodes
 from zoo.kernels.tracing.isolation import InFloat64
@@ -38,7 +39,7 @@ def _scaled(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
 
 @torch.inference_mode(False)
-def require_faithful(recording: Recording, batch: Any) -> None:
+def check_trace(recording: Recording, batch: Inputs) -> None:
     """Read as the rules read it, the graph must give what the model gives.
 
     A graph shows neither that `h += x` changes every name of h, nor a branch on `isinstance`, nor
@@ -73,7 +74,7 @@ def require_faithful(recording: Recording, batch: Any) -> None:
 
 
 @torch.no_grad()
-def _keeps_samples_apart(model: nn.Module, weights: Weights, batch: Any) -> bool:
+def _keeps_samples_apart(model: nn.Module, weights: Weights, batch: Inputs) -> bool:
     """The rules see two samples, and would take the batch's size for a constant."""
     longer = batches.join([batches.take(batch, slice(1)), batch])
     short, long = (_output(_copy_of(model).eval(), weights, x).flatten() for x in (batch, longer))
@@ -89,14 +90,14 @@ def _copy_of(model: nn.Module) -> nn.Module:
     return copied
 
 
-def _output(model: nn.Module, weights: Weights, batch: Any) -> Any:
+def _output(model: nn.Module, weights: Weights, batch: Inputs) -> Tensor:
     args, kwargs = batches.arguments_for(model, _copied(batch))
     buffers = {name: b.to(batches.values_of(batch).device) for name, b in model.named_buffers()}
     with _WithoutChance():
         return torch.func.functional_call(model, weights | buffers, args, kwargs)
 
 
-def _replayed(recording: Recording, weights: Weights, batch: Any) -> Any:
+def _replayed(recording: Recording, weights: Weights, batch: Inputs) -> Tensor:
     device = batches.values_of(batch).device
     with InFloat64():
         values = recording.known(_copied(batch))
@@ -117,7 +118,7 @@ def _own_backwards(output: Tensor) -> Counter[str]:
     return Counter(node.name() for node in nodes if isinstance(node, BackwardCFunction))
 
 
-def _agree(seen: Tensor, expected: Any) -> bool:
+def _agree(seen: Tensor, expected: object) -> bool:
     if not isinstance(expected, Tensor) or seen.shape != expected.shape:
         return False
     # A made-up sample may lie outside the domain of a logarithm on the input.

@@ -7,6 +7,7 @@ point. `mix` is [basis, in, out] for the full form, and [basis, channels] for th
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -184,7 +185,7 @@ def _moments(
         yield rows, moments
 
 
-def _arrays(*tensors: Tensor) -> list[Any]:
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.detach().numpy() for tensor in tensors]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from zoo.data.batches import PyGData
 from zoo.errors import require_positive
 from zoo.internals.compiler import uncompiled
 from zoo.internals.functorch import readable
@@ -61,13 +62,13 @@ class Builder(ABC):
     def channels(self, in_channels: int, dim: int) -> int:
         """The columns of `features`."""
 
-    def __call__(self, data: Any) -> Any:
+    def __call__(self, data: PyGData) -> PyGData:
         data = copy.copy(data)
         for scan in self.scans:
             pos = positions(data, scan)
             # PyG joins a dict's tensors along their rows, and leaves their values alone.
             setattr(data, f"{scan}pyramid", self.tables(pos) | {"source": pos.detach().clone()})
-        data.pyramid_builder = repr(self)
+        data.pyramid_builder = repr(self)  # type: ignore[attr-defined]
         return data
 
     def tables(self, pos: Tensor) -> Tables:
@@ -199,7 +200,7 @@ class Geometry(nn.Module):
         self.register_buffer("like", torch.empty(0), persistent=False)  # follows the model's dtype
 
     @uncompiled
-    def forward(self, data: Any, scan: str = "") -> Pyramid:
+    def forward(self, data: PyGData, scan: str = "") -> Pyramid:
         pos = positions(data, scan, self.dim)
         batch = getattr(data, f"{scan}pos_batch" if scan else "batch", None)
         if batch is None:
@@ -229,7 +230,7 @@ class Geometry(nn.Module):
         pyramid = _joined(self._inputs(data, scan, pos), tables)
         return pyramid._replace(x=self.builder.features(pyramid.x, pyramid, tables))
 
-    def _fits(self, data: Any, tables: Tables, pos: Tensor, sizes: Tensor) -> bool:
+    def _fits(self, data: PyGData, tables: Tables, pos: Tensor, sizes: Tensor) -> bool:
         builders = getattr(data, "pyramid_builder", "")
         return (
             set([builders] if isinstance(builders, str) else builders) == {repr(self.builder)}
@@ -237,7 +238,7 @@ class Geometry(nn.Module):
             and torch.equal(tables["source"], pos)
         )
 
-    def _inputs(self, data: Any, scan: str, pos: Tensor) -> Tensor:
+    def _inputs(self, data: PyGData, scan: str, pos: Tensor) -> Tensor:
         x, points = getattr(data, f"{scan}x", None), len(pos)
         if x is None:
             x = pos.new_empty(points, 0)
@@ -251,7 +252,7 @@ class Geometry(nn.Module):
         return torch.cat([x, x.new_ones(points, 1)], 1).to(self.like.dtype)
 
 
-def positions(data: Any, scan: str, dim: int | None = None) -> Tensor:
+def positions(data: PyGData, scan: str, dim: int | None = None) -> Tensor:
     pos = getattr(data, f"{scan}pos", None)
     if not isinstance(pos, Tensor):
         raise ValueError(f"A point network takes a PyG Data or Batch that has {scan}pos")

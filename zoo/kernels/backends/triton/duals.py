@@ -5,7 +5,6 @@ for the smooth activations.
 """
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -53,12 +52,12 @@ def dual(
 
 
 @triton.constexpr_function
-def _count(pair: Any, dtype: Any) -> int:
+def _count(pair: tuple[tuple[float, ...], ...], dtype: tl.dtype) -> int:
     return len(pair[dtype.is_fp64()])  # which the interpreter cannot take of a constexpr
 
 
 @triton.constexpr_function
-def _coefficient(pair: Any, dtype: Any, index: int) -> float:
+def _coefficient(pair: tuple[tuple[float, ...], ...], dtype: tl.dtype, index: int) -> float:
     return pair[dtype.is_fp64()][index]
 
 
