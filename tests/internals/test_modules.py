@@ -40,6 +40,11 @@ def test_reversed_padding_repeated_twice():
     assert modules.mode_padding(layer) == [2, 2, 1, 1]
 
 
+def test_conv_forward():
+    layer, x = nn.Conv1d(1, 1, 3, padding=1, padding_mode="circular"), torch.tensor([[1.0, 2, 3]])
+    assert modules.convolve(layer, x, torch.ones(1, 1, 3), None).tolist() == [[6, 6, 6]]
+
+
 def test_version():
     before = modules.writes_to(x := torch.zeros(1))
     assert modules.writes_to(x.add_(1).mul_(2)) == before + 2

@@ -35,6 +35,11 @@ def mode_padding(layer: Convolution) -> list[int]:
     return list(layer._reversed_padding_repeated_twice)
 
 
+def convolve(layer: Convolution, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Run a convolution's forward pass with other parameters."""
+    return layer._conv_forward(input, weight, bias)
+
+
 def writes_to(tensor: Tensor) -> int:
     """Count the operations that have changed a tensor in place."""
     return tensor._version

@@ -54,10 +54,26 @@ def parameterize(
     w_std: float | None = None,
     b_std: float | None = None,
 ) -> nn.Module:
-    """A newly drawn copy, whose twin is `infinite_width(model, ...)` even after it is trained.
+    """Draw a new copy of a model, whose twin is `infinite_width(model, ...)` with the same options.
 
-    With any option the weights are Gaussian, and without they are drawn as the model's were. A
-    constant stays that constant, as a normalisation's gain does.
+    The copy remembers its priors, so it keeps that twin after it is trained. With any option, the
+    weights act as N(0, w_std^2 / fan_in) and the biases as N(0, b_std^2). Without, they are drawn
+    as the model's were. A constant stays that constant, as a normalisation's gain does.
+
+    Args:
+        model: The model to copy, which is left unchanged.
+        parameterization: "standard" stores the weights as they act. "ntk" stores N(0, 1) and scales
+            in the forward pass. By default each layer keeps its own.
+        w_std: Standard deviation of the weights, times the root of their fan-in.
+        b_std: Standard deviation of the biases.
+
+    Returns:
+        The trainable copy, which takes and gives what the model does.
+
+    Example:
+        >>> model = zoo.parameterize(torch.nn.Linear(4, 1), "ntk", w_std=2.0, b_std=0.0)
+        >>> zoo.infinite_width(model)(torch.ones(1, 4)).ntk.item()
+        4.0
     """
     stds = (None if std is None else float(std) for std in (w_std, b_std))
     if any(map(nn.parameter.is_lazy, model.parameters())):

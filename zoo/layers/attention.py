@@ -8,13 +8,16 @@ from zoo.layers.gaussian import GaussianLinear, Prior
 
 
 class SelfAttention(nn.Module):
-    """softmax(q q^T / d) v for each head of d channels, then a linear map.
+    """Self-attention that has a twin: softmax(q q^T / d) v for each head of d channels.
+
+    A linear map follows. The layer maps `[batch, positions, in_features]` to
+    `[batch, positions, width]`.
 
     Queries and keys share their weights, and the logits are divided by d, not by its root. So they
     tend to a fixed function of the input as the heads widen (Hron et al., 2020).
 
     Args:
-        in_features: Channels of the input, [samples, positions, in_features].
+        in_features: Channels of the input.
         width: Channels of the output, and of all heads together.
         heads: Number of heads.
         causal: Each position attends to those up to itself only.

@@ -29,10 +29,18 @@ def traced_once(function: Callable[..., Tensor], tensor: Tensor, *arguments: Has
 
 
 def compiled(model: nn.Module, **options: Any) -> Callable[..., Tensor]:
-    """`torch.compile`, for a backward pass that runs outside autocast.
+    """Compile a model with `torch.compile`, for a backward pass that runs outside autocast.
 
     By default the compiler puts all of that pass under the forward's autocast, even where the
-    forward suspends it. The result is a function, so no `_orig_mod` gets into a checkpoint's keys.
+    forward suspends it.
+
+    Args:
+        model: The module to compile, which is left unchanged.
+        **options: The arguments of `torch.compile`.
+
+    Returns:
+        A function to call in the model's place. It is no module, so no `_orig_mod` gets into a
+        checkpoint's keys.
     """
     forward = torch.compile(model, **options)
 

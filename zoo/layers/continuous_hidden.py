@@ -18,7 +18,11 @@ PieceKind = Literal["affine", "constant"]
 
 
 class ContinuousHidden(nn.Module):
-    """f(x) = beta + integral over [0, 1] of a(z) g(W(z).x + b(z)) dz.
+    """A hidden layer with a continuum of units (Le Roux and Bengio, 2007).
+
+        f(x) = beta + integral over [0, 1] of a(z) g(W(z).x + b(z)) dz
+
+    It maps `[..., in_features]` to `[..., out_features]`.
 
     The output density a is constant on each of `pieces` equal pieces. `readout.weight` holds its
     integral over each piece, and `knots` holds W and b: at the ends of affine pieces, or one row
@@ -34,6 +38,11 @@ class ContinuousHidden(nn.Module):
         activation: The function g.
         nodes: Gauss-Legendre nodes in each piece, for a function.
         prior: The distribution of the initial weights.
+
+    Example:
+        >>> layer, x = zoo.layers.ContinuousHidden(8, 3, pieces=16), torch.randn(5, 8)
+        >>> torch.allclose(layer.refine(2)(x), layer(x), atol=1e-5)
+        True
     """
 
     def __init__(
@@ -74,9 +83,9 @@ class ContinuousHidden(nn.Module):
         return self.readout(self._g.mean_between(u[..., :-1], u[..., 1:]).to(x.dtype))
 
     def refine(self, factor: int = 2) -> Self:
-        """A copy with each piece cut into `factor`, and the same output.
+        """Return a copy that has each piece cut into `factor`, and gives the same output.
 
-        For a weight function, the same to within the quadrature's error, which falls.
+        For a weight function, it is the same to within the quadrature's error, which falls.
         """
         require_positive(factor=factor)
         fine = copy.deepcopy(self)
@@ -92,7 +101,7 @@ class ContinuousHidden(nn.Module):
         return fine
 
     def to_finite(self) -> nn.Sequential:
-        """The ordinary network, of stock layers, that constant pieces are equal to."""
+        """Return the ordinary network, of stock layers, that constant pieces are equal to."""
         if self.kind != "constant":
             raise ValueError("Only a layer made with weight='constant' equals a finite network")
         return nn.Sequential(_stock(self.knots), self._g.module(), _stock(self.readout))

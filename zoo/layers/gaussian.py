@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor, empty, nn
 from torch.nn import functional as F
 
+from zoo.internals.modules import convolve
 from zoo.layers.precision import full_precision, widened
 
 Parameterization = Literal["standard", "ntk"]
@@ -14,10 +15,15 @@ Parameterization = Literal["standard", "ntk"]
 
 @dataclass(frozen=True)
 class Prior:
-    """Weights act with deviation `w_std / sqrt(fan_in)`, and biases with deviation `b_std`.
+    """The Gaussian distribution of a layer's initial weights and biases.
 
-    The standard parameterization draws them so. The NTK parameterization draws N(0, 1) and scales
-    in the forward pass: the same function at initialisation, but other gradients.
+    As they act on the input, weights are N(0, w_std^2 / fan_in) and biases are N(0, b_std^2).
+
+    Args:
+        parameterization: "standard" draws the parameters so. "ntk" draws N(0, 1) and scales in the
+            forward pass, which gives the same function at initialisation but other gradients.
+        w_std: Standard deviation of the weights, times the root of their fan-in.
+        b_std: Standard deviation of the biases.
     """
 
     parameterization: Parameterization = "standard"
@@ -118,7 +124,7 @@ class GaussianConv2d(Gaussian, nn.Conv2d):
         super().__init__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, *self.scaled())
+        return convolve(self, input, *self.scaled())
 
 
 class GaussianRNN(nn.RNN):

@@ -13,9 +13,16 @@ from zoo.models.registry import register
 
 @register("basis-after-functional")
 class BasisAfterFunctional(nn.Module):
-    """u(t) = sum_i g(F f)_i w_i(t) + b(t).
+    """Maps a function to a function through a hidden vector: u(t) = sum_i g(F f)_i w_i(t) + b(t).
+
+    F is a `FunctionalLayer`, and the w_i and b are those of a `BasisLayer`.
+    It maps `[batch, in_channels, *points]` to `[batch, out_channels, *queries]`.
 
     Args:
+        in_channels: Channels of the input function.
+        out_channels: Channels of the output function.
+        domain: The input's (low, high) for each axis.
+        out_domain: The output's (low, high) for each axis, by default the same.
         width: Length of the hidden vector.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" (learned).
         modes: Basis functions along each axis of the input.
@@ -27,8 +34,8 @@ class BasisAfterFunctional(nn.Module):
         kernel_width: Hidden units of each weight function, for `basis="mlp"`.
         activation: The activation between the two layers.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
     """
 
     view = "grid"
@@ -88,6 +95,6 @@ class BasisAfterFunctional(nn.Module):
         queries: Points | None = None,
         weights: Weights | None = None,
     ) -> Tensor:
-        """[batch, in_channels, *points] to [batch, out_channels, *queries]."""
+        """Map [batch, in_channels, *points] to [batch, out_channels, *queries]."""
         hidden = self.activation(self.first(values, points, weights))
         return self.second(hidden, self.output_points(values, points, queries))

@@ -13,16 +13,21 @@ from zoo.models.registry import register
 
 @register("continuous-mlp")
 class ContinuousMLP(nn.Module):
-    """Each `ContinuousHidden` layer takes the integrals of the one before it.
+    """A stack of `ContinuousHidden` layers, each of which takes the integrals of the one before.
+
+    A layer computes the integral over z in [0, 1] of a(z) g(W(z) x + b(z)), plus a bias. The model
+    maps `[batch, in_features]` to `[batch, out_features]`.
 
     Args:
+        in_features: Length of an input vector.
+        out_features: Length of an output vector.
         width: Pieces in each layer, and features between two layers.
         depth: Number of continuous layers.
         weight: The form of the weight function on each piece.
         activation: The activation under the integral.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
     """
 
     view = "vector"

@@ -14,9 +14,14 @@ from zoo.models.registry import register
 
 @register("convnet")
 class ConvNet(nn.Module):
-    """Zero-padded convolutions of stride 1, each with an activation, then a linear readout.
+    """A convolutional network, whose twin is the CNTK of Arora et al. (2019).
+
+    Each layer is a zero-padded convolution of stride 1 with an activation, and a linear readout
+    follows. It maps `[batch, *input_shape]` to `[batch, out_features]`.
 
     Args:
+        input_shape: The channels, rows and columns of an image.
+        out_features: Length of an output vector.
         width: Channels of each convolution.
         depth: Number of convolutions. Arora et al. count the readout too.
         kernel_size: Side of the filters, an odd number.
@@ -24,10 +29,14 @@ class ConvNet(nn.Module):
         activation: The activation after each convolution.
         bias: Whether the layers have biases.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
         pool_every: Average blocks of 2 by 2 pixels between stages of this many convolutions.
         train_ends: Whether the first convolution and the readout are trained.
+
+    Example:
+        >>> zoo.models.ConvNet((3, 8, 8), 10)(torch.randn(5, 3, 8, 8)).shape
+        torch.Size([5, 10])
     """
 
     view = "grid"

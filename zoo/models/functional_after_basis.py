@@ -15,9 +15,14 @@ from zoo.models.registry import register
 
 @register("functional-after-basis")
 class FunctionalAfterBasis(nn.Module):
-    """y = mean over z of a(z) g(W(z) x + b(z)), plus c, with z in [0, 1].
+    """Maps a vector to a vector through a hidden function of z in [0, 1].
+
+    The output is y = mean over z of a(z) g(W(z) x + b(z)), plus c: a `BasisLayer`, an activation
+    and a `FunctionalLayer`. It maps `[batch, in_features]` to `[batch, out_features]`.
 
     Args:
+        in_features: Length of an input vector.
+        out_features: Length of an output vector.
         width: Channels of the hidden function.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" (learned).
         modes: Basis functions of z.
@@ -25,8 +30,8 @@ class FunctionalAfterBasis(nn.Module):
         kernel_width: Hidden units of each weight function, for `basis="mlp"`.
         activation: The activation between the two layers.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
     """
 
     view = "vector"
@@ -66,6 +71,6 @@ class FunctionalAfterBasis(nn.Module):
         queries: Points | None = None,
         weights: Weights | None = None,
     ) -> Tensor:
-        """[batch, in_features] to [batch, out_features]. Vectors have no use for the rest."""
+        """Map [batch, in_features] to [batch, out_features]. Vectors have no use for the rest."""
         hidden = self.activation(self.first(values, self.grid.points))
         return self.second(hidden, self.grid.points, self.grid.weights)

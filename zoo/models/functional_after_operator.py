@@ -16,9 +16,15 @@ from zoo.models.registry import register
 
 @register("functional-after-operator")
 class FunctionalAfterOperator(nn.Module):
-    """y = F g(T f), with the hidden function T f on a grid of its own.
+    """Maps a function to a vector through a hidden function: y = F g(T f).
+
+    T is an `OperatorLayer`, whose output lies on a grid of its own, and F is a `FunctionalLayer`.
+    It maps `[batch, in_channels, *points]` to `[batch, out_features]`.
 
     Args:
+        in_channels: Channels of the input function.
+        out_features: Length of an output vector.
+        domain: The input's (low, high) for each axis.
         width: Channels of the hidden function.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" (learned).
         modes: Basis functions along each axis.
@@ -28,8 +34,8 @@ class FunctionalAfterOperator(nn.Module):
         kernel_width: Hidden units of each weight function, for `basis="mlp"`.
         activation: The activation between the two layers.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
     """
 
     view = "grid"
@@ -74,6 +80,6 @@ class FunctionalAfterOperator(nn.Module):
         queries: Points | None = None,
         weights: Weights | None = None,
     ) -> Tensor:
-        """[batch, in_channels, *points] to [batch, out_features]. A vector has no queries."""
+        """Map [batch, in_channels, *points] to [batch, out_features]. A vector has no queries."""
         hidden = self.activation(self.first(values, points, self.grid.points, weights))
         return self.second(hidden, self.grid.points, self.grid.weights)

@@ -12,15 +12,23 @@ from zoo.models.registry import register
 
 @register("mlp")
 class MLP(nn.Module):
-    """Linear layers with an activation between each two.
+    """A multilayer perceptron: y = W_L g(... g(W_0 x + b_0) ...) + b_L.
+
+    It maps `[batch, in_features]` to `[batch, out_features]`.
 
     Args:
+        in_features: Length of an input vector.
+        out_features: Length of an output vector.
         width: Units in each hidden layer.
         depth: Number of hidden layers.
         activation: The hidden layers' activation.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
+
+    Example:
+        >>> zoo.models.MLP(8, 3, depth=4)(torch.randn(5, 8)).shape
+        torch.Size([5, 3])
     """
 
     view = "vector"

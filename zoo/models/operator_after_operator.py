@@ -16,9 +16,16 @@ from zoo.models.registry import register
 
 @register("operator-after-operator")
 class OperatorAfterOperator(nn.Module):
-    """u = S g(T f), with the hidden function T f on a grid of its own.
+    """Maps a function to a function through a hidden function: u = S g(T f).
+
+    S and T are each an `OperatorLayer`, and T f lies on a grid of its own.
+    It maps `[batch, in_channels, *points]` to `[batch, out_channels, *queries]`.
 
     Args:
+        in_channels: Channels of the input function.
+        out_channels: Channels of the output function.
+        domain: The input's (low, high) for each axis.
+        out_domain: The output's (low, high) for each axis, by default the same.
         width: Channels of the hidden function.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" (learned).
         modes: Basis functions along each axis of the input and of the hidden function.
@@ -32,8 +39,8 @@ class OperatorAfterOperator(nn.Module):
         kernel_width: Hidden units of each weight function, for `basis="mlp"`.
         activation: The activation between the two layers.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
     """
 
     view = "grid"
@@ -95,7 +102,7 @@ class OperatorAfterOperator(nn.Module):
         queries: Points | None = None,
         weights: Weights | None = None,
     ) -> Tensor:
-        """[batch, in_channels, *points] to [batch, out_channels, *queries]."""
+        """Map [batch, in_channels, *points] to [batch, out_channels, *queries]."""
         queries = self.output_points(values, points, queries)
         hidden = self.activation(self.first(values, points, self.grid.points, weights))
         return self.second(hidden, self.grid.points, queries, self.grid.weights)

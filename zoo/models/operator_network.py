@@ -14,12 +14,17 @@ from zoo.models.registry import register
 
 @register("operator-network")
 class OperatorNetwork(nn.Module):
-    """Residual blocks at the input's points, then one operator layer to the queries.
+    """A deep neural operator: residual blocks, and then one operator layer to the queries.
 
-    Only that last operator layer and the pointwise decoder see the queries, so the answer at one
-    query is smooth and does not depend on the others.
+    It maps `[batch, in_channels, *points]` to `[batch, out_channels, *queries]`.
+    The blocks work at the input's points. Only the last operator layer and the pointwise decoder
+    see the queries, so the answer at one query is smooth and does not depend on the others.
 
     Args:
+        in_channels: Channels of the input function.
+        out_channels: Channels of the output function.
+        domain: The input's (low, high) for each axis.
+        out_domain: The output's (low, high) for each axis, by default the same.
         width: Channels of the hidden functions.
         depth: Number of residual blocks. With no blocks and no decoder the network is affine.
         basis: "cosine", "sine", "fourier" (periodic), "legendre", or "mlp" for an MLP of (t, s).
@@ -40,8 +45,13 @@ class OperatorNetwork(nn.Module):
         smoothness: Each operator layer damps mode k by (1 + k)^-smoothness along each axis.
         kernel_width: Hidden units of each weight function, for `basis="mlp"`.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
+
+    Example:
+        >>> model = zoo.models.OperatorNetwork(1, 2)
+        >>> model(torch.randn(5, 1, 32), queries=(torch.linspace(0, 1, 100),)).shape
+        torch.Size([5, 2, 100])
     """
 
     view = "grid"
@@ -128,7 +138,7 @@ class OperatorNetwork(nn.Module):
         queries: Points | None = None,
         weights: Weights | None = None,
     ) -> Tensor:
-        """[batch, in_channels, *points] to [batch, out_channels, *queries]."""
+        """Map [batch, in_channels, *points] to [batch, out_channels, *queries]."""
         hidden = self.lift(self.input(values, points, weights))
         for block in self.blocks:
             hidden = block(hidden, points, weights)

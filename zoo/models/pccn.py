@@ -19,14 +19,18 @@ from zoo.models.registry import register
 
 @register("pccn")
 class PCCN(nn.Module):
-    """Convolves a cloud onto ever fewer of its points, and pools the last: [clouds, classes].
+    """Classifies point clouds by parametric continuous convolutions (Wang et al., 2018).
+
+    It convolves a cloud onto ever fewer of its points, and pools the last. It maps a PyG `Data` or
+    `Batch` with `pos`, `[points, dim]`, and `x`, `[points, in_channels]`, to
+    `[clouds, out_features]`.
 
     It has an infinite-width twin with `pooling="mean"`, a norm other than "batch", no dropout and
     the full form.
 
     Args:
         in_channels: Features of a point, which may be 0. The network adds the coordinates.
-        out_features: Classes.
+        out_features: Number of classes.
         dim: Coordinates of a point.
         width: Channels of the first level. Each further level doubles them, up to four times this.
         points: Points at each level, chosen by farthest-point sampling.
@@ -41,6 +45,11 @@ class PCCN(nn.Module):
         normalize: Scale each cloud into the unit ball. Turn it off where size tells the class,
             and then give clouds a radius of about 1.
         prior: Distribution of the weights.
+
+    Example:
+        >>> from torch_geometric.data import Data
+        >>> zoo.models.PCCN(0, 10).eval()(Data(pos=torch.rand(512, 3))).shape
+        torch.Size([1, 10])
     """
 
     view = "points"

@@ -44,7 +44,10 @@ class _Motion(NamedTuple):
 
 @register("pccn-flow")
 class PCCNFlow(nn.Module):
-    """Each point's position in the second scan's frame, minus that in the first: [points, 3].
+    """Estimates the scene flow between two scans, which a PyG `Data` or `Batch` holds.
+
+    The output, `[points, 3]`, is each point's position in the second scan's frame minus that in
+    the first.
 
     Continuous convolutions describe both scans. From the coarsest level to the finest, the first
     scan is matched softly with the second, and a rigid motion is fitted to the matches. A U-Net
@@ -53,8 +56,8 @@ class PCCNFlow(nn.Module):
 
     Args:
         in_channels: Features of a point, which may be 0.
-        out_features: 3.
-        dim: 3.
+        out_features: Components of the flow, which must be 3.
+        dim: Coordinates of a point, which must be 3.
         width: Channels of the features.
         voxels: Cell size at each level, in the units of the positions. The coarsest should be
             about as large as the largest motion.

@@ -16,14 +16,17 @@ from zoo.models.registry import register
 
 @register("pccn-segmentation")
 class PCCNSegmentation(nn.Module):
-    """A U-Net on the centroids of voxel grids: [points, classes], in the order of the input.
+    """Labels every point, by a U-Net of continuous convolutions on the centroids of voxel grids.
+
+    It maps a PyG `Data` or `Batch` with `pos`, `[points, dim]`, and `x`, `[points, in_channels]`,
+    to `[points, out_features]`, in the order of the input.
 
     The points of one finest voxel share their output. It has an infinite-width twin with a norm
     other than "batch", no dropout and the full form.
 
     Args:
         in_channels: Features of a point, which may be 0.
-        out_features: Classes.
+        out_features: Number of classes.
         dim: Coordinates of a point.
         width: Channels of the first level. Level n has (n + 1) / 2 times as many.
         voxels: Cell size at each level, in the units of the positions. The default suits street

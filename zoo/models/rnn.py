@@ -10,14 +10,18 @@ from zoo.models.registry import register
 
 @register("rnn")
 class RNN(nn.Module):
-    """Reads an image row by row, or a sequence [steps, features], and answers from its last state.
+    """A recurrent network, h_t = g(U x_t + W h_(t-1) + b), with a readout of its last state.
+
+    It maps `[batch, *input_shape]` to `[batch, out_features]`, and reads an image row by row.
 
     Args:
+        input_shape: A sequence's (steps, features), or an image's (channels, rows, columns).
+        out_features: Length of an output vector.
         width: Size of the state.
         depth: Number of recurrent layers.
         activation: The state's activation.
-        w_std: Initial deviation of the weights, times the root of their fan-in.
-        b_std: Initial deviation of the biases.
+        w_std: Initial standard deviation of the weights, times the root of their fan-in.
+        b_std: Initial standard deviation of the biases.
     """
 
     view = "grid"

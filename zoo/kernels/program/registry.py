@@ -88,15 +88,12 @@ def kernel_rule(*targets: Target) -> Callable[[Rule], Rule]:
         The decorator, which leaves the rule unchanged.
 
     Example:
-        ```python
-        class Doubled(torch.nn.Module):
-            def forward(self, x):
-                return 2 * x
-
-        @zoo.kernel_rule(Doubled)
-        def doubled(call, x):
-            return x.scaled(2)
-        ```
+        >>> class Doubled(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return 2 * x
+        >>> @zoo.kernel_rule(Doubled)
+        ... def doubled(call, x):
+        ...     return x.scaled(2)
     """
 
     def register(function: Rule) -> Rule:

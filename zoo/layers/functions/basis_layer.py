@@ -9,7 +9,9 @@ from zoo.layers.gaussian import GaussianWeights, Prior
 
 
 class BasisLayer(nn.Module):
-    """f(t) = sum_i y_i w_i(t) + b(t), where w_i(t) = sum_j W_ij psi_j(t), and b likewise.
+    """Maps a vector y to a function, f(t) = sum_i y_i w_i(t) + b(t).
+
+    Each weight is an expansion in a basis, w_i(t) = sum_j W_ij psi_j(t), and so is b.
 
     Args:
         in_features: Length of the input vector.
@@ -21,6 +23,11 @@ class BasisLayer(nn.Module):
         kernel_width: Hidden units of the MLP, for `basis="mlp"`.
         bias: Whether to add b(t).
         prior: The weights' distribution.
+
+    Example:
+        >>> layer = zoo.layers.BasisLayer(8, 2)
+        >>> layer(torch.randn(5, 8), (torch.linspace(0, 1, 100),)).shape
+        torch.Size([5, 2, 100])
     """
 
     def __init__(
@@ -52,7 +59,15 @@ class BasisLayer(nn.Module):
         )
 
     def forward(self, values: Tensor, queries: Points) -> Tensor:
-        """[batch, in_features] to [batch, out_channels, *queries]."""
+        """Evaluate the function of each vector.
+
+        Args:
+            values: The vectors, `[batch, in_features]`.
+            queries: A tuple of axes for a grid, or else `[points, dim]` or `[batch, points, dim]`.
+
+        Returns:
+            The functions, `[batch, out_channels, *queries]`.
+        """
         if values.shape[1:] != (self.in_features,):
             raise ValueError(f"Expected [batch, {self.in_features}], not {list(values.shape)}")
         weight, bias = self.weights.scaled()

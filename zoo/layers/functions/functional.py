@@ -9,7 +9,9 @@ from zoo.layers.gaussian import GaussianWeights, Prior
 
 
 class FunctionalLayer(nn.Module):
-    """y = mean over s of w(s) f(s), plus b, where w(s) = sum_j W_j phi_j(s).
+    """Maps a function f to a vector, y = mean over s of w(s) f(s), plus b.
+
+    The weight is an expansion in a basis, w(s) = sum_j W_j phi_j(s).
 
     Args:
         in_channels: Channels of the input function.
@@ -21,6 +23,10 @@ class FunctionalLayer(nn.Module):
         kernel_width: Hidden units of the MLP, for `basis="mlp"`.
         bias: Whether to add b.
         prior: The weights' distribution.
+
+    Example:
+        >>> zoo.layers.FunctionalLayer(2, 8)(torch.randn(5, 2, 100)).shape
+        torch.Size([5, 8])
     """
 
     def __init__(
@@ -50,7 +56,17 @@ class FunctionalLayer(nn.Module):
     def forward(
         self, values: Tensor, points: Points | None = None, weights: Weights | None = None
     ) -> Tensor:
-        """[batch, in_channels, *points] to [batch, out_features]."""
+        """Integrate a function against the weights.
+
+        Args:
+            values: The function, `[batch, in_channels, *grid]` or `[batch, in_channels, points]`.
+            points: Where it is known: a tuple of axes for a grid, or else `[points, dim]` or
+                `[batch, points, dim]`. By default it is a uniform grid over the domain.
+            weights: A quadrature weight for each point, with or without an axis of the batch.
+
+        Returns:
+            The vectors, `[batch, out_features]`.
+        """
         weight, bias = self.weights.scaled()
         coefficients = self.source.analyze(as_real(values, weight.dtype), points, weights)
         require_channels(coefficients, self.in_channels)

@@ -28,7 +28,7 @@ from zoo.layers.precision import full_precision
 
 
 class OperatorLayer(nn.Module):
-    """(Tf)(t) = mean over s of w(t, s) f(s), plus b(t).
+    """Maps a function f to a function, (Tf)(t) = mean over s of w(t, s) f(s), plus b(t).
 
     The mean is the integral over the domain, divided by the domain's volume. With an expansion,
     w(t, s) = sum_ij psi_i(t) A_ij phi_j(s), and the cost is linear in the number of points. With
@@ -50,6 +50,11 @@ class OperatorLayer(nn.Module):
         kernel_width: Hidden units of the MLP, for `basis="mlp"`.
         bias: Whether to add b(t).
         prior: The weights' distribution.
+
+    Example:
+        >>> layer = zoo.layers.OperatorLayer(1, 4, domain=((0, 1), (0, 1)), modes=6)
+        >>> layer(torch.randn(5, 1, 16, 16), queries=torch.rand(30, 2)).shape
+        torch.Size([5, 4, 30])
     """
 
     def __init__(
@@ -101,7 +106,18 @@ class OperatorLayer(nn.Module):
         queries: Points | None = None,
         weights: Weights | None = None,
     ) -> Tensor:
-        """[batch, in_channels, *points] to [batch, out_channels, *queries]."""
+        """Apply the operator, and evaluate the result at the queries.
+
+        Args:
+            values: The function, `[batch, in_channels, *grid]` or `[batch, in_channels, points]`.
+            points: Where it is known: a tuple of axes for a grid, or else `[points, dim]` or
+                `[batch, points, dim]`. By default it is a uniform grid over the domain.
+            queries: Where the output is wanted, in the same forms. By default it is the points.
+            weights: A quadrature weight for each point, with or without an axis of the batch.
+
+        Returns:
+            The output function, `[batch, out_channels, *queries]`.
+        """
         queries = self.box.output_points(self.out_box, values, points, queries)
         values = as_real(values, next(self.parameters()).dtype)
         return self.integral(values, points, queries, weights)

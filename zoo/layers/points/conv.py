@@ -43,6 +43,11 @@ class ContinuousConv(nn.Module):
         bias: Add a trained bias.
         prior: Distribution of the weights.
         fused: Use the fused CPU code where it applies. It gives the same values and gradients.
+
+    Example:
+        >>> layer = zoo.layers.ContinuousConv(4, 16, radius=0.3)
+        >>> layer(torch.randn(200, 4), torch.rand(200, 3)).shape
+        torch.Size([200, 16])
     """
 
     def __init__(
@@ -131,7 +136,7 @@ class ContinuousConv(nn.Module):
         out_pos: Tensor | None = None,
         out_batch: Tensor | None = None,
     ) -> Tensor:
-        """The layer's own search: rows of `pos`, [outputs, largest window], padded with -1."""
+        """Search for the windows: rows of `pos`, [outputs, largest window], padded with -1."""
         return find_neighbours(pos, batch, out_pos, out_batch, k=self.k, radius=self.radius)
 
     def offsets(self, pos: Tensor, out_pos: Tensor, neighbours: Tensor) -> Tensor:

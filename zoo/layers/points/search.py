@@ -28,7 +28,7 @@ def find_neighbours(
     k: int | None = None,
     radius: float | None = None,
 ) -> Tensor:
-    """Each output point's window, as rows of `pos`: nearest first, padded with -1.
+    """Find the window of each output point among the support points of its cloud.
 
     Args:
         pos: Support points, [points, dim].
@@ -40,7 +40,7 @@ def find_neighbours(
         radius: Take only points at most this far away: all of them, unless `k` is given too.
 
     Returns:
-        Integers, [outputs, largest window].
+        Rows of `pos`, `[outputs, largest window]`, with the nearest first and padded with -1.
     """
     check_window(k, radius)
     if out_pos is None:
