@@ -14,8 +14,7 @@ import zoo
 from datamodules import Tensors
 from zoo.comparison.explaining.descent import descend
 from zoo.comparison.explaining.network import Examples, Network
-from zoo.comparison.explaining.scores import score, summary
-from zoo.comparison.explaining.summary import step_notes
+from zoo.comparison.explaining.scores import score, step_notes, summary
 from zoo.comparison.explaining.tangent import TangentRidge
 from zoo.comparison.probe import Probe
 from zoo.models import MLP, ConvNet

@@ -9,7 +9,7 @@ from torch import nn
 import zoo
 from datamodules import FunctionPairs, GeneratedMeshes, GeneratedOperator
 from zoo.models import OperatorNetwork
-from zoo.report.pictures import function_errors, functions, weight_function
+from zoo.report.pictures import functions, weight_function
 from zoo.report.pictures.fields import Cut
 from zoo.report.results import Outcome
 from zoo.tasks import OperatorRegression
@@ -93,7 +93,7 @@ def test_each_frame_has_its_own_error(tmp_path, space, stepped):
     gains = torch.tensor([1.1, 1.2, 1.4]).view(3, *[1] * (len(space) + stepped))
     mean = torch.tensor(data.description.task_arguments["target_mean"]).view(-1, *[1] * len(space))
     outcomes = [outcome(data, spoil=lambda y: mean + (y - mean) * gains)]
-    ((_, figure),) = function_errors.against_time(outcomes)
+    ((_, figure),) = functions.against_time(outcomes)
     times, errors = figure.axes[0].lines[0].get_data()
     np.testing.assert_allclose(times, [0.5, 1, 1.5] if stepped else [1, 2, 3])
     np.testing.assert_allclose(errors, [0.1, 0.2, 0.4], rtol=1e-5)

@@ -21,7 +21,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     words, widths = _without_widths(argv)
     line = CommandLine(words, _SWITCHES)
     typed = dict(line.options)
-    counts = {key: _whole(typed.pop(key)) for key in ("seeds", "iterations") if key in typed}
+    counts: dict[str, Any] = {
+        key: _whole(typed.pop(key)) for key in ("seeds", "iterations") if key in typed
+    }
     if key := next((key for key in typed if key.endswith("+")), None):
         raise ValueError(
             f"`zoo compare` cannot append to a list. Give one value as --{key[:-1]} NAME, "
@@ -46,9 +48,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return 1 if results.failures else 0
 
 
-def _without_widths(argv: list[str]) -> tuple[list[str], list[Any]]:
+def _without_widths(argv: list[str]) -> tuple[list[str], list[int | str]]:
     """`--widths` takes all the numbers that follow it, with or without commas and brackets."""
-    words, widths, rest = [], list[Any](), list(argv)
+    words, widths, rest = [], list[int | str](), list(argv)
     while rest:
         flag, _, text = (word := rest.pop(0)).partition("=")
         if meant := _meant(flag):
@@ -72,7 +74,7 @@ def _meant(flag: str) -> str:
     return others.get(flag) or "".join(difflib.get_close_matches(flag.lower(), _OPTIONS, 1, 0.8))
 
 
-def _whole(text: str) -> Any:
+def _whole(text: str) -> int | str:
     """Anything else stays text, for the option's own message."""
     return int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
 

@@ -11,15 +11,14 @@ from typing import NamedTuple
 from pytorch_lightning import Callback
 from torch import Tensor
 
+from zoo.comparison.explaining.scores import drift_rows, step_notes, step_rows
 from zoo.comparison.explaining.steps import Explainer, Snapshots
-from zoo.comparison.explaining.summary import drift_rows, step_notes, step_rows
 from zoo.comparison.planning import Planner
 from zoo.comparison.predictions import save_predictions
 from zoo.comparison.predictors.network import Network
 from zoo.comparison.predictors.twin import Twin
 from zoo.comparison.progress import Progress
-from zoo.comparison.scoring import baseline_scores, evaluate
-from zoo.comparison.seeds import averaged
+from zoo.comparison.scoring import averaged, baseline_scores, evaluate
 from zoo.comparison.setups import Setup
 from zoo.comparison.tracked import Group, log_outcome
 from zoo.comparison.widths import is_same_twin, prediction_distance, signature, twins_scores

@@ -59,8 +59,8 @@ class Planner:
         """Of the network's data and, if that is other, the twin's. Data from Python has none."""
         self.kept = ""
         """How the settings that a continued run keeps differ from those of today's recipe."""
-        both = self.config, self.twin_config
-        self._randomly_seeded = [one for one in both if one.values.seed_everything is True]
+        configs = self.config, self.twin_config
+        self._randomly_seeded = [one for one in configs if one.values.seed_everything is True]
         values = self.config.values
         self.name, self.description = recipe.name, values.description
         if changes := [f"{k} {v}" for k, v in recipe.overrides.items() if k.startswith("model")]:
@@ -74,7 +74,7 @@ class Planner:
         if values.trainer.limit_test_batches is not None or values.trainer.overfit_batches:
             raise ValueError("To compare on fewer samples, set data.max_test_samples and its like")
         for option in study.chosen():
-            for needed in ["network"] + ["ntk"] * study.explain:
+            for needed in ("network", "ntk") if study.explain else ("network",):
                 if needed not in self.predictors:
                     raise OptionError(
                         f"--{option} needs the predictor {needed!r}, which this recipe leaves out. "

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zoo.comparison.setups import Setup
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.kernels import Kernel, empirical_ntk
 from zoo.kernels.finite.modes import sharing_copy
 
@@ -25,7 +26,7 @@ class Probe:
 
     def __init__(self, setup: Setup) -> None:
         task, data = setup.task, setup.data
-        inputs: list[Any] = []
+        inputs: list[Inputs] = []
         targets: list[Tensor] = []
         for batch in data.loader(task.twin_samples(data.splits)):
             x, y = task.twin_example(batch)

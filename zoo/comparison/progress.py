@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from torch import Tensor
 
 from zoo.comparison.setups import Setup
@@ -53,13 +54,13 @@ class Progress:
                     "samples. Undo that, or choose another --out."
                 )
 
-    def take_up(self, twin: Any) -> None:
+    def take_up(self, twin: Namespace | None) -> None:
         """Forget what another solver has found, and name what an earlier release has.
 
         Args:
             twin: The recipe's section of that name, or None if no twin is asked for.
         """
-        solver = twin and {key: twin[key] for key in SOLVER_KEYS}
+        solver = {key: twin[key] for key in SOLVER_KEYS} if twin else None
         section, before, self._solver = self.section, self._solver, solver
         is_stale = before != solver if before else not _could_have_solved(twin, section.rows)
         if is_stale:
@@ -136,9 +137,9 @@ class Progress:
         return []
 
 
-def _could_have_solved(twin: Any, rows: list[Columns]) -> bool:
+def _could_have_solved(twin: Namespace | None, rows: list[Columns]) -> bool:
     """The earlier format has not recorded the solver's settings, but its rows tell enough."""
-    return all(
+    return twin is None or all(
         row["solver"] in (("cholesky", "cg") if twin.solver == "auto" else (twin.solver,))
         and (row["solver"] != "cg" or row["residual"] <= twin.tolerance)
         and row.get("landmarks", 0) in (0, min(twin.landmarks, row["train_samples"]))
@@ -155,5 +156,5 @@ def _text(png: bytes) -> str:
     return base64.b64encode(png).decode()
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, indent=1)

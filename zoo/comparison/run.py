@@ -191,7 +191,7 @@ def _warnings_as_notes(section: Section) -> Iterator[None]:
     """A doubt about a number must reach whoever reads the report, and not the terminal alone."""
     show = warnings.showwarning
 
-    def note(message: Any, category: type[Warning], filename: str, *rest: Any) -> None:
+    def note(message: Warning | str, category: type[Warning], filename: str, *rest: Any) -> None:
         text = f"Warning: {message}"
         is_lightnings = {"pytorch_lightning", "lightning_fabric"}.intersection(Path(filename).parts)
         if category is UserWarning and not is_lightnings and text not in section.notes:

@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean, stdev, variance
 
 from zoo.comparison.baselines import BASELINES
 from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
-from zoo.report.results import Outcome, Row
+from zoo.report.results import Columns, Outcome, Row
 from zoo.runtime import ranks
 from zoo.tasks.hooks import without_hooks
 from zoo.training.callbacks import Predictions
@@ -76,3 +78,27 @@ def _score(predictor: Predictor, folder: Path, matched: bool) -> Outcome:
     )
     tally = module.tallies["test"]
     return Outcome(row, setup.task, data, predictions.batches, tally, predictor.curves)
+
+
+def averaged(rows: Sequence[Columns], spread: Sequence[str] = ("train", "val", "test")) -> Columns:
+    """Each score's mean. Those in `spread` also get their deviation and each seed's value.
+
+    A squared standard error is the seeds' mean one over the test samples, plus spread^2 / seeds.
+    """
+    first = rows[0]
+    if len(rows) == 1:
+        return first
+    row = {
+        key: fmean(one.get(key, value) for one in rows) if isinstance(value, float) else value
+        for key, value in first.items()
+    }
+    for key in first:
+        if f"{key}_stderr" in first:
+            sampling = fmean(one[f"{key}_stderr"] ** 2 for one in rows)
+            seeding = variance(one[key] for one in rows) / len(rows)
+            row[f"{key}_stderr"] = math.sqrt(sampling + seeding)
+    row["seeds"] = [one["seed"] for one in rows]
+    for key in filter(first.__contains__, spread):
+        values = [one[key] for one in rows]
+        row |= {f"{key}_spread": stdev(values), f"{key}_by_seed": values}
+    return row

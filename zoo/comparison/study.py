@@ -40,7 +40,7 @@ class Study:
         return {name: value for name, (value, usual) in values.items() if value and value != usual}
 
 
-def _count(what: str, value: Any, most: int) -> int:
+def _count(what: str, value: object, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
         raise OptionError(f"{what} a whole number from 1 to {most:,}, not {value!r}")
     return int(value)

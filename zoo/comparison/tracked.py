@@ -1,11 +1,11 @@
 """A comparison in wandb: one group, with a run for each predictor and one for the table."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from zoo.comparison.setups import Setup
-from zoo.report.results import Outcome, Results, Section
+from zoo.report.results import Columns, Outcome, Results, Section
 from zoo.report.table import columns_of, shown_rows
 from zoo.training.run_folder import RunFolder
 from zoo.training.tracking.previews import Previews
@@ -78,7 +78,7 @@ def log_outcome(run: Run, outcome: Outcome) -> None:
         run.summarise({**row, **score, "approximate": _is_approximate(row)})
 
 
-def _is_approximate(row: Mapping[str, Any]) -> bool:
+def _is_approximate(row: Columns) -> bool:
     return bool(row.get("approximate"))
 
 
@@ -101,7 +101,7 @@ def _tables(results: Results) -> dict[str, Any]:
     }
 
 
-def _table(rows: list[dict[str, Any]], columns: list[str]) -> Any:
+def _table(rows: list[Columns], columns: list[str]) -> Any:
     import wandb
 
     cells = [[row.get(name) for name in columns] for row in rows]

@@ -1,14 +1,17 @@
 """The folder of one comparison: `results.json`, `report.html` and a subfolder for each recipe."""
 
+import base64
 import itertools
 import json
 import re
 from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from zoo.report import table
-from zoo.report.page import packages, write_page
 from zoo.report.paper import write_tables
 from zoo.report.results import Results
 from zoo.runtime import atomic
@@ -49,3 +52,17 @@ def write_results(results: Results, folder: Path) -> None:
 def _without_nan(value: Any) -> Any:
     """JSON has no NaN, which a score over no samples is."""
     return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
+def packages() -> dict[str, str]:
+    return {name: version(name) for name in ("continuum-zoo", "torch")}
+
+
+def write_page(file: Path, template: str, **values: Any) -> None:
+    """Write a page in one file, which asks nothing of the network.
+
+    `template` is a path within the package `zoo`, and extends `report/page.html.jinja`.
+    """
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("zoo", "."), autoescape=True)
+    pages.filters["base64"] = lambda png: base64.b64encode(png).decode()
+    atomic.replace(file, pages.get_template(template).render(packages=packages(), **values))

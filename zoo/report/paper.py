@@ -6,9 +6,8 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from zoo.report.results import Results
+from zoo.report.results import Columns, Results
 from zoo.report.table import Sheet, columns_of, sheets, shown_rows
 from zoo.runtime import atomic
 from zoo.saving.spreadsheets import inert
@@ -38,9 +37,12 @@ def write_tables(results: Results, names: Sequence[str], folder: Path) -> None:
             atomic.replace(folder / f"{name}-{sheet.name}.tex", as_latex(sheet))
 
 
-def as_csv(rows: Sequence[dict[str, Any]]) -> str:
+def as_csv(rows: Sequence[Columns]) -> str:
     columns = [name for name in columns_of(rows) if name != "baselines"]  # they have rows
-    lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
+    lines: list[Sequence[object]] = [
+        columns,
+        *([row.get(name) for name in columns] for row in rows),
+    ]
     csv.writer(text := io.StringIO()).writerows(map(_cell, line) for line in lines)
     return text.getvalue()
 
@@ -62,7 +64,7 @@ def as_latex(sheet: Sheet) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, list):
         return "[" + ", ".join(map(str, value)) + "]"
     if isinstance(value, str):

@@ -195,7 +195,7 @@ class EpochBar(Callback):
         steps, done = trainer.estimated_stepping_batches, trainer.global_step
         self.bar = progress_bar("Training", total=steps, initial=done, unit=" steps")
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self.bar.update(trainer.global_step - self.bar.n)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -20,15 +20,17 @@ class AtomicCheckpoints(CheckpointIO):
     Lightning's own writes in the temporary folder and then copies, and swallows a PermissionError.
     """
 
-    def save_checkpoint(self, checkpoint: dict, path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict, path: str | Path, storage_options: object = None
+    ) -> None:
         files.save(checkpoint, _local(path))
 
     def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+        self, path: str | Path, map_location: object = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         return ranks.from_first(files.load, _local(path))
 
-    def remove_checkpoint(self, path: Any) -> None:
+    def remove_checkpoint(self, path: str | Path) -> None:
         Path(path).unlink(missing_ok=True)
 
 
@@ -52,7 +54,7 @@ def newest(folder: Path) -> Path | None:
     return None
 
 
-def _local(path: Any) -> Path:
+def _local(path: str | Path) -> Path:
     if "://" in str(path):
         raise ValueError(f"{path} is not a local file. Give trainer.plugins a CheckpointIO for it.")
     return Path(path)

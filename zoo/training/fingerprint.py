@@ -116,7 +116,7 @@ def _sketch(samples: Any) -> str:
     return np.unique(combined(rows.numpy()))[:_SKETCHED].astype("<u8").tobytes().hex()
 
 
-def named_files(value: Any, root: Path) -> list[Path]:
+def named_files(value: object, root: Path) -> list[Path]:
     """The files that a setting names, as they are or under the data's root."""
     if isinstance(value, list | tuple):
         return [path for item in value for path in named_files(item, root)]

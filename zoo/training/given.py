@@ -33,7 +33,7 @@ _PROBED = 256
 _MEND = "Give zoo.compare the Datasets instead, as (train, test)."
 
 
-def as_datamodule(data: Any) -> DataModule:
+def as_datamodule(data: object) -> DataModule:
     if isinstance(data, DataModule):
         return data
     if isinstance(data := native(data), LightningDataModule):

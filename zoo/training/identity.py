@@ -189,7 +189,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     return "; ".join(named) + (f"; and {len(changed) - 5} more" if changed[5:] else "")
 
 
-def is_location(key: str, value: Any, root: str | None) -> bool:
+def is_location(key: str, value: object, root: str | None) -> bool:
     """Whether a setting says where the data lies."""
     if not key.startswith("data.") or key == "data.root":
         return key == "data.root"
@@ -253,7 +253,7 @@ def _digests(recipe: Recipe, has_objects: bool) -> dict[str, Any]:
     return digests
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, Namespace):  # the parser converts a list's items in place
         value = vars(value)
     if isinstance(value, Mapping | list | tuple):

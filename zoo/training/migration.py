@@ -35,7 +35,7 @@ _SAVED_DEFAULTS: dict[str, tuple] = {"task.schedule_interval": ("epoch",), "mode
 """What format 1 has saved for keys whose default has become None."""
 
 
-def was_default(key: str, before: Any, now: Any) -> bool:
+def was_default(key: str, before: object, now: object) -> bool:
     """Whether a value of format 1 and today's are each the default of their time."""
     return now is None and before in _SAVED_DEFAULTS.get(key, ())
 

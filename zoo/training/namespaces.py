@@ -52,14 +52,14 @@ def converted(values: Namespace) -> Namespace:
     return values
 
 
-def _renamed(value: Any) -> Any:
+def _renamed(value: object) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):  # from the command line
         with suppress(yaml.YAMLError):
             value = yaml.safe_load(value)
     return tree_map_only(str, our_name, value)
 
 
-def _classes(value: Any, recipe: Recipe) -> Iterable[type]:
+def _classes(value: object, recipe: Recipe) -> Iterable[type]:
     for leaf in value if isinstance(value, list | tuple) else [value]:
         name = leaf.get("class_path") if isinstance(leaf, Mapping) else None
         if name is None and isinstance(leaf, str) and leaf.rpartition(".")[2][:1].isupper():

@@ -65,7 +65,7 @@ class Resumable(Callback):
         """Of all the processes that have trained this network."""
         return time.perf_counter() - self._start - self.idle_seconds()
 
-    def note_signal(self, number: int, frame: Any) -> None:
+    def note_signal(self, number: int, frame: object) -> None:
         if number == self.signal == signal.SIGINT:
             raise Interrupted(number)  # the second Ctrl-C does not wait
         self.signal = number

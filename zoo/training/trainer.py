@@ -70,5 +70,5 @@ def build_trainer(
     return trainer
 
 
-def _listed(value: Any) -> list:
+def _listed(value: object) -> list:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

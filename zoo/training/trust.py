@@ -98,7 +98,7 @@ def _is_config(key: str, text: str) -> bool:
     return key.count(".") < 2 and os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
 
 
-def _names(value: Any, takes_code: bool, is_class: bool) -> Iterator[str]:
+def _names(value: object, takes_code: bool, is_class: bool) -> Iterator[str]:
     """The import paths within a value. The parser reads a text as YAML, and so does this."""
     if isinstance(value, Mapping):
         for key, item in value.items():

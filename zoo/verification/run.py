@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import matplotlib
 
-from zoo.report.page import write_page
+from zoo.report.folder import write_page
 from zoo.report.pictures import picture_of
 from zoo.report.pictures.canvas import STYLE
 from zoo.report.results import Picture

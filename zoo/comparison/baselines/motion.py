@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.comparison.baselines.base import Baseline, register
+from zoo.comparison.predictors.base import Baseline, register
 from zoo.tasks import Flow
 from zoo.tasks.flow import truth_of
+from zoo.tasks.scored import LoaderBatch
 
 _FITTED_PAIRS, _FITTED_POINTS = 300, 4096
 
@@ -29,7 +30,7 @@ class ZeroMotion(_Motion):
 
     label = "zero motion"
 
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         return self.setup.task.predict(batch, lambda pairs: torch.zeros_like(pairs.pos))
 
 
@@ -48,7 +49,7 @@ class BestConstant(_Motion):
             motions.append(truth[static | moving][:: len(truth) // _FITTED_POINTS + 1].clone())
         self.motion = geometric_median(torch.cat(motions))
 
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         return self.setup.task.predict(batch, lambda x: self.motion.to(x.pos).expand_as(x.pos))
 
 
@@ -58,7 +59,7 @@ class RigidMotion(_Motion):
 
     label = "ICP"
 
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         return self.setup.task.predict(batch, ICP())
 
 

@@ -4,16 +4,16 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.internals.autograd import without_checkpoints
 from zoo.kernels.finite.unfused import forward_mode, reverse_mode
 
-Function = Callable[[Any], Tensor]
+Function = Callable[[Inputs], Tensor]
 """From a batch of a model's inputs to its outputs."""
 
 
@@ -25,7 +25,7 @@ class Examples:
 
     def __init__(
         self,
-        examples: Iterable[tuple[Any, Tensor]],
+        examples: Iterable[tuple[Inputs, Tensor]],
         dtype: torch.dtype,
         has_intercept: bool = False,
     ) -> None:
@@ -86,7 +86,7 @@ class Network:
             [w.detach().permute(self._orders[name]).flatten() for name, w in self._trained.items()]
         )
 
-    def __call__(self, weights: Tensor, x: Any) -> Tensor:
+    def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
         args, kwargs = batches.arguments_for(self.model, x)
         # A checkpoint would run again with the model's own weights.
         with without_checkpoints(), reverse_mode(self.model):
@@ -104,7 +104,7 @@ class Network:
     def pushed(self, weights: Tensor, direction: Tensor) -> Function:
         """J direction."""
 
-        def push(x: Any) -> Tensor:
+        def push(x: Inputs) -> Tensor:
             # torch's forward mode calls the deprecated torch.jit.script itself.
             with (
                 warnings.catch_warnings(action="ignore", category=FutureWarning),

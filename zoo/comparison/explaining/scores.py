@@ -1,8 +1,9 @@
-"""Scores with each test sample's share in their error, so that two can be paired."""
+"""The steps' scores, kept by test sample so that two can be paired, and their rows and notes."""
 
 import math
 import warnings
 from collections.abc import Iterable, Sequence
+from statistics import fmean, stdev
 from typing import Any, cast
 
 import numpy as np
@@ -12,9 +13,20 @@ from torch.utils.data import Dataset
 
 from zoo.data import batches
 from zoo.data.base import DataModule
+from zoo.report.results import Columns
+from zoo.report.table import number
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.scored import restored
 from zoo.tasks.task import Task
+
+LABELS = (
+    "infinite NTK",
+    "NTK at initialisation",
+    "plain training",
+    "NTK after training",
+    "recipe's training",
+)
+_SHARED = "model", "train_samples", "test_samples", "metric"
 
 
 def score(task: Task, data: DataModule, samples: Dataset, predictions: Sequence[Tensor]) -> dict:
@@ -36,7 +48,7 @@ def score(task: Task, data: DataModule, samples: Dataset, predictions: Sequence[
     return {"value": value, "shares": shares.tolist()}
 
 
-def summary(scores: Sequence[dict], others: Sequence[dict] | None = None) -> dict[str, Any]:
+def summary(scores: Sequence[dict], others: Sequence[dict] | None = None) -> Columns:
     """The mean over seeds, less the others' seed by seed, with its spread and standard error.
 
     The error's square is that over the test samples, plus spread^2 / seeds.
@@ -53,7 +65,7 @@ def summary(scores: Sequence[dict], others: Sequence[dict] | None = None) -> dic
 class _Kept(list):
     """Stands in for a `SampleMean`."""
 
-    def update(self, scores: Tensor, *_: Any) -> None:
+    def update(self, scores: Tensor, *_: object) -> None:
         self.append(scores)
 
 
@@ -77,3 +89,61 @@ def _by_jackknife(task: Task, data: DataModule, samples: Any, rows: Tensor) -> d
     without = np.array([value((name, total[name] - s[name]) for name in s) for s in states])
     shares = (without.mean() - without) * math.sqrt(1 - 1 / len(states))
     return {"value": value(total.items()), "shares": np.nan_to_num(shares).tolist()}
+
+
+def step_rows(seeds: Sequence[dict], twin: Columns) -> list[Columns]:
+    """`change` is from the step before, and `gap` from the first. Both are paired."""
+    steps = list(zip(*(seed["steps"] for seed in seeds), strict=True))
+    tests, rows = [[run["test"] for run in runs] for runs in steps], []
+    for index, (label, runs) in enumerate(zip(LABELS, steps, strict=True)):
+        trains = [run["train"] for run in runs]
+        label += " (approximate)" if index == 0 and twin["approximate"] else ""
+        row = {"step": index + 1, "label": label, **{key: twin[key] for key in _SHARED}}
+        row["train"] = fmean(trains)
+        row["train_spread"] = stdev(trains) if len(runs) > 1 else None
+        against = {"test": None} | ({"change": tests[index - 1], "gap": tests[0]} if index else {})
+        for name, others in against.items():
+            row |= {name + key: value for key, value in summary(tests[index], others).items()}
+        row["converged"] = all(run.get("converged", True) for run in runs)
+        row["seeds"] = [seed["seed"] for seed in seeds]
+        for key in runs[0]:
+            row[f"{key}_by_seed"] = [r[key]["value"] if key == "test" else r[key] for r in runs]
+        rows.append(row)
+    return rows
+
+
+def drift_rows(seeds: Sequence[dict]) -> list[Columns]:
+    return [{"seed": seed["seed"], **row} for seed in seeds for row in seed["drift"]]
+
+
+def step_notes(rows: Sequence[Columns], iterations: int) -> list[str]:
+    notes, metric, seeds = [], rows[0]["metric"], len(rows[0]["seeds"])
+    for row in rows:
+        if row["converged"]:
+            continue
+        failed = seeds - sum(row["converged_by_seed"])
+        note = f"Step {row['step']}, {row['label']}, has not converged in {iterations:,} iterations"
+        note += f" for {failed} of {seeds} seeds." if seeds > 1 else "."
+        if rows[1]["converged"] and (linear := row.get("linear_test_by_seed")):
+            note += (
+                f" The NTK of step 2 scores {number(fmean(linear), metric)} after the same steps, "
+                f"and {number(rows[1]['test'], metric)} when solved. Unfinished training alone "
+                "makes that difference."
+            )
+        notes.append(f"{note} Raise --iterations.")
+    # A search that the iterations have cut short has chosen nothing.
+    ridges = {r["step"]: r["ridge_by_seed"] for r in (rows[0], rows[1], rows[3]) if r["converged"]}
+    if len({ridge for each in ridges.values() for ridge in each}) > 1:
+        chosen = (
+            f"{', '.join(f'{ridge:g}' for ridge in dict.fromkeys(each))} in step {step}"
+            for step, each in ridges.items()
+        )
+        notes.append(
+            f"Validation chose different ridges: {'; '.join(chosen)}. On few samples that choice "
+            "is noisy, and its noise is part of the changes. --twin.ridge sets one for all."
+        )
+    if seeds == 1:
+        notes.append(
+            "The steps' errors are for one seed. Pass --seeds 3 for the spread over seeds."
+        )
+    return notes

@@ -20,6 +20,7 @@ from zoo.comparison.predictions import save_predictions
 from zoo.comparison.probe import Probe
 from zoo.comparison.setups import Setup
 from zoo.comparison.study import OptionError
+from zoo.data.batches import Inputs
 from zoo.inference.scale import Scale
 from zoo.kernels.ieee import ieee_float32
 from zoo.report.results import Outcome
@@ -39,7 +40,7 @@ class Snapshots(Callback):
     def __init__(self, folder: Path) -> None:
         self.folder, self._step = folder / "snapshots", 0
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: object) -> None:
         step = trainer.global_step
         if step.bit_count() == 1 and step > self._step and trainer.is_global_zero:
             files.save(task.model.state_dict(), self.folder / f"{step}.pt")
@@ -157,7 +158,7 @@ class Explainer:
     def _predict(self, setup: Setup, samples: Dataset, predictor: Function) -> list[Tensor]:
         """In the data's own units. The task stays on the CPU."""
 
-        def model(x: Any) -> Tensor:
+        def model(x: Inputs) -> Tensor:
             return predictor(move_data_to_device(x, self.device)).cpu()
 
         return [setup.task.predict(batch, model) for batch in setup.data.share(samples, 0, 1)]

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from torchmetrics import Metric
 
 from zoo.comparison.setups import Setup
 from zoo.report.results import Curves, Details
-from zoo.tasks.scored import Scored
+from zoo.tasks.scored import LoaderBatch, Scored
 
 
 class Predictor(ABC):
@@ -41,7 +40,7 @@ class Predictor(ABC):
         """Learn from `self.setup.data`, without looking at its test sets."""
 
     @abstractmethod
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         """Predict a batch of the datamodule, in the data's own units and on the batch's device."""
 
     def save(self) -> None:  # noqa: B027
@@ -67,11 +66,35 @@ class _Module(Scored):
         super().__init__()
         self.predictor, self.task = predictor, predictor.setup.task
 
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         return self.predictor.predict(batch)
 
     def new_metric(self) -> Metric:
         return self.task.new_metric()
 
-    def update_metric(self, metric: Metric, prediction: Tensor, batch: Any) -> None:
+    def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
         self.task.update_metric(metric, prediction, batch)
+
+
+class Baseline(Predictor):
+    """A simple predictor that is shown beside each network, on that network's test samples.
+
+    A subclass gives `label`, `applies`, `fit` and `predict`, and is decorated with `register`.
+    """
+
+    kind = "baseline"
+    is_scored_on_all_splits = False
+
+    @abstractmethod
+    def applies(self) -> bool:
+        """Tell whether it suits the task and the data of `self.setup`."""
+
+
+BASELINES: list[type[Baseline]] = []
+"""All that are registered, in the order of their rows."""
+
+
+def register(baseline: type[Baseline]) -> type[Baseline]:
+    """Add a class to every comparison that it applies to."""
+    BASELINES.append(baseline)
+    return baseline

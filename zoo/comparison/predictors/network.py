@@ -1,7 +1,6 @@
 """A network in a comparison, trained as `zoo fit` trains it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from pytorch_lightning import Callback
 from torch import Tensor
@@ -10,7 +9,7 @@ from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
 from zoo.report.results import Details
 from zoo.tasks.hooks import unhooked
-from zoo.tasks.scored import Scored
+from zoo.tasks.scored import LoaderBatch, Scored
 from zoo.training.fitting import fit
 from zoo.training.run_folder import RunFolder
 from zoo.training.tracking.runs import Run
@@ -43,7 +42,7 @@ class Network(Predictor):
             self._trained = fit(setup.task, data, values, config, run, True, watchers)
         self.curves, self.fit_seconds = self._trained.curves, self._trained.seconds
 
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         return self.setup.task.predict(batch)
 
     def details(self) -> Details:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from jsonargparse import Namespace
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
+from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
 from zoo.inference.checks import require_signal
 from zoo.inference.scale import Scale
@@ -25,6 +26,7 @@ from zoo.report.results import Details
 from zoo.runtime import ranks
 from zoo.serving.trained import save_twin
 from zoo.tasks import KernelBaseline
+from zoo.tasks.scored import LoaderBatch
 
 _ENTRY_BYTES = 8  # at least: both kernels, in float32
 _PROBED = 4  # samples
@@ -77,7 +79,7 @@ class Twin(Predictor):
     def fit(self) -> None:
         self.setup.trainer(self.folder / self.kind).fit(self._module, self.setup.data)
 
-    def predict(self, batch: Any) -> Tensor:
+    def predict(self, batch: LoaderBatch) -> Tensor:
         return self.setup.task.predict(batch, partial(self._regression.predict, self.kind))
 
     def save(self) -> None:
@@ -125,7 +127,7 @@ class Twin(Predictor):
         return bool(self._rank) or self._regression.solver.is_approximate
 
 
-def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Any) -> Sequence[Kind]:
+def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[Kind]:
     """Leave out a second kind that is constant, as the NNGP is after a last layer of zeros.
 
     Raises:
@@ -151,5 +153,5 @@ def _kernel_error(kernel: Kernel, setup: Setup) -> float:
     return kernel.approximation_error(_first_inputs(setup))
 
 
-def _first_inputs(setup: Setup) -> Any:
+def _first_inputs(setup: Setup) -> Inputs:
     return setup.task.twin_example(next(iter(setup.data.loader(setup.data.splits.train))))[0]

@@ -10,10 +10,8 @@ from matplotlib.figure import Figure
 from zoo.report.pictures import (
     classes,
     curves,
-    function_errors,
     functions,
     kernels,
-    motion,
     numbers,
     scans,
     studies,
@@ -34,12 +32,12 @@ _PAINTERS: dict[str, list[Painter]] = {
         scans.confusion,
         kernels.learned_kernels,
     ],
-    "flow": [motion.arrows_from_above, kernels.learned_kernels],
+    "flow": [scans.arrows_from_above, kernels.learned_kernels],
     "regression": [numbers.against_truth],
     "operator": [
         functions.examples,
-        function_errors.against_resolution,
-        function_errors.against_time,
+        functions.against_resolution,
+        functions.against_time,
         weight_function.learned_weights,
     ],
 }

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
+from torch import Tensor
 
 from zoo.data import batches
 from zoo.report.results import Outcome
@@ -66,7 +67,7 @@ def by_samples(outcomes: list[Outcome]) -> list[list[Outcome]]:
     return list(groups.values())
 
 
-def tested_batches(outcome: Outcome) -> Iterator[tuple[Any, Any]]:
+def tested_batches(outcome: Outcome) -> Iterator[tuple[Any, Tensor]]:
     """Each batch of the test set, with its prediction."""
     loader = outcome.data.loader(outcome.data.splits.tests["test"])
     return zip(loader, outcome.predictions, strict=False)

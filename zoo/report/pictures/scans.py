@@ -1,17 +1,23 @@
-"""Pictures of a segmentation."""
+"""Pictures of scans: their labels and their motion from above, and the scores of each class."""
+
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import to_rgba
+from matplotlib.colors import LogNorm, to_rgba
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from zoo.report.pictures.canvas import Figures, by_samples, colour_of, panels
+from zoo.report.pictures.canvas import Figures, by_samples, colour_of, panels, tested_batches
 from zoo.report.pictures.classes import draw_confusion
 from zoo.report.pictures.names import key_to, labels_of
-from zoo.report.pictures.plan import GREY, Plan
 from zoo.report.results import Outcome
 
+GREY = "#d3d7dd"
+_MOST_POINTS = 150_000
+_ARROWS_ACROSS = 16
+_STATIC, _MOVING = "#1f5fae", "#d9641e"
 _RIGHT, _WRONG = "#f3dfa2", "#111111"
 _MOST_CLASSES = 40
 
@@ -93,3 +99,81 @@ def _palette(counts: np.ndarray) -> np.ndarray:
 
 def _counts(outcome: Outcome) -> np.ndarray:
     return outcome.tally.metric_state["confmat"][:-1, :-1].cpu().numpy()  # type: ignore
+
+
+def arrows_from_above(outcomes: list[Outcome]) -> Figures:
+    for group in by_samples(outcomes):
+        plan = Plan(group)
+        truth, known, moving = plan["y"], plan["known"], plan["moving"]
+        cell = np.ptp(plan.corners, axis=0).max() / _ARROWS_ACROSS
+        # One point of each cell, and one more where something moves.
+        cells = np.column_stack([plan.xy // cell, moving])[known]
+        rows = np.flatnonzero(known)[np.unique(cells, axis=0, return_index=True)[1]]
+        if not len(rows):
+            continue
+        typical = np.median(np.linalg.norm(truth[rows, :2], axis=1)) or 1
+        stretch = float(f"{0.6 * cell / typical:.1g}")
+
+        figure, axes = plan.panels(*((2, 2) if len(group) == 1 else (len(group), 3)), extra=0.7)
+        lines = axes.reshape(len(group), -1)
+        for (label, motion), line in zip(plan.predictions.items(), lines, strict=True):
+            for ax, title, arrows in ((line[0], "truth", truth), (line[1], label, motion)):
+                plan.scatter(ax, GREY)
+                plan.scatter(ax, "#f0b48c", moving)
+                ax.quiver(
+                    *plan.xy[rows].T, *arrows[rows, :2].T, angles="xy", scale_units="xy",
+                    scale=1 / stretch, color=np.where(moving[rows], _MOVING, _STATIC), width=0.003,
+                )  # fmt: skip
+                ax.set_title(title)
+            lengths = {f"{label}: error": motion - truth, "error of zero motion": truth}
+            for ax, (title, errors) in zip(line[2:], lengths.items(), strict=False):
+                errors = np.linalg.norm(errors[known], axis=1).clip(min=1e-9)
+                dots = plan.scatter(ax, errors, known, norm=LogNorm(0.003, 3), cmap="magma_r")
+                ax.set_title(title)
+        figure.colorbar(
+            dots, ax=axes, location="bottom", shrink=0.4, aspect=30, pad=0.02, format="%g",
+            label=f"end-point error ({plan.unit})",
+        )  # fmt: skip
+        yield (
+            f"The first test pair from above. Arrows are {stretch:g} times as long as the motion, "
+            "blue for static points and orange for moving ones.",
+            figure,
+        )
+
+
+class Plan:
+    """The first test cloud of a group of outcomes, with each one's prediction for it."""
+
+    def __init__(self, outcomes: list[Outcome]) -> None:
+        self.predictions = {}
+        for outcome in outcomes:
+            self._batch, prediction = next(tested_batches(outcome))
+            # In a shuffled order, no part of the file hides the rest.
+            order = np.random.default_rng(0).permutation(int(self._batch.ptr[1]))
+            self._rows = order[:_MOST_POINTS]
+            self.predictions[outcome.label] = prediction.float().numpy()[self._rows]
+        self.xy, self.unit = self["pos"][:, :2], getattr(outcomes[0].data, "unit", "data units")
+        # A lidar's few far points would leave the rest a speck.
+        low, high = np.quantile(self.xy, [0.02, 0.98], axis=0)
+        half = np.maximum(high - low, (high - low).max() / 2).clip(min=1e-6) * 0.6
+        self.corners = np.stack([(low + high) / 2 - half, (low + high) / 2 + half])
+
+    def __getitem__(self, field: str) -> np.ndarray:
+        return self._batch[field].numpy()[self._rows]
+
+    def panels(self, rows: int, columns: int, extra: float = 0.0) -> tuple[Figure, Any]:
+        """`extra` is room in inches for a legend below."""
+        (left, bottom), (right, top) = self.corners
+        aspect = (top - bottom) / (right - left)
+        width = min(10 / columns, 4.8 / aspect)
+        height = (width - 0.4) * aspect + 0.4 + (0.4 + extra) / rows
+        figure, axes = panels(rows, columns, width, height, sharex=True, sharey=True)
+        for ax in axes.flat:
+            ax.set(xlim=(left, right), ylim=(bottom, top), aspect="equal")
+            ax.set(xlabel=f"x ({self.unit})", ylabel=f"y ({self.unit})")
+            ax.label_outer()
+        return figure, axes
+
+    def scatter(self, ax: Any, colours: Any, rows: Any = slice(None), **options: Any) -> Any:
+        size = np.clip(5e4 / len(self.xy), 0.7, 9)
+        return ax.scatter(*self.xy[rows].T, size, colours, linewidths=0, **options)

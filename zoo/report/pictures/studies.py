@@ -1,7 +1,6 @@
 """Pictures of `--explain` and `--widths`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,9 +8,10 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from zoo.metric_specs import metric_spec
 from zoo.report.pictures.canvas import Figures, colour_of, label_log_axis, panels
+from zoo.report.results import Columns
 from zoo.report.table import distance_name, error_sources
 
-Rows = Sequence[dict[str, Any]]
+Rows = Sequence[Columns]
 
 _BLUE, _ORANGE, _PURPLE, _GREY = colour_of("network"), colour_of("NTK"), "#7b4fa8", "#8893a2"
 _MOVEMENTS = {
@@ -118,7 +118,7 @@ def widths(rows: Rows) -> Figures:
     for kind, style in (("ntk", "o--"), ("nngp", "x:")):
         if all(kind in row for row in rows):
             levels, label = [factor * row[kind] for row in rows], kind.upper()
-            label += " (approximate)" * first["approximate"]
+            label += " (approximate)" if first["approximate"] else ""
             axes[0].plot(sizes, levels, style, color=colour_of(label), ms=4, label=label)
     axes[0].legend()
     caption = "The network against its width"

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from zoo.data.batches import PyGData
 from zoo.tasks.flow import truth_of
 
 _MOST_POINTS = 20_000
 _GREY, _RIGHT, _WRONG = (0.5, 0.5, 0.5), (0.8, 0.85, 0.8), (0.9, 0.1, 0.1)
 
 
-def shapes(batch: Any, captions: list[str]) -> list[Any]:
+def shapes(batch: PyGData, captions: list[str]) -> list[Any]:
     """The first clouds, coloured by height."""
     parts = [batch.pos[batch.batch == index] for index in range(len(captions))]
     return [
@@ -20,7 +21,7 @@ def shapes(batch: Any, captions: list[str]) -> list[Any]:
     ]
 
 
-def labels(batch: Any, logits: Tensor, classes: int) -> list[Any]:
+def labels(batch: PyGData, logits: Tensor, classes: int) -> list[Any]:
     """The first cloud by true class, by predicted class, and by error."""
     first = batch.batch == 0
     pos, truth, guess = batch.pos[first], batch.y[first].numpy(), logits[first].argmax(1).numpy()
@@ -34,7 +35,7 @@ def labels(batch: Any, logits: Tensor, classes: int) -> list[Any]:
     ]
 
 
-def motion(batch: Any, prediction: Tensor) -> list[Any]:
+def motion(batch: PyGData, prediction: Tensor) -> list[Any]:
     """The first cloud by the length of its true motion, its predicted motion, and the error."""
     first = batch.batch == 0
     truth, static, moving = (part[first] for part in truth_of(batch))

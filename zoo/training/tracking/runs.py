@@ -106,7 +106,7 @@ class Run:
                 self._run.define_metric("*", step_metric="epoch")
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self.tracker and (error is None or (isinstance(error, Interrupted) and error.together)):
             ranks.from_first(self._finish, error)  # a launcher kills all ranks once one has left
         else:

@@ -1,5 +1,6 @@
 """What a network's run logs while it trains."""
 
+import json
 import math
 import time
 from collections.abc import Iterator
@@ -14,16 +15,19 @@ from zoo.data import batches
 from zoo.data.base import DataModule
 from zoo.data.sampler import is_filler
 from zoo.internals.lightning_loops import dump_checkpoint
-from zoo.runtime import ranks
+from zoo.runtime import atomic, ranks
+from zoo.runtime.versions import Format
 from zoo.saving import files
 from zoo.tasks.hooks import hooked
 from zoo.tasks.task import Task
 from zoo.training import callbacks, checkpoints
+from zoo.training.metrics_file import MetricsFile
 from zoo.training.resuming import Resumable
-from zoo.training.tracking.backlog import backlog, clear_backlog
 from zoo.training.tracking.previews import Previews
 from zoo.training.tracking.runs import Run
 
+FORMAT = Format(1)
+_RECEIPT = "checkpoints/wandb.json"
 _BEST = "checkpoints/wandb-best.ckpt"
 
 
@@ -154,3 +158,30 @@ class Training(Callback):
 def _scores(trainer: Trainer, split: str) -> dict[str, float]:
     logged = trainer.callback_metrics.items()
     return {key: float(value) for key, value in logged if key.startswith(f"{split}_")}
+
+
+def backlog(folder: Path) -> list[dict[str, float]]:
+    """Return the scores of each epoch in `metrics.csv` since wandb's run last ended in order.
+
+    wandb may have lost them: its process buffers them, and dies with a job that is killed.
+    """
+    delivered = 0
+    with suppress(FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
+        file = folder / _RECEIPT
+        delivered = FORMAT.read(json.loads(file.read_bytes()), file)["epochs"]
+    return [{"epoch": n, **scores} for n, scores in _epochs(folder).items() if n > delivered]
+
+
+def clear_backlog(folder: Path) -> None:
+    receipt = {"version": FORMAT.version, "epochs": max(_epochs(folder), default=0)}
+    atomic.replace(folder / _RECEIPT, json.dumps(receipt))
+
+
+def _epochs(folder: Path) -> dict[int, dict[str, float]]:
+    """Those that have ended, counted from 1."""
+    epochs: dict[int, dict[str, float]] = {}
+    for row in MetricsFile(folder / "metrics.csv").rows:
+        scores = {k: float(v) for k, v in row.items() if v and k.startswith(("train_", "val_"))}
+        if scores and row.get("epoch"):
+            epochs.setdefault(int(float(row["epoch"])) + 1, {}).update(scores)
+    return {number: scores for number, scores in epochs.items() if "train_loss" in scores}
