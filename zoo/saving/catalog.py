@@ -14,7 +14,12 @@ WEIGHTS = Path(__file__).with_name("shipped")
 
 
 def list_models(pretrained: bool = False) -> list[str]:
-    """The names that `create_model` takes: of the architectures, or of the pretrained models."""
+    """List the names that `create_model` takes.
+
+    Args:
+        pretrained: List the shipped trained models, such as "cifar10/convnet", and not the
+            architectures, such as "mlp".
+    """
     if pretrained:
         return names()
     from zoo.models import registry

@@ -25,7 +25,9 @@ from zoo.training.config import RunConfig
 def create_model(
     name: str, pretrained: bool = False, freeze_body: bool = False, **overrides: Any
 ) -> nn.Module:
-    """A bare network, which takes batches in its view. `zoo.load` gives one that takes raw input.
+    """Build a bare network, which takes batches in its view.
+
+    For a model that takes raw input, use `zoo.load`.
 
     Args:
         name: From `list_models()`, such as "mlp", whose sizes are then required; or from
@@ -35,6 +37,9 @@ def create_model(
         freeze_body: Train only the head, and a first layer that has changed.
         overrides: Arguments of the architecture's class. With these or `freeze_body`, a
             pretrained network comes in training mode, with new layers where the sizes differ.
+
+    Example:
+        `zoo.create_model("cifar10/convnet", pretrained=True, out_features=3)` has a new head.
     """
     if not isinstance(pretrained, bool):
         raise TypeError(f"pretrained must be True or False. zoo.load({pretrained!r}) reads a file.")
@@ -56,12 +61,19 @@ def create_model(
 
 
 def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, DataModule]:
-    """The LightningModule and the LightningDataModule of a recipe, for a Trainer of your own.
+    """Build a recipe's task and data, for a Trainer of your own.
 
-    Overrides are sections, as in `model={"width": 64}`, or dotted keys. The data is read, since
-    the model's sizes come from it. The recipe's seed draws the weights and the random numbers of
-    training, and your own generators are left as they were. With `pretrained=SOURCE` the network
-    starts from any source of `zoo.load`, and `freeze_body=True` trains only its ends.
+    The data is read, since the model's sizes come from it. The recipe's seed draws the weights and
+    the random numbers of training, and your own generators are left as they were.
+
+    Args:
+        recipe: A shipped recipe's name, such as "digits/convnet", or a YAML file.
+        overrides: Sections, as in `model={"width": 64}`, or dotted keys. With `pretrained=SOURCE`
+            the network starts from any source of `zoo.load`, and `freeze_body=True` then trains
+            only its head and a first layer that has changed.
+
+    Returns:
+        The LightningModule and the LightningDataModule, as `Trainer.fit` takes them.
     """
     for key in overrides:
         if key.partition(".")[0] in ("trainer", "twin", "predictors"):

@@ -23,7 +23,7 @@ from zoo.tasks.task import Bare, Task
 def load(
     source: str | os.PathLike, model: nn.Module | None = None
 ) -> TrainedModel | KernelRegressor:
-    """A trained model in eval mode, on the CPU or where `model` is. It runs no code of the source.
+    """Load a saved model, without running any code of the source.
 
     Args:
         source: A name from `list_models(pretrained=True)`, a model file, a Lightning checkpoint,
@@ -32,7 +32,11 @@ def load(
         model: A network of your own class, or a task of your own, to take the weights.
 
     Returns:
-        A `TrainedModel`; or the `KernelRegressor`, if one was saved.
+        A `TrainedModel` in eval mode, on the CPU or where `model` is. If a bare `KernelRegressor`
+        was saved, it is that regressor.
+
+    Example:
+        `zoo.load("cifar10/convnet").predict("cat.jpg")` gives a table with the label.
     """
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be an instance, as in model=Net(), and not {model!r}")

@@ -17,6 +17,7 @@ from zoo.saving.spec import ModelSpec
 from zoo.saving.weights import state_of
 from zoo.serving import exporting, predicting
 from zoo.serving.batch_model import BatchModel
+from zoo.serving.predicting.handler import Predictions
 from zoo.serving.twin import Twin
 from zoo.tasks import KernelBaseline
 from zoo.tasks.scored import describe_data
@@ -26,28 +27,44 @@ _LARGEST_TWIN = 10**9  # bytes; all of CIFAR-10 is 0.6 GB
 
 
 class TrainedModel(BatchModel):
-    """What `zoo.load` gives. Called on a batch of inputs, it gives what its task does.
+    """A trained network or a fitted twin, with all that it needs to predict from raw input.
+
+    `zoo.load` gives one. `predict` takes files or data in memory, and `outputs` a batch of a
+    datamodule. Called as a module, it takes a batch's inputs, and gives what its task does.
 
     Once a Trainer fits its `task` again, it has the new data's preparation and names, and no card.
 
     Attributes:
         task: The LightningModule.
+        model: The bare network, or the twin in its place.
+        class_names: The name of each output of a classifier.
+        card: Where it comes from and what it scored, as plain values.
     """
 
     @classmethod
     def of(cls, task: Task | KernelBaseline, data: DataModule | None = None) -> Self:
-        """`data` is what it was trained on: by default, what a Trainer last fitted it to."""
+        """Wrap a task or a solved twin. `data` is by default what a Trainer last fitted it to."""
         known = task.trained_on if data is None else None
         if isinstance(task, KernelBaseline):
             task = with_twin(task.task, task.predictor.regressor(task.kind))
         return cls.from_data(task, known or describe_data(data))
 
-    def predict(self, raw: Any, **options: Any) -> Any:
-        """From files or from data in memory, prepared as the training data was."""
+    def predict(self, raw: object, **options: object) -> Predictions:
+        """Predict from raw input, which is prepared as the training data was.
+
+        Args:
+            raw: Paths, or data in memory: images, a table, arrays, functions or point clouds.
+            options: Those of `zoo predict` for this kind of data, such as `batch_size`.
+
+        Returns:
+            A DataFrame with a row for each sample or point. A model of functions gives `Fields`.
+        """
         return predicting.predict(self, raw, **options)
 
     def export(self, path: str | os.PathLike, layout: str | None = None) -> dict[str, Any]:
-        """As a graph with free sizes, which runs without this package. It is checked first.
+        """Write the network as a graph with free sizes, which runs without this package.
+
+        The file is checked against PyTorch first.
 
         Args:
             path: Ends in `.onnx`, or in `.pt2` for `torch.export.load`.
@@ -60,7 +77,7 @@ class TrainedModel(BatchModel):
         return exporting.export(self, path, layout)
 
     def save(self, path: str | os.PathLike) -> None:
-        """As one file, which `zoo.load` reads."""
+        """Write the model and what it knows of its data as one file, which `zoo.load` reads."""
         if isinstance(self.model, Twin):
             spec = _twin_spec(self.model.regressor)
         else:
@@ -81,10 +98,13 @@ def save(
 ) -> None:
     """Write a model file, which `zoo.load` reads.
 
+    It is a safetensors file with the weights, or a twin's samples and coefficients, and with a
+    description in JSON. It holds no code, and is written whole or not at all.
+
     Args:
         model: A task, a solved `KernelBaseline`, a fitted `KernelRegressor`, what `zoo.load` gave,
             or a bare network.
-        path: By custom it ends in `.safetensors`.
+        path: The file, which by custom ends in `.safetensors`.
         data: The datamodule that a task was trained on, from which the file takes the preparation
             of raw input and the class names. By default the one that a Trainer last fitted it to.
     """

@@ -21,11 +21,16 @@ SingleOutput = Literal["logit", "probability"]
 
 
 class Classification(Task):
-    """Cross-entropy on the model's logits, scored by accuracy.
+    """One class for each sample, learnt by cross-entropy and scored by accuracy.
+
+    The model gives logits z, `[n, classes]`, for labels y, `[n]`. The loss is the mean of
+    -log softmax(z)_y, and accuracy the share of samples with argmax z = y. The twin regresses on
+    one-hot rows less 1 / classes.
 
     Samples whose label the loss ignores, as by its `ignore_index`, count in no score and no twin.
 
     Args:
+        model: The network.
         num_classes: Number of classes. By default our datamodule's.
         class_weights: Weight of each class in the cross-entropy. The twin does not use them.
         single_output: For two classes and a model with one output: what that is of class 1. The
@@ -33,7 +38,8 @@ class Classification(Task):
             A logit z is predicted as the two logits (-z / 2, z / 2).
     """
 
-    saved_as, metric = "classification", ACCURACY
+    saved_as = data_task = "classification"
+    metric = ACCURACY
 
     def __init__(
         self,
@@ -140,7 +146,7 @@ class Classification(Task):
 
 
 def centred_one_hot(labels: Tensor, classes: int) -> Tensor:
-    """0.9 and -0.1 for ten classes."""
+    """Return one-hot rows less 1 / classes: 0.9 and -0.1 for ten classes."""
     return F.one_hot(labels, classes).double() - 1 / classes
 
 
@@ -150,7 +156,7 @@ def twin_targets(labels: Tensor, ignored: Tensor, classes: int) -> Tensor:
     return targets.masked_fill(ignored[..., None], math.nan)
 
 
-def weighted(loss: Any, class_weights: Sequence[float], classes: int) -> nn.Module:
+def weighted(loss: object, class_weights: Sequence[float], classes: int) -> nn.Module:
     weights = torch.as_tensor(class_weights, dtype=torch.get_default_dtype())
     is_valid = (weights.isfinite() & (weights >= 0)).all() and weights.any()
     if weights.shape != (classes,) or not is_valid:

@@ -15,16 +15,21 @@ from zoo.tasks.task import Task
 
 
 class Flow(Task):
-    """Trained and scored by the end-point error: the length of predicted minus true motion.
+    """The motion of each point between two scans, learnt and scored by the end-point error.
+
+    The model gives a vector v for each point of the first scan, `[points, 3]`, and a batch's `y` is
+    the true one. The end-point error is the mean of |v - y| over the points.
 
     Only points that are `known` count, and those that are `moving` are also scored apart. A batch
     without these fields has all its points known and static.
 
     Args:
+        model: The network.
         moving_weight: A moving point counts this many times as much in the loss as a static one.
     """
 
-    saved_as, metric = "flow", EPE
+    saved_as = data_task = "flow"
+    metric = EPE
 
     def __init__(self, model: nn.Module, moving_weight: float = 1.0, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)

@@ -36,7 +36,10 @@ _FAR_OFFSET = 1024
 
 
 class OperatorRegression(Task):
-    """The model works in standard units. The task takes and gives the data's own, at any points.
+    """A function for each sample, or the next frames of a trajectory.
+
+    It maps values `[n, in_channels, *points]` to `[n, out_channels, *queries]`. The model works in
+    standard units, and the task takes and gives the data's own, at any points.
 
     Loss and metric are the mean over samples of |prediction - target| / |target|, in the
     quadrature's L2 norm over all channels and steps. For `standardised_l2` both are first put in
@@ -47,6 +50,7 @@ class OperatorRegression(Task):
     and the quadrature weights too if it has a parameter `weights`.
 
     Args:
+        model: The network.
         input_mean: The training inputs' mean, for each channel. Checkpoints hold all four.
         input_std: Their standard deviation. A channel with 0 was constant, and is ignored.
         target_mean: The training targets' mean, for each channel.
@@ -61,7 +65,7 @@ class OperatorRegression(Task):
     The data gives each of these that is None.
     """
 
-    saved_as = "operator"
+    saved_as = data_task = "operator"
     input_mean: Tensor
     input_std: Tensor
     target_mean: Tensor

@@ -16,15 +16,21 @@ from zoo.tasks.task import Task
 
 
 class Regression(Task):
-    """The model and the loss work in standard units. Predictions and RMSE are in the data's own.
+    """Real numbers for each sample, learnt by the squared error and scored by RMSE.
+
+    The model f, its loss and its twin work in standard units. The prediction, `[n, outputs]`, is
+    f(x) * target_std + target_mean, and RMSE = sqrt(mean((prediction - y)^2)) over all samples and
+    outputs is in the data's own units.
 
     Args:
+        model: The network.
         target_mean: The training targets' mean, for all outputs or for each. By default our
             datamodule's, or else 0.
         target_std: Their standard deviation; our datamodule's, or else 1. Checkpoints hold both.
     """
 
-    saved_as, metric = "regression", RMSE
+    saved_as = data_task = "regression"
+    metric = RMSE
     target_mean: Tensor
     target_std: Tensor
 

@@ -116,7 +116,7 @@ class Scored(OneNamespace, LightningModule, ABC):
                     "Set its mode to max."
                 )
 
-    def meet(self, data: Any, stage: str) -> None:
+    def meet(self, data: object, stage: str) -> None:
         """Called with the datamodule, if any, before a Trainer runs this module or its twin."""
 
     def on_fit_start(self) -> None:
@@ -131,7 +131,7 @@ class Scored(OneNamespace, LightningModule, ABC):
         return describe_data(self._datamodule, self._task)
 
     @property
-    def _datamodule(self) -> Any:
+    def _datamodule(self) -> object:
         """The Trainer's; or one of ours whose `train_dataloader()` was given in its place."""
         trainer: Any = attached_trainer(self)
         if trainer is None or trainer.datamodule is not None or trainer.state.fn != "fit":
@@ -195,7 +195,7 @@ def restored(metric: Metric, state: Mapping[str, Any]) -> Metric:
     return metric
 
 
-def _named_loader(stage: str, loaders: Any, index: int) -> tuple[str, Any]:
+def _named_loader(stage: str, loaders: Any, index: int) -> tuple[str, object]:
     if isinstance(loaders, Mapping):
         name, loader = list(loaders.items())[index]
         return str(name), loader
@@ -205,7 +205,7 @@ def _named_loader(stage: str, loaders: Any, index: int) -> tuple[str, Any]:
 
 @contextmanager
 def evaluating(task: LightningModule) -> Iterator[None]:
-    """It may be in the midst of training, where a prediction would change BatchNorm for good."""
+    """Put a task in eval mode for a while. In training, a prediction would change BatchNorm."""
     modes = {module: module.training for module in task.modules()}
     task.eval()
     try:

@@ -21,11 +21,16 @@ MeanOver = Literal["present", "all"]
 
 
 class Segmentation(Task):
-    """Cross-entropy on each point's logits, scored by mIoU.
+    """One class for each point, learnt by cross-entropy and scored by mIoU.
+
+    The model gives logits, `[points, classes]`, and a batch's `y` has the labels, `[points]`. From
+    one confusion matrix over all points, IoU_c = TP_c / (TP_c + FP_c + FN_c), and mIoU is its mean
+    over the classes. The twin regresses on one-hot rows less 1 / classes.
 
     Points labelled -1, or with a label that the loss ignores, count in no score and no twin.
 
     Args:
+        model: The network.
         num_classes: Number of classes. By default that of `class_names`.
         class_names: The names under which each class's IoU is given. By default our datamodule's,
             or else 0, 1 and so on.
@@ -35,7 +40,8 @@ class Segmentation(Task):
             is a benchmark that says otherwise, as SemanticKITTI does.
     """
 
-    saved_as, metric = "segmentation", MIOU
+    saved_as = data_task = "segmentation"
+    metric = MIOU
 
     def __init__(
         self,
@@ -70,7 +76,7 @@ class Segmentation(Task):
             self.loss = weighted(self.loss, class_weights, self.num_classes)
             self.class_weights = class_weights
 
-    def meet(self, data: Any, stage: str) -> None:
+    def meet(self, data: object, stage: str) -> None:
         super().meet(data, stage)
         # No weight depends on it, so a trained task follows new data too.
         arguments = data.description.task_arguments if isinstance(data, DataModule) else {}

@@ -57,12 +57,17 @@ def _adamw(weights: Iterable) -> Optimizer:
 
 
 class Task(WithMetadata, Scored):
-    """A network with its loss, optimiser and schedule.
+    """The base of the tasks: a network with its loss, optimiser, schedule and scores.
+
+    A subclass names its headline score in `metric`, and gives `default_loss`, `loss_of`,
+    `twin_example`, `new_metric` and `update_metric`. With a `saved_as` of its own, `zoo.load`
+    builds it again from `arguments()`, once its module is imported.
 
     Arguments that describe the data, such as its statistics, come from our datamodule when a
     Trainer runs the task. Those that were given stay, and so do those of trained or loaded weights.
 
     Args:
+        model: The network. It takes a batch's inputs, in its `view`.
         loss: A function of the output and the target. By default the task's usual one.
         optimizer: A function of the parameters, such as an optimiser's class. By default AdamW.
         schedule: "cosine" or "constant", each after the warm-up; or a function from the optimiser
@@ -77,6 +82,8 @@ class Task(WithMetadata, Scored):
     """Whether the network works in the data's own units, as one with its own training step does."""
     saved_as: ClassVar[str | None] = None
     """What a file and a datamodule call the task. Stating a new name enters it in `TASKS`."""
+    data_task: ClassVar[str | None] = None
+    """The `task` in the description of the data that it takes. With None it takes any."""
     _lr: float | None = None
     """The learning rate, if one was set on the task."""
 
@@ -161,7 +168,7 @@ class Task(WithMetadata, Scored):
         """
 
     def take(self, **arguments: Any) -> None:
-        """For a constructor: its arguments of `configure_data`, with None where not given."""
+        """Take a constructor's arguments for `configure_data`. One that is None was not given."""
         self._given |= {name: value for name, value in arguments.items() if value is not None}
         self.configure_data(**self._given)
 
@@ -175,7 +182,7 @@ class Task(WithMetadata, Scored):
             self.configure_data(**adopted, **self._given)
         self._adopted, self._is_settled = adopted, for_good
 
-    def meet(self, data: Any, stage: str) -> None:
+    def meet(self, data: object, stage: str) -> None:
         if not self._is_settled:
             is_ours = isinstance(data, DataModule)
             self.adopt(hooks.task_arguments(data, self) if is_ours else {}, stage == "fit")
@@ -199,7 +206,7 @@ class Task(WithMetadata, Scored):
                 callback.setup(self.trainer, self, stage)
 
     def arguments(self) -> dict[str, Any]:
-        """The constructor's that are plain values, but for those that the weights hold."""
+        """Return the constructor's plain arguments, except those that the weights hold."""
         schedule = {} if callable(self.schedule) else {"schedule": self.schedule}
         return {**schedule, "schedule_interval": self.schedule_interval, "warmup": self.warmup}
 
@@ -232,7 +239,7 @@ class Task(WithMetadata, Scored):
         return splits.train
 
     def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
-        """In the units of `predict`, from a twin's for each call that `predict` made of it."""
+        """Return the standard deviation of `predict`, from a twin's for each call that it made."""
         return stds[0]
 
     def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
@@ -244,15 +251,20 @@ class Task(WithMetadata, Scored):
         return torch.cat([self.distance(*triple) for triple in triples]).double().mean().item()
 
     def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
-        """`model` stands in for the network: a function of one batch of its inputs."""
+        """Return the prediction for a batch, in the data's own units.
+
+        Args:
+            batch: As a loader gives it. Its targets may be left out.
+            model: What stands in for the network, such as a twin: a function of a batch's inputs.
+        """
         return (model or self.network)(unpack(batch).inputs)
 
-    def network(self, inputs: Any) -> Tensor:
+    def network(self, inputs: batches.Inputs) -> Tensor:
         run = self._compiled if self._compiled and self.training else self.model
         args, kwargs = batches.arguments_for(self.model, inputs)
         return widened(run(*args, **kwargs))  # half precision cannot hold the data's own units
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: batches.Inputs) -> Tensor:
         return self.predict((x,))
 
     def training_step(self, batch: LoaderBatch, batch_idx: int) -> Tensor:

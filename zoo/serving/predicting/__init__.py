@@ -3,19 +3,18 @@
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting import functions, images, points, tables, tensors  # noqa: F401
-from zoo.serving.predicting.handler import handler_for
+from zoo.serving.predicting.handler import Predictions, handler_for
 from zoo.serving.predicting.job import Job
 
 __all__ = ["predict", "write_predictions"]
 
 
-def predict(model: BatchModel, raw: Any, **options: Any) -> Any:
+def predict(model: BatchModel, raw: object, **options: object) -> Predictions:
     """What `TrainedModel.predict` gives."""
     if isinstance(raw, dict):
         raw = {key: _unmasked(value) for key, value in raw.items()}
@@ -23,7 +22,7 @@ def predict(model: BatchModel, raw: Any, **options: Any) -> Any:
 
 
 def write_predictions(
-    model: BatchModel, paths: Iterable[str | Path], out: Path, **options: Any
+    model: BatchModel, paths: Iterable[str | Path], out: Path, **options: object
 ) -> Job:
     """What `zoo predict` does. A file that fails is reported, and listed in the job's failures."""
     handler = handler_for(model, options, lambda name: f"--{name.replace('_', '-')}")
@@ -36,7 +35,8 @@ def write_predictions(
     return job
 
 
-def _unmasked(raw: Any) -> Any:
+def _unmasked(raw: object) -> object:
     """With NaN for what is masked, as netCDF's gaps are: NumPy would hand on the hidden values."""
-    is_masked = isinstance(raw, np.ma.MaskedArray) and np.ma.is_masked(raw)
-    return raw.astype(float).filled(np.nan) if is_masked else raw
+    if isinstance(raw, np.ma.MaskedArray) and np.ma.is_masked(raw):
+        return raw.astype(float).filled(np.nan)
+    return raw

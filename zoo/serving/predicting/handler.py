@@ -5,13 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
+import pandas as pd
+
 from zoo.data.preparation import Preparation
 from zoo.serving.batch_model import BatchModel
+from zoo.serving.predicting.fields import Fields
 from zoo.serving.predicting.job import Job
 
 FAR = 6
 """Input that is typically so many of the training data's deviations off draws a warning."""
 
+Predictions = pd.DataFrame | Fields
+"""A row for each sample or point, or else functions at their points."""
 Prepared = TypeVar("Prepared", bound=Preparation)
 
 _HANDLERS: dict[type[Preparation], type["Handler"]] = {}
@@ -39,7 +44,7 @@ class Handler(ABC, Generic[Prepared]):
         self.preparation = cast(Prepared, model.preparation)
 
     @abstractmethod
-    def predict(self, raw: Any) -> Any:
+    def predict(self, raw: Any) -> Predictions:
         """For Python: the predictions for paths or for data in memory. Bad input raises."""
 
     @abstractmethod
