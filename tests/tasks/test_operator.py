@@ -10,7 +10,7 @@ from torch import nn
 from datamodules import FunctionPairs, GeneratedMeshes, GeneratedOperator
 from zoo.models import OperatorNetwork
 from zoo.tasks import OperatorRegression
-from zoo.tasks.relative_l2 import relative_l2
+from zoo.tasks.metrics import relative_l2
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec|validation_step)")
 

@@ -83,7 +83,7 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     return plain({k: asdict(v) if isinstance(v, Prior) else v for k, v in arguments.items()})
 
 
-def _argument(value: Any) -> Any:
+def _argument(value: object) -> object:
     if isinstance(value, dict):
         return Prior(**value)
     return tuple(map(_argument, value)) if isinstance(value, list) else value
@@ -133,7 +133,7 @@ def _outline(model: nn.Module) -> dict[str, Any]:
     return outline
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_setting, value))
     return isinstance(value, int | float | str)

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-VERSION = 2
+from zoo.runtime.versions import Format
+
+FORMAT = Format(2)
 MEND = "Have callbacks and schedulers keep plain values in their state."
 
 
@@ -52,8 +54,7 @@ def require_version(checkpoint: Mapping[str, Any]) -> None:
             "It is a KernelBaseline's checkpoint, which holds no solution. "
             "Save a solved twin with zoo.save(twin, path)."
         )
-    if (version := checkpoint.get("zoo_version", 1)) > VERSION:
-        raise ValueError(f"The checkpoint has format {version}. Upgrade continuum-zoo to load it.")
+    FORMAT.require(checkpoint.get("zoo_version", 1), "The checkpoint")
 
 
 def is_safetensors(start: bytes) -> bool:
@@ -72,6 +73,7 @@ def weights_in(saved: Any, name: str) -> dict[str, Any]:
     return dict(weights)
 
 
-def _is_state(value: Any) -> bool:
-    is_named = isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
-    return is_named and any(isinstance(item, torch.Tensor) for item in value.values())
+def _is_state(value: object) -> bool:
+    if not (isinstance(value, Mapping) and all(isinstance(name, str) for name in value)):
+        return False
+    return any(isinstance(item, torch.Tensor) for item in value.values())

@@ -10,7 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-VERSION = 2
+from zoo.runtime import atomic
+from zoo.runtime.versions import Format
+
+FORMAT = Format(2)
 SUFFIX = ".safetensors"
 FINAL = "final.ckpt"
 """The checkpoint with which a run ends."""
@@ -22,18 +25,17 @@ def write(file: Path, document: Mapping[str, Any], weights: Mapping[str, Any]) -
     import safetensors.torch
     import torch
 
-    from zoo.saving import files
     from zoo.saving.values import plain
 
     if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
         raise TypeError(f"A model file holds tensors alone as weights, and {others[0]} is not one")
     tensors = dict(weights)
-    encoded = {"version": VERSION, **_encoded(plain(document), "", tensors)}
+    encoded = {"version": FORMAT.version, **_encoded(plain(document), "", tensors)}
     # Copies, since safetensors refuses tied weights.
     layout = torch.contiguous_format
     tensors = {k: v.detach().to("cpu", copy=True, memory_format=layout) for k, v in tensors.items()}
     encoded["sha256"] = _checksum(encoded, tensors)
-    files.replace(file, safetensors.torch.save(tensors, {_KEY: json.dumps(encoded)}), shared=True)
+    atomic.replace(file, safetensors.torch.save(tensors, {_KEY: json.dumps(encoded)}), shared=True)
 
 
 def read(file: Path) -> tuple[dict[str, Any] | None, dict[str, Any]]:
@@ -67,16 +69,12 @@ def read_document(file: Path) -> dict[str, Any] | None:
         metadata = header.pop("__metadata__", None) or {}
         whole = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
         document = json.loads(metadata[_KEY]) if _KEY in metadata else None
-        is_newer = document is not None and document["version"] > VERSION
+        version = FORMAT.version if document is None else document["version"]
     except (ValueError, LookupError, TypeError, AttributeError):
         raise _damaged(file, "its header cannot be read") from None
     if size < whole:
         raise _damaged(file, f"it is cut off after {size:,} of {whole:,} bytes")
-    if document and is_newer:
-        raise ValueError(
-            f"{file} has format {document['version']}, and this continuum-zoo reads up to "
-            f"{VERSION}. Upgrade continuum-zoo to load it."
-        )
+    FORMAT.require(version, file)
     return document
 
 
@@ -85,14 +83,13 @@ def _damaged(file: Path, how: str) -> ValueError:
 
 
 def _checksum(encoded: Mapping[str, Any], tensors: Mapping[str, Any]) -> str:
-    import torch
+    from zoo.runtime.hashing import tensor_bytes
 
     digest = hashlib.sha256(json.dumps(encoded, sort_keys=True).encode())
     for name in sorted(tensors):
         tensor = tensors[name]
         digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
-        if tensor.numel():
-            digest.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+        digest.update(tensor_bytes(tensor))
     return digest.hexdigest()
 
 

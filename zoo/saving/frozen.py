@@ -1,7 +1,6 @@
 """Which of a network's weights and running statistics training leaves as they are."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
@@ -61,5 +60,5 @@ def _is_held(layer: nn.Module) -> bool:
     return _evaluate in forward_pre_hooks(layer).values()
 
 
-def _evaluate(layer: nn.Module, _: Any) -> None:
+def _evaluate(layer: nn.Module, _: object) -> None:
     layer.training = False  # before each call, since any `train()` above would undo it

@@ -13,10 +13,10 @@ _LOSSES = {name: getattr(nn, name) for name in dir(nn) if name.endswith("Loss")}
 _FOLDED_INTO_REDUCTION = {"size_average", "reduce"}
 
 
-def describe(loss: Any) -> dict[str, Any] | None:
+def describe(loss: object) -> dict[str, Any] | None:
     """None for any other loss, which is code. The task's `class_weights` are left to the task."""
     name = type(loss).__name__
-    if _LOSSES.get(name) is not type(loss):
+    if not isinstance(loss, nn.Module) or _LOSSES.get(name) is not type(loss):
         return None
     names = inspect.signature(type(loss)).parameters.keys() - _FOLDED_INTO_REDUCTION
     names -= unsaved_buffers(loss)

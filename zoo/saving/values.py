@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Of built-in types alone, which `weights_only=True` loads. A tuple becomes a list."""
     if isinstance(value, Tensor):
         return value.detach().cpu()
@@ -28,6 +28,6 @@ def plain(value: Any) -> Any:
     raise TypeError(f"A {type(value).__name__} cannot be stored: only plain values and tensors can")
 
 
-def name_of(thing: Any) -> str:
+def name_of(thing: object) -> str:
     """For a message. Nothing is ever imported by it."""
     return getattr(thing, "__qualname__", type(thing).__qualname__)

@@ -10,7 +10,8 @@ from zoo.data.base import DataModule
 from zoo.errors import suggest
 from zoo.models import registry
 from zoo.recipes import load_recipe
-from zoo.runtime.state import kept_generators, kept_import_path
+from zoo.runtime.seeding import kept_generators
+from zoo.runtime.state import kept_import_path
 from zoo.saving import catalog
 from zoo.saving.architecture import arguments_of
 from zoo.saving.frozen import thawed

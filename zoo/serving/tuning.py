@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from zoo import models
 from zoo.data.base import DataModule
+from zoo.internals.module_state import uncompiled
 from zoo.models.registry import create_model, origin_of
 from zoo.recipes import Recipe, merged, shipped_recipes
+from zoo.runtime.hashing import tensor_bytes
 from zoo.runtime.seeding import kept_generators
 from zoo.saving import architecture, files, format, transfer
 from zoo.saving.channel_mapping import Side, input_end, output_end
@@ -57,7 +59,7 @@ class Source:
             raise ValueError(
                 f"{name} is a twin, which has no weights to fine-tune. Name a network."
             )
-        weights = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
+        weights = {uncompiled(key): value for key, value in saved.items()}
         statistics = {}
         if spec:
             statistics = {key: value for key, value in weights.items() if "." not in key}
@@ -83,7 +85,7 @@ class Source:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for name in sorted(self.weights):
-            digest.update(self.weights[name].double().numpy().tobytes())
+            digest.update(tensor_bytes(self.weights[name].double()))
         return digest.hexdigest()[:12]
 
 
@@ -220,5 +222,5 @@ def _under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
     return tuple(value) if isinstance(value, list) else value

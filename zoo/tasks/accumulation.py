@@ -32,7 +32,7 @@ class Accumulation:
         batches = trainer.world_size * trainer.accumulate_grad_batches
         self.is_split = batches > 1 or self._unit is not None
 
-    def measure(self, trainer: Trainer, loss_of: Loss, prediction: Tensor, batch: Any) -> None:
+    def measure(self, trainer: Trainer, loss_of: Loss, prediction: Tensor, batch: object) -> None:
         """A sum doubles when each sample is there twice. All ranks come to the same answer."""
         if self._is_summed is not None:
             return

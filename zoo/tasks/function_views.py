@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zoo.data import batches
 from zoo.data.functions.quadrature import coordinate_dtype
 from zoo.layers.functions.sampling import Box, Domain, Points
 from zoo.layers.points.pyramid import Builder
 from zoo.tasks.hooks import transform_of
+from zoo.tasks.scored import Model
 
 Inputs = dict[str, Any]
 """A function machine's arguments, with values that are [batch, channels, *points]."""
@@ -20,11 +22,11 @@ Inputs = dict[str, Any]
 class AsFunctions:
     """What a function machine takes. The other views are its subclasses."""
 
-    def call(self, model: Callable[[Any], Tensor], x: Inputs) -> Tensor:
+    def call(self, model: Model, x: Inputs) -> Tensor:
         """The model's answer, as [batch, channels, *queries]."""
         return model(x)
 
-    def example(self, x: Inputs, target: Tensor) -> tuple[Any, Tensor]:
+    def example(self, x: Inputs, target: Tensor) -> tuple[batches.Inputs, Tensor]:
         """What the model is given, and `target` in the shape of its output."""
         return x, target
 
@@ -36,7 +38,7 @@ class AsVectors(AsFunctions):
     points: list[list[float]]
     queries: list[list[float]]
 
-    def call(self, model: Callable[[Any], Tensor], x: Inputs) -> Tensor:
+    def call(self, model: Model, x: Inputs) -> Tensor:
         return model(self._vectors(x)).unflatten(1, (-1, *map(len, self.queries)))
 
     def example(self, x: Inputs, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,18 +70,18 @@ class AsClouds(AsFunctions):
     domain: Domain
     transform: Callable | None
 
-    def call(self, model: Callable[[Any], Tensor], x: Inputs) -> Tensor:
+    def call(self, model: Model, x: Inputs) -> Tensor:
         clouds, used = self._clouds(x)
         rows = model(clouds)
         output = rows.new_zeros(*used.shape, rows.shape[1]).index_put((used,), rows)
         return output.movedim(-1, 1)
 
-    def example(self, x: Inputs, target: Tensor) -> tuple[Any, Tensor]:
+    def example(self, x: Inputs, target: Tensor) -> tuple[batches.Inputs, Tensor]:
         clouds, used = self._clouds(x)
         return clouds, target.movedim(1, -1)[used]
 
     @torch.compiler.disable
-    def _clouds(self, x: Inputs) -> tuple[Any, Tensor]:
+    def _clouds(self, x: Inputs) -> tuple[batches.Inputs, Tensor]:
         """The PyG Batch, and which of [batch, *points] it holds."""
         from torch_geometric.data import Batch, Data
 

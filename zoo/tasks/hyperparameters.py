@@ -13,7 +13,7 @@ from zoo.saving.values import name_of
 
 
 def hyperparameters_of(
-    model: nn.Module, optimizers: Sequence[Optimizer], named: dict[str, object], **values: Any
+    model: nn.Module, optimizers: Sequence[Optimizer], named: dict[str, object], **values: object
 ) -> dict[str, Any]:
     """Return plain values under flat keys, such as `lr`, `warmup` and `model_width`.
 
@@ -39,7 +39,7 @@ def _flat(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return isinstance(value, int | float | str | None)

@@ -1,8 +1,10 @@
-"""Metrics that give their standard error too."""
+"""Metrics that give their standard error too, and the relative L2 errors of functions."""
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+from zoo.metric_specs import LEAST_NORM
 
 
 class SampleMean(Metric):
@@ -29,3 +31,72 @@ class SampleMean(Metric):
             mean = mean.sqrt()
             error = torch.where(mean > 0, error / (2 * mean), 0)  # the delta method
         return {self.name: mean, f"{self.name}_stderr": error}
+
+
+def relative_l2(
+    prediction: Tensor, target: Tensor, weights: Tensor, size: Tensor, least: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """sqrt(sum w (prediction - target)^2 / sum w target^2) for each sample, and where that is 0/0.
+
+    `weights` broadcast against the target. `size` is a typical target value, and stands in for a
+    target that is zero everywhere. No target counts as smaller than `least` times `size`.
+    """
+    weights = weights.expand(len(weights), *target.shape[1:]).flatten(1)
+    # In these units no square leaves float32's range, and a typical target's norm is 1.
+    factors = (weights / weights.sum(1, keepdim=True)).sqrt() / size
+    error, norm = (
+        torch.linalg.vector_norm(values.flatten(1).where(weights > 0, 0) * factors, dim=1)
+        for values in (prediction - target, target)
+    )
+    if least:
+        return error / norm.clamp(min=least), norm < least
+    is_zero = norm == 0
+    return error / norm.masked_fill(is_zero, 1), is_zero
+
+
+def standardised_l2(
+    prediction: Tensor, target: Tensor, weights: Tensor, mean: Tensor, std: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`relative_l2` of (values - mean) / std, which no channel's unit or offset changes.
+
+    Predicting the mean scores 1. `mean` and `std` broadcast against the target. A channel that was
+    constant in training is measured against its value.
+    """
+    scale = std.where(std > 0, mean.abs().where(mean != 0, 1))
+    prediction, target = ((values - mean) / scale for values in (prediction, target))
+    return relative_l2(prediction, target, weights, weights.new_ones(()), LEAST_NORM)
+
+
+class MeanRelativeL2(SampleMean):
+    """It also counts the targets that are too small to measure an error against."""
+
+    higher_is_better = False
+    zero_targets: Tensor
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.add_state("zero_targets", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, scores: Tensor, is_zero: Tensor) -> None:  # type: ignore[override]
+        super().update(scores)
+        self.zero_targets = self.zero_targets + is_zero.sum()
+
+    def compute(self) -> dict[str, Tensor]:
+        return super().compute() | {"zero_targets": self.zero_targets}
+
+
+class MeanStandardisedL2(MeanRelativeL2):
+    """It also gives the plain `relative_l2`, to be compared with papers."""
+
+    plain: Tensor
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.add_state("plain", torch.tensor(0, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, scores: Tensor, is_zero: Tensor, plain: Tensor) -> None:  # type: ignore[override]
+        super().update(scores, is_zero)
+        self.plain = self.plain + plain.detach().double().sum()
+
+    def compute(self) -> dict[str, Tensor]:
+        return super().compute() | {"relative_l2": self.plain / self.moments[0]}

@@ -24,7 +24,7 @@ from zoo.models.registry import origin_of
 from zoo.saving.spec import ModelSpec
 from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
-from zoo.tasks.relative_l2 import MeanRelativeL2, MeanStandardisedL2, relative_l2, standardised_l2
+from zoo.tasks.metrics import MeanRelativeL2, MeanStandardisedL2, relative_l2, standardised_l2
 from zoo.tasks.scored import LoaderBatch, Model
 from zoo.tasks.task import Task
 

@@ -35,7 +35,7 @@ from zoo.internals.pytree import tree_map_only
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
 from zoo.saving import architecture, frozen, losses
-from zoo.saving.checkpoint import VERSION, loads, require_version, weights_in
+from zoo.saving.checkpoint import FORMAT, loads, require_version, weights_in
 from zoo.saving.spec import CHECKPOINT_KEY, ModelSpec, TaskSpec
 from zoo.saving.values import name_of, plain
 from zoo.saving.weights import load_weights, state_of
@@ -184,8 +184,8 @@ class Task(WithMetadata, Scored):
 
     def meet(self, data: object, stage: str) -> None:
         if not self._is_settled:
-            is_ours = isinstance(data, DataModule)
-            self.adopt(hooks.task_arguments(data, self) if is_ours else {}, stage == "fit")
+            arguments = hooks.task_arguments(data, self) if isinstance(data, DataModule) else {}
+            self.adopt(arguments, stage == "fit")
 
     def configure_callbacks(self) -> list:
         """Lightning calls it before it trips over a datamodule of the other namespace."""
@@ -264,7 +264,7 @@ class Task(WithMetadata, Scored):
         args, kwargs = batches.arguments_for(self.model, inputs)
         return widened(run(*args, **kwargs))  # half precision cannot hold the data's own units
 
-    def forward(self, x: batches.Inputs) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         return self.predict((x,))
 
     def training_step(self, batch: LoaderBatch, batch_idx: int) -> Tensor:
@@ -395,7 +395,7 @@ class Task(WithMetadata, Scored):
             raise self.diverged("A weight", math.nan)
         data = self.trained_on or self._described_data()  # a later test's statistics may differ
         spec = ModelSpec(architecture.describe(self.model), self.task_spec(), data)
-        checkpoint |= {"zoo_version": VERSION, CHECKPOINT_KEY: spec.to_document()}
+        checkpoint |= {"zoo_version": FORMAT.version, CHECKPOINT_KEY: spec.to_document()}
         checkpoint |= {"optimizer_lr": self._optimizer_lr, **self.origin}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

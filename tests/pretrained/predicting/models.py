@@ -7,7 +7,8 @@ from pytorch_lightning import Trainer
 import zoo
 from zoo.serving.predicting import write_predictions
 from zoo.tasks import KernelBaseline
-from zoo.training.linking import TASKS, link
+from zoo.tasks.task import TASKS
+from zoo.training.linking import link
 
 
 def saved(network, data, folder, twin=False, **arguments):

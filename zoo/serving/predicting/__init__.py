@@ -38,5 +38,5 @@ def write_predictions(
 def _unmasked(raw: object) -> object:
     """With NaN for what is masked, as netCDF's gaps are: NumPy would hand on the hidden values."""
     if isinstance(raw, np.ma.MaskedArray) and np.ma.is_masked(raw):
-        return raw.astype(float).filled(np.nan)
+        return np.ma.filled(raw.astype(float), np.nan)
     return raw

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from zoo.data.base import DataError
 from zoo.data.formats import unread_suffixes, warn_of_unread
@@ -14,7 +14,7 @@ BESIDE_INPUT = ".predicted"
 """Ends the stem of an output that lies in its input's folder."""
 
 
-def is_path(raw: object) -> bool:
+def is_path(raw: object) -> TypeGuard[str | os.PathLike]:
     return isinstance(raw, str | os.PathLike)
 
 
@@ -44,9 +44,9 @@ def files_in(
     return files
 
 
-def named_files(raw: Any, suffixes: Collection[str]) -> list[Path] | None:
+def named_files(raw: object, suffixes: Collection[str]) -> list[Path] | None:
     """The files that a path or a list of paths stands for. None for data in memory."""
-    paths = raw if isinstance(raw, list | tuple) else [raw]
+    paths: Sequence[Any] = raw if isinstance(raw, list | tuple) else [raw]
     if not paths or not all(map(is_path, paths)):
         return None
     files = []

@@ -83,7 +83,7 @@ class Functions(Handler[FunctionPreparation]):
         self.specs = inputs.split(",") if isinstance(inputs, str) else list(inputs)
         self.steps, self.spacing, self.batch_size = steps, spacing, batch_size
 
-    def predict(self, raw: Any) -> Fields | list[Fields]:
+    def predict(self, raw: object) -> Fields | list[Fields]:
         if (files := named_files(raw, self.suffixes)) is None:
             tree = dict(raw) if isinstance(raw, Mapping) else {"data": raw}
             return self._fields(Archive(Path("the input"), Deferred(lambda: tree).arrays()))

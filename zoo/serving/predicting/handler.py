@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
 
 import pandas as pd
 
@@ -15,7 +15,7 @@ from zoo.serving.predicting.job import Job
 FAR = 6
 """Input that is typically so many of the training data's deviations off draws a warning."""
 
-Predictions = pd.DataFrame | Fields
+Predictions: TypeAlias = pd.DataFrame | Fields | list[Fields]
 """A row for each sample or point, or else functions at their points."""
 Prepared = TypeVar("Prepared", bound=Preparation)
 
@@ -44,7 +44,7 @@ class Handler(ABC, Generic[Prepared]):
         self.preparation = cast(Prepared, model.preparation)
 
     @abstractmethod
-    def predict(self, raw: Any) -> Predictions:
+    def predict(self, raw: object) -> Predictions:
         """For Python: the predictions for paths or for data in memory. Bad input raises."""
 
     @abstractmethod

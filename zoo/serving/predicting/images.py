@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ class Images(OneTable[ImagePreparation]):
     def read(self, file: Path) -> Tensor:
         return self.samples(open_image(file))
 
-    def samples(self, raw: Any) -> Tensor:
+    def samples(self, raw: object) -> Tensor:
         if is_path(raw):
             with naming(Path(raw)):
                 return self.read(Path(raw).expanduser())

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
@@ -42,10 +41,10 @@ class OneTable(Batched[Prepared]):
         """The file's samples, as `batch` takes them."""
 
     @abstractmethod
-    def samples(self, raw: Any) -> Tensor:
+    def samples(self, raw: object) -> Tensor:
         """Return data in memory as samples that `batch` takes."""
 
-    def predict(self, raw: Any) -> pd.DataFrame:
+    def predict(self, raw: object) -> pd.DataFrame:
         if (files := named_files(raw, self.suffixes)) is None:
             return as_frame(self.model, self.outputs(self.samples(raw)))
 

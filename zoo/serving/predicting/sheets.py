@@ -4,7 +4,6 @@ import csv
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -85,7 +84,7 @@ def column_texts(column: pd.Series, decimal: str = ".") -> list[str]:
 
 
 def write_columns(
-    names: Sequence[Any], columns: Sequence[list[str]], path: Path, separator: str = ","
+    names: Sequence[object], columns: Sequence[list[str]], path: Path, separator: str = ","
 ) -> None:
     """As UTF-8, with the mark by which Excel knows it."""
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:

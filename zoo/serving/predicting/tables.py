@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -55,7 +54,7 @@ class Tables(Batched[TablePreparation]):
         trained = self.preparation
         return (trained.one_hot.standardised(x, trained.mean, trained.std),)
 
-    def predict(self, raw: Any) -> pd.DataFrame:
+    def predict(self, raw: object) -> pd.DataFrame:
         if (files := named_files(raw, self.suffixes)) is None:
             return self._of_memory(raw)
         tables = []
@@ -113,7 +112,7 @@ class Tables(Batched[TablePreparation]):
 
         return self.decimal or find_decimal(list(moments), may_group, self.preparation.decimal)
 
-    def _of_memory(self, raw: Any) -> pd.DataFrame:
+    def _of_memory(self, raw: object) -> pd.DataFrame:
         frame = _as_dataframe(raw)
         names = {feature["name"] for feature in self.preparation.features}
         unnamed = list(frame.columns) == list(range(frame.shape[1]))
@@ -141,7 +140,7 @@ class Tables(Batched[TablePreparation]):
         return frame.rename(columns={"label": f"predicted_{self.model.target_name}"})
 
 
-def _as_dataframe(raw: Any) -> pd.DataFrame:
+def _as_dataframe(raw: object) -> pd.DataFrame:
     """A Series, a dict of single values and a flat list are each one row."""
     if isinstance(raw, Tensor):
         raw = raw.numpy(force=True)

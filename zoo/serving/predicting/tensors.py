@@ -1,7 +1,6 @@
 """Arrays, for a model that was trained on a user's own tensors."""
 
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -34,7 +33,7 @@ class Tensors(OneTable[TensorPreparation]):
             raise archive.error("say which array to use with --inputs.")
         return self.samples(archive[keys[0]].read())
 
-    def samples(self, raw: Any) -> Tensor:
+    def samples(self, raw: object) -> Tensor:
         return self.preparation.samples(raw)
 
     def batch(self, x: Tensor) -> LoaderBatch:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from zoo.data.base import DataError
 from zoo.data.points.features import attribute
 from zoo.data.points.ranges import INTENSITIES, Range, bands_of, may_share_a_scale
 from zoo.data.points.readers.contents import Contents
+from zoo.data.points.scan_preparation import Scanned
+from zoo.data.points.shape_preparation import ShapePreparation
 from zoo.serving.predicting.points.input_checks import InputChecks
 from zoo.serving.predicting.points.sources import Source
 
@@ -82,7 +84,7 @@ def renamed(source: Source, contents: Contents, choices: dict[str, Choice]) -> C
 
 def scale_factors(
     source: Source,
-    trained: Any,
+    trained: Scanned | ShapePreparation,
     choices: dict[str, Choice],
     columns: Sequence[str],
     ranges: Sequence[Range],

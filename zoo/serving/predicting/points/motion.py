@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -54,11 +54,13 @@ class Motion(Handler[PairPreparation]):
         self.open = Opener(self.preparation, columns)
         self.reader = Reader(self.preparation, up, scale, features)
 
-    def predict(self, raw: Any) -> pd.DataFrame:
+    def predict(self, raw: object) -> pd.DataFrame:
         if hasattr(raw, "to_data_list"):
             return pd.concat(map(self.predict, raw.to_data_list()), ignore_index=True)
         if is_data(raw) and "next_pos" in raw:
-            raw = [type(raw)(pos=raw[f"{s}pos"], x=raw.get(f"{s}x")) for s in ("", "next_")]
+            raw = [
+                cast(Any, type(raw))(pos=raw[f"{s}pos"], x=raw.get(f"{s}x")) for s in ("", "next_")
+            ]
         if not isinstance(raw, list | tuple) or len(raw) != 2:
             raise DataError("Motion needs two scans: (first, second), or a Data with next_pos")
         return self._table(

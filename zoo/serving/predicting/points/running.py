@@ -1,14 +1,13 @@
 """A model on some clouds."""
 
-from typing import Any
-
 from zoo.data.base import DataError
+from zoo.data.batches import PyGData
 from zoo.data.points.clouds import as_batch
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.tasks.hooks import transform_of
 
 
-def run(model: BatchModel, clouds: list[Any]) -> Output:
+def run(model: BatchModel, clouds: list[PyGData]) -> Output:
     """As a datamodule serves them: each through the model's own transform, then joined."""
     if (transform := transform_of(model.model)) is not None:
         clouds = list(map(transform, clouds))

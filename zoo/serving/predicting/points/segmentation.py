@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -71,7 +70,7 @@ class Segmentation(Handler[ScanPreparation]):
         if self.suffix in (".label", ".zip"):
             kitti.require_label_ids(trained.label_ids)
 
-    def predict(self, raw: Any) -> pd.DataFrame:
+    def predict(self, raw: object) -> pd.DataFrame:
         if hasattr(raw, "to_data_list"):
             return pd.concat(map(self.predict, raw.to_data_list()), ignore_index=True)
         if isinstance(raw, list | tuple) and not (raw and isinstance(raw[0], list | tuple)):

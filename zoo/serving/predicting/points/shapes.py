@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from zoo.data.base import DataError
+from zoo.data.batches import PyGData
 from zoo.data.points.features import standardised
 from zoo.data.points.placing import require_axis
 from zoo.data.points.readers.files import SUFFIXES, finite_part
@@ -58,7 +59,7 @@ class Shapes(Handler[ShapePreparation]):
             seed_by_name=trained.seed_by_name,
         )
 
-    def predict(self, raw: Any) -> pd.DataFrame:
+    def predict(self, raw: object) -> pd.DataFrame:
         rows = [self._row(self.open(shape, "The shape")) for shape in _each_shape(raw)]
         return pd.concat(rows, ignore_index=True)
 
@@ -84,7 +85,7 @@ class Shapes(Handler[ShapePreparation]):
             row.insert(0, "file", str(source.path))
         return row
 
-    def _sample(self, source: Source) -> Any:
+    def _sample(self, source: Source) -> PyGData:
         trained, contents = self.preparation, finite_part(source.path, source.whole())[0]
         if trained.convert_units:
             contents = replace(
@@ -107,7 +108,7 @@ class Shapes(Handler[ShapePreparation]):
         return served_shape(cloud, slice(trained.max_points))  # the sample is in random order
 
 
-def _each_shape(raw: Any) -> list[Any]:
+def _each_shape(raw: object) -> list[Any]:
     if is_path(raw):
         path = Path(raw).expanduser()
         return clouds_among(files_in(path, SUFFIXES)) if path.is_dir() else [path]

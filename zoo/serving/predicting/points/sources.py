@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
 from zoo.data.arrays import unmasked
 from zoo.data.base import DataError
+from zoo.data.batches import PyGData
 from zoo.data.points.labels import LABEL_FOLDER
 from zoo.data.points.listing import SPLIT_NAMES, holds_points
 from zoo.data.points.readers import las
@@ -20,6 +21,8 @@ from zoo.data.points.readers.files import explained, read_contents
 from zoo.data.points.readers.las import LAS_SUFFIXES
 from zoo.data.points.readers.las_units import metres_per_unit
 from zoo.data.points.readers.streams import stream
+from zoo.data.points.scan_preparation import Scanned
+from zoo.data.points.shape_preparation import ShapePreparation
 from zoo.serving.predicting.finding import is_path
 
 _POINTCEPT = "coord.npy"
@@ -67,14 +70,16 @@ class Source:
 class Opener:
     """Reads a cloud as the training files were read, unless the user names its `columns`."""
 
-    def __init__(self, preparation: Any, columns: str | Sequence[str] | None) -> None:
+    def __init__(
+        self, preparation: Scanned | ShapePreparation, columns: str | Sequence[str] | None
+    ) -> None:
         self.is_told = columns is not None
         if isinstance(columns, str):
             columns = [name.strip() for name in columns.split(",")]
         self.columns = columns if self.is_told else preparation.columns
         self.floats = None if self.is_told else preparation.floats_per_point
 
-    def __call__(self, raw: Any, called: str = "The cloud") -> Source:
+    def __call__(self, raw: object, called: str = "The cloud") -> Source:
         if is_path(raw):
             return self._file(Path(raw).expanduser())
         name = Path(called)
@@ -106,7 +111,7 @@ class Opener:
         fits = self.is_told or array.shape[-1:] == (len(self.columns or ()),)
         return from_array(name, array, self.columns if fits else None)
 
-    def _data(self, name: Path, data: Any) -> Contents:
+    def _data(self, name: Path, data: PyGData) -> Contents:
         """`x` counts as further columns after `pos`."""
         if data.pos is None or data.pos.shape[1:] != (3,):
             raise DataError(f"{name} needs a `pos` of the shape [points, 3]")
@@ -125,12 +130,12 @@ class Opener:
         return Contents(contents.pos, contents.attributes | named, faces)
 
 
-def is_data(raw: Any) -> bool:
+def is_data(raw: object) -> TypeGuard[PyGData]:
     """Whether it is PyG's, which takes seconds to import."""
     return hasattr(raw, "edge_attrs")
 
 
-def as_array(raw: Any) -> np.ndarray:
+def as_array(raw: object) -> np.ndarray:
     return (
         raw.detach().cpu().numpy() if isinstance(raw, torch.Tensor) else np.asarray(unmasked(raw))
     )

@@ -1,3 +1,0 @@
-from zoo.runtime.atomic import drafted
-
-__all__ = ["drafted"]
