@@ -9,8 +9,6 @@ from pytorch_lightning import LightningModule
 ROOT = Path(__file__).parents[2]
 PYTHONS = {"_asdict", "_exit", "_fields", "_getframe", "_replace"}
 """The standard library documents these."""
-REMAINING = {("zoo/layers/gaussian.py", "_conv_forward")}
-"""These have yet to move."""
 
 
 def private_names(sources):
@@ -60,4 +58,4 @@ def test_they_are_used_in_internals_alone():
         for file in (ROOT / package).rglob("*.py")
         if file.parent.name != "internals"
     }
-    assert set(private_names(sources)) - REMAINING == set()
+    assert set(private_names(sources)) == set()

@@ -32,7 +32,7 @@ def trainer(**options):
 def test_each_sample_is_scored_once_and_all_ranks_take_as_many_turns(count, size, ranks):
     pairs = torch.randn(count, 2), torch.arange(count).float()
     data = Tensors((torch.randn(4, 2), torch.randn(4)), pairs, batch_size=size, task="regression")
-    shares = [data.share(data.splits.tests["test"], rank, ranks) for rank in range(ranks)]
+    shares = [data.rank_loader(data.splits.tests["test"], rank, ranks) for rank in range(ranks)]
     seen = [y for s in shares for turn, (_, y) in enumerate(s) if not is_filler(s, turn)]
     assert sorted(torch.cat(seen).flatten().tolist()) == list(range(count))
     assert len({len(list(share)) for share in shares}) == 1

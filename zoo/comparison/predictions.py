@@ -19,7 +19,7 @@ VERSION = 1
 
 def tested(data: DataModule) -> Iterator[Any]:
     """The test set's batches, as they are scored."""
-    return iter(data.share(data.splits.tests["test"], 0, 1))
+    return iter(data.rank_loader(data.splits.tests["test"], 0, 1))
 
 
 def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path) -> None:

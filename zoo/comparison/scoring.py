@@ -51,7 +51,9 @@ def _score(predictor: Predictor, folder: Path, matched: bool) -> Outcome:
     if not predictor.is_scored_on_all_splits:
         splits = {"test": splits["test"]}
     place = ranks.rank(), ranks.count()
-    loaders = {name: data.share(samples, *place) for name, samples in splits.items() if samples}
+    loaders = {
+        name: data.rank_loader(samples, *place) for name, samples in splits.items() if samples
+    }
     predictions = Predictions(list(loaders).index("test"))
     with without_hooks(module):
         setup.trainer(folder, predictions).test(module, loaders, verbose=False)

@@ -337,7 +337,7 @@ class DataModule(OneNamespace, LightningDataModule, ABC):
             num_workers=self.num_workers,
         )
 
-    def share(self, samples: Dataset, rank: int, ranks: int) -> DataLoader:
+    def rank_loader(self, samples: Dataset, rank: int, ranks: int) -> DataLoader:
         """One rank's part of `loader(samples)`, for scoring. Its last batch may be a filler."""
         batches = SeededBatches(self.loader(samples), self.seed, shuffle=False, per_step=1)
         return self._sharded(batches, rank, ranks, _start)
@@ -399,7 +399,7 @@ class DataModule(OneNamespace, LightningDataModule, ABC):
 
     def _scored_loader(self, samples: Dataset) -> DataLoader:
         if trainer := self._running_trainer:
-            return self.share(samples, trainer.global_rank, trainer.world_size)
+            return self.rank_loader(samples, trainer.global_rank, trainer.world_size)
         return self._pinned(self.loader(samples), torch.cuda.is_available())
 
     def _pinned(self, loader: DataLoader, for_gpu: bool) -> DataLoader:

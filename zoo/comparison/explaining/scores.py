@@ -38,7 +38,7 @@ def score(task: Task, data: DataModule, samples: Dataset, predictions: Sequence[
     if not isinstance(metric, SampleMean):
         return _by_jackknife(task, data, samples, torch.cat(list(predictions)))
     kept = _Kept()
-    for batch, prediction in zip(data.share(samples, 0, 1), predictions, strict=True):
+    for batch, prediction in zip(data.rank_loader(samples, 0, 1), predictions, strict=True):
         task.update_metric(cast(Any, kept), prediction, batch)
     each = torch.cat(kept).double()
     value, shares = each.mean().item(), (each - each.mean()) / len(each)

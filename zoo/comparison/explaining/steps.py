@@ -161,7 +161,7 @@ class Explainer:
         def model(x: Inputs) -> Tensor:
             return predictor(move_data_to_device(x, self.device)).cpu()
 
-        return [setup.task.predict(batch, model) for batch in setup.data.share(samples, 0, 1)]
+        return [setup.task.predict(batch, model) for batch in setup.data.rank_loader(samples, 0, 1)]
 
 
 def _step(setup: Setup, outcome: Outcome) -> dict[str, Any]:
