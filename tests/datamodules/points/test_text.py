@@ -122,3 +122,47 @@ def test_attributes_keep_their_kinds(read):
     assert not cloud.n.is_floating_point()
     assert cloud.atom.tolist() == ["Na", "?"]
     np.testing.assert_array_equal(cloud.i, [np.nan, 0.5])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        (IDS["scattered"].astype(float), *POS.T),
+        (IDS["scattered"][:5], *POS[:5].T),
+        (np.sort(IDS["scattered"]), *POS.T[:2], 0.0),
+        (np.sort(IDS["scattered"]), *(1e3 * POS.T).astype(int)),
+    ],
+    ids=["as savetxt writes them", "few", "of a plane", "of millimetres"],
+)
+def test_ids_that_cannot_be_told_from_x_are_not_read_as_x(read, columns):
+    with pytest.raises(DataError, match="index or x"):
+        read(bare(*columns))
+
+
+def test_an_index_with_an_empty_cell_is_not_x(read):
+    text = bare([None, *range(1, 40)], *POS.T)
+    np.testing.assert_allclose(read(text).pos, POS, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["# t,x,y,z", "# t, x, y, z", "t;x;y;z", "% t x y z", "t [s] X [m] Y [m] Z [m]", "t\tx y z"],
+)
+def test_a_header_that_is_written_otherwise_than_the_points(read, header):
+    cloud = read(f"{header}\n" + bare(LABEL / 2, *POS.T, sep=" "))
+    np.testing.assert_allclose(cloud.pos, POS, atol=1e-6)
+    assert cloud.t.tolist() == (LABEL / 2).tolist()
+
+
+@pytest.mark.parametrize("start", ["%", "# columns:", "// Data format:"])
+def test_the_start_of_a_comment_is_no_heading(read, start):
+    for columns in POS.T, (*POS.T, LABEL):
+        cloud = read(f"{start} x y z\n" + bare(*columns, sep=" "))
+        np.testing.assert_allclose(cloud.pos, POS, atol=1e-6)
+
+
+def test_coordinates_between_spaces_are_no_name_of_a_point(read):
+    text = bare(*POS.T, sep=" ")
+    np.testing.assert_allclose(read(text.replace("\n", "\t1\t2\t3\n")).pos, POS, atol=1e-6)
+    with pytest.raises(DataError, match="no number"):
+        read(text.replace("\n", ";1;2;3\n"))

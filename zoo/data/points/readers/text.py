@@ -24,6 +24,7 @@ _COUNT = re.compile(rb"\n[ \t]*+(\d{1,18}+)[ \t]*+(?=\n)")
 _INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.1")
 """What pandas and R call a column of row names."""
 _NUMBERED = re.compile(r"[VX]?\d+")
+_UNIT = r"[(\[].*[)\]]"
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
 """As pandas has them. Other spellings may be labels, such as "Na" or "?"."""
 _AXES = {"easting": "x", "northing": "y", "elevation": "z"}
@@ -113,7 +114,7 @@ def _special(cell: Cell) -> float | None:
 def _is_point(fields: list[str], separator: str) -> bool:
     """Also one with a missing or spoilt cell: taken for a title, it would shift all the others."""
     numbers = _numbers(fields)
-    if len(fields) < 3:
+    if len(fields) < 3 or (separator == "\t" and any(map(_holds_point, fields[:3]))):
         return False
     if all(_numbers([field]) or is_missing(field) for field in fields):
         return True
@@ -122,6 +123,11 @@ def _is_point(fields: list[str], separator: str) -> bool:
     if separator == "," and any(re.fullmatch(r"\d+\s+\S+", field) for field in fields):
         return numbers >= 3
     return numbers >= 2
+
+
+def _holds_point(cell: Cell) -> bool:
+    """Whether spaces part a point's numbers within what another separator leaves as one cell."""
+    return not is_number(cell) and _numbers(as_text(cell).split()) >= 3
 
 
 def _is_header(fields: list[str], below: list[str], separator: str) -> bool:
@@ -220,9 +226,11 @@ def _header(above: list[bytes], separator: str, width: int) -> list[str]:
 
 
 def _headings(line: bytes, separator: str) -> list[str]:
-    """A header may be a comment, and may have spaces between its names whatever the points have."""
-    names = _split(line.lstrip(b"#/ "), separator)
-    return _split(names[0].encode(), " ") if len(names) == 1 else names
+    """A header may be a comment, and may have another separator than the points."""
+    line = re.sub(rb"^(% )?[#/ ]*+([\w ]++: )?", b"", line)  # as in "# columns: x y z"
+    splits = [_split(line, mark) for mark in (separator + SEPARATORS).replace(" ", "")]
+    splits.append([word for word in _split(line, " ") if not re.fullmatch(_UNIT, word)])
+    return next(filter(_names_axes, splits), [])
 
 
 def _names_axes(headings: list[str]) -> bool:
@@ -235,7 +243,7 @@ def _are_numbered(headings: list[str]) -> bool:
 
 def _name(heading: str) -> str:
     """An axis without its unit, as in "X (m)". Any other heading stays as it is."""
-    bare = re.sub(r"[(\[].*[)\]]$", "", heading[:100]).strip().lower()
+    bare = re.sub(f"{_UNIT}$", "", heading[:100]).strip().lower()
     return bare if bare in ("x", "y", "z") else _AXES.get(bare, heading)
 
 
@@ -270,16 +278,17 @@ def _is_index(cells: list[Cells], decimal: Decimal) -> bool:
     if len(following) < 3 or any(values.dtype.kind not in "fiu" for values in following):
         return False
     if first.dtype.kind not in "fiu":
-        return not any(map(is_number, cells[0].levels))
-    if not np.isfinite(first).all() or _has_fractions(first):
+        return not _holds_point(cells[0][0]) and not any(map(is_number, cells[0].levels))
+    if _has_fractions(first := first[np.isfinite(first)]) or len(first) < 3:
         return False
-    is_long, is_measured = len(first) >= MIN_ROWS, all(map(_has_fractions, following))
-    starts_counting = len(first) > 2 and first[0] in (0, 1) and (np.diff(first) == 1).all()
-    counts = starts_counting or counting(first) == "yes"
-    is_integer = is_long and first.dtype.kind != "f"
-    if is_measured and (counts or (is_integer and len(np.unique(first)) == len(first))):
+    is_measured = all(map(_has_fractions, following))
+    is_distinct = is_measured and len(np.unique(first)) == len(first)
+    starts_counting = first[0] in (0, 1) and (np.diff(first) == 1).all()
+    counts = "yes" if starts_counting else counting(first)
+    is_integer = len(first) >= MIN_ROWS and first.dtype.kind != "f"
+    if is_measured and (counts == "yes" or (is_integer and is_distinct)):
         return True
-    if counts or (is_measured and is_integer):
+    if counts != "no" or is_distinct or (is_measured and is_integer):
         raise DataError(
             "its first column holds whole numbers, which may be an index or x. Name the columns in "
             "a header or with `columns`, such as id,x,y,z or x,y,z,label."
