@@ -26,7 +26,9 @@ class Streamed(Solver):
         weights = torch.linalg.solve(left, right)
         state, note = {"directions": directions}, "The {kind} is streamed."
         solution = Solution(0.0, 0.0, weights, 0 * weights[0], self.name, state=state, note=note)
-        return Fit({k: self.expansion(problem.kernel, k, solution, first[:2]) for k in problem.kinds})
+        return Fit(
+            {k: self.expansion(problem.kernel, k, solution, first[:2]) for k in problem.kinds}
+        )
 
 
 def directions_for(x, count):

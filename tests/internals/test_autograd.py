@@ -19,11 +19,6 @@ def functions_called_by(work):
     return called
 
 
-def test_batch_norm():
-    assert all(issubclass(k, autograd.BatchNorm) for k in (nn.BatchNorm2d, nn.SyncBatchNorm))
-    assert not issubclass(nn.InstanceNorm2d, autograd.BatchNorm)
-
-
 def test_pack_padded_sequence():
     called = functions_called_by(lambda: nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1), [2]))
     assert autograd.pack_padded_sequence in called

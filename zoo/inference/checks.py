@@ -1,14 +1,16 @@
-"""What a fitted predictor refuses: other columns, changed settings, and a kernel without signal."""
+"""What a predictor refuses: other columns, changed settings, no signal, or lost gradients."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.inference.scale import ROUNDING
+from zoo.kernels.gram.structured import ModalGram
 from zoo.kernels.kernel import Kernel
 
 _FAINT = 1e-6  # an NTK with more signal cannot owe it to the root of a rounding error
@@ -59,12 +61,16 @@ class Snapshot:
 
 
 def require_signal(
-    kernel: Kernel, kind: str, signal: float, x: Any, y: Tensor, dtype: torch.dtype = torch.float64
+    kernel: Kernel,
+    kind: str,
+    signal: float,
+    x: Inputs | None,
+    y: Tensor,
+    dtype: torch.dtype = torch.float64,
 ) -> None:
     """Refuse a Gram matrix that is constant but for rounding, unless samples or targets are too."""
     if signal > ROUNDING * torch.finfo(dtype).eps:
-        is_faint = kind == "ntk" and signal < _FAINT and x is not None
-        if is_faint and not kernel.resolves_angles(x):
+        if kind == "ntk" and signal < _FAINT and x is not None and not kernel.resolves_angles(x):
             warnings.warn(
                 "The deepest layers tell these samples apart by less than float64's rounding, so "
                 "the NTK has only what the earlier layers give it. Use fewer layers, or larger "
@@ -82,12 +88,12 @@ def require_signal(
         )
 
 
-def _are_alike(x: Any) -> bool:
+def _are_alike(x: Inputs) -> bool:
     first = batches.tensors_of(batches.take(x, slice(1)))
     return all(all(map(torch.equal, first, batches.tensors_of(one))) for one in batches.split(x, 1))
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: object, new: object) -> bool:
     if isinstance(old, Tensor) or isinstance(new, Tensor):
         return torch.equal(_plain(old), _plain(new))
     return old is new or old == new
@@ -95,3 +101,29 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _plain(value: Any) -> Tensor:
     return torch.as_tensor(torch.nan if value is None else value).detach().cpu().double()
+
+
+def wants_gradient(values: Iterable[object]) -> bool:
+    """Tell whether autograd is on, and follows one of these numbers, tensors or Gram matrices."""
+    tensors = (tensor for value in values for tensor in _tensors_of(value))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def require_graph(sources: Iterable[object], matrices: Iterable[object]) -> None:
+    """Refuse kernel matrices that were cut off from sources whose gradient is wanted."""
+    if wants_gradient(sources) and not all(wants_gradient([matrix]) for matrix in matrices):
+        raise cannot_pass("this kernel", "Use an exact twin, detach the inputs")
+
+
+def cannot_pass(what: str, remedy: str) -> ValueError:
+    """Return the error for a gradient that would be silently wrong."""
+    return ValueError(
+        f"Gradients cannot pass through {what}. {remedy}, or work under torch.no_grad()."
+    )
+
+
+def _tensors_of(value: object) -> list[Tensor]:
+    if isinstance(value, ModalGram):
+        return [value.samples, value.left, value.right]
+    value = getattr(value, "matrix", value)
+    return [value] if isinstance(value, Tensor) else []

@@ -1,40 +1,64 @@
 """How an ensemble of infinitely wide networks moves under gradient descent (Lee et al., 2019)."""
 
 import math
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Literal, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from zoo.data import batches
-from zoo.inference.checks import Snapshot, columns_of, require_columns, settings_of
-from zoo.inference.gradients import cannot_pass, require_graph, wants_gradient
-from zoo.inference.rows import needs_float64
+from zoo.data.batches import Inputs
+from zoo.inference.checks import (
+    Snapshot,
+    cannot_pass,
+    columns_of,
+    require_columns,
+    require_graph,
+    wants_gradient,
+)
+from zoo.inference.posterior import needs_float64
 from zoo.inference.variance import Explained, covariance_bytes, write_covariance
 from zoo.kernels.gram.eigen import eigh
 from zoo.kernels.inputs import as_input, as_targets, as_tensor
+from zoo.kernels.kernel import Kernel
 from zoo.runtime.memory import require_memory
 
 
 class TrainingDynamics:
-    """Full-batch training on the squared error, from random initial weights.
+    """The outputs of infinitely wide networks during full-batch training on the squared error.
 
-    With A = T*D T^-1 (I - (I - eta T)^steps), the mean is A y and the covariance is
-    K** - A KD* - K*D A^T + A K A^T. Gradient flow has exp(-eta steps T) in place of the power.
+    Let K be the NNGP and T the NTK, on the training samples D and the new ones *, and eta the
+    learning rate. With A = T*D TDD^-1 (I - (I - eta TDD)^steps), the mean over random initial
+    weights is A y, and the covariance is K** - A KD* - K*D A^T + A KDD A^T (Lee et al., 2019).
+    Gradient flow has exp(-eta steps TDD) in place of the power.
     Predictions are differentiable in the targets and in the new samples.
 
     Args:
         kernel: A twin from `infinite_width`, for a model whose outputs are vectors.
         loss: "sum" is half the sum of the squared errors, and "mean" is `nn.MSELoss()`.
+
+    Example:
+        >>> dynamics = zoo.TrainingDynamics(zoo.infinite_width(model)).fit(x, y)
+        >>> means = dynamics.predict(x_new, [10, 100], dynamics.max_learning_rate / 2)
     """
 
-    def __init__(self, kernel: Any, loss: Literal["sum", "mean"] = "sum") -> None:
+    def __init__(self, kernel: Kernel, loss: Literal["sum", "mean"] = "sum") -> None:
         if loss not in ("sum", "mean"):
             raise ValueError(f"loss must be 'sum' or 'mean', not {loss!r}")
         self.kernel, self.loss = kernel, loss
 
-    def fit(self, x: Any, y: Any) -> Self:
-        """Decompose the training samples' NTK. A change of the kernel needs another fit."""
+    def fit(self, x: Inputs, y: ArrayLike | Tensor) -> Self:
+        """Decompose the training samples' NTK. A change of the kernel needs another fit.
+
+        Args:
+            x: The training samples in the model's view, `[n, ...]`.
+            y: Their targets, `[n]` or `[n, outputs]`.
+
+        Returns:
+            The object itself.
+        """
         columns, x = columns_of(x), batches.map_tensors(Tensor.clone, as_input(x, "x"))
         self._require_constant(batches.tensors_of(x))
         if self.kernel.output_positions(x) != ():
@@ -54,22 +78,31 @@ class TrainingDynamics:
 
     @property
     def max_learning_rate(self) -> float:
-        """2 over the loss's largest curvature. Above it, gradient descent diverges."""
+        """The rate from which gradient descent diverges: 2 over the loss's largest curvature."""
         self._snapshot.require_same(self._options)
         return 2 / (self._scale * self._spectrum[-1].item())
 
     def predict(
         self,
-        x: Any,
-        steps: Any,
+        x: Inputs,
+        steps: float | Sequence[float] | Tensor,
         learning_rate: float,
         *,
         flow: bool = False,
         return_cov: bool = False,
-    ) -> Any:
-        """The mean after `steps`, and on request each output's covariance, [len(x), len(x)].
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Predict the networks' outputs on new samples after some steps of training.
 
-        `steps` may be `math.inf`, or a sequence, which adds a first axis.
+        Args:
+            x: The new samples, `[m, ...]`.
+            steps: Their number, which may be `math.inf`. A sequence adds a first axis to results.
+            learning_rate: That of gradient descent, below `max_learning_rate`.
+            flow: Follow gradient flow for the time `steps * learning_rate`, which never diverges.
+            return_cov: Also return the covariance over random initial weights.
+
+        Returns:
+            The mean, `[m]` or `[m, outputs]`, and if asked the covariance, `[m, m]`, which all
+            outputs share.
         """
         self._snapshot.require_same(self._options)
         require_columns(x, self._columns)
@@ -115,11 +148,11 @@ class TrainingDynamics:
         return Explained(weights, halves, nngp.new_zeros(len(nngp)))
 
     @property
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, object]:
         return {"kernel": self.kernel, "loss": self.loss}
 
-    def _require_constant(self, values: list[Any]) -> None:
-        if wants_gradient([*values, *settings_of(self.kernel).values()]):
+    def _require_constant(self, values: Sequence[object]) -> None:
+        if wants_gradient([*values, *self.kernel.settings().values()]):
             what = "training dynamics, except to the targets and the new samples"
             raise cannot_pass(what, "Detach the rest, use a KernelRegressor")
 
@@ -136,8 +169,17 @@ class TrainingDynamics:
         return (learned / self._spectrum).where(self._spectrum > 0, 0)
 
 
-def log_marginal_likelihood(gram: Tensor, y: Any, noise: float | Tensor) -> Tensor:
-    """log N(y; 0, gram + noise I), summed over the outputs. It is differentiable in both."""
+def log_marginal_likelihood(gram: Tensor, y: ArrayLike | Tensor, noise: float | Tensor) -> Tensor:
+    """Return a Gaussian process's evidence, log N(y; 0, gram + noise I), summed over the outputs.
+
+    Args:
+        gram: The samples' kernel, `[n, n]`, such as `kernel(x).nngp`.
+        y: The targets, `[n]` or `[n, outputs]`.
+        noise: The variance of the targets' noise.
+
+    Returns:
+        A number in float64, which is differentiable in `gram` and in `noise`.
+    """
     if gram.ndim != 2 or gram.shape[0] != gram.shape[1]:
         raise ValueError(f"gram must be a square matrix, not {list(gram.shape)}")
     y = as_targets(y, len(gram), gram.device).reshape(len(gram), -1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zoo.inference.scale import Scale
 from zoo.kernels.gram.eigen import eigh
+from zoo.kernels.gram.store import StoredGram
 
 _ROWS = 2048
 
@@ -33,12 +34,14 @@ class Features:
         has_intercept: Centre the features, and let the landmarks' weights sum to zero.
     """
 
-    def __init__(self, columns: Any, landmarks: Tensor, has_intercept: bool = False) -> None:
+    def __init__(
+        self, columns: Tensor | StoredGram, landmarks: Tensor, has_intercept: bool = False
+    ) -> None:
         self.columns, self.has_intercept, own = columns, has_intercept, columns[landmarks]
         self.scale = Scale(own.diagonal().mean(), own.mean(), has_intercept)
         self.means = torch.zeros_like(own[0])
         if has_intercept:
-            self.means = sum(band.sum(0) for band in self._bands()) / columns.shape[0]
+            self.means = sum((band.sum(0) for band in self._bands()), self.means) / columns.shape[0]
         sizes, vectors = eigh(centred(own) if has_intercept else own)
         # Below the first a float32 kernel's eigenvalues are rounding, which a negative one shows.
         kept = sizes > max(self.scale.negligible(1e-6, 1e-3), -2 * sizes[0].item())

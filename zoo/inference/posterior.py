@@ -12,7 +12,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.calibration import Calibration
-from zoo.inference.gradients import require_graph
+from zoo.inference.checks import require_graph
 from zoo.inference.scale import Number
 from zoo.inference.system import Factored
 from zoo.kernels.gram.store import GramStore
@@ -143,3 +143,26 @@ class Expansion:
     def _without_std(self) -> ValueError:
         method = self.solution.method
         return ValueError(f"solver={method!r} gives no deviation: its own would be too small")
+
+
+def count_rows(x: Inputs, positions: tuple[int, ...] | None) -> int:
+    """Return the number of a batch's rows. Without `positions`, each point of a cloud is one."""
+    if positions is None:
+        return sum(batches.cloud_sizes(x))
+    return batches.count(x) * math.prod(positions)
+
+
+def to_rows(outputs: Tensor) -> Tensor:
+    """Return outputs `[samples, channels, *positions]` as `[rows, channels]`."""
+    return outputs.movedim(1, -1).flatten(0, -2)
+
+
+def from_rows(rows: Tensor, positions: tuple[int, ...] | None) -> Tensor:
+    return rows.unflatten(0, (-1, *positions)).movedim(-1, 1) if positions else rows
+
+
+def needs_float64(targets: Tensor) -> bool:
+    """Tell whether predictions in float32 could lose digits that the targets have."""
+    return targets.dtype == torch.float64 or (
+        not targets.is_floating_point() and targets.double().abs().max().item() >= 2**16
+    )

@@ -16,10 +16,16 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.calibration import Calibration
-from zoo.inference.checks import Snapshot, columns_of, require_columns, require_signal, settings_of
-from zoo.inference.gradients import cannot_pass, wants_gradient
-from zoo.inference.posterior import Expansion, Query
-from zoo.inference.rows import from_rows, needs_float64, to_rows
+from zoo.inference.checks import (
+    Snapshot,
+    cannot_pass,
+    columns_of,
+    require_columns,
+    require_signal,
+    settings_of,
+    wants_gradient,
+)
+from zoo.inference.posterior import Expansion, Query, from_rows, needs_float64, to_rows
 from zoo.inference.scale import Number
 from zoo.inference.solvers import Problem, Solver, SolverOptions
 from zoo.inference.solvers.exact import ExactSolver, Given, PrecomputedProcess

@@ -16,7 +16,6 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from zoo.inference.gradients import self_adjoint
 from zoo.inference.scale import Number, Scale
 from zoo.kernels.gram.store.gram import Among, StoredGram
 from zoo.kernels.gram.structured import DenseGram, Gram, Inverse, ModalGram, dense
@@ -147,6 +146,22 @@ def factor(system: System, penalty: Number) -> Factored:
 def relative_size(residual: Tensor, y: Tensor) -> float:
     """The largest of any column."""
     return (residual.norm(dim=0) / y.norm(dim=0).clamp(min=torch.finfo(y.dtype).tiny)).max().item()
+
+
+class _SelfAdjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Inverse, y: Tensor) -> Tensor:
+        ctx.function = function
+        return function(y)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, self_adjoint(ctx.function, gradient)
+
+
+def self_adjoint(function: Inverse, y: Tensor) -> Tensor:
+    """Apply a constant symmetric matrix, whose gradient is a further product with it."""
+    return _SelfAdjoint.apply(function, y)
 
 
 def times(gram: Tensor | Gram, y: Tensor) -> Tensor:

@@ -8,11 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
-
-BatchNorm = _BatchNorm
-"""The base of every batch normalisation."""
 
 # As a `TorchFunctionMode` sees them. Neither has a forward-mode derivative.
 pack_padded_sequence, weight_norm = torch._pack_padded_sequence, torch._weight_norm

@@ -11,9 +11,8 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.kernels.backends.fusion import backend_of, fuse
 from zoo.kernels.gram import precision
-from zoo.kernels.gram.sparse_tiling import SparseTiling
 from zoo.kernels.gram.structured import dense
-from zoo.kernels.gram.tiling import CloudTiling, Samples, Tiling, narrowed
+from zoo.kernels.gram.tiling import CloudTiling, Samples, SparseTiling, Tiling, narrowed
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Cost, Job, Kernel, Kernels
 from zoo.kernels.program import ops

@@ -61,6 +61,7 @@ def drift() -> Evidence:
             nn.functional.mse_loss(model(x[:8]), y[:8]).backward()
             optimizer.step()
         predicted = dynamics.fit(x[:8], (y - start)[:8]).predict(x, steps, rate)
+        assert isinstance(predicted, torch.Tensor)
         return _gap(empirical_ntk(model, x), before), _gap(model(x) - start, predicted)
 
     drifts, gaps = np.array([[drift_and_gap(build(n)) for _ in range(networks)] for n in widths]).T

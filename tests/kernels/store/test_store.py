@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from tests.kernels import test_function_twins as functions
 from tests.kernels import test_point_twins as points
 from tests.kernels.wide_copies import dense
 from zoo.data import batches
-from zoo.kernels.gram.store import estimate, store
+from zoo.kernels.gram.store import store
 from zoo.kernels.gram.store.keys import key_of
 from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.kernels.program import duals, ops
@@ -248,7 +249,7 @@ def test_a_long_job_says_what_it_will_cost(kernel, tmp_path, monkeypatch, capsys
     words = capsys.readouterr().err  # an hour for 9 of the 45 entries
     assert "about 5.0 hours for 45 entries on 1 rank" in words
     assert all(part in words for part in ("GB of disk", "GB of memory", "by 'cholesky'"))
-    assert estimate.duration(30 * 86400) == "30 days"
+    assert store.duration(30 * 86400) == "30 days"
 
 
 def test_a_store_in_a_file_is_refused(kernel, tmp_path):
@@ -393,3 +394,9 @@ def test_a_formula_keeps_its_tiles_when_renamed_but_not_when_corrected(
     monkeypatch.setattr(definition, "stored_as", Formula(name, version + 1))
     grams.compute(kernel, x)
     assert len(set(computed)) == 2
+
+
+def test_a_key_follows_a_weak_reference_to_its_value():
+    one, same, other = torch.ones(2), torch.ones(2), torch.zeros(2)
+    keys = [key_of(weakref.ref(tensor)) for tensor in (one, same, other)]
+    assert keys[0] == keys[1] != keys[2]

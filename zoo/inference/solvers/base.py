@@ -96,11 +96,13 @@ class Solver(ABC):
         name: The value of `solver` that chooses it, in `KernelRegressor` and in a recipe.
         is_approximate: Whether it solves an approximation to the kernel, which results then say.
         has_gradients: Whether gradients pass through it to more than the targets.
+        expansion_type: The class that predicts with its solutions.
     """
 
     name: ClassVar[str]
     is_approximate: ClassVar[bool] = False
     has_gradients: ClassVar[bool] = False
+    expansion_type: ClassVar[type[Expansion]] = Expansion
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -133,7 +135,7 @@ class Solver(ABC):
         grams: Kernels | None = None,
     ) -> Expansion:
         """Return the function that a solution stands for, after a fit or from a file."""
-        return Expansion(kernel, kind, solution, support)
+        return self.expansion_type(kernel, kind, solution, support, grams)
 
     def check(self, kernel: Kernel, x: Inputs, count: int, device: torch.device) -> None:  # noqa: B027
         """Refuse now what would fail on `count` samples like x, even with a store."""

@@ -14,9 +14,15 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference import ridge
 from zoo.inference.calibration import Calibration, calibrate
-from zoo.inference.gradients import require_graph
-from zoo.inference.posterior import DESIGN_ENTRIES, Expansion, Posterior, Query, Solution
-from zoo.inference.rows import count_rows
+from zoo.inference.checks import require_graph
+from zoo.inference.posterior import (
+    DESIGN_ENTRIES,
+    Expansion,
+    Posterior,
+    Query,
+    Solution,
+    count_rows,
+)
 from zoo.inference.scale import Number
 from zoo.inference.solvers.base import Problem
 from zoo.inference.solvers.gram import GramExpansion, GramSolver
@@ -32,7 +38,7 @@ from zoo.inference.variance import (
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram, dense
 from zoo.kernels.inputs import as_tensor
-from zoo.kernels.kernel import Kernel, Kernels, Kind
+from zoo.kernels.kernel import Kernels
 from zoo.runtime.memory import require_memory
 
 _NEEDS_PRIOR = "That needs `prior`, and for 'ntk' both kernels throughout"
@@ -56,15 +62,8 @@ class ExactSolver(GramSolver):
         system = self.system(gram, ~y.isnan().any(1), problem.fit_intercept)
         return ridge.solve(system, y, problem.ridge, problem.noise, validation)
 
-    def expansion(
-        self,
-        kernel: Kernel,
-        kind: Kind,
-        solution: Solution,
-        support: Inputs,
-        grams: Kernels | None = None,
-    ) -> Expansion:
-        return GaussianProcess(kernel, kind, solution, support, grams, solver=self)
+    def expansion(self, *fields: Any, **named: Any) -> Expansion:
+        return GaussianProcess(*fields, **named, solver=self)
 
     def entries(self, count: int, others: int) -> int:
         return count * (count + 1) // 2 + count * others

@@ -12,18 +12,24 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
-from zoo.inference.checks import require_signal
-from zoo.inference.gradients import require_graph, wants_gradient
-from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution
+from zoo.inference.checks import require_graph, require_signal, wants_gradient
+from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, from_rows, to_rows
 from zoo.inference.ridge import Validation
-from zoo.inference.rows import from_rows, to_rows
 from zoo.inference.solvers.base import Example, Fit, Problem, Solver
-from zoo.kernels.gram.store.estimate import duration
-from zoo.kernels.gram.store.store import GramStore, Pairs, gram_matrices
+from zoo.kernels.gram.store.store import GramStore, Pairs, duration, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels, Kind
 from zoo.runtime.memory import free_bytes, require_memory
 from zoo.runtime.ranks import Ranks
+
+
+class GramExpansion(Expansion):
+    """A store holds the kernel from new samples to the support too."""
+
+    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
+        if store is None or wants_gradient(self.sources(x)):
+            return super().designs(x, store)
+        return gram_matrices(self.kernel, [(x, self.support)], store)
 
 
 class GramSolver(Solver):
@@ -83,7 +89,7 @@ class GramSolver(Solver):
             solutions, means = Ranks(store is not None and store.distributed).first(solved_for_all)
         else:
             solutions, means = {kind: solved(kind) for kind in problem.kinds}, []
-        kept = None if problem.is_shared and len(y) > SAVED_ROWS else own
+        kept = None if self.is_approximate or (problem.is_shared and len(y) > SAVED_ROWS) else own
         found = {k: self.expansion(kernel, k, s, support, kept) for k, s in solutions.items()}
         return Fit(found, means)
 
@@ -130,15 +136,6 @@ class GramSolver(Solver):
             f"Each solve by {solver.name!r} takes about {length}{solver.passes} "
             f"and {solver.solve_bytes(rows) / 1e9:,.1f} GB more memory."
         )
-
-
-class GramExpansion(Expansion):
-    """A store holds the kernel from new samples to the support too."""
-
-    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
-        if store is None or wants_gradient(self.sources(x)):
-            return super().designs(x, store)
-        return gram_matrices(self.kernel, [(x, self.support)], store)
 
 
 def means_of(

@@ -1,16 +1,17 @@
 """Ridge regression on Nystrom's features, which needs only the kernel to some landmarks."""
 
+from typing import Any
+
 from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.landmarks import Features, landmarks_among
-from zoo.inference.posterior import Expansion, Solution
+from zoo.inference.posterior import Solution
 from zoo.inference.ridge import Validation, less_intercept, squared_error
 from zoo.inference.solvers.base import Problem
 from zoo.inference.solvers.gram import GramExpansion, GramSolver
-from zoo.kernels.gram.structured import Gram
-from zoo.kernels.kernel import Kernel, Kernels, Kind
+from zoo.kernels.kernel import Kernel
 
 
 class Nystrom(GramSolver):
@@ -18,6 +19,7 @@ class Nystrom(GramSolver):
 
     name = "nystrom"
     is_approximate = True
+    expansion_type = GramExpansion
 
     def support(self, kernel: Kernel, x: Inputs) -> Inputs:
         if kernel.output_positions(x) != ():
@@ -26,7 +28,7 @@ class Nystrom(GramSolver):
         return batches.join([batches.take(x, slice(at, at + 1)) for at in picked])
 
     def solve(
-        self, gram: Tensor | Gram, y: Tensor, problem: Problem, validation: Validation | None
+        self, gram: Any, y: Tensor, problem: Problem, validation: Validation | None
     ) -> Solution:
         has_intercept, ridge, count = problem.fit_intercept, problem.ridge, gram.shape[1]
         features = Features(gram, landmarks_among(gram.shape[0], count), has_intercept)
@@ -56,16 +58,6 @@ class Nystrom(GramSolver):
             note=f"The twin is approximate: Nystrom's method, on {count:,} of the training "
             "samples.",
         )
-
-    def expansion(
-        self,
-        kernel: Kernel,
-        kind: Kind,
-        solution: Solution,
-        support: Inputs,
-        grams: Kernels | None = None,
-    ) -> Expansion:
-        return GramExpansion(kernel, kind, solution, support)
 
     def entries(self, count: int, others: int) -> int:
         return min(count, self.options.landmarks) * (count + others)

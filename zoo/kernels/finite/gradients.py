@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.jit import ScriptModule
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.internals.autograd import is_view
 from zoo.internals.pytree import tree_leaves, tree_map
 from zoo.kernels.inspecting import backward_nodes
@@ -28,6 +29,8 @@ from zoo.layers.gaussian import Gaussian, GaussianConv2d, GaussianLinear
 
 Factors = dict[int, tuple[Tensor, ...]]
 """By each parameter's id: a matrix [samples, size], or the outer product of two such."""
+Call = tuple[nn.Module, Tensor, GradientEdge]
+"""A layer, its input, and its output's place in the graph."""
 
 _ACTIVATIONS = 2**22  # of the samples that run at once: few enough to stay near the cache
 _LAYERS = (
@@ -71,7 +74,7 @@ class Gradients:
         is_coupled: A sample's output depends on the others, so gradients come by `of_outputs`.
     """
 
-    def __init__(self, model: nn.Module, example: Any, is_coupled: bool = False) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, is_coupled: bool = False) -> None:
         self.model, self.weights = model, [w for w in model.parameters() if w.requires_grad]
         if not self.weights:
             raise ValueError("The model has no parameter that requires a gradient")
@@ -120,7 +123,7 @@ class Gradients:
         """Return about the memory of a forward and a backward pass."""
         return 2 * samples * self._activations * self._itemsize
 
-    def of(self, x: Any, outputs: range) -> list[Factors]:
+    def of(self, x: Inputs, outputs: range) -> list[Factors]:
         """The factors of each of these outputs. After an `Irregular`, call `forget_layers`."""
         count = batches.count(x)
         if (at_once := self._at_once(count, len(outputs))) >= count:
@@ -136,7 +139,7 @@ class Gradients:
             return samples  # joining parts would cost more than the cache saves
         return max(_ACTIVATIONS // self._activations, 1)
 
-    def _of_part(self, x: Any, outputs: range) -> list[Factors]:
+    def _of_part(self, x: Inputs, outputs: range) -> list[Factors]:
         try:
             return list(self._by_output(x, outputs))
         except Irregular:
@@ -145,7 +148,7 @@ class Gradients:
         # A `squeeze()` takes the batch axis off a single sample.
         return of_samples(self._of_part(batches.join([x, x]), outputs), slice(1))
 
-    def _choose_layers(self, example: Any) -> None:
+    def _choose_layers(self, example: Inputs) -> None:
         """Keeps the known layers if they give the right gradient, of a blend of all outputs.
 
         A weight that is also used outside its layer, or a batch that is not on axis 0, does not.
@@ -169,7 +172,7 @@ class Gradients:
                 return
         self.forget_layers()
 
-    def _by_output(self, x: Any, outputs: Sequence[int | Tensor]) -> Iterator[Factors]:
+    def _by_output(self, x: Inputs, outputs: Sequence[int | Tensor]) -> Iterator[Factors]:
         count, covered = batches.count(x), {w for layer in self.layers for w in layer.parameters()}
         others = [weight for weight in self.weights if weight not in covered]
         if self.layers:
@@ -190,13 +193,12 @@ class Gradients:
                 factors |= _stacked([_read(one, output) for one in singles], others)
             yield factors
 
-    def _of_layers(self, y: Tensor, calls: list[Any]) -> Factors:
+    def _of_layers(self, y: Tensor, calls: list[Call]) -> Factors:
         deltas = zip(calls, _deltas(y.sum(), calls), strict=True)
         used = {layer: (inputs, delta) for (layer, inputs, _), delta in deltas if delta is not None}
         self._used = self._used or list(used)
-        if not used or self._used != list(
-            used
-        ):  # as in a mixture of experts: the factors would not line up
+        # As in a mixture of experts, whose factors would not line up.
+        if not used or self._used != list(used):
             raise Irregular
         return {
             key: term
@@ -204,11 +206,11 @@ class Gradients:
             for key, term in _of_layer(layer, *parts).items()
         }
 
-    def _forward(self, x: Any) -> tuple[Tensor, list[Any]]:
+    def _forward(self, x: Inputs) -> tuple[Tensor, list[Call]]:
         """The output, and each known layer with its input and its output's place in the graph."""
         calls = []
 
-        def record(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
             if len(inputs) != 1:
                 raise Irregular
             if output.requires_grad:
@@ -226,7 +228,7 @@ class Gradients:
         return len(set(owned)) < len(owned)
 
 
-def _has_samples_first(example: Any, y: Tensor, last: Tensor) -> bool:
+def _has_samples_first(example: Inputs, y: Tensor, last: Tensor) -> bool:
     """`y` is the example's output, and `last` that of its last sample, run alone."""
     if batches.of(example).is_ragged:
         return True
@@ -243,12 +245,12 @@ def _read(y: Tensor, output: int | Tensor) -> Tensor:
     return y[..., output] if isinstance(output, int) else y @ output.to(y)
 
 
-def _deltas(value: Tensor, calls: list[Any]) -> tuple[Any, ...]:
+def _deltas(value: Tensor, calls: list[Call]) -> tuple[Any, ...]:
     edges = [edge for _, _, edge in calls]
     return torch.autograd.grad(value, edges, retain_graph=True, allow_unused=True)
 
 
-def _require_in_order(y: Tensor, calls: list[Any]) -> None:
+def _require_in_order(y: Tensor, calls: list[Call]) -> None:
     """Row i of every layer must be sample i, which it is not where a model sorts by length."""
     if not any(node.name().startswith(_REORDERING) for node in backward_nodes(y)):
         return
@@ -262,21 +264,21 @@ def _require_in_order(y: Tensor, calls: list[Any]) -> None:
 
 
 @contextmanager
-def _hooked(layers: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+def _hooked(layers: Iterable[nn.Module], hook: Callable[..., Tensor | None]) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(hook, prepend=True))
         yield
 
 
-def _gradient(value: Tensor, weights: list[Any]) -> list[Tensor]:
+def _gradient(value: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """As real vectors. A complex weight is two real ones."""
     parts = torch.autograd.grad(value, weights, retain_graph=True, materialize_grads=True)
     dense = (part.to_dense().resolve_conj() for part in parts)
     return [(torch.view_as_real(g) if g.is_complex() else g).flatten() for g in dense]
 
 
-def _stacked(values: Sequence[Tensor], weights: list[Any]) -> Factors:
+def _stacked(values: Sequence[Tensor], weights: Sequence[Tensor]) -> Factors:
     """The gradient of each sample's value, by a backward pass of its own."""
     matrices: list[Tensor] = []
     step = max(_ACTIVATIONS // sum(map(Tensor.numel, weights)), 1)  # rows that are held twice

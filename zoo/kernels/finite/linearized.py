@@ -99,7 +99,7 @@ class _LinearStatistics(Steady):
             if name in ("running_mean_change", "running_var_change")
         }
 
-    def batch_norm(self, x: Tensor, *running: Any, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Tensor, **options: Any) -> Tensor:
         if running[0] not in self._changes:
             return super().batch_norm(x, *running, **options)
         if not options["training"]:

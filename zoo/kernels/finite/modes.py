@@ -17,7 +17,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from zoo.data import batches
-from zoo.internals.autograd import BatchNorm, without_checkpoints
+from zoo.data.batches import Inputs
+from zoo.internals.autograd import without_checkpoints
+from zoo.internals.modules import BatchNorm
 from zoo.kernels.finite.unfused import reverse_mode
 from zoo.kernels.inspecting import unwrapped_copy
 
@@ -44,7 +46,7 @@ class Steady(TorchFunctionMode):
         self.draws, self.takes_statistics = 0, False
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if _DROPOUT.fullmatch(name):
@@ -60,9 +62,9 @@ class Steady(TorchFunctionMode):
         self.draws += bool(_RANDOM.fullmatch(name))
         return func(*args, **kwargs)
 
-    def batch_norm(self, x: Tensor, *running: Any, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Tensor, **options: Any) -> Tensor:
         """Stand in for `F.batch_norm`, which passes all but its first three arguments by name."""
-        return F.batch_norm(x, *running, **options)
+        return F.batch_norm(x, running[0], running[1], **options)
 
 
 def statistics_of(x: Tensor) -> Statistics:
@@ -90,7 +92,7 @@ class _Recording(Steady):
         super().__init__()
         self.statistics: list[Statistics] = []
 
-    def batch_norm(self, x: Tensor, *running: Any, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Tensor, **options: Any) -> Tensor:
         if options["training"]:
             self.statistics.append(statistics_of(x))
         return super().batch_norm(x, *running, **options)
@@ -103,7 +105,7 @@ class _Replaying(Steady):
         super().__init__()
         self._statistics = iter(statistics)
 
-    def batch_norm(self, x: Tensor, *running: Any, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Tensor, **options: Any) -> Tensor:
         if not options["training"]:
             return super().batch_norm(x, *running, **options)
         if (statistics := next(self._statistics, None)) is None:
@@ -157,7 +159,7 @@ def _watched(model: nn.Module, steady: Steady) -> Iterator[list[nn.Module]]:
     """Yield a list that fills with the modules whose own code draws random numbers."""
     running, drawing = [model], list[nn.Module]()
 
-    def state() -> Any:
+    def state() -> object:
         _, keys, *position = np.random.get_state()  # noqa: NPY002
         return steady.draws, random.getstate(), np.asarray(keys).tobytes(), position
 
@@ -168,11 +170,11 @@ def _watched(model: nn.Module, steady: Steady) -> Iterator[list[nn.Module]]:
         if last != (last := state()):
             drawing.append(running[-1])
 
-    def enter(module: nn.Module, *_: Any) -> None:
+    def enter(module: nn.Module, *_: object) -> None:
         look()
         running.append(module)
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         look()
         running.pop()
 
@@ -209,7 +211,7 @@ class Replica(nn.Module):
         takes_statistics: Whether it has batch normalisation in training mode.
     """
 
-    def __init__(self, model: nn.Module, x: Any) -> None:
+    def __init__(self, model: nn.Module, x: Inputs) -> None:
         super().__init__()
         self.model, device = sharing_copy(model), batches.values_of(x).device
         for weight in self.model.parameters():
@@ -242,19 +244,19 @@ class Replica(nn.Module):
         with without_checkpoints(), Steady():
             return self._run(args[0] if args else kwargs)
 
-    def outputs(self, sides: Sequence[Any], reference: Any) -> list[Tensor]:
+    def outputs(self, sides: Sequence[Inputs], reference: Inputs) -> list[Tensor]:
         """Return `[samples, outputs]` for each batch, by the batch statistics of `reference`."""
         with without_checkpoints():
             with _Recording() as recording:
                 own = self._run(reference)
 
-            def replayed(x: Any) -> Tensor:
+            def replayed(x: Inputs) -> Tensor:
                 with _Replaying(recording.statistics):
                     return self._run(x)
 
             return [by_sample(own if x is reference else replayed(x), x) for x in sides]
 
-    def _run(self, x: Any) -> Tensor:
+    def _run(self, x: Inputs) -> Tensor:
         for module, name, buffer in self._kept:
             setattr(module, name, buffer.clone())
         with torch.enable_grad(), reverse_mode(self.model):  # it may differentiate in its input
@@ -266,7 +268,7 @@ class Replica(nn.Module):
             raise ValueError(f"The model must return real numbers, not {y.dtype}")
         return y
 
-    def _cast(self, x: Any) -> Any:
+    def _cast(self, x: Inputs) -> Any:
         """Copy a batch in the model's precision, but for a cloud's positions and for tokens."""
         main, dtype = batches.values_of(x), next(self.parameters(), torch.empty(0)).real.dtype
         stays = batches.of(x).is_ragged or self._keeps_integers
@@ -277,7 +279,7 @@ class Replica(nn.Module):
         return batches.map_tensors(copied, x)
 
 
-def by_sample(y: Tensor, x: Any) -> Tensor:
+def by_sample(y: Tensor, x: Inputs) -> Tensor:
     """Return the output y of the batch x as `[samples, outputs]`."""
     count = batches.count(x)
     if count > 1 and len(y) != count and not batches.of(x).is_ragged:

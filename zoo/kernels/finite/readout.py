@@ -85,7 +85,7 @@ def _has_mean(values: Tensor) -> bool:
     return bool(values.sum().abs() > _SIGMAS * values.norm())
 
 
-def _is_affine(replica: Replica, weights: list[Any]) -> bool:
+def _is_affine(replica: Replica, weights: list[Tensor]) -> bool:
     """Whether f(a) + f(b) + f(-a - b) = 3 f(0), for the weights a and others b of their scale."""
 
     def output(values: list[Tensor], scale: float) -> Tensor:

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from zoo.internals.autograd import is_recurrent, pack_padded_sequence, weight_norm
 
+Bias = Tensor | None
 State = tuple[Tensor, ...]
 """A cell's output, and for an LSTM its memory."""
 
@@ -60,7 +61,7 @@ def _lstm_cell(x: Tensor, state: State, *weights: Any) -> State:
 
 
 def _gru_cell(
-    x: Tensor, h: Tensor, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
+    x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Bias = None, b_hh: Bias = None
 ) -> Tensor:
     x_reset, x_update, x_new = F.linear(x, w_ih, b_ih).chunk(3, -1)
     h_reset, h_update, h_new = F.linear(h, w_hh, b_hh).chunk(3, -1)

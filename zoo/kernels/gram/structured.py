@@ -1,5 +1,6 @@
 """Gram matrices whose outputs have positions. Rows go by sample, then by position."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,16 +20,20 @@ _CG_TOLERANCE = 1e-11
 _CG_STEPS = 500
 
 
-class Gram:
-    """A matrix that can multiply, solve and turn dense, without being dense where it need not."""
+class Gram(ABC):
+    """A matrix that can multiply, solve and turn dense, without being dense where it need not.
+
+    A subclass gives `shape`, `device`, `dense`, `diagonal` and `_times`, and overrides `inverse`
+    where its structure has a cheaper one than Cholesky's.
+    """
 
     @property
-    def shape(self) -> tuple[int, int]:
-        raise NotImplementedError
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
 
     @property
-    def device(self) -> torch.device:
-        raise NotImplementedError
+    @abstractmethod
+    def device(self) -> torch.device: ...
 
     def __matmul__(self, y: Tensor) -> Tensor:
         """For y shaped [columns] or [columns, k]."""
@@ -40,27 +45,24 @@ class Gram:
             raise ValueError(f"The Gram matrix is too near singular for a noise of {noise:g}")
         return inverse(y.reshape(self.shape[0], -1)).reshape(y.shape)
 
-    def dense(self) -> Tensor:
-        raise NotImplementedError
-
-    def diagonal(self) -> Tensor:
-        raise NotImplementedError
-
     def inverse(self, noise: float) -> Inverse | None:
-        """None where the matrix with that noise is not positive definite."""
-        raise NotImplementedError
-
-    def between(self, left: slice, right: slice) -> Self:
-        """The part between some of the left samples and some of the right."""
-        raise NotImplementedError
+        """Return the map (gram + noise I)^-1, or None where that is not positive definite."""
+        return DenseGram(self.dense(), [], []).inverse(noise)
 
     @property
     def rows(self) -> list[int]:
-        """How many each left sample has."""
-        raise NotImplementedError
+        """The number of each left sample's rows."""
+        return [1] * self.shape[0]
 
+    @abstractmethod
+    def dense(self) -> Tensor: ...
+
+    @abstractmethod
+    def diagonal(self) -> Tensor: ...
+
+    @abstractmethod
     def _times(self, y: Tensor) -> Tensor:
-        raise NotImplementedError
+        """Multiply by `[columns, k]`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +102,7 @@ class DenseGram(Gram):
         return None if failed else partial(_by_cholesky, factor)
 
     def between(self, left: slice, right: slice) -> Self:
+        """Return the part between some of the left samples and some of the right."""
         part = self.matrix[span(self.left_rows, left), span(self.right_rows, right)]
         return type(self)(part, self.left_rows[left], self.right_rows[right])
 
@@ -156,7 +159,7 @@ class ModalGram(Gram):
     def inverse(self, noise: float) -> Inverse | None:
         if len(self.samples) > 1 and self._sizes.min() < 1e-8 * self._sizes.max():
             # The points cannot tell some modes apart, so the modes' problems do not separate.
-            return DenseGram(self.dense(), self.rows, self.rows).inverse(noise)
+            return super().inverse(noise)
         spectra, _ = self._eigen
         if (spectra.amin() * self._sizes.max() ** 2 + noise) <= 0:
             return None

@@ -10,10 +10,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from zoo.data import batches
+from zoo.data.batches import Inputs
 from zoo.kernels.backends.fusion import FusedConvolutions
+from zoo.kernels.program.non_gaussian import large_filters
 from zoo.kernels.program.ops import Input
 from zoo.kernels.program.plain import Interpreter
 from zoo.kernels.program.steps import Covariance, Side, Step
+from zoo.kernels.program.terms import sparsity
 from zoo.runtime.memory import Growth, require_memory
 from zoo.runtime.progress import progress_bar
 
@@ -22,15 +25,19 @@ _SIDE_NUMBERS = 2**23  # that a side holds for its samples
 _PANEL = 8  # row sides that are held at once, where a side is costly
 _SIDE_POINTS = 1024
 _FUSED_DUALS = 2**33  # of a tile, for each thread: a second or two between updates of the bar
+_SCANNED_NUMBERS = 2**17  # of the inputs that are searched for sparse samples at a time
 _TEMPORARIES = 16
 _PLAIN_WORK = 16  # of a plain step on one number
 _WITHOUT_GRAPH = "Use fewer samples, or work under torch.no_grad()."
+
+Known = Callable[[Inputs], dict[str, Any]]
+"""Gives the values that a program reads of a batch."""
 
 
 class Samples(NamedTuple):
     """A batch, with the number of the Gram matrix's rows that each sample has."""
 
-    x: Any
+    x: Inputs
     rows: list[int]
 
     def part(self, samples: slice) -> "Samples":
@@ -57,7 +64,7 @@ class Tiling:
     panel = 1
     """Row sides that are held at once, and so share the cost of each column side."""
 
-    def __init__(self, program: Step, known: Callable[[Any], dict[str, Any]], pairs: bool) -> None:
+    def __init__(self, program: Step, known: Known, pairs: bool) -> None:
         self.interpreter, self.known = Interpreter(program, pairs), known
         self.plan, self.entries = self.interpreter.plan, self.interpreter.plan.entries
         if any(step.op.side_numbers for step in self.plan.steps):
@@ -108,7 +115,7 @@ class Tiling:
         )
         return pair * len(left.rows) * len(right.rows)
 
-    def diagonals(self, x: Any, dtype: torch.dtype) -> Tensor:
+    def diagonals(self, x: Inputs, dtype: torch.dtype) -> Tensor:
         """The NNGP and the NTK of each output with itself, as [2, rows]."""
         sides = (self._bare_side(x, samples) for samples in self._own_slices(x))
         parts = [self.plan.run(side, side, own=True).matching() for side in sides]
@@ -127,7 +134,7 @@ class Tiling:
                 for row, side in zip(panel[: index + 1] if held else panel, sides, strict=False):
                     yield row.rows, column.rows, self.plan.run(side, column_side)
 
-    def _sides(self, x: Any, panel: list[_Part]) -> Iterator[Side]:
+    def _sides(self, x: Inputs, panel: list[_Part]) -> Iterator[Side]:
         """With gradients, costly sides can outgrow memory before the first tile."""
         device = batches.values_of(x).device
         growth = Growth(len(panel), device, "The rest of this kernel", _WITHOUT_GRAPH)
@@ -140,21 +147,21 @@ class Tiling:
         starts = [0, *accumulate(samples.rows)]
         return [_Part(s, slice(starts[s.start], starts[s.stop])) for s in self._slices(samples.x)]
 
-    def _bare_side(self, x: Any, samples: slice) -> Side:
+    def _bare_side(self, x: Inputs, samples: slice) -> Side:
         known, device = self.known(batches.take(x, samples)), batches.values_of(x).device
         return Side(known, samples.stop - samples.start, device, batches.of(x).is_ragged)
 
-    def _side(self, x: Any, samples: slice) -> Side:
+    def _side(self, x: Inputs, samples: slice) -> Side:
         return self.interpreter.prepare(self._bare_side(x, samples))
 
     def _workspace(self, left: Samples, right: Samples) -> int:
         pairs = len(left.rows) * len(right.rows)
         return max(min(pairs * self.entries, _TILE_ENTRIES), self.entries) * 8 * _TEMPORARIES
 
-    def _own_slices(self, x: Any) -> list[slice]:
+    def _own_slices(self, x: Inputs) -> list[slice]:
         return self._slices(x)
 
-    def _slices(self, x: Any) -> list[slice]:
+    def _slices(self, x: Inputs) -> list[slice]:
         size, steps = math.isqrt(_TILE_ENTRIES // self.entries), self.plan.steps
         numbers = sum(s.positions * (s.op.needs_variances + s.op.side_numbers) for s in steps)
         for op in (step.op for step in steps):
@@ -179,7 +186,7 @@ class CloudTiling(Tiling):
         points = (sum(batches.cloud_sizes(side.x)) for side in (left, right))
         return _PLAIN_WORK * len(self.plan.steps) * math.prod(points)
 
-    def _side(self, x: Any, samples: slice) -> Side:
+    def _side(self, x: Inputs, samples: slice) -> Side:
         side = self._bare_side(x, samples)
         # One at a time, or each cloud would be paired with all the others for its variances.
         clouds = [
@@ -193,13 +200,70 @@ class CloudTiling(Tiling):
         largest = max(max(batches.cloud_sizes(side.x)) for side in (left, right))
         return largest**2 * 8 * _TEMPORARIES
 
-    def _own_slices(self, x: Any) -> list[slice]:
+    def _own_slices(self, x: Inputs) -> list[slice]:
         return [slice(index, index + 1) for index in range(batches.count(x))]
 
-    def _slices(self, x: Any) -> list[slice]:
+    def _slices(self, x: Inputs) -> list[slice]:
         sizes = batches.cloud_sizes(x)
         step = max(_SIDE_POINTS // max(sizes), 1)
         return [slice(first, min(first + step, len(sizes))) for first in range(0, len(sizes), step)]
+
+
+class SparseTiling(Tiling):
+    """Keeps the fast Gaussian kernel of a large uniform filter for all but the sparse samples.
+
+    It runs `dense`, which may be fused, and then `whole` for the rows of sparse samples.
+    Between any other two samples, the two programs give the same kernel.
+    """
+
+    def __init__(self, dense: Step, whole: Step, known: Known, pairs: bool) -> None:
+        super().__init__(dense, known, pairs)
+        self._whole, self._filters = Tiling(whole, known, pairs), large_filters(whole)
+
+    def matrices(
+        self, left: Samples, right: Samples | None, dtype: torch.dtype, progress: bool
+    ) -> Tensor:
+        rows = self._are_sparse(left.x)
+        columns = rows if right is None else self._are_sparse(right.x)
+        if rows.all() or columns.all():
+            return self._whole.matrices(left, right, dtype, progress)
+        out = super().matrices(left, right, dtype, progress)
+        blocks = [(rows, columns), (rows, ~columns)]
+        if right is not None:
+            blocks.append((~rows, columns))
+        for ours, theirs in blocks:
+            if ours.any() and theirs.any():
+                (first, i), (second, j) = _chosen(left, ours), _chosen(right or left, theirs)
+                is_own = right is None and theirs is ours
+                block = self._whole.matrices(first, None if is_own else second, dtype, progress)
+                out[..., i[:, None], j] = block
+                if right is None:
+                    out[..., j[:, None], i] = block.mT
+        return out
+
+    def diagonals(self, x: Inputs, dtype: torch.dtype) -> Tensor:
+        out, are_sparse = super().diagonals(x, dtype), self._are_sparse(x)
+        if are_sparse.any():
+            count = len(are_sparse)
+            samples, rows = _chosen(Samples(x, [out.shape[1] // count] * count), are_sparse)
+            out[:, rows] = self._whole.diagonals(samples.x, dtype)
+        return out
+
+    @torch.no_grad()
+    def _are_sparse(self, x: Inputs) -> Tensor:
+        found = []
+        for part in batches.split(x, max(_SCANNED_NUMBERS // batches.values_of(x)[0].numel(), 1)):
+            side = self._bare_side(part, slice(0, batches.count(part)))
+            found.append(torch.stack([sparsity(s.inputs[0], side) for s in self._filters]).any(0))
+        return torch.cat(found).cpu()
+
+
+def _chosen(samples: Samples, mask: Tensor) -> tuple[Samples, Tensor]:
+    """Some of the samples, and the indices of their rows."""
+    indices = mask.nonzero()[:, 0].tolist()
+    x = batches.join([batches.take(samples.x, slice(index, index + 1)) for index in indices])
+    rows = mask.repeat_interleave(torch.tensor(samples.rows)).nonzero()[:, 0]
+    return Samples(x, [samples.rows[index] for index in indices]), rows
 
 
 def entries_bar(entries: int, is_shown: bool) -> tqdm:

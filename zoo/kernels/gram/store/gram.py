@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.gram.store.files import Index
-from zoo.kernels.gram.structured import DenseGram, Gram, Inverse
+from zoo.kernels.gram.structured import Gram
 from zoo.runtime.memory import require_memory
 
 
@@ -70,9 +70,6 @@ class StoredGram(Gram):
             raise ValueError("Only the Gram matrix of one set of samples has a diagonal")
         return torch.cat([self._tile(i, i).diagonal().clone() for i in range(len(self.rows))])
 
-    def inverse(self, noise: float) -> Inverse | None:
-        return DenseGram(self.dense(), [], []).inverse(noise)
-
     def _times(self, y: Tensor) -> Tensor:
         parts = y.to(self.device, torch.float64).split(self.index.widths)
         sums = [parts[0].new_zeros(count, y.shape[1]) for count in self.rows]
@@ -109,6 +106,9 @@ class Among(Gram):
 
     def __getitem__(self, where: tuple[Any, Any]) -> Tensor:
         return self.whole[self.kept[where[0]], self.kept[where[1]]]
+
+    def dense(self) -> Tensor:
+        return self[:, :]
 
     def diagonal(self) -> Tensor:
         return self.whole.diagonal()[self.kept]

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import sys
 import types
+import weakref
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -67,6 +68,8 @@ def _parts(value: Any) -> list[Any] | None:
             return sorted(map(key_of, value))
         case Mapping():
             return list(value.items())
+        case weakref.ref():
+            return [value()]
         case partial():
             return [value.func, value.args, value.keywords]
         case types.MethodType():

@@ -12,6 +12,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.kernels.gram.store.files import KINDS, DamagedTileError, Index, Tile, unversioned_kernels
 from zoo.kernels.gram.store.keys import key_of
+from zoo.kernels.gram.structured import span
 from zoo.kernels.gram.tiling import Samples
 from zoo.kernels.kernel import Job, Kernels
 from zoo.kernels.program.formulas import formula_of
@@ -105,9 +106,10 @@ class TiledMatrix:
         allowed = np.minimum(
             _ROUNDING[self._dtype] * np.abs(entries).max(1), _TOLERANCE * np.ptp(entries, axis=1)
         )
+        heights, widths = self._rows[row].rows, self._columns[column].rows
         first, rest = slice(1), slice(1, None)
         for left, right in ((slice(2), slice(2)), (first, rest), (rest, first)):
-            part = stored[..., _span(self._rows[row], left), _span(self._columns[column], right)]
+            part = stored[..., span(heights, left), span(widths, right)]
             if part.size:
                 errors = np.abs(part - self._between(row, column, left, right)).max((1, 2, 3))
                 if not (errors <= allowed).all():
@@ -148,9 +150,3 @@ class TiledMatrix:
         """Of what the program reads, which includes the model's own work on its inputs."""
         known = self.job.tiling.known
         return [(key_of(list(known(block.x).values())), sum(block.rows)) for block in blocks]
-
-
-def _span(block: Samples, samples: slice) -> slice:
-    """The rows that some of a block's samples have in its tiles."""
-    start = sum(block.rows[: samples.start or 0])
-    return slice(start, start + sum(block.rows[samples]))

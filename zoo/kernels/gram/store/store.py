@@ -16,18 +16,19 @@ import torch
 
 from zoo.data.batches import Inputs
 from zoo.errors import require_positive, suggest
-from zoo.kernels.gram.store.estimate import LONG_SECONDS, estimate
 from zoo.kernels.gram.store.files import INDEXES, KINDS, Index, remove_abandoned
 from zoo.kernels.gram.store.gram import StoredGram
 from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.kernels.gram.tiling import entries_bar
 from zoo.kernels.kernel import Kernel, Kernels
+from zoo.runtime.memory import held_bytes
 from zoo.runtime.progress import write_line
 from zoo.runtime.ranks import Ranks
 
 Pairs = Sequence[tuple[Inputs, Inputs | None]]
 Note = Callable[[], str]
 
+LONG_SECONDS = 60
 SMALL = 8192**2  # entries
 
 _log = logging.getLogger(__name__)
@@ -238,3 +239,20 @@ def _shared_out(places: list[_Place], ranks: int) -> list[list[_Place]]:
         shares[rank].append(place)
         heapq.heapreplace(loads, (load + place.entries, rank))
     return shares
+
+
+def estimate(seconds: float, entries: int, ranks: int, disk: int, device: torch.device) -> str:
+    memory = f"{held_bytes() / 1e9:,.1f} GB of memory"
+    if device.type == "cuda":
+        memory += f", and {torch.cuda.max_memory_reserved(device) / 1e9:,.1f} GB on its GPU"
+    return (
+        f"By its first tile, this job takes about {duration(seconds)} for {entries:,} entries on "
+        f"{ranks} rank{'s' * (ranks > 1)}, and {disk / 1e9:,.1f} GB of disk. A rank takes {memory}."
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
+    return f"{seconds:.0f} seconds"
