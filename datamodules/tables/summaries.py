@@ -25,6 +25,8 @@ _QUANTILES = {
     "upper quartile": 0.75,
 }
 _MOMENTS = "sum", "mean", "standard deviation", "variance", "standard error", "count"
+_MIXED = "sum or mean"
+"""A spreadsheet's last row may add up its amounts and average its prices."""
 _STATISTIC = re.compile(
     rf"{TOTAL.pattern}|(avg|median|minimum|maximum|variance|st(d|andard)?[. _]*(dev|err)[\w.]*"
     r"|summe|gesamt|mittelwert|durchschnitt|moyenne|somme|promedio)[.:]?",
@@ -63,7 +65,7 @@ def refuse_summary(columns: Sequence[Column], used: Sequence[Column], decimal: D
             filled = [numbers for numbers in measured if abs(numbers.values[row]) <= MAX_MAGNITUDE]
             fitting = [
                 name
-                for name in (*_MOMENTS, *_QUANTILES)
+                for name in (*_MOMENTS, *_QUANTILES, _MIXED)
                 if all(numbers.has(name, row, start) for numbers in filled)
             ]
             if not fitting and row not in labelled:
@@ -112,6 +114,8 @@ class _Numbers:
 
     def has(self, name: str, row: int, start: int) -> bool:
         """Whether the row holds that statistic of the samples, to the digits that it shows."""
+        if name == _MIXED:
+            return self.has("sum", row, start) or self.has("mean", row, start)
         samples, value, tolerance = self.samples(start), self.values[row], self.tolerance(row)
         if (count := len(samples)) < 2:
             return False

@@ -294,6 +294,12 @@ def test_rows_of_statistics_are_known_by_their_values(frame, statistics, rows):
     assert len(frame(whole, screen=False).read().x) == len(whole)
 
 
+def test_a_row_that_adds_up_some_columns_and_averages_others_is_no_sample(frame):
+    last = MEASURED.agg({"a": "sum", "b": "mean", "y": "sum"}).round(2).to_frame().T
+    with pytest.raises(DataError, match="line 33 holds the sum or mean"):
+        frame(pd.concat([MEASURED, last])).read()
+
+
 @pytest.mark.parametrize("names", [["Mean", "SD"], ["Min", "Std. dev."], ["Mittelwert"]])
 def test_rows_of_statistics_are_known_by_their_names(frame, names):
     columns = MEASURED.assign(name=[*(f"s{n}" for n in range(31 - len(names))), *names])
