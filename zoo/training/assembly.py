@@ -19,6 +19,7 @@ from zoo.tasks.hooks import hooked, task_arguments
 from zoo.tasks.own_training import hand_over
 from zoo.tasks.scored import evaluating
 from zoo.tasks.task import TASKS, Task
+from zoo.training.data_sets import is_ours
 from zoo.training.given import as_datamodule
 from zoo.training.linking import link, sized
 from zoo.training.outputs import settle_task
@@ -83,11 +84,11 @@ def _new_task(
     recipe: Recipe, values: Namespace, model: nn.Module, data: DataModule
 ) -> tuple[Task, DataModule]:
     cls, given = class_of(recipe, "task"), _arguments(values, "task")
-    if cls in (Task, *_kinds_of_task()) and not given.get("single_output"):
+    if is_ours(cls) and not given.get("single_output"):
         data, single_output = settle_task(model, given.get("loss"), data)
         given |= {"single_output": single_output} if single_output else {}
     cls = TASKS[data.description.task] if cls is Task else cls
-    if cls in _kinds_of_task():
+    if cls in TASKS.values():
         _require_task(cls, data)
     arguments = task_arguments(data, model if isinstance(model, LightningModule) else None)
     from_data = {k: value for k, value in arguments.items() if k not in recipe.config["task"]}
@@ -101,8 +102,7 @@ def _given_task(recipe: Recipe, task: Task, data: DataModule) -> Task:
         raise ValueError(
             f"{keys[0]} does not apply to your own task. Give it to {type(task).__name__}(...)."
         )
-    if isinstance(task, _kinds_of_task()):
-        _require_task(type(task), data)
+    _require_task(type(task), data)
     link(task.model, {}, data)
     is_regression = type(task) is TASKS["regression"]
     if is_regression and "loss" in task.objects():
@@ -116,13 +116,8 @@ def _given_task(recipe: Recipe, task: Task, data: DataModule) -> Task:
     return task
 
 
-def _kinds_of_task() -> tuple[type[Task], ...]:
-    """Return the tasks that are each for one kind of data."""
-    return tuple(cls for name, cls in TASKS.items() if name != "bare")
-
-
 def _require_task(cls: type[Task], data: DataModule) -> None:
-    if not issubclass(cls, TASKS[kind := data.description.task]):
+    if cls.data_task not in (None, kind := data.description.task):
         raise ValueError(f"The data is for {kind}, and the task is {cls.__name__}")
 
 
