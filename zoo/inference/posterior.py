@@ -1,7 +1,7 @@
 """What a solver finds, and the predictions that follow from it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -143,6 +143,18 @@ class Expansion:
     def _without_std(self) -> ValueError:
         method = self.solution.method
         return ValueError(f"solver={method!r} gives no deviation: its own would be too small")
+
+
+def means_of(
+    solutions: Mapping[Kind, Solution], design: Kernels, positions: tuple[int, ...] | None
+) -> dict[Kind, Tensor]:
+    """Return the outputs of portable solutions, on the CPU, since ranks exchange them."""
+    means = {}
+    for kind, solution in solutions.items():
+        matrix = getattr(design, kind)
+        rows = (matrix @ solution.coefficients.to(matrix.device)).cpu() + solution.intercept
+        means[kind] = from_rows(rows, positions)
+    return means
 
 
 def count_rows(x: Inputs, positions: tuple[int, ...] | None) -> int:

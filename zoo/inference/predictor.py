@@ -8,10 +8,9 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
-from zoo.inference.posterior import Expansion, Solution
+from zoo.inference.posterior import Expansion, Solution, means_of
 from zoo.inference.regressor import KernelRegressor
 from zoo.inference.solvers import Example, Problem, Solver, SolverOptions
-from zoo.inference.solvers.gram import means_of
 from zoo.kernels import GramStore
 from zoo.kernels.inputs import dtype_of
 from zoo.kernels.kernel import Kernel, Kind
@@ -21,7 +20,23 @@ _LONG_WORK = 6e10  # a minute of one core, or so
 
 
 class TwinPredictor:
-    """It remembers its outputs for each batch, so scoring the second kind costs nothing."""
+    """The NTK's and the NNGP's regressions of a comparison, which one call of a solver fits.
+
+    It remembers its outputs for each batch, so scoring the second kind costs nothing.
+
+    Args:
+        kernel: The twin.
+        kinds: The kernels to regress with.
+        ridge: As in `KernelRegressor`. By default it is chosen on the validation split.
+        options: The solver and its settings.
+        fit_intercept: Fit an unpenalised constant.
+
+    Attributes:
+        solutions: Those of each kind, once it is fitted.
+        support: The training samples that predictions need the kernel to.
+        backend: The back end that computed the kernel.
+        reused: The share of the entries that a store had already.
+    """
 
     def __init__(
         self,
@@ -38,7 +53,7 @@ class TwinPredictor:
         self._outputs: dict[bytes, dict[Kind, Tensor]] = {}
 
     def wants_store(self, train: Sequence[Example], others: int) -> bool:
-        """Whether the job is too large for memory, or too long to lose. `others` are predicted."""
+        """Tell whether a job that predicts so many `others` is too large or too long to lose."""
         count, x = sum(batches.count(x) for x, _ in train), train[0][0]
         cost = self.kernel.cost(x)
         pair, rows = cost.work / batches.count(x) ** 2, count * cost.rows // batches.count(x)

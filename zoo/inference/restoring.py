@@ -27,7 +27,7 @@ _ABSENT = {"penalty_": None, "state_": None, "is_float64_": False, "columns_": N
 
 
 def network_of(regressor: KernelRegressor) -> nn.Module | None:
-    """The model whose twin it is, without the weights' values. A `SignKernel` has none."""
+    """Return the model whose twin it is, without the weights' values. A `SignKernel` has none."""
     regressor.require_unchanged()
     if regressor.x_ is None:
         raise ValueError(
@@ -38,7 +38,8 @@ def network_of(regressor: KernelRegressor) -> nn.Module | None:
 
 
 def describe(regressor: KernelRegressor) -> dict[str, Any]:
-    network_of(regressor)
+    """Return the tensors and plain values that a file holds of a fitted regressor."""
+    network_of(regressor)  # which refuses one that is stale or precomputed
     expansion = regressor.expansion_
     fitted = {key: getattr(expansion.solution, field) for key, field in _SOLUTION.items()}
     fitted |= {key: getattr(regressor, key) for key in _LAYOUT}
@@ -55,7 +56,7 @@ def describe(regressor: KernelRegressor) -> dict[str, Any]:
 
 
 def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
-    """`model` is changed to the mode and the frozen weights that the twin was made with."""
+    """Restore what `describe` gave. `model` is changed to the mode that the twin was made with."""
     options, x = saved["kernel"], saved["samples"]
     if saved["are_clouds"]:
         from torch_geometric.data import Data

@@ -11,7 +11,7 @@ from zoo.inference import KernelRegressor
 
 
 class Twin(nn.Module):
-    """It takes what its network takes, and gives the mean. It works on the CPU."""
+    """A fitted regressor that is called as its network is, and gives the mean on the CPU."""
 
     def __init__(self, regressor: KernelRegressor, network: nn.Module) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Twin(nn.Module):
 
     @contextmanager
     def deviations(self) -> Iterator[list[Tensor]]:
-        """Those of each call meanwhile. An approximate twin, or one too large, adds none."""
+        """Collect each call's standard deviations. A twin without any, or too large, adds none."""
         self._stds = []
         try:
             yield self._stds

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import require_graph, require_signal, wants_gradient
-from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, from_rows, to_rows
+from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, to_rows
 from zoo.inference.ridge import Validation
 from zoo.inference.solvers.base import Example, Fit, Problem, Solver
 from zoo.kernels.gram.store.store import GramStore, Pairs, duration, gram_matrices
@@ -136,18 +136,6 @@ class GramSolver(Solver):
             f"Each solve by {solver.name!r} takes about {length}{solver.passes} "
             f"and {solver.solve_bytes(rows) / 1e9:,.1f} GB more memory."
         )
-
-
-def means_of(
-    solutions: Mapping[Kind, Solution], design: Kernels, positions: tuple[int, ...] | None
-) -> dict[Kind, Tensor]:
-    """Return the outputs of portable solutions, on the CPU, since ranks exchange them."""
-    means = {}
-    for kind, solution in solutions.items():
-        matrix = getattr(design, kind)
-        rows = (matrix @ solution.coefficients.to(matrix.device)).cpu() + solution.intercept
-        means[kind] = from_rows(rows, positions)
-    return means
 
 
 def _checked(grams: Kernels, problem: Problem, x: Inputs, y: Tensor) -> Kernels:
