@@ -1,13 +1,9 @@
 """Data sets as LightningDataModules."""
 
-from datamodules.functions import (
-    Burgers,
-    BurgersSteps,
-    Darcy,
-    FunctionPairs,
-    GeneratedMeshes,
-    GeneratedOperator,
-)
+from datamodules.functions.generated import GeneratedOperator
+from datamodules.functions.meshes import GeneratedMeshes
+from datamodules.functions.pairs import FunctionPairs
+from datamodules.functions.presets import Burgers, BurgersSteps, Darcy
 from datamodules.images.cifar10 import CIFAR10
 from datamodules.images.digits import Digits
 from datamodules.points.cloud_folder import CloudFolder

@@ -27,6 +27,8 @@ from zoo.data.functions.quadrature import Domain, Spacing, same_axes
 from zoo.data.functions.samples import Pairs, Sampling
 from zoo.data.functions.statistics import trajectory_statistics, weight_scale
 from zoo.data.functions.trajectories import Trajectories
+from zoo.data.in_memory import check_test_fraction
+from zoo.data.splitting import in_proportion
 
 Names = str | list[str] | None
 Intervals = Sequence[tuple[float, float]] | None
@@ -126,8 +128,7 @@ class FunctionPairs(FunctionData):
         super().__init__(**kwargs)
         require_counts(stride=stride, max_points=max_points, time_stride=time_stride)
         require_counts(history=history, rollout=rollout, window_stride=window_stride)
-        if not 0 < test_fraction < 1:
-            raise DataError(f"test_fraction must be above 0 and below 1, not {test_fraction}")
+        check_test_fraction(test_fraction)
         if spacing not in (None, *get_args(Spacing)):
             raise DataError(f"spacing must be one of {get_args(Spacing)}, not {spacing!r}")
         if targets and trajectories:
@@ -320,7 +321,7 @@ class FunctionPairs(FunctionData):
             return [samples[part] for part in self.hold_out(len(samples), overlaps.groups[samples])]
         rest, val = cut_off_end(samples, overlaps.stages, self.val_fraction)
         train = rest[: self.max_train_samples]
-        return [train, val[: math.ceil(len(val) * len(train) / len(rest))]]
+        return [train, val[: in_proportion(val, train, rest)]]
 
     def stride_for(self, source: PairFile) -> int:
         stride, shapes = self.stride, (source.points.shape, source.queries.shape)

@@ -283,7 +283,7 @@ class DataModule(OneNamespace, LightningDataModule, ABC):
         held = _held(count, self.val_fraction)
         rest, val = self.set_aside(self.shuffled(count), held, groups, classes)
         train = self._stratified(rest.sort().values, classes)[: self.max_train_samples]
-        val = val[: math.ceil(len(val) * len(train) / len(rest))]
+        val = val[: splitting.in_proportion(val, train, rest)]
         return train.sort().values, val.sort().values
 
     def without_copies(self, rows: Tensor, others: Tensor, groups: Ids) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zoo.data.base import DataError, DataModule, Description, Splits
 from zoo.data.points.clouds import Clouds, as_batch
+from zoo.data.splitting import in_proportion
 from zoo.data.statistics import column_statistics
 from zoo.runtime.hashing import tensor_bytes
 
@@ -103,7 +104,7 @@ class Graphs(DataModule):
         test = test[: self.max_test_samples].sort().values
         if val is not None:
             train = pool[: self.max_train_samples]
-            return train, val[: -(-len(val) * len(train) // len(pool))], test
+            return train, val[: in_proportion(val, train, pool)], test
         train, val = self.hold_out(len(pool), groups[pool], classes_of(pool))
         return pool[train], pool[val], test
 

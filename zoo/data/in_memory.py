@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 
 from zoo.data.base import LOADER_SETTINGS, DataError, DataModule, Description, Splits
 from zoo.data.settings import Snapshot
+from zoo.data.splitting import in_proportion
 from zoo.data.statistics import column_statistics, has_offset, standardise
 from zoo.runtime.seeding import kept_generators
 
@@ -199,7 +200,7 @@ class InMemory(DataModule):
         pool = source.train
         if source.val is not None:
             train = pool[: self.max_train_samples]
-            return train, source.val[: math.ceil(len(source.val) * len(train) / len(pool))]
+            return train, source.val[: in_proportion(source.val, train, pool)]
         groups = None if source.groups is None else source.groups[pool]
         train, val = self.hold_out(
             len(pool), groups, source.y[pool] if source.class_names else None

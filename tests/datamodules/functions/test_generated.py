@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.functions import GeneratedOperator
+from datamodules import GeneratedOperator
 from datamodules.functions.process import GaussianProcess
 from zoo.data.base import DataError
 

@@ -13,6 +13,7 @@ from zoo.data.base import DataError, DataModule, View, require_counts
 from zoo.data.points.augmentation import Augmentation
 from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.points.features import statistics
+from zoo.data.splitting import in_proportion
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -73,7 +74,7 @@ class PointDataModule(DataModule):
 
     def _cap(self, train: list, val: list, test: list) -> tuple[list, list, list]:
         kept = self._sample(train, self.max_train_samples)
-        val = self._sample(val, -(-len(val) * len(kept) // len(train)))
+        val = self._sample(val, in_proportion(val, kept, train))
         return kept, val, self._sample(test, self.max_test_samples)
 
     def _apart(self, splits: np.ndarray, groups: np.ndarray) -> np.ndarray:

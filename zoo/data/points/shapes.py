@@ -26,6 +26,7 @@ from zoo.data.points.shape_preparation import (
 )
 from zoo.data.points.stacked import Stack, StackedClouds, for_stacks, take, takes_stacks
 from zoo.data.points.weights import ClassWeights, require_class_weights, weigh_classes
+from zoo.data.splitting import in_proportion
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -114,7 +115,7 @@ class ShapeDataModule(PointDataModule):
         )
         if len(given_val) and self.val_fraction:
             train = pool[: self.max_train_samples].tolist()
-            val = given_val[: -(-len(given_val) * len(train) // len(pool))].tolist()
+            val = given_val[: in_proportion(given_val, train, pool)].tolist()
         else:
             pool = np.concatenate([pool, given_val])
             pool = pool[stratified_order(shapes.labels[pool], self._rng())]
