@@ -92,6 +92,7 @@ class ModelSpec:
         data: What it knows of its training data.
         twin: A fitted regressor's state, as `zoo.inference.restoring` writes and reads it.
         card: Where it comes from and what it scored. A checkpoint has none.
+        version: The format of the file that it was read from, if any.
     """
 
     architecture: ArchitectureSpec | None
@@ -99,6 +100,7 @@ class ModelSpec:
     data: DataSpec = field(default_factory=DataSpec)
     twin: dict[str, Any] | None = None
     card: dict[str, Any] | None = None
+    version: int | None = None
 
     @classmethod
     def from_document(cls, saved: Mapping[str, Any]) -> Self:
@@ -109,13 +111,14 @@ class ModelSpec:
             DataSpec.from_document(saved["data"]) if task else DataSpec(),
             saved.get("twin"),
             saved.get("card"),
+            saved.get("version"),
         )
 
     @classmethod
     def in_checkpoint(cls, checkpoint: Mapping[str, Any]) -> Self | None:
         """Return a checkpoint's spec, or None if none of our tasks wrote it."""
         saved = checkpoint.get(CHECKPOINT_KEY)
-        return None if saved is None else cls.from_document(saved)
+        return saved and cls.from_document({**saved, "version": checkpoint.get("zoo_version")})
 
     def to_document(self) -> dict[str, Any]:
         """Return it as plain values and tensors, which load without running any code."""

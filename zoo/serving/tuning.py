@@ -20,7 +20,7 @@ from zoo.models.registry import create_model, origin_of
 from zoo.recipes import Recipe, merged, shipped_recipes
 from zoo.runtime.hashing import tensor_bytes
 from zoo.runtime.seeding import kept_generators
-from zoo.saving import architecture, files, format, transfer
+from zoo.saving import architecture, transfer
 from zoo.saving.channel_mapping import Side, input_end, output_end
 from zoo.saving.sources import locate
 from zoo.saving.spec import ModelSpec
@@ -102,7 +102,7 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
         raise ValueError(f"pretrained takes a source of zoo.load, such as a name, not {name!r}")
     source, settings = Source.read(name), recipe.settings
     is_checkpoint = zipfile.is_zipfile(source.file)
-    if is_scored and _version_of(source.file, is_checkpoint) == 1:  # so it was split as then
+    if is_scored and source.spec.version == 1:  # so it was split as then
         old = with_old_defaults(recipe)
         split = {key: value for key, value in old.overrides.items() if key == "data.split"}
         recipe = old if is_checkpoint else recipe.overridden(split)
@@ -127,12 +127,6 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
         checkpoint=source.file if is_checkpoint else None,
         trained_by=trained_by if trained_by in shipped_recipes() else None,
     )
-
-
-def _version_of(file: Path, is_checkpoint: bool) -> int | None:
-    if is_checkpoint:
-        return files.load(file).get("zoo_version")
-    return (format.read_document(file) or {}).get("version")
 
 
 def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any]) -> nn.Module:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -20,7 +21,45 @@ from zoo.tasks.task import Task
 SingleOutput = Literal["logit", "probability"]
 
 
-class Classification(Task):
+class ClassTask(Task):
+    """What the tasks share whose models give a logit for each class."""
+
+    class_weights: Sequence[float] | None = None
+
+    @cached_property
+    def _ignored(self) -> IgnoredLabels:
+        return IgnoredLabels()
+
+    def default_loss(self) -> Callable[..., Tensor]:
+        return nn.CrossEntropyLoss()
+
+    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
+        """Whether the classes differ: logits and a twin's outputs have no common scale."""
+        return prediction.argmax(1) != other.argmax(1)
+
+    def _weigh(self, class_weights: Sequence[float] | None, classes: int | None) -> None:
+        """Give the loss these weights, unless it has been given some before."""
+        if class_weights is None or self.class_weights is not None:
+            return
+        classes = classes or len(class_weights)
+        weights = torch.as_tensor(class_weights, dtype=torch.get_default_dtype())
+        is_valid = (weights.isfinite() & (weights >= 0)).all() and weights.any()
+        if weights.shape != (classes,) or not is_valid:
+            raise ValueError(
+                f"class_weights needs {classes} numbers, none negative and not all 0: "
+                f"{class_weights}"
+            )
+        if not isinstance(self.loss, nn.CrossEntropyLoss) or self.loss.weight is not None:
+            raise ValueError(
+                "class_weights go with a CrossEntropyLoss that has no weights of its own. "
+                "For this loss, set class_weights to null."
+            )
+        loss = copy.deepcopy(self.loss)
+        loss.register_buffer("weight", weights, persistent=False)  # other data may load it
+        self.loss, self.class_weights = loss, class_weights
+
+
+class Classification(ClassTask):
     """One class for each sample, learnt by cross-entropy and scored by accuracy.
 
     The model gives logits z, `[n, classes]`, for labels y, `[n]`. The loss is the mean of
@@ -53,17 +92,13 @@ class Classification(Task):
             raise ValueError(f"single_output must be 'logit' or 'probability': {single_output!r}")
         self.single_output = single_output
         super().__init__(model, **kwargs)
-        self.class_weights: Sequence[float] | None = None
-        self._ignored = IgnoredLabels()
         self.take(num_classes=num_classes, class_weights=class_weights)
 
     def configure_data(
         self, num_classes: int | None = None, class_weights: Sequence[float] | None = None
     ) -> None:
         self.num_classes = num_classes
-        if class_weights is not None and self.class_weights is None:
-            self.loss = weighted(self.loss, class_weights, num_classes or len(class_weights))
-            self.class_weights = class_weights
+        self._weigh(class_weights, num_classes)
 
     def arguments(self) -> dict[str, Any]:
         own = {"num_classes": self._given.get("num_classes"), "class_weights": self.class_weights}
@@ -74,7 +109,7 @@ class Classification(Task):
     def default_loss(self) -> Callable[..., Tensor]:
         if self.single_output:
             return nn.BCEWithLogitsLoss() if self.single_output == "logit" else nn.BCELoss()
-        return nn.CrossEntropyLoss()
+        return super().default_loss()
 
     def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
         logits = super().predict(batch, model)
@@ -127,10 +162,6 @@ class Classification(Task):
         ignored = self._ignored.among(labels, self.loss, self.num_classes)
         return unpack(batch).inputs, twin_targets(labels, ignored, self.num_classes)
 
-    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
-        """Whether the classes differ: logits and a twin's outputs have no common scale."""
-        return prediction.argmax(1) != other.argmax(1)
-
     def new_metric(self) -> Metric:
         return SampleMean(self.metric)
 
@@ -154,20 +185,3 @@ def twin_targets(labels: Tensor, ignored: Tensor, classes: int) -> Tensor:
     """Centred one-hot rows, with NaN for the ignored."""
     targets = centred_one_hot(labels.masked_fill(ignored, 0), classes)
     return targets.masked_fill(ignored[..., None], math.nan)
-
-
-def weighted(loss: object, class_weights: Sequence[float], classes: int) -> nn.Module:
-    weights = torch.as_tensor(class_weights, dtype=torch.get_default_dtype())
-    is_valid = (weights.isfinite() & (weights >= 0)).all() and weights.any()
-    if weights.shape != (classes,) or not is_valid:
-        raise ValueError(
-            f"class_weights needs {classes} numbers, none negative and not all 0: {class_weights}"
-        )
-    if not isinstance(loss, nn.CrossEntropyLoss) or loss.weight is not None:
-        raise ValueError(
-            "class_weights go with a CrossEntropyLoss that has no weights of its own. "
-            "For this loss, set class_weights to null."
-        )
-    loss = copy.deepcopy(loss)
-    loss.register_buffer("weight", weights, persistent=False)  # so other data can load a checkpoint
-    return loss

@@ -1,6 +1,6 @@
 """One class for each point."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,16 +11,14 @@ from torchmetrics.classification import MulticlassConfusionMatrix
 from zoo.data.base import DataModule
 from zoo.data.batches import Inputs, unpack
 from zoo.metric_specs import MIOU
-from zoo.tasks.classification import centred_one_hot, twin_targets, weighted
-from zoo.tasks.ignoring import IgnoredLabels
+from zoo.tasks.classification import ClassTask, centred_one_hot, twin_targets
 from zoo.tasks.scored import LoaderBatch, Model
-from zoo.tasks.task import Task
 
 IGNORED = -1
 MeanOver = Literal["present", "all"]
 
 
-class Segmentation(Task):
+class Segmentation(ClassTask):
     """One class for each point, learnt by cross-entropy and scored by mIoU.
 
     The model gives logits, `[points, classes]`, and a batch's `y` has the labels, `[points]`. From
@@ -63,8 +61,6 @@ class Segmentation(Task):
             raise ValueError(f"mean_over must be 'present' or 'all', not {mean_over!r}")
         self.mean_over = mean_over
         self._mean_over_of_data: MeanOver = "present"
-        self.class_weights: Sequence[float] | None = None
-        self._ignored = IgnoredLabels()
         self.take(class_names=class_names, class_weights=class_weights)
 
     def configure_data(
@@ -72,9 +68,7 @@ class Segmentation(Task):
     ) -> None:
         fits = len(class_names) == self.num_classes  # a model may know more classes than its data
         self.class_names = tuple(map(str, class_names if fits else range(self.num_classes)))
-        if class_weights is not None and self.class_weights is None:
-            self.loss = weighted(self.loss, class_weights, self.num_classes)
-            self.class_weights = class_weights
+        self._weigh(class_weights, self.num_classes)
 
     def meet(self, data: object, stage: str) -> None:
         super().meet(data, stage)
@@ -85,9 +79,6 @@ class Segmentation(Task):
     def arguments(self) -> dict[str, Any]:
         own = {"class_names": self.class_names, "class_weights": self.class_weights}
         return own | {"mean_over": self.mean_over} | super().arguments()
-
-    def default_loss(self) -> Callable[..., Tensor]:
-        return nn.CrossEntropyLoss()
 
     def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
         logits = super().predict(batch, model)
@@ -117,10 +108,6 @@ class Segmentation(Task):
     def twin_example(self, batch: LoaderBatch) -> tuple[Inputs, Tensor]:
         labels = self._labels(batch)
         return unpack(batch).inputs, twin_targets(labels, labels == IGNORED, self.num_classes)
-
-    def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
-        """Whether the classes differ: logits and a twin's outputs have no common scale."""
-        return prediction.argmax(1) != other.argmax(1)
 
     def new_metric(self) -> Metric:
         classes = torch.arange(self.num_classes, device=self.device)

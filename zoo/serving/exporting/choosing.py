@@ -21,9 +21,8 @@ from zoo.data.tensors import TensorPreparation
 from zoo.errors import suggest
 from zoo.models.registry import origin_of
 from zoo.serving.batch_model import BatchModel
-from zoo.serving.exporting.arrays import Array
 from zoo.serving.exporting.functions import Layout, Operator
-from zoo.serving.exporting.graph import Graph, Scale
+from zoo.serving.exporting.graph import Array, Graph, Scale
 from zoo.serving.exporting.points import Scans, Shapes
 from zoo.tasks import OperatorRegression
 from zoo.tasks.task import Task

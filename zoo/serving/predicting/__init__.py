@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from zoo.serving.batch_model import BatchModel
-from zoo.serving.predicting import functions, images, points, tables, tensors  # noqa: F401
+from zoo.serving.predicting import functions, samples, tables  # noqa: F401
 from zoo.serving.predicting.handler import Predictions, handler_for
 from zoo.serving.predicting.job import Job
+from zoo.serving.predicting.points import motion, segmentation, shapes  # noqa: F401
 
 __all__ = ["predict", "write_predictions"]
 

@@ -7,10 +7,14 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
 
 import pandas as pd
 
+from zoo.data.base import DataError
+from zoo.data.batches import PyGData
+from zoo.data.points.clouds import as_batch
 from zoo.data.preparation import Preparation
-from zoo.serving.batch_model import BatchModel
+from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.fields import Fields
 from zoo.serving.predicting.job import Job
+from zoo.tasks.hooks import transform_of
 
 FAR = 6
 """Input that is typically so many of the training data's deviations off draws a warning."""
@@ -50,6 +54,15 @@ class Handler(ABC, Generic[Prepared]):
     @abstractmethod
     def write(self, job: Job) -> None:
         """For the command: predict each of `job.files`, within `job.attempt`."""
+
+    def on_clouds(self, clouds: list[PyGData]) -> Output:
+        """Run the model on clouds as a datamodule serves them: each transformed, then joined."""
+        if (transform := transform_of(self.model.model)) is not None:
+            clouds = list(map(transform, clouds))
+        output = self.model.outputs(as_batch(clouds))
+        if not output.mean.isfinite().all():
+            raise DataError("The model gives NaN or infinity for the cloud. Check its units.")
+        return output
 
 
 def handler_for(

@@ -1,5 +1,6 @@
-"""What the handlers share whose models give a class or some numbers for each sample."""
+"""Predictions of a class or some numbers for each sample: their base, images, and plain arrays."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,12 +9,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from zoo.data.base import require_counts
+from zoo.data.base import DataError, require_counts
+from zoo.data.functions.files.archive import Archive
+from zoo.data.functions.files.formats import READERS, read_arrays
+from zoo.data.images.base import ImagePreparation
+from zoo.data.images.files import SUFFIXES, as_levels, open_image
+from zoo.data.tensors import TensorPreparation
 from zoo.serving.batch_model import BatchModel, Output
-from zoo.serving.predicting.finding import named_files, naming
+from zoo.serving.predicting.finding import is_path, named_files, naming
 from zoo.serving.predicting.handler import Handler, Prepared
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.sheets import as_frame, require_finite, write_csv
+from zoo.tasks.hooks import transform_of
 from zoo.tasks.scored import LoaderBatch
 
 
@@ -109,3 +116,66 @@ def _groups(files: Iterator[tuple[Path, Tensor]], size: int) -> Iterator[list[tu
             group, count = [], 0
     if group:
         yield group
+
+
+class Images(OneTable[ImagePreparation]):
+    """For images of any size and mode."""
+
+    takes = ImagePreparation
+    inputs = "images"
+    suffixes = SUFFIXES
+
+    def __init__(
+        self, model: BatchModel, *, batch_size: int = 128, white: float | None = None
+    ) -> None:
+        super().__init__(model, batch_size=batch_size)
+        if white is not None and not 0 < white < math.inf:
+            raise ValueError(f"white must be positive, not {white}")
+        self.white = white
+
+    def read(self, file: Path) -> Tensor:
+        return self.samples(open_image(file))
+
+    def samples(self, raw: object) -> Tensor:
+        if is_path(raw):
+            with naming(Path(raw)):
+                return self.read(Path(raw).expanduser())
+        if isinstance(raw, list | tuple):
+            if not raw:
+                raise DataError("The list holds no images")
+            if not isinstance(raw[0], list | tuple | int | float):  # else it is one array
+                return torch.cat([self.samples(item) for item in raw])
+        return as_levels(raw, self.preparation.shape, self.preparation.white, self.white)
+
+    def batch(self, x: Tensor) -> LoaderBatch:
+        return self.preparation.batch(x, transform_of(self.model.model))
+
+
+class Tensors(OneTable[TensorPreparation]):
+    """For a model that was trained on a user's own tensors."""
+
+    takes = TensorPreparation
+    inputs = "arrays"
+    suffixes = READERS.keys()
+
+    def __init__(
+        self, model: BatchModel, *, inputs: str | None = None, batch_size: int = 128
+    ) -> None:
+        super().__init__(model, batch_size=batch_size)
+        self.key = inputs
+
+    def read(self, file: Path) -> Tensor:
+        archive = Archive(file, read_arrays(file))
+        if self.key is not None:
+            array = archive.arrays.get(self.key) or archive[self.key].array
+            return self.samples(array.read(()))
+        keys = [key for key in archive.arrays if key.lower() == "x"] or list(archive.arrays)
+        if len(keys) != 1:
+            raise archive.error("say which array to use with --inputs.")
+        return self.samples(archive[keys[0]].read())
+
+    def samples(self, raw: object) -> Tensor:
+        return self.preparation.samples(raw)
+
+    def batch(self, x: Tensor) -> LoaderBatch:
+        return self.preparation.batch(x)

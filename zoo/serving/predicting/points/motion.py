@@ -21,7 +21,6 @@ from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.points import las_output, writing
 from zoo.serving.predicting.points.attributes import Features
 from zoo.serving.predicting.points.reading import PLACE, Reader, Scan
-from zoo.serving.predicting.points.running import run
 from zoo.serving.predicting.points.sources import (
     Opener,
     Source,
@@ -96,7 +95,7 @@ class Motion(Handler[PairPreparation]):
             )
         pair = as_data(pos=pos - origin, x=x, next_pos=next_pos - origin, next_x=next_x)
         columns: dict[str, np.ndarray] = {}
-        for part, vectors in zip(("flow", "std"), run(self.model, [pair]), strict=True):
+        for part, vectors in zip(("flow", "std"), self.on_clouds([pair]), strict=True):
             if vectors is not None:
                 filled = np.full((first.count, 3), np.nan, np.float32)
                 filled[places] = scan.as_in_file(vectors.numpy())

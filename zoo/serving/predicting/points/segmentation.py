@@ -20,7 +20,6 @@ from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.points import kitti, las_output, writing
 from zoo.serving.predicting.points.attributes import Features
 from zoo.serving.predicting.points.reading import PLACE, POS, Reader, Scan
-from zoo.serving.predicting.points.running import run
 from zoo.serving.predicting.points.sources import Opener, Source, clouds_among
 from zoo.serving.predicting.points.tiles import Tiles, tiled
 from zoo.serving.predicting.sheets import class_columns
@@ -142,7 +141,7 @@ class Segmentation(Handler[ScanPreparation]):
             step = max(_POINTS_AT_ONCE // len(samples[0]), 1)
             for group in (samples[at : at + step] for at in range(0, len(samples), step)):
                 clouds = [as_data(pos=pos[s] - scan.origin(pos[s]), x=x[s]) for s in group]
-                output, members = run(self.model, clouds), np.concatenate(group)
+                output, members = self.on_clouds(clouds), np.concatenate(group)
                 kept = np.flatnonzero(members < own)
                 mean, std = output.mean[kept], None if output.std is None else output.std[kept]
                 places = rows[members[kept], PLACE].astype(np.int64)

@@ -30,7 +30,6 @@ from zoo.serving.predicting.points.attributes import (
     scale_factors,
 )
 from zoo.serving.predicting.points.input_checks import InputChecks
-from zoo.serving.predicting.points.running import run
 from zoo.serving.predicting.points.sources import Opener, Source, as_array, clouds_among, is_data
 from zoo.serving.predicting.sheets import as_frame, write_csv
 
@@ -76,7 +75,7 @@ class Shapes(Handler[ShapePreparation]):
     def _row(self, source: Source) -> pd.DataFrame:
         trained, sample = self.preparation, self._sample(source)
         if trained.view == "points":
-            output = run(self.model, [sample])
+            output = self.on_clouds([sample])
         else:
             cells = occupancies(trained.voxels, trained.view, {"pos": sample.pos[None]})
             output = self.model.outputs((cells["x"], None))
