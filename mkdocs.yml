@@ -83,6 +83,6 @@ nav:
       - Affine or constant pieces?: study-pieces.md
       - Limits: limits.md
   - Reference:
-      - Adding a layer, a rule or a data set: extending.md
+      - Extending the zoo: extending.md
       - Architecture: architecture.md
       - API: api.md

@@ -5,6 +5,7 @@ from zoo.kernels.finite.empirical import empirical_ntk
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.parameterized import parameterize
+from zoo.kernels.program.maps import PositionMap
 from zoo.kernels.program.registry import kernel_rule
 from zoo.kernels.sign import SignKernel
 
@@ -12,6 +13,7 @@ __all__ = [
     "GramStore",
     "Kernel",
     "Kernels",
+    "PositionMap",
     "SignKernel",
     "empirical_ntk",
     "infinite_width",
