@@ -13,7 +13,7 @@ from tests.kernels.wide_copies import assert_wide_copies_converge, dense
 from zoo.kernels.program import function_ops, maps, point_ops
 from zoo.kernels.program.weight_functions import FeatureKernel
 from zoo.kernels.rules.attention import Attended
-from zoo.kernels.rules.masks import Masked
+from zoo.kernels.rules.sums import Masked
 from zoo.kernels.tracing.lengths import Unchanged
 
 NTK = test_contract.NTK

@@ -6,9 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from zoo.layers.functions.exported_moments import exported_moments
 from zoo.layers.functions.families import FAMILIES, cosine
-from zoo.layers.functions.quadrature import interpolant_moments
+from zoo.layers.functions.quadrature import exported_moments, interpolant_moments
 from zoo.layers.points import small_matrices
 from zoo.layers.points.search import find_neighbours
 

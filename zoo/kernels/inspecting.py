@@ -1,17 +1,29 @@
-"""Looks at what a user's model does, without touching the model."""
+"""Looks at what a user's model does, without touching the model or other threads.
+
+Torch's default dtype and its generators belong to the whole process.
+"""
 
 import copy
 import random
-from collections.abc import Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from zoo.data import batches
 from zoo.internals.modules import is_compiled
+
+Result = TypeVar("Result")
+
+TRACING = threading.RLock()
+"""Is held while a model is traced, since some need functions to be wrapped."""
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -53,3 +65,32 @@ def random_state() -> object:
     """The state of the global generators of torch, Python and NumPy, to compare with another."""
     _, keys, *position = np.random.get_state()  # noqa: NPY002
     return torch.get_rng_state().tolist(), random.getstate(), list(keys), position
+
+
+def doubled(value: Any) -> Any:
+    """Undoes a cast such as `x.float()`, which the weights in float64 would not take."""
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+class InFloat64(TorchFunctionMode):
+    """For the tensors that a forward pass makes in this thread, such as a first state of zeros."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return doubled(func(*args, **kwargs or {}))
+
+
+def watched(run: Callable[[], Result]) -> tuple[Result, bool]:
+    """The result, and whether it draws from a global generator.
+
+    Another thread may be the one that draws. So a generator must move in each of several runs,
+    and rest for as long between them.
+    """
+    for _ in range(5):
+        before, start = random_state(), time.perf_counter()
+        result = run()
+        if (after := random_state()) == before:
+            return result, False
+        time.sleep(0.01 + time.perf_counter() - start)
+        if random_state() != after:
+            return result, False
+    return result, True

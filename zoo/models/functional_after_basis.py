@@ -1,12 +1,10 @@
 """A continuous network: vector to function to vector."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
 from zoo.layers.functions import BasisLayer, FunctionalLayer
-from zoo.layers.functions.bases import BasisName
+from zoo.layers.functions.bases import BasisName, BasisOptions
 from zoo.layers.functions.pointwise import ActivationName, HiddenGrid, make_activation
 from zoo.layers.functions.sampling import Points, Weights
 from zoo.layers.gaussian import Parameterization, Prior
@@ -53,12 +51,7 @@ class FunctionalAfterBasis(nn.Module):
         super().__init__()
         require_positive(width=width)
         prior = Prior(parameterization, w_std, b_std)
-        shared: dict[str, Any] = {
-            "basis": basis,
-            "modes": modes,
-            "kernel_width": kernel_width,
-            "prior": prior,
-        }
+        shared = BasisOptions(basis=basis, modes=modes, kernel_width=kernel_width, prior=prior)
         self.first = BasisLayer(in_features, width, **shared)
         self.grid = HiddenGrid(1, basis, modes, nodes)
         self.activation = make_activation(activation)

@@ -1,12 +1,10 @@
 """Function to function to vector: classifies or scores a function, such as an image."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
 from zoo.layers.functions import FunctionalLayer, OperatorLayer
-from zoo.layers.functions.bases import BasisName, Modes
+from zoo.layers.functions.bases import BasisName, BasisOptions, Modes
 from zoo.layers.functions.mixing import MixingName
 from zoo.layers.functions.pointwise import ActivationName, HiddenGrid, make_activation
 from zoo.layers.functions.sampling import Box, Domain, Points, Weights
@@ -60,12 +58,7 @@ class FunctionalAfterOperator(nn.Module):
         super().__init__()
         require_positive(width=width)
         prior = Prior(parameterization, w_std, b_std)
-        shared: dict[str, Any] = {
-            "basis": basis,
-            "modes": modes,
-            "kernel_width": kernel_width,
-            "prior": prior,
-        }
+        shared = BasisOptions(basis=basis, modes=modes, kernel_width=kernel_width, prior=prior)
         self.grid = HiddenGrid(Box(domain).dim, basis, modes, nodes)
         self.first = OperatorLayer(
             in_channels, width, domain, self.grid.domain, mixing=mixing, degree=degree, **shared

@@ -1,12 +1,10 @@
 """Function to function to function: the shallow operator network."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
 from zoo.layers.functions import OperatorLayer
-from zoo.layers.functions.bases import BasisName, Modes
+from zoo.layers.functions.bases import BasisName, BasisOptions, Modes
 from zoo.layers.functions.mixing import MixingName
 from zoo.layers.functions.pointwise import ActivationName, HiddenGrid, OutputPoints, make_activation
 from zoo.layers.functions.sampling import Box, Domain, Points, Weights
@@ -72,12 +70,7 @@ class OperatorAfterOperator(nn.Module):
         modes = self.default_modes if modes is None else modes
         prior = Prior(parameterization, w_std, b_std)
         out_domain = domain if out_domain is None else out_domain
-        shared: dict[str, Any] = {
-            "basis": basis,
-            "modes": modes,
-            "kernel_width": kernel_width,
-            "prior": prior,
-        }
+        shared = BasisOptions(basis=basis, modes=modes, kernel_width=kernel_width, prior=prior)
         self.output_points = OutputPoints(domain, out_domain)
         self.grid = HiddenGrid(Box(domain).dim, basis, modes, nodes)
         self.first = OperatorLayer(

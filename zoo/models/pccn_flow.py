@@ -12,9 +12,8 @@ from zoo.internals.compiler import uncompiled
 from zoo.layers.gaussian import Prior
 from zoo.layers.points.blocks import Norm, Step, activate, linear, mean_by, sizes_of
 from zoo.layers.points.conv import RELU_PRIOR, ContinuousConv
-from zoo.layers.points.matching import Match, SoftMatch
+from zoo.layers.points.matching import Match, SoftMatch, fit_rigid
 from zoo.layers.points.pyramid import Geometry, Pyramid, Voxels
-from zoo.layers.points.rigid import fit_rigid
 from zoo.layers.points.search import find_neighbours
 from zoo.layers.points.unet import UNet
 from zoo.layers.precision import full_precision, widened

@@ -2,7 +2,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
-from zoo.layers.points.rigid import fit_rigid
+from zoo.layers.points.matching import fit_rigid
 
 
 def test_steps_converge_to_the_weighted_fit_of_scipy():

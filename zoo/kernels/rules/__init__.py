@@ -8,7 +8,6 @@ from zoo.kernels.rules import (  # noqa: F401
     dropout,
     embedding,
     functions,
-    graphs,
     linear,
     norms,
     points,

@@ -12,12 +12,12 @@ from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
 from zoo.internals.functorch import untransformed
 from zoo.kernels.gram.tiling import Samples
+from zoo.kernels.inspecting import watched
 from zoo.kernels.program import ops
 from zoo.kernels.program.function_ops import Synthesis
 from zoo.kernels.program.point_ops import PointMap, Pooled
 from zoo.kernels.program.signal import Signal
 from zoo.kernels.program.steps import Side, Step
-from zoo.kernels.tracing.isolation import watched
 from zoo.kernels.tracing.lengths import Unlike, merged
 from zoo.kernels.tracing.trace import Trace
 from zoo.kernels.tracing.trace_check import check_trace

@@ -10,7 +10,7 @@ from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.function_ops import Computed, Integral, Mapped, Synthesis
 from zoo.kernels.program.non_gaussian import NonGaussianActivation
 from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
-from zoo.kernels.rules.masks import Masked
+from zoo.kernels.rules.sums import Masked
 
 Pair = tuple[Step, Step]
 

@@ -16,10 +16,9 @@ from zoo.data import batches
 from zoo.errors import NoTwinError
 from zoo.internals.fx import LocalTracer
 from zoo.internals.modules import BatchNorm, has_hooks
-from zoo.kernels.inspecting import is_wrapper, unwrapped_copy
+from zoo.kernels.inspecting import TRACING, InFloat64, doubled, is_wrapper, unwrapped_copy, watched
 from zoo.kernels.program.priors import Slot, carry
 from zoo.kernels.program.registry import NEVER_KNOWN, RULES, key_of
-from zoo.kernels.tracing.isolation import TRACING, InFloat64, doubled, watched
 
 _BATCH_KEYS = ("values", "points", "queries", "weights", "x", "pos", "batch", "lengths")
 _META = torch.device("meta")

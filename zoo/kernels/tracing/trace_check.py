@@ -13,8 +13,7 @@ from torch.nn import functional as F
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
-from zoo.kernels.inspecting import backward_nodes
-from zoo.kernels.tracing.isolation import InFloat64
+from zoo.kernels.inspecting import InFloat64, backward_nodes
 from zoo.kernels.tracing.recording import Recording
 
 Weights = dict[str, Tensor]

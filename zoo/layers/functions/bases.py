@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import reduce
-from typing import Literal
+from typing import Literal, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,15 @@ BasisName = Literal["cosine", "sine", "fourier", "legendre", "mlp"]
 Modes = int | Sequence[int]
 """The number of basis functions along every axis, or along each."""
 MAX_MODES, MAX_MODES_AN_AXIS = 2**22, 2**12
+
+
+class BasisOptions(TypedDict):
+    """The arguments by which the function layers of one model choose their bases."""
+
+    basis: BasisName
+    modes: Modes
+    kernel_width: int
+    prior: Prior
 
 
 class Basis(nn.Module, ABC):
