@@ -158,3 +158,30 @@ def test_a_users_map_needs_only_apply(orders, activation):
 def test_groups_are_refused_before_an_activation():
     with pytest.raises(zoo.NoTwinError, match="not Gaussian"):
         zoo.infinite_width(with_differences(0, 1, activation=nn.ReLU()))
+
+
+class Divided(maps.PositionMap):
+    def __init__(self, length):
+        self.length = length
+
+    def apply(self, values, side, step):
+        return values.sum(-1)[..., None, None] / self.length
+
+
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean(2)
+
+
+@zoo.kernel_rule(Mean)
+def mean(call, x):
+    return x.through(Divided(x.shape and x.shape[2]), positions=())
+
+
+def test_each_of_two_lengths_gets_its_own_users_map():
+    def kernels(*pooling):
+        model = nn.Sequential(nn.Conv1d(2, 16, 1), nn.ReLU(), *pooling, nn.Linear(16, 1))
+        return zoo.infinite_width(model, **NTK)(short, long)
+
+    short, long = torch.randn(2, 2, 3).double(), torch.randn(3, 2, 5).double()
+    torch.testing.assert_close(kernels(Mean()), kernels(nn.AdaptiveAvgPool1d(1), nn.Flatten()))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.program import maps, ops
-from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.formulas import formula, formula_of
 from zoo.kernels.program.function_ops import Computed, Integral, Mapped, Synthesis
 from zoo.kernels.program.non_gaussian import NonGaussianActivation
 from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
@@ -111,6 +111,8 @@ def _is_shared(first: Op, second: Op, have_points: bool) -> bool:
         is_joinable = _groups(first) == _groups(second) and _is_shift(first) == _is_shift(second)
     elif isinstance(first, maps.Gather):
         is_joinable = first.shares.tolist() == second.shares.tolist()  # type: ignore[attr-defined]
+    elif isinstance(first, maps.PositionMap) and not formula_of(type(first)):
+        is_joinable = not first.needs_variances  # a user's map may be made for its side's length
     elif _is_same(first, second, have_points):
         return True
     else:
