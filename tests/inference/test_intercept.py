@@ -18,7 +18,7 @@ from tests.inference.problems import (
     weights_with_intercept,
 )
 from tests.kernels.test_function_twins import on_a_line
-from zoo.kernels.gram import eigen
+from zoo.kernels.gram import structured
 
 
 def deep_twin(depth):
@@ -159,7 +159,7 @@ def test_inputs_on_a_large_offset_keep_their_digits_or_are_refused():
 
 
 def test_no_eigendecomposition_beyond_the_limit_goes_to_torch(kernel, monkeypatch):
-    most = eigen._MOST_ROWS
+    most = structured._MOST_ROWS
     assert 2 * most**2 + 6 * most + 1 < 2**31 <= 2 * (most + 1) ** 2 + 6 * (most + 1) + 1
     (x, y), functions, values = problem(12), on_a_line(5, queries=9), torch.randn(5, 9)
 
@@ -170,7 +170,7 @@ def test_no_eigendecomposition_beyond_the_limit_goes_to_torch(kernel, monkeypatc
         yield zoo.KernelRegressor(operator_twin()).fit(functions, values).predict(functions)
 
     expected = list(results())
-    monkeypatch.setattr(eigen, "_MOST_ROWS", 0)
+    monkeypatch.setattr(structured, "_MOST_ROWS", 0)
     monkeypatch.delattr(torch.linalg, "eigh")
     torch.testing.assert_close(list(results()), expected)
 

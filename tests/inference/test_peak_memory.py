@@ -99,7 +99,8 @@ def test_a_covariance_and_its_gradient_do_not_depend_on_the_parts(kind, monkeypa
         return found, torch.autograd.grad(found.square().sum(), new)
 
     whole = predicted()
-    monkeypatch.setattr(posterior, "DESIGN_ENTRIES", 1)
+    for module in posterior, variance:
+        monkeypatch.setattr(module, "DESIGN_ENTRIES", 1)
     monkeypatch.setattr(variance, "SOLVED_ENTRIES", 100)
     monkeypatch.setattr(variance, "_TILE_ENTRIES", 100)
     torch.testing.assert_close(predicted(), whole)

@@ -20,7 +20,7 @@ from zoo.inference.checks import (
 )
 from zoo.inference.posterior import needs_float64
 from zoo.inference.variance import Explained, covariance_bytes, write_covariance
-from zoo.kernels.gram.eigen import eigh
+from zoo.kernels.gram.structured import eigh
 from zoo.kernels.inputs import as_input, as_targets, as_tensor
 from zoo.kernels.kernel import Kernel
 from zoo.runtime.memory import require_memory

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from zoo.inference.scale import Scale
-from zoo.kernels.gram.eigen import eigh
 from zoo.kernels.gram.store import StoredGram
+from zoo.kernels.gram.structured import eigh
 
 _ROWS = 2048
 

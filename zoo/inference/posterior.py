@@ -15,12 +15,11 @@ from zoo.inference.calibration import Calibration
 from zoo.inference.checks import require_graph
 from zoo.inference.scale import Number
 from zoo.inference.system import Factored
+from zoo.inference.variance import DESIGN_ENTRIES
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.gram.structured import dense
 from zoo.kernels.kernel import Kernel, Kernels, Kind
 
-DESIGN_ENTRIES = 2**24
-"""The most entries of a design matrix that are held at once."""
 SAVED_ROWS = 2048
 """The side of the largest Gram matrix that a file holds, which takes 34 MB."""
 

@@ -310,15 +310,11 @@ def _targets(y: Tensor, x: Inputs, positions: tuple[int, ...] | None) -> tuple[T
     y, count = y.to(batches.values_of(x).device, torch.float64), batches.count(x)
     has_channels = y.ndim != 1 + len(positions or ())
     y = y if has_channels else y[:, None]
-    if (
-        y.ndim < 2
-        or y.shape[2:] != (positions or ())
-        or (positions is not None and len(y) != count)
-    ):
+    has_count = positions is None or y.shape[:1] == (count,)
+    if y.ndim < 2 or y.shape[2:] != (positions or ()) or not has_count:
         axes = "points" if positions is None else count, "outputs", *(positions or ())
-        raise ValueError(
-            f"y must have the shape [{', '.join(map(str, axes))}], not {list(y.shape)}"
-        )
+        shape = ", ".join(map(str, axes))
+        raise ValueError(f"y must have the shape [{shape}], not {list(y.shape)}")
     as_input(y if positions == () else y.nan_to_num(posinf=math.inf, neginf=-math.inf), "y")
     return y, has_channels
 

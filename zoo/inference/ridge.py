@@ -13,9 +13,8 @@ from zoo.inference.landmarks import centred
 from zoo.inference.posterior import Solution
 from zoo.inference.scale import Number
 from zoo.inference.system import Factored, System, relative_size
-from zoo.kernels.gram.eigen import eigh
 from zoo.kernels.gram.store.gram import StoredGram
-from zoo.kernels.gram.structured import Gram
+from zoo.kernels.gram.structured import Gram, eigh
 
 CANDIDATES = [10.0**power for power in range(-9, 2)]
 

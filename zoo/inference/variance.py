@@ -22,6 +22,8 @@ from zoo.kernels.gram.structured import Gram, ModalGram
 from zoo.kernels.kernel import Kernels
 from zoo.runtime.memory import require_memory
 
+DESIGN_ENTRIES = 2**24
+"""The most entries of a design matrix that are held at once."""
 SOLVED_ENTRIES = 2**23
 """Of the right-hand sides that are solved for at once."""
 SOLVE_BYTES = 4 * 8
@@ -98,6 +100,19 @@ class Conditioning:
                 system.targets(self.base, self.penalty) if nngp is None else times(nngp, self.base)
             )
         self._own = (self.base * self._spread).sum()
+
+    def require_room(self, rows: int, covariances: int, dtype: torch.dtype) -> None:
+        """Check the memory for the standard deviations of so many rows, or their covariances."""
+        entries = rows * len(self.base)
+        crosses, solved = min(entries, DESIGN_ENTRIES), min(entries, SOLVED_ENTRIES)
+        size = 2 * 8 * crosses + SOLVE_BYTES * solved
+        what, remedy = "standard deviation", "Predict fewer samples at a time."
+        if covariances:
+            terms = 2 * 8 * entries  # of `Explained`, which are held twice while they are joined
+            solving = size - 2 * 8 * solved  # which ends in those terms
+            size = terms + max(terms, solving, covariance_bytes(rows, covariances, dtype))
+            what, remedy = "covariance", "Predict fewer samples at a time, or ask for return_std."
+        require_memory(size, self.base.device, f"The {what} of {rows:,} rows", remedy)
 
     def explained_variances(self, cross: Kernels) -> Tensor:
         """Return what the data take off the variance of each row of a kernel to the support."""

@@ -76,13 +76,9 @@ class ExactKernel(Kernel):
         trace = Trace(self._trace.recording.model, self._trace.priors, None)
         exact = ExactKernel(trace, self._backend, False)
         pair = batches.take(as_input(x, "x"), slice(2))
-        errors = []
-        for ours, truth in zip(
-            *(kernel(pair, dtype=torch.float64) for kernel in (self, exact)), strict=True
-        ):
-            ours, truth = dense(ours), dense(truth)
-            errors.append(((ours - truth).abs().max() / truth.abs().max()).item())
-        return max(errors)
+        found, truth = (map(dense, kernel(pair, dtype=torch.float64)) for kernel in (self, exact))
+        errors = ((a - b).abs().max() / b.abs().max() for a, b in zip(found, truth, strict=True))
+        return max(map(Tensor.item, errors))
 
     def output_positions(self, x: Inputs) -> tuple[int, ...] | None:
         return Compiled(self._trace, as_input(x, "x")).positions

@@ -15,31 +15,16 @@ from zoo.data.batches import Inputs
 from zoo.inference import ridge
 from zoo.inference.calibration import Calibration, calibrate
 from zoo.inference.checks import require_graph
-from zoo.inference.posterior import (
-    DESIGN_ENTRIES,
-    Expansion,
-    Posterior,
-    Query,
-    Solution,
-    count_rows,
-)
+from zoo.inference.posterior import Expansion, Posterior, Query, Solution, count_rows
 from zoo.inference.scale import Number
 from zoo.inference.solvers.base import Problem
 from zoo.inference.solvers.gram import GramExpansion, GramSolver
 from zoo.inference.system import Inverses, System, factor
-from zoo.inference.variance import (
-    SOLVE_BYTES,
-    SOLVED_ENTRIES,
-    Conditioning,
-    Explained,
-    covariance_bytes,
-    write_covariance,
-)
+from zoo.inference.variance import Conditioning, Explained, write_covariance
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram, dense
 from zoo.kernels.inputs import as_tensor
 from zoo.kernels.kernel import Kernels
-from zoo.runtime.memory import require_memory
 
 _NEEDS_PRIOR = "That needs `prior`, and for 'ntk' both kernels throughout"
 
@@ -95,7 +80,7 @@ class GaussianProcess(GramExpansion):
         outputs = len(self.solution.intercept)
         amplitude, noise = self.calibration(query.store) if query.calibrate else (1.0, 0.0)
         matrices = outputs if query.calibrate else 1
-        self._require_room(rows, matrices if query.return_cov else 0, query.dtype)
+        given.require_room(rows, matrices if query.return_cov else 0, query.dtype)
         means, explained = [], list[Any]()
         for cross in self.designs(x, query.store):
             require_graph(self.sources(x), cross)
@@ -166,21 +151,6 @@ class GaussianProcess(GramExpansion):
             return batches.cloud_sizes(self.support)
         count = batches.count(self.support)
         return [len(self.solution.coefficients) // count] * count
-
-    def _require_room(self, rows: int, covariances: int, dtype: torch.dtype) -> None:
-        """Check for the standard deviations of so many rows, or for their covariances."""
-        entries = rows * len(self.solution.coefficients)
-        crosses, solved = min(entries, DESIGN_ENTRIES), min(entries, SOLVED_ENTRIES)
-        size = 2 * 8 * crosses + SOLVE_BYTES * solved
-        what, remedy = "standard deviation", "Predict fewer samples at a time."
-        if covariances:
-            terms = 2 * 8 * entries  # of `Explained`, which are held twice while they are joined
-            solving = size - 2 * 8 * solved  # which ends in those terms
-            size = terms + max(terms, solving, covariance_bytes(rows, covariances, dtype))
-            what, remedy = "covariance", "Predict fewer samples at a time, or ask for return_std."
-        require_memory(
-            size, self.solution.coefficients.device, f"The {what} of {rows:,} rows", remedy
-        )
 
 
 class Given(NamedTuple):

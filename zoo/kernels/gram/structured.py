@@ -1,4 +1,4 @@
-"""Gram matrices whose outputs have positions. Rows go by sample, then by position."""
+"""Structured Gram matrices and their linear algebra. Rows go by sample, then by position."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from itertools import accumulate, islice
 from typing import Self
 
+import scipy.linalg
 import torch
 from torch import Tensor
 
-from zoo.kernels.gram.eigen import eigh
 from zoo.runtime.memory import require_memory
 
 Inverse = Callable[[Tensor], Tensor]
@@ -18,6 +18,7 @@ Inverse = Callable[[Tensor], Tensor]
 
 _CG_TOLERANCE = 1e-11
 _CG_STEPS = 500
+_MOST_ROWS = 32_766  # torch asks LAPACK for 2 n^2 + 6 n + 1 numbers, and counts them in 32 bits
 
 
 class Gram(ABC):
@@ -207,6 +208,21 @@ class ModalGram(Gram):
             )
             solved = torch.tensordot(back.T, b, 1)
         return _from_modes(u, solved) + (y - _from_modes(u, inside)) / noise
+
+
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the ascending eigenvalues and the eigenvectors of `[..., n, n]`, as torch does.
+
+    A matrix beyond torch's limit goes to LAPACK's `syevr`, whose workspace is linear in n.
+    """
+    rows = matrices.shape[-1]
+    workspace = (2 if rows <= _MOST_ROWS else 1) * rows**2  # beside the eigenvectors
+    size, what = (matrices.numel() + workspace) * matrices.itemsize, f"Decomposing {rows:,} rows"
+    require_memory(size, matrices.device, what)
+    if rows <= _MOST_ROWS:
+        return torch.linalg.eigh(matrices)
+    values, vectors = scipy.linalg.eigh(matrices.cpu().numpy(), driver="evr", check_finite=False)
+    return torch.from_numpy(values).to(matrices), torch.from_numpy(vectors).to(matrices)
 
 
 def dense(gram: Tensor | Gram) -> Tensor:
