@@ -9,6 +9,11 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
+# The first backward pass starts a thread for each device, after which no forked rank can train.
+# An export makes torch count a GPU that is not there, so that pass must come before any.
+if not torch.cuda.device_count():
+    torch.ones((), requires_grad=True).backward()
+
 
 @pytest.fixture(autouse=True)
 def _seed():
