@@ -94,7 +94,9 @@ def test_the_fused_back_end_keeps_its_bits():
     assert torch.equal(narrowed, torch.stack(kernel(x)))
 
 
-def test_an_inherited_flag_is_still_inherited_after_an_error():
+def test_an_inherited_flag_is_still_inherited_after_an_error(request):
+    # cuDNN's flags end up inherited too, with which a later test's `cudnn.flags` would fail.
+    request.addfinalizer(partial(setattr, BACKENDS.cudnn, "allow_tf32", True))
     BACKENDS.cuda.matmul.fp32_precision = "none"
     with BACKENDS.flags(fp32_precision="tf32"):
         with pytest.raises(KeyError, match="ieee"), ieee_float32():
