@@ -79,7 +79,7 @@ def test_code_in_the_folder_is_not_run(folder, words, key, value, mark, monkeypa
     [
         "os.getcwd",
         "torch.save",
-        "zoo.saving.files.os.getcwd",
+        "zoo.runtime.atomic.os.getcwd",
         {"class_path": "argparse.Namespace"},
         "{class_path: numpy.poly1d}",
     ],

@@ -14,6 +14,8 @@ _HINTS = (
     "torch.jit.script",  # PyG calls it when imported
 )
 _REMARKS = "Tip: For seamless", "TPU available: False", "to estimate number of stepping batches"
+_PACKAGES = "pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"
+"""All of them speak through the logger of the one that was imported last."""
 
 
 @contextmanager
@@ -21,21 +23,23 @@ def without_hints() -> Iterator[None]:
     def is_news(record: logging.LogRecord) -> bool:
         return not any(remark in record.getMessage() for remark in _REMARKS)
 
-    logger = logging.getLogger("pytorch_lightning.utilities.rank_zero")
-    logger.addFilter(is_news)
+    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in _PACKAGES]
+    for logger in loggers:
+        logger.addFilter(is_news)
     try:
         with warnings.catch_warnings():
             for hint in _HINTS:
                 warnings.filterwarnings("ignore", f".*{hint}")
             yield
     finally:
-        logger.removeFilter(is_news)
+        for logger in loggers:
+            logger.removeFilter(is_news)
 
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Without its banners too, which would be repeated for each predictor."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    loggers = [logging.getLogger(name) for name in _PACKAGES]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.WARNING)
