@@ -28,6 +28,8 @@ class PyGData(Protocol):
 
 Inputs = Tensor | Mapping[str, Any] | PyGData
 """What a model takes: a tensor, a dict of its arguments, or point clouds or graphs."""
+LoaderBatch = Sequence[Any] | PyGData
+"""What a loader gives: `(inputs, targets)`, with weights for functions, or a PyG `Batch`."""
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 Function = Callable[[Tensor], Tensor]
 X = TypeVar("X")

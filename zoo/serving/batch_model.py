@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from zoo.data.batches import LoaderBatch
 from zoo.data.preparation import DataSpec, Preparation
 from zoo.internals.pytree import tree_map
 from zoo.serving.twin import Twin
-from zoo.tasks.scored import LoaderBatch, evaluating
+from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
 
 

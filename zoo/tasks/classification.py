@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric
 
-from zoo.data.batches import Inputs, unpack
+from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import ACCURACY
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.metrics import SampleMean
-from zoo.tasks.scored import LoaderBatch, Model
+from zoo.tasks.scored import Model
 from zoo.tasks.task import Task
 
 SingleOutput = Literal["logit", "probability"]

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from zoo.data.batches import Inputs, unpack
+from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import EPE, OUTLIER_METRES
-from zoo.tasks.scored import LoaderBatch
 from zoo.tasks.task import Task
 
 

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from zoo.data import batches
 from zoo.data.base import Splits
-from zoo.data.batches import unpack
+from zoo.data.batches import LoaderBatch, unpack
 from zoo.data.functions.trajectories import Trajectories
 from zoo.data.statistics import has_offset, standardise
 from zoo.errors import require_positive
@@ -25,7 +25,7 @@ from zoo.saving.spec import ModelSpec
 from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
 from zoo.tasks.metrics import MeanRelativeL2, MeanStandardisedL2, relative_l2, standardised_l2
-from zoo.tasks.scored import LoaderBatch, Model
+from zoo.tasks.scored import Model
 from zoo.tasks.task import Task
 
 ByChannel = float | Sequence[float]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from zoo.data.batches import Inputs, unpack
+from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.data.statistics import standardise
 from zoo.metric_specs import RMSE
 from zoo.tasks.metrics import SampleMean
-from zoo.tasks.scored import LoaderBatch, Model
+from zoo.tasks.scored import Model
 from zoo.tasks.task import Task
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from zoo.data.base import DataModule
-from zoo.data.batches import PyGData
+from zoo.data.batches import LoaderBatch
 from zoo.data.namespaces import OneNamespace
 from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
@@ -22,8 +22,6 @@ from zoo.metric_specs import MetricSpec, metric_spec
 from zoo.saving.values import name_of, plain
 from zoo.tasks.hooks import Hooked, hooks_of
 
-LoaderBatch = Sequence[Any] | PyGData
-"""What a loader gives: `(inputs, targets)`, with weights for functions, or a PyG `Batch`."""
 Model = Callable[[Any], Tensor]
 """A network, or what stands in for it: a function from a batch's inputs to its outputs."""
 

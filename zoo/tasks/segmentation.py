@@ -9,10 +9,10 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from zoo.data.base import DataModule
-from zoo.data.batches import Inputs, unpack
+from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import MIOU
 from zoo.tasks.classification import ClassTask, centred_one_hot, twin_targets
-from zoo.tasks.scored import LoaderBatch, Model
+from zoo.tasks.scored import Model
 
 IGNORED = -1
 MeanOver = Literal["present", "all"]

@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 
 from zoo.data import batches
 from zoo.data.base import DataModule, Splits
-from zoo.data.batches import unpack
+from zoo.data.batches import LoaderBatch, unpack
 from zoo.data.namespaces import MEND, is_foreign
 from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
@@ -43,7 +43,7 @@ from zoo.tasks import hooks, schedules
 from zoo.tasks.accumulation import Accumulation
 from zoo.tasks.hyperparameters import hyperparameters_of
 from zoo.tasks.ignoring import ignore_index_of
-from zoo.tasks.scored import LoaderBatch, Model, Scored, restored
+from zoo.tasks.scored import Model, Scored, restored
 
 TASKS: dict[str | None, type["Task"]] = {}
 """Each task by its `saved_as`, which is what a file and a datamodule's description call it."""

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from zoo.comparison.predictors.base import Baseline, register
+from zoo.data.batches import LoaderBatch
 from zoo.tasks import Flow
 from zoo.tasks.flow import truth_of
-from zoo.tasks.scored import LoaderBatch
 
 _FITTED_PAIRS, _FITTED_POINTS = 300, 4096
 

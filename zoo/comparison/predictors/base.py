@@ -7,8 +7,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from zoo.comparison.setups import Setup
+from zoo.data.batches import LoaderBatch
 from zoo.report.results import Curves, Details
-from zoo.tasks.scored import LoaderBatch, Scored
+from zoo.tasks.scored import Scored
 
 
 class Predictor(ABC):

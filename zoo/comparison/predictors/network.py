@@ -7,9 +7,10 @@ from torch import Tensor
 
 from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
+from zoo.data.batches import LoaderBatch
 from zoo.report.results import Details
 from zoo.tasks.hooks import unhooked
-from zoo.tasks.scored import LoaderBatch, Scored
+from zoo.tasks.scored import Scored
 from zoo.training.fitting import fit
 from zoo.training.run_folder import RunFolder
 from zoo.training.tracking.runs import Run

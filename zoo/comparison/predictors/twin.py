@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
-from zoo.data.batches import Inputs
+from zoo.data.batches import Inputs, LoaderBatch
 from zoo.errors import NoTwinError
 from zoo.inference.checks import require_signal
 from zoo.inference.scale import Scale
@@ -26,7 +26,6 @@ from zoo.report.results import Details
 from zoo.runtime import ranks
 from zoo.serving.trained import save_twin
 from zoo.tasks import KernelBaseline
-from zoo.tasks.scored import LoaderBatch
 
 _ENTRY_BYTES = 8  # at least: both kernels, in float32
 _PROBED = 4  # samples

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 
 from zoo.data import batches
 from zoo.data.base import DataModule
+from zoo.data.batches import LoaderBatch
 from zoo.data.functions.module import FunctionData
 from zoo.data.functions.trajectories import Trajectories
 from zoo.metric_specs import metric_spec
@@ -28,7 +29,6 @@ from zoo.report.pictures.canvas import (
 from zoo.report.pictures.fields import Cut, colours
 from zoo.report.results import Outcome
 from zoo.tasks import OperatorRegression
-from zoo.tasks.scored import LoaderBatch
 
 _COUNTED_MESHES = 256
 _QUERY_NAMES = {"fourier": "frequency", "spectrum": "frequency", "laplace": "p"}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.data.base import DataError, require_counts
+from zoo.data.batches import LoaderBatch
 from zoo.data.functions.files.archive import Archive
 from zoo.data.functions.files.formats import READERS, read_arrays
 from zoo.data.images.base import ImagePreparation
@@ -21,7 +22,6 @@ from zoo.serving.predicting.handler import Handler, Prepared
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.sheets import as_frame, require_finite, write_csv
 from zoo.tasks.hooks import transform_of
-from zoo.tasks.scored import LoaderBatch
 
 
 class Batched(Handler[Prepared]):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zoo.data.arrays import unmasked
 from zoo.data.base import DataError
+from zoo.data.batches import LoaderBatch
 from zoo.data.tables.cells import Cells
 from zoo.data.tables.columns import Column
 from zoo.data.tables.decimals import find_decimal
@@ -25,7 +26,6 @@ from zoo.serving.predicting.handler import FAR
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.samples import Batched
 from zoo.serving.predicting.sheets import as_frame, column_texts, write_columns
-from zoo.tasks.scored import LoaderBatch
 
 
 class Tables(Batched[TablePreparation]):
