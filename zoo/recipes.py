@@ -9,6 +9,7 @@ from typing import Any, Self
 import yaml
 
 from zoo.errors import suggest
+from zoo.runtime.documents import Document, Keywords, Settings
 from zoo.runtime.versions import Format
 
 FORMAT = Format(2)
@@ -35,8 +36,8 @@ _DEFAULTS = {
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    settings: dict[str, Any]
-    overrides: dict[str, Any] = field(default_factory=dict)
+    settings: Document
+    overrides: Keywords = field(default_factory=dict)
     """The user's changes, by dotted key."""
     folder: Path | None = None
     """Where the user's file is, and so perhaps the classes that it names."""
@@ -50,10 +51,10 @@ class Recipe:
     """The user's word that those folders may run code after all."""
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Document:
         return merged(_DEFAULTS, self.settings, self.overrides)
 
-    def overridden(self, overrides: Mapping[str, Any]) -> Self:
+    def overridden(self, overrides: Settings) -> Self:
         changes = dict(dotted(overrides))
         trust_code = changes.pop("trust_code", self.trust_code) is True
         return replace(self, overrides={**self.overrides, **changes}, trust_code=trust_code)
@@ -86,7 +87,7 @@ class Recipe:
                 overrides[key] = value
         return replace(self, settings=merged(self.settings, changes), overrides=overrides)
 
-    def twin_changes(self) -> dict[str, Any]:
+    def twin_changes(self) -> Document:
         """The keys of `twin.network` that the user's changes have left in force."""
         config, changes = self.for_twin().config, self.config.get("twin", {}).get("network") or {}
         return {
@@ -127,7 +128,7 @@ def _holds(file: Path, text: bytes) -> bool:
     return file.is_file() and text in file.read_bytes()
 
 
-def read_settings(file: Path) -> dict[str, Any]:
+def read_settings(file: Path) -> Document:
     if not (file := file.expanduser()).is_file():
         raise ValueError(f"There is no file {str(file)!r}")
     try:
@@ -183,7 +184,7 @@ def plain_key(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in ("class_path", "init_args"))
 
 
-def dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every setting by its full key."""
     for key, value in settings.items():
         if isinstance(value, Mapping) and value:
@@ -192,9 +193,9 @@ def dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+def merged(*layers: Settings) -> Document:
     """Nested settings, in which each layer overrides the ones before it."""
-    config: dict[str, Any] = {}
+    config: Document = {}
     for layer in layers:
         for key, value in sorted(dotted(layer), key=lambda setting: _depth(setting[0])):
             if not isinstance(value, Mapping):  # an empty one sets nothing
@@ -207,7 +208,7 @@ def _depth(key: str) -> int:
     return sum(part not in ("class_path", "init_args") for part in key.split("."))
 
 
-def _assign(config: dict[str, Any], path: list[str], value: Any) -> None:
+def _assign(config: Document, path: list[str], value: object) -> None:
     """Sections hold their class's arguments directly, and deeper classes under `init_args`.
 
     Either spelling is accepted in both places.

@@ -29,6 +29,7 @@ from zoo.data.functions.statistics import trajectory_statistics, weight_scale
 from zoo.data.functions.trajectories import Trajectories
 from zoo.data.in_memory import check_test_fraction
 from zoo.data.splitting import in_proportion
+from zoo.runtime.documents import Document, Keywords
 
 Names = str | list[str] | None
 Intervals = Sequence[tuple[float, float]] | None
@@ -253,7 +254,7 @@ class FunctionPairs(FunctionData):
         self._has_weights = bool(source.keys.weights) or source.points.coordinates.scattered
         self._sources = list(dict.fromkeys(path for f in (source, *tests) for path in f.sources()))
         sides = ["points"] if same_points(whole.points, whole.queries) else ["points", "queries"]
-        self._layout: dict[str, Any] = source.layout() | {
+        self._layout: Document = source.layout() | {
             "stride": stride,
             "unplaced": [side for side in sides if side in source.unplaced()],
             "dimension": whole.points.dimension,
@@ -350,9 +351,9 @@ class FunctionPairs(FunctionData):
                 )
         self._time_step = interval * self.options.frames[2] if interval and source.timed else None
 
-    def task_arguments(self, train: Pairs) -> dict[str, Any]:
+    def task_arguments(self, train: Pairs) -> Keywords:
         if isinstance(train, Trajectories):
-            arguments: dict[str, Any] = trajectory_statistics(train) | {"history": train.history}
+            arguments: Keywords = trajectory_statistics(train) | {"history": train.history}
             if train.forcing:
                 arguments["forcing_channels"] = train.forcing.channels
         else:

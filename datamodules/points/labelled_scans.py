@@ -31,6 +31,7 @@ from zoo.data.points.placing import Axis, box_centre, require_axis
 from zoo.data.points.ranges import Range, on_one_scale, require_full_scale
 from zoo.data.points.readers.contents import read_text
 from zoo.data.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
+from zoo.runtime.documents import Document
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -158,7 +159,7 @@ class LabelledScans(SegmentationDataModule):
     def sources(self) -> Sequence[Path | str]:
         return self._sources
 
-    def _reading(self) -> dict[str, Any]:
+    def _reading(self) -> Document:
         ids: dict[int, int] = {}
         for raw, index in self.class_of.items():
             ids.setdefault(index, raw)

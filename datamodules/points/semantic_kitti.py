@@ -11,6 +11,7 @@ from zoo.data.base import DataError
 from zoo.data.points.kitti_layout import IGNORED_IDS, RAW_IDS, Frame, split_frames
 from zoo.data.points.scan_preparation import SENSOR_FEATURES, sensor_features
 from zoo.data.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
+from zoo.runtime.documents import Document
 
 _UNKNOWN = -2
 _CLASS_OF = np.full(2**16, _UNKNOWN, np.int64)
@@ -66,7 +67,7 @@ class SemanticKITTI(SegmentationDataModule):
     def sources(self) -> list[Path | str]:
         return [source for scan in self._used for source in cast(_Scan, scan).frame.sources]
 
-    def _reading(self) -> dict[str, Any]:
+    def _reading(self) -> Document:
         return {
             "is_kitti": True,
             "features": self.features,

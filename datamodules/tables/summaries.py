@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from zoo.data.base import DataError
 from zoo.data.tables.columns import TOTAL, Column
 from zoo.data.tables.numbers import MAX_MAGNITUDE, Decimal, is_number
+from zoo.runtime.documents import Document
 
 MAX_ROWS = 12
 """A summary is looked for in so many last rows."""
@@ -90,7 +90,7 @@ class _Numbers:
         self.values, last = values, values[-4 * MAX_ROWS :]
         self.counts_rows = bool((last[1:] == last[:-1] + 1).all())
         """Row numbers run on beside a summary."""
-        self._moments: dict[int, dict[str, Any]] = {}
+        self._moments: dict[int, Document] = {}
 
     @cached_property
     def _known(self) -> np.ndarray:

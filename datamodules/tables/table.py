@@ -40,6 +40,7 @@ from zoo.data.tables.encoding import (
 from zoo.data.tables.files import read_sheet
 from zoo.data.tables.numbers import Decimal, check_decimal, is_missing
 from zoo.data.tables.preparation import TablePreparation
+from zoo.runtime.documents import Document
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ SHOWN = 10
 
 @dataclass(frozen=True, kw_only=True)
 class TableSource(Source):
-    layout: dict[str, Any]
+    layout: Document
     """The fields of a `TablePreparation` that describe the columns."""
     one_hot: OneHot
     """`x` has one column for each feature, with the codes of its labels."""
@@ -166,7 +167,7 @@ class Table(InMemory):
     def preparation(self) -> Preparation | None:
         match self.decoding() + self.fitted:
             case [OneHot(), Standardise(mean, std)]:
-                given: dict[str, Any] = {"separator": self.separator, "decimal": self.decimal}
+                given: Document = {"separator": self.separator, "decimal": self.decimal}
                 layout = cast(TableSource, self.source).layout
                 return TablePreparation(**layout, mean=mean, std=std, **given)
         return None  # a subclass has steps of its own, which are code
@@ -188,7 +189,7 @@ class Table(InMemory):
             target_name=layout["target"],
         )
 
-    def _encoded(self, path: Path) -> tuple[Tensor, np.ndarray | Labels, dict[str, Any]]:
+    def _encoded(self, path: Path) -> tuple[Tensor, np.ndarray | Labels, Document]:
         """The features, the target, and the layout of a `TableSource`."""
         # A name such as 2024 arrives from YAML as a number.
         name = None if self.sheet is None else str(self.sheet)
@@ -364,7 +365,7 @@ def refusal(gaps: str, faults: dict[str, str], ignored: list[str], target: str) 
     return DataError(text)
 
 
-def recoded(x: Tensor, layout: dict[str, Any], trained: TablePreparation) -> Tensor:
+def recoded(x: Tensor, layout: Document, trained: TablePreparation) -> Tensor:
     """`x` with the trained features in their order, and with the trained codes for its labels.
 
     Columns are matched by name, or by their place if a table has no header.

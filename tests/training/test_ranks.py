@@ -13,7 +13,7 @@ from lightning_fabric.plugins.environments.lightning import find_free_network_po
 
 from tests.training.mishaps import assert_same_weights, final, zoo
 from tests.training.on_each_rank import FAMILIES, STUDY, TWIN
-from zoo.saving import files
+from zoo.saving.checkpoint import load_state
 
 ROOT = Path(__file__).parents[2]
 
@@ -150,6 +150,6 @@ def test_a_dead_rank_gives_a_message_and_keeps_the_checkpoints(tmp_path, capsys)
         1
     ]
     assert "Rank 0 of 2 has lost another rank" in Path("log").read_text()
-    assert files.load(Path("a/checkpoints/step-2.ckpt"))["zoo_version"] == 2
+    assert load_state(Path("a/checkpoints/step-2.ckpt"))["zoo_version"] == 2
     assert zoo(command) == 1
     assert "devices was 2 and is 1" in capsys.readouterr().err

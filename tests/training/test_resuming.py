@@ -24,7 +24,7 @@ from tests.training.mishaps import (
 )
 from zoo.comparison.predictors.network import Network
 from zoo.comparison.predictors.twin import Twin
-from zoo.saving import files
+from zoo.saving.checkpoint import load_state, save_state
 
 SMALL = "--data.max_train_samples 20 --data.max_test_samples 5 --data.batch_size 5"
 DIGITS = f"digits/continuous-mlp --model.width 8 {SMALL} --trainer.max_epochs 2 {QUIET} {PLANNED}"
@@ -128,7 +128,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(capsys, cap
     assert "task.optimizer.init_args.lr was 0.005 and is 0.5" in capsys.readouterr().err
 
     newest = Path("a/checkpoints/step-6.ckpt")
-    content, weights = newest.read_bytes(), next(iter(files.load(newest)["state_dict"].values()))
+    content, weights = newest.read_bytes(), next(iter(load_state(newest)["state_dict"].values()))
     at = content.index(weights.numpy().tobytes())
     newest.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
     assert zoo(f"{FIT} --out a") == 0
@@ -164,7 +164,7 @@ def test_nan_stops_the_run_before_it_is_saved(step, capsys):
     saved = list(Path("a").rglob("*.ckpt"))
     assert len(saved) == 2
     assert all(
-        w.isfinite().all() for file in saved for w in files.load(file)["state_dict"].values()
+        w.isfinite().all() for file in saved for w in load_state(file)["state_dict"].values()
     )
 
 
@@ -210,7 +210,7 @@ def test_a_checkpoint_that_is_named_says_what_has_changed_since(capsys):
 
 def test_a_state_that_could_not_be_loaded_is_named_when_it_is_saved():
     with pytest.warns(UserWarning, match="PosixPath in it cannot be loaded"):
-        files.save({"callbacks": Path("somewhere")}, Path("a.ckpt"))
+        save_state({"callbacks": Path("somewhere")}, Path("a.ckpt"))
 
 
 def test_two_processes_never_share_a_folder(capsys):

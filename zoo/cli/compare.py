@@ -5,10 +5,10 @@ import difflib
 import os
 import re
 import sys
-from typing import Any
 
 from zoo.cli.overrides import CommandLine
 from zoo.recipes import DEFAULT_RECIPES, load_recipe
+from zoo.runtime.documents import Keywords
 
 _SWITCHES = "--wandb", "--explain", "--trust_code"
 _OPTIONS = *_SWITCHES, "--widths", "--seeds", "--iterations", "--config", "--out"
@@ -21,7 +21,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     words, widths = _without_widths(argv)
     line = CommandLine(words, _SWITCHES)
     typed = dict(line.options)
-    counts: dict[str, Any] = {
+    counts: Keywords = {
         key: _whole(typed.pop(key)) for key in ("seeds", "iterations") if key in typed
     }
     if key := next((key for key in typed if key.endswith("+")), None):

@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from zoo.runtime.documents import Keywords
+
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     _describe(parser)
@@ -73,7 +75,7 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     add("--spacing", choices=("open", "closed", "centred"), help="of a grid without coordinates")
 
     add = parser.add_argument_group("points").add_argument
-    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    switch: Keywords = {"action": "store_true", "default": None}
     add("--up", choices=("x", "y", "z"), help="the axis that points up in the files")
     add(
         "--scale",

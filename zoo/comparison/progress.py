@@ -17,7 +17,7 @@ from zoo.internals.pytree import tree_map_only
 from zoo.report.results import Columns, Outcome, Picture, Row, Section
 from zoo.runtime import atomic, ranks
 from zoo.runtime.versions import Format
-from zoo.saving import files
+from zoo.saving.checkpoint import DamagedError, load_state, save_state
 from zoo.tasks.scored import restored
 from zoo.training.identity import SOLVER_KEYS
 from zoo.training.run_folder import OtherDataError
@@ -100,7 +100,7 @@ class Progress:
             for o in outcomes
         ]
         saved = {"version": FORMAT.version, "outcomes": tree_map_only(Tensor, Tensor.cpu, parts)}
-        ranks.from_first(files.save, saved, self._file(part))
+        ranks.from_first(save_state, saved, self._file(part))
 
     def save(self, finished: bool = False) -> None:
         self.section.notes[:] = dict.fromkeys(self.section.notes)  # a restart makes some again
@@ -132,8 +132,8 @@ class Progress:
         return saved
 
     def _read_part(self, part: str) -> list:
-        with suppress(FileNotFoundError, files.DamagedError):
-            return FORMAT.read(files.load(file := self._file(part)), file)["outcomes"]
+        with suppress(FileNotFoundError, DamagedError):
+            return FORMAT.read(load_state(file := self._file(part)), file)["outcomes"]
         return []
 
 

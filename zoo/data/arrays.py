@@ -77,7 +77,7 @@ def as_tensor(name: str, values: object) -> Tensor:
     return values.detach().cpu()
 
 
-def unmasked(values: Any) -> Any:
+def unmasked(values: object) -> Any:
     """With NaN for what is masked, in an array, or in a list or dict of arrays."""
     if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
         return list(map(unmasked, values))
@@ -150,7 +150,7 @@ def _shifts(names: list[str], others: list[str]) -> bool:
     return any(labels.get(name, label) != label for label, name in enumerate(others))
 
 
-def _stack(name: str, dataset: Any) -> tuple[Any, Any]:
+def _stack(name: str, dataset: Dataset) -> tuple[Any, Any]:
     if not hasattr(dataset, "__len__") or len(dataset) == 0:
         raise DataError(f"{name} is a Dataset with no samples or no length")
     samples = [dataset[index] for index in range(len(dataset))]

@@ -25,6 +25,7 @@ from zoo.data.sampler import Position, SeededBatches, resumable_loader
 from zoo.data.settings import Snapshot, is_argument
 from zoo.data.splitting import Ids, Split
 from zoo.data.workers import pinning
+from zoo.runtime.documents import Keywords, State
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,9 @@ class Description:
 
     task: str
     """One of "classification", "regression", "segmentation", "flow" and "operator"."""
-    sizes: dict[str, Any]
+    sizes: Keywords
     """Constructor arguments that a model may ask for by name, such as `in_features`."""
-    task_arguments: dict[str, Any] = field(default_factory=dict)
+    task_arguments: Keywords = field(default_factory=dict)
     """Constructor arguments of the task, such as `num_classes` or `target_mean`."""
     class_names: tuple[str, ...] = ()
     """The name of each class, in the order of their numbers. Other tasks have none."""
@@ -351,10 +352,10 @@ class DataModule(OneNamespace, LightningDataModule, ABC):
         """Draw now the seed of the order, augmentation and dropout, which `fit` draws otherwise."""
         self._fixed_seed = _drawn_seed()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"training_seed": self._training_seed}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         self._training_seed = state_dict["training_seed"]
 
     def train_dataloader(self) -> DataLoader:

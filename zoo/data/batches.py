@@ -8,7 +8,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -309,8 +309,8 @@ def count(inputs: Inputs) -> int:
     return of(inputs).count
 
 
-def cloud_sizes(clouds: Any) -> list[int]:
-    return CloudBatch(clouds).sizes
+def cloud_sizes(clouds: Inputs) -> list[int]:
+    return CloudBatch(cast(PyGData, clouds)).sizes
 
 
 def take(inputs: X, samples: slice) -> X:

@@ -15,6 +15,7 @@ from zoo.data.base import LOADER_SETTINGS, DataError, DataModule, Description, S
 from zoo.data.settings import Snapshot
 from zoo.data.splitting import in_proportion
 from zoo.data.statistics import column_statistics, has_offset, standardise
+from zoo.runtime.documents import Keywords
 from zoo.runtime.seeding import kept_generators
 
 Task = Literal["classification", "regression"]
@@ -219,7 +220,7 @@ class InMemory(DataModule):
         sizes = {"in_features": math.prod(shape), "input_shape": shape, "out_features": outputs}
         if len(shape) > 1:
             sizes["in_channels"] = shape[0]
-        arguments: dict[str, Any]
+        arguments: Keywords
         if source.class_names:
             task, arguments = "classification", {"num_classes": outputs}
         else:

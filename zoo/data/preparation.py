@@ -1,14 +1,14 @@
 """What a model needs to know of its training data to take raw input, as values for a file."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from zoo.internals.pytree import tree_leaves
+from zoo.runtime.documents import Document, Settings
 
 _KINDS: dict[str, type["Preparation"]] = {}
 
@@ -27,7 +27,7 @@ class Preparation:
         if "kind" in vars(cls):
             _KINDS[cls.kind] = cls
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Document:
         return {"kind": self.kind} | {f.name: getattr(self, f.name) for f in fields(self)}
 
     def equals(self, other: "Preparation") -> bool:
@@ -35,7 +35,7 @@ class Preparation:
         return len(ours) == len(theirs) and all(map(_is_equal, ours, theirs))
 
     @staticmethod
-    def from_state(state: dict[str, Any]) -> "Preparation":
+    def from_state(state: Document) -> "Preparation":
         values = dict(state)
         if (kind := values.pop("kind")) not in _KINDS:
             raise ValueError(f"The model takes {kind!r}. Upgrade continuum-zoo to load it.")
@@ -53,7 +53,7 @@ class DataSpec:
         transform: The name of the user's transform or hook that the inputs went through.
     """
 
-    preparation_state: dict[str, Any] | None = None
+    preparation_state: Document | None = None
     class_names: tuple[str, ...] = ()
     target_name: str = "target"
     transform: str | None = None
@@ -64,11 +64,11 @@ class DataSpec:
         return Preparation.from_state(self.preparation_state) if self.preparation_state else None
 
     @classmethod
-    def from_document(cls, saved: Mapping[str, Any]) -> Self:
+    def from_document(cls, saved: Settings) -> Self:
         names = tuple(saved["class_names"])
         return cls(saved["preparation"], names, saved["target_name"], saved["transform"])
 
-    def to_document(self) -> dict[str, Any]:
+    def to_document(self) -> Document:
         return {
             "preparation": self.preparation_state,
             "class_names": list(self.class_names),
@@ -77,7 +77,7 @@ class DataSpec:
         }
 
 
-def _is_equal(ours: Any, theirs: Any) -> bool:
+def _is_equal(ours: object, theirs: object) -> bool:
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         return torch.equal(ours, theirs)
     return not (isinstance(ours, Tensor) or isinstance(theirs, Tensor)) and ours == theirs

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Collection
 from pathlib import PurePath
-from typing import Any
 
 
 class Snapshot:
@@ -34,7 +33,7 @@ def _copied(value: object) -> object:
     return list(map(_copied, value)) if type(value) is list else value
 
 
-def _same(old: Any, new: Any) -> bool:
+def _same(old: object, new: object) -> bool:
     if type(old) is type(new) is dict:
         return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
     if type(old) is type(new) is list:

@@ -10,7 +10,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 
 
-def as_tensor(x: Any, name: str) -> Tensor:
+def as_tensor(x: object, name: str) -> Tensor:
     if isinstance(x, Tensor):
         return x
     try:
@@ -25,7 +25,7 @@ def as_tensor(x: Any, name: str) -> Tensor:
         raise ValueError(f"{name} must hold numbers: encode text, for example one-hot") from None
 
 
-def as_targets(y: Any, count: int, device: torch.device) -> Tensor:
+def as_targets(y: object, count: int, device: torch.device) -> Tensor:
     """[count] or [count, outputs], in float64."""
     y = as_tensor(y, "y").to(device, torch.float64)
     if y.ndim not in (1, 2) or len(y) != count:
@@ -59,7 +59,7 @@ def as_input(x: Any, name: str) -> Any:
     return x
 
 
-def as_inputs(x1: Any, x2: Any) -> tuple[Any, Any]:
+def as_inputs(x1: object, x2: object) -> tuple[Any, Any]:
     """Both sides. The second is None where it is the first."""
     if x2 is None or x2 is x1:
         return as_input(x1, "x1"), None
@@ -75,7 +75,7 @@ def as_inputs(x1: Any, x2: Any) -> tuple[Any, Any]:
     return x1, x2
 
 
-def _require_same_columns(x1: Any, x2: Any) -> None:
+def _require_same_columns(x1: object, x2: object) -> None:
     if hasattr(x1, "columns") and hasattr(x2, "columns") and list(x1.columns) != list(x2.columns):
         raise ValueError(
             f"x1 has the columns {list(x1.columns)} and x2 has {list(x2.columns)}. They need the "

@@ -67,7 +67,7 @@ def random_state() -> object:
     return torch.get_rng_state().tolist(), random.getstate(), list(keys), position
 
 
-def doubled(value: Any) -> Any:
+def doubled(value: object) -> Any:
     """Undoes a cast such as `x.float()`, which the weights in float64 would not take."""
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
@@ -75,7 +75,9 @@ def doubled(value: Any) -> Any:
 class InFloat64(TorchFunctionMode):
     """For the tensors that a forward pass makes in this thread, such as a first state of zeros."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return doubled(func(*args, **kwargs or {}))
 
 

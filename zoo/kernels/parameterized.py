@@ -44,7 +44,7 @@ class Scaled(nn.Module):
             for name in slots(self.layer)
         }
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return torch.func.functional_call(self.layer, self.scaled(), args, kwargs)
 
 
@@ -83,7 +83,11 @@ def parameterize(
 
 
 def _redrawn(
-    layer: Any, priors: Priors, found: dict[str, Slot], path: str, done: dict[nn.Module, nn.Module]
+    layer: nn.Module,
+    priors: Priors,
+    found: dict[str, Slot],
+    path: str,
+    done: dict[nn.Module, nn.Module],
 ) -> nn.Module:
     """`done` holds each layer's replacement, since a layer may have several names."""
     label = f"{path[:-1]!r} ({type(layer).__name__})"

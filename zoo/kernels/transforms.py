@@ -1,6 +1,6 @@
 """Kernels under `torch.func`, whose tensors allow neither checks of their values nor new leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ def looped_under_vmap(method: Method) -> Method:
     """A kernel's checks, tiles and precision follow its inputs' values, so `vmap` takes turns."""
 
     @wraps(method)
-    def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(kernel: Any, *args: object, **kwargs: object) -> Any:
         if not is_transformed():
             return method(kernel, *args, **kwargs)
         leaves, layout = tree_flatten((args, kwargs))
@@ -57,7 +57,7 @@ class _Looped(torch.autograd.Function):
         return function(*tensors)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple, output: object) -> None:
         ctx.function, *tensors = inputs
         ctx.places = [at for at, tensor in enumerate(tensors) if tensor.is_floating_point()]
         ctx.save_for_backward(*tensors)
@@ -85,7 +85,7 @@ class _Looped(torch.autograd.Function):
         return None, *_with([None] * count, ctx.places, found)
 
     @staticmethod
-    def jvp(ctx: Any, _: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
+    def jvp(ctx: Any, _: object, *tangents: Tensor) -> tuple[Tensor, ...]:
         def push(function: Function, primals: tuple, vectors: tuple) -> Any:
             # As the transpose of the backward pass, since forward mode does not nest in itself.
             outputs, pulled = torch.func.vjp(function, *primals)[:2]
@@ -105,6 +105,6 @@ def _derivative(
     return product(lambda *moved: function(*_with(tensors, places, moved)), primals, given[count:])
 
 
-def _with(values: list[Any], places: list[int], others: Any) -> list[Any]:
+def _with(values: list[Any], places: list[int], others: Iterable[Tensor]) -> list[Any]:
     replaced = dict(zip(places, others, strict=True))
     return [replaced.get(at, value) for at, value in enumerate(values)]

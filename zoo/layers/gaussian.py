@@ -130,7 +130,7 @@ class GaussianConv2d(Gaussian, nn.Conv2d):
 class GaussianRNN(nn.RNN):
     """`nn.RNN` under a `Prior` of the standard parameterization."""
 
-    def __init__(self, *args: Any, prior: Prior, **kwargs: Any) -> None:
+    def __init__(self, *args: object, prior: Prior, **kwargs: Any) -> None:
         if prior.parameterization != "standard":
             raise ValueError("For the NTK parameterization, use zoo.parameterize")
         self.prior = prior

@@ -7,7 +7,7 @@ from typing import Any
 from numba import njit
 
 
-def cached_njit(**options: Any) -> Callable[[Callable], Any]:
+def cached_njit(**options: object) -> Callable[[Callable], Any]:
     """As `njit(cache=True, **options)`, but a read-only or full disk only costs the cache."""
 
     def decorate(function: Callable) -> Any:
@@ -23,7 +23,7 @@ def cached_njit(**options: Any) -> Callable[[Callable], Any]:
 
 
 def _unless_full(save: Callable[..., None]) -> Callable[..., None]:
-    def attempt(*args: Any) -> None:
+    def attempt(*args: object) -> None:
         with suppress(OSError):
             save(*args)
 

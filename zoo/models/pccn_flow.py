@@ -1,7 +1,7 @@
 """The motion of every point between two scans."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from zoo.layers.points.search import find_neighbours
 from zoo.layers.points.unet import UNet
 from zoo.layers.precision import full_precision, widened
 from zoo.models.registry import register
+from zoo.runtime.documents import Keywords
 
 
 class _Scan(NamedTuple):
@@ -95,7 +96,7 @@ class PCCNFlow(nn.Module):
         self.transform = Voxels(k, ("", "next_"), tuple(map(float, voxels)))
         self.geometry = Geometry(self.transform, in_channels, dim)
         self.iterations, self.fit_points = iterations, fit_points
-        options: dict[str, Any] = {"k": k, "hidden": kernel_width}
+        options: Keywords = {"k": k, "hidden": kernel_width}
         self.lift = linear(self.geometry.out_channels, width, prior, precise=True)
         self.encode = nn.ModuleList(
             Step(
@@ -166,7 +167,7 @@ class _OwnMotion(nn.Module):
     """What the rigid motion leaves unexplained, at the finest level."""
 
     def __init__(
-        self, width: int, voxels: Sequence[float], norm: Norm, prior: Prior, options: dict[str, Any]
+        self, width: int, voxels: Sequence[float], norm: Norm, prior: Prior, options: Keywords
     ) -> None:
         super().__init__()
         self.size, self.k = voxels[0], options["k"]

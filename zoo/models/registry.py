@@ -4,11 +4,12 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from zoo.errors import suggest
+from zoo.runtime.documents import Document
 
 Model = TypeVar("Model", bound=type[nn.Module])
 
@@ -35,7 +36,7 @@ def register(name: str) -> Callable[[Model], Model]:
     return add
 
 
-def origin_of(model: nn.Module) -> tuple[str, dict[str, Any]] | None:
+def origin_of(model: nn.Module) -> tuple[str, Document] | None:
     """The name and all the arguments that built it. A user's class, a subclass too, has none."""
     name, arguments = vars(model).get("_origin", (None, {}))
     return (name, dict(arguments)) if type(model) is _MODELS.get(name) else None

@@ -15,13 +15,14 @@ import torch
 import torch.distributed as dist
 
 from zoo.runtime import joining
+from zoo.runtime.documents import Document
 
 T = TypeVar("T")
 
 MEETING = timedelta(seconds=15)
 _SILENCE = timedelta(minutes=30)  # a working rank reports after every piece of a job
 
-_groups: dict[str, Any] = {}
+_groups: Document = {}
 _local_rank = 0
 
 

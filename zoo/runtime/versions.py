@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-Document = dict[str, Any]
+from zoo.runtime.documents import Document
 
 
 class VersionError(ValueError):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +9,7 @@ from torch import nn
 from zoo.kernels.inspecting import unwrapped
 from zoo.layers.gaussian import Gaussian, Prior
 from zoo.models.registry import create_model, origin_of
+from zoo.runtime.documents import Document, Keywords
 from zoo.runtime.seeding import kept_generators
 from zoo.saving.spec import ArchitectureSpec
 from zoo.saving.values import name_of, plain
@@ -65,7 +65,7 @@ def set_priors(model: nn.Module, spec: ArchitectureSpec) -> None:
         model.get_submodule(path).prior = Prior(**prior)  # type: ignore[assignment]
 
 
-def arguments_of(spec: ArchitectureSpec) -> dict[str, Any]:
+def arguments_of(spec: ArchitectureSpec) -> Keywords:
     """Return the arguments as the constructor takes them, with tuples and `Prior`s."""
     return {key: _argument(value) for key, value in spec.arguments.items()}
 
@@ -79,7 +79,7 @@ def differences(spec: ArchitectureSpec | None, model: nn.Module) -> list[str]:
     return [f"{k} was {was[k]!r} and is {now[k]!r}" for k in was if repr(was[k]) != repr(now[k])]
 
 
-def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
+def _plain(arguments: Keywords) -> Keywords:
     return plain({k: asdict(v) if isinstance(v, Prior) else v for k, v in arguments.items()})
 
 
@@ -113,14 +113,14 @@ def layers_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modul
         yield from layers_of(child, f"{path}.{name}".lstrip("."))
 
 
-def _priors(model: nn.Module) -> dict[str, dict[str, Any]]:
+def _priors(model: nn.Module) -> dict[str, Document]:
     layers = ((path, layer) for path, layer in layers_of(model) if isinstance(layer, Gaussian))
     return {path: plain(asdict(layer.prior)) for path, layer in layers}
 
 
-def _outline(model: nn.Module) -> dict[str, Any]:
+def _outline(model: nn.Module) -> Document:
     """Each layer's class, and its weights' shapes and its settings."""
-    outline: dict[str, Any] = {}
+    outline: Document = {}
     for path, layer in layers_of(model):
         shapes = {name: list(w.shape) for name, w in layer.named_parameters(recurse=False)}
         settings = {

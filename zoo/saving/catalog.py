@@ -2,12 +2,12 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from zoo.errors import suggest
 from zoo.recipes import shipped_recipes
+from zoo.runtime.documents import Document
 from zoo.saving import format
 
 WEIGHTS = Path(__file__).with_name("shipped")
@@ -36,12 +36,12 @@ def file_of(name: str) -> Path:
     return WEIGHTS / f"{name}{format.SUFFIX}"
 
 
-def described(name: str) -> dict[str, Any]:
+def described(name: str) -> Document:
     """The document in its file, without the tensors."""
     return format.read_document(file_of(name)) or {}
 
 
-def card(name: str) -> dict[str, Any]:
+def card(name: str) -> Document:
     """What was measured is in the model's file. The prose is beside it, and can be corrected."""
     return described(name)["card"] | _prose()[name]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from zoo.data.points.scan_preparation import Scanned
 from zoo.data.points.shape_preparation import ShapePreparation
 from zoo.data.preparation import DataSpec, Preparation
 from zoo.data.tables.preparation import TablePreparation
+from zoo.runtime.documents import Keywords
 
 INPUT_SIZES = ("in_features", "in_channels", "input_shape")
 OUTPUT_SIZES = ("out_features", "out_channels", "num_classes")
@@ -31,7 +32,7 @@ class End:
 class Side(NamedTuple):
     """What is known of the source, or of the new network."""
 
-    sizes: dict[str, Any]
+    sizes: Keywords
     """Its constructor's arguments."""
     data: DataSpec = DataSpec()
     """What it is trained on."""

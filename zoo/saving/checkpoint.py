@@ -1,7 +1,8 @@
-"""Reads what `torch.save` wrote, without running any of it."""
+"""Writes what `torch.save` does, whole or not at all, and reads it without running any of it."""
 
 import io
 import pickle
+import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -10,18 +11,34 @@ from typing import Any
 
 import torch
 
+from zoo.runtime import atomic
+from zoo.runtime.documents import State
 from zoo.runtime.versions import Format
 
 FORMAT = Format(2)
-MEND = "Have callbacks and schedulers keep plain values in their state."
+_MEND = "Have callbacks and schedulers keep plain values in their state."
 
 
 class DamagedError(ValueError):
     """A file is not as it was written."""
 
 
-def load(file: Path) -> Any:
-    """On the CPU, with its checksums verified, which `torch.load` does not do."""
+def serialised(state: object) -> io.BytesIO:
+    torch.save(state, buffer := io.BytesIO())  # torch's own writer hides the reason of a failure
+    return buffer
+
+
+def save_state(state: object, file: Path) -> None:
+    """Save a state, or one that is `serialised` already."""
+    buffer = state if isinstance(state, io.BytesIO) else serialised(state)
+    atomic.replace(file, buffer.getbuffer())
+    buffer.seek(0)
+    if names := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        warnings.warn(f"A checkpoint with {names[0]} in it cannot be loaded. {_MEND}", stacklevel=1)
+
+
+def load_state(file: Path) -> Any:
+    """Load it to the CPU, and verify its checksums, which `torch.load` does not do."""
     return loads(file.read_bytes(), str(file))
 
 
@@ -38,7 +55,7 @@ def loads(content: bytes, name: str) -> Any:
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{name} holds objects other than tensors and plain values, and loading them could run "
-            f"code. Of a whole network, save its state_dict(). {MEND}"
+            f"code. Of a whole network, save its state_dict(). {_MEND}"
         ) from error
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError) as error:
         reason = str(error).splitlines()[0].replace("File is not a zip file", "it may be cut off")
@@ -61,7 +78,7 @@ def is_safetensors(start: bytes) -> bool:
     return start[8:9] == b"{" and not any(start[4:8])
 
 
-def weights_in(saved: Any, name: str) -> dict[str, Any]:
+def weights_in(saved: Any, name: str) -> State:
     """Lightning's `state_dict`; or the only one, under any key, of a training loop's checkpoint."""
     entries = saved if isinstance(saved, Mapping) else {}
     states = {k: v for k, v in entries.items() if _is_state(v) and "_extra_state" not in str(k)}

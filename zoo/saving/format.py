@@ -10,7 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from zoo.runtime import atomic
+from zoo.runtime.documents import Document, Settings
 from zoo.runtime.versions import Format
 
 FORMAT = Format(2)
@@ -38,7 +41,7 @@ def write(file: Path, document: Mapping[str, Any], weights: Mapping[str, Any]) -
     atomic.replace(file, safetensors.torch.save(tensors, {_KEY: json.dumps(encoded)}), shared=True)
 
 
-def read(file: Path) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+def read(file: Path) -> tuple[Document | None, Document]:
     """The document and the weights. A safetensors file of another program has no document."""
     import safetensors.torch
 
@@ -56,7 +59,7 @@ def read(file: Path) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     return _decoded(encoded, tensors), tensors
 
 
-def read_document(file: Path) -> dict[str, Any] | None:
+def read_document(file: Path) -> Document | None:
     """From the header alone: without its tensors, and with no test of the checksum."""
     size = file.stat().st_size
     with file.open("rb") as stream:
@@ -82,7 +85,7 @@ def _damaged(file: Path, how: str) -> ValueError:
     return ValueError(f"{file} is damaged: {how}. Copy or download it again.")
 
 
-def _checksum(encoded: Mapping[str, Any], tensors: Mapping[str, Any]) -> str:
+def _checksum(encoded: Settings, tensors: Mapping[str, Tensor]) -> str:
     from zoo.runtime.hashing import tensor_bytes
 
     digest = hashlib.sha256(json.dumps(encoded, sort_keys=True).encode())
@@ -93,7 +96,7 @@ def _checksum(encoded: Mapping[str, Any], tensors: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def _encoded(value: Any, path: str, tensors: dict[str, Any]) -> Any:
+def _encoded(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """Its tensors go into `tensors`, named by their paths, which start with a slash."""
     if isinstance(value, list):
         return [_encoded(item, f"{path}/{at}", tensors) for at, item in enumerate(value)]
@@ -107,7 +110,7 @@ def _encoded(value: Any, path: str, tensors: dict[str, Any]) -> Any:
     return {"$tensor": path}
 
 
-def _decoded(value: Any, tensors: dict[str, Any]) -> Any:
+def _decoded(value: object, tensors: dict[str, Tensor]) -> Any:
     """It takes its tensors out of `tensors`, which leaves the weights."""
     if isinstance(value, list):
         return [_decoded(item, tensors) for item in value]

@@ -1,19 +1,18 @@
 """PyTorch's own losses as plain values, so that a loaded task trains on towards the same aim."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
 from zoo.internals.module_state import unsaved_buffers
+from zoo.runtime.documents import Document, Settings
 from zoo.saving.values import plain
 
 _LOSSES = {name: getattr(nn, name) for name in dir(nn) if name.endswith("Loss")}
 _FOLDED_INTO_REDUCTION = {"size_average", "reduce"}
 
 
-def describe(loss: object) -> dict[str, Any] | None:
+def describe(loss: object) -> Document | None:
     """None for any other loss, which is code. The task's `class_weights` are left to the task."""
     name = type(loss).__name__
     if not isinstance(loss, nn.Module) or _LOSSES.get(name) is not type(loss):
@@ -26,5 +25,5 @@ def describe(loss: object) -> dict[str, Any] | None:
         return None
 
 
-def build(described: Mapping[str, Any]) -> nn.Module:
+def build(described: Settings) -> nn.Module:
     return _LOSSES[described["name"]](**described["arguments"])

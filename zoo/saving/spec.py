@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from zoo.data.preparation import DataSpec
+from zoo.runtime.documents import Document, Settings
 from zoo.saving.values import plain
 
 CHECKPOINT_KEY = "blueprint"
@@ -26,18 +27,18 @@ class ArchitectureSpec:
     """
 
     name: str | None
-    priors: Mapping[str, Mapping[str, Any]]
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    priors: Mapping[str, Settings]
+    arguments: Settings = field(default_factory=dict)
     class_name: str | None = None
     changed: str | None = None
 
     @classmethod
-    def from_document(cls, saved: Mapping[str, Any]) -> Self:
+    def from_document(cls, saved: Settings) -> Self:
         if saved["name"] is not None:
             return cls(saved["name"], saved["priors"], saved["arguments"])
         return cls(None, saved["priors"], class_name=saved["class"], changed=saved.get("changed"))
 
-    def to_document(self) -> dict[str, Any]:
+    def to_document(self) -> Document:
         if self.name is not None:
             return {"name": self.name, "arguments": self.arguments, "priors": self.priors}
         changed = {"changed": self.changed} if self.changed else {}
@@ -63,9 +64,9 @@ class TaskSpec:
 
     name: str | None
     own_class: str | None
-    arguments: Mapping[str, Any]
+    arguments: Settings
     objects: Sequence[str]
-    loss: Mapping[str, Any] | None = None
+    loss: Settings | None = None
     raw_units: bool = False
     lr: float | None = None
     frozen: Mapping[str, list[str]] = field(default_factory=dict)
@@ -73,12 +74,12 @@ class TaskSpec:
     knows_losses: bool = True
 
     @classmethod
-    def from_document(cls, saved: Mapping[str, Any]) -> Self:
+    def from_document(cls, saved: Settings) -> Self:
         known = {entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved}
         known["knows_losses"] = "loss" in saved
         return cls(**known)
 
-    def to_document(self) -> dict[str, Any]:
+    def to_document(self) -> Document:
         return {name: value for name, value in vars(self).items() if name != "knows_losses"}
 
 
@@ -98,12 +99,12 @@ class ModelSpec:
     architecture: ArchitectureSpec | None
     task: TaskSpec | None = None
     data: DataSpec = field(default_factory=DataSpec)
-    twin: dict[str, Any] | None = None
-    card: dict[str, Any] | None = None
+    twin: Document | None = None
+    card: Document | None = None
     version: int | None = None
 
     @classmethod
-    def from_document(cls, saved: Mapping[str, Any]) -> Self:
+    def from_document(cls, saved: Settings) -> Self:
         network, task = saved["architecture"], saved["task"]
         return cls(
             network and ArchitectureSpec.from_document(network),
@@ -120,9 +121,9 @@ class ModelSpec:
         saved = checkpoint.get(CHECKPOINT_KEY)
         return saved and cls.from_document({**saved, "version": checkpoint.get("zoo_version")})
 
-    def to_document(self) -> dict[str, Any]:
+    def to_document(self) -> Document:
         """Return it as plain values and tensors, which load without running any code."""
-        document: dict[str, Any] = {"task": self.task and self.task.to_document()}
+        document: Document = {"task": self.task and self.task.to_document()}
         if self.task:
             document["data"] = self.data.to_document()
         if self.card is not None:

@@ -7,12 +7,13 @@ more input or output. So a user's own class has them too.
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from zoo.layers.gaussian import Gaussian
+from zoo.runtime.documents import Settings
 from zoo.runtime.seeding import kept_generators
 from zoo.saving.channel_mapping import INPUT_SIZES, OUTPUT_SIZES, End
 from zoo.saving.frozen import hold_statistics
@@ -33,8 +34,8 @@ class _Axis(NamedTuple):
 def take_over(
     model: nn.Module,
     source: Mapping[str, Tensor],
-    arguments: Mapping[str, Any],
-    old_arguments: Mapping[str, Any],
+    arguments: Settings,
+    old_arguments: Settings,
     inputs: End | None,
     outputs: End | None,
     is_scored: bool = False,
@@ -92,7 +93,7 @@ def freeze_all_but(model: nn.Module, layers: set[str]) -> None:
     _log.info("Only %s will be trained", " and ".join(sorted(layers)))
 
 
-def _ends(model: nn.Module, arguments: Mapping[str, Any], sizes: Sequence[str]) -> dict[str, _Axis]:
+def _ends(model: nn.Module, arguments: Settings, sizes: Sequence[str]) -> dict[str, _Axis]:
     more = {name: _one_more(arguments[name]) for name in sizes if name in arguments}
     try:
         wider = _shaped(model, {**arguments, **more})
@@ -106,7 +107,7 @@ def _ends(model: nn.Module, arguments: Mapping[str, Any], sizes: Sequence[str]) 
     }
 
 
-def _shaped(model: nn.Module, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+def _shaped(model: nn.Module, arguments: Settings) -> dict[str, Tensor]:
     """The weights of another network of that class, which uses up no random numbers."""
     with kept_generators():
         return type(model)(**arguments).state_dict()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from zoo.data.batches import LoaderBatch
 from zoo.data.preparation import DataSpec, Preparation
 from zoo.internals.pytree import tree_map
+from zoo.runtime.documents import Document
 from zoo.serving.twin import Twin
 from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
@@ -40,7 +41,7 @@ class BatchModel(nn.Module):
         self.task, self._trained_on = task, task.trained_on
         state = preparation.state() if preparation else None
         self._data = DataSpec(state, tuple(class_names), target_name)
-        self._card: dict[str, Any] = {}
+        self._card: Document = {}
         self.training = False  # not by `eval()`: the task may be in the midst of training
 
     @classmethod
@@ -87,13 +88,13 @@ class BatchModel(nn.Module):
         return self.data_spec.transform
 
     @property
-    def card(self) -> dict[str, Any]:
+    def card(self) -> Document:
         """Where it comes from and what it scored, as plain values."""
         self._follow_task()
         return self._card
 
     @card.setter
-    def card(self, card: dict[str, Any]) -> None:
+    def card(self, card: Document) -> None:
         self._follow_task()
         self._card = card
 
@@ -106,7 +107,7 @@ class BatchModel(nn.Module):
     def is_twin(self) -> bool:
         return isinstance(self.model, Twin)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         with nullcontext() if self.training else evaluating(self.task):
             return self.task(*args, **kwargs)
 

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from typing import Any
 
 from torch import nn
 
@@ -24,7 +23,7 @@ from zoo.training.config import RunConfig
 
 
 def create_model(
-    name: str, pretrained: bool = False, freeze_body: bool = False, **overrides: Any
+    name: str, pretrained: bool = False, freeze_body: bool = False, **overrides: object
 ) -> nn.Module:
     """Build a bare network, which takes batches in its view.
 
@@ -61,7 +60,7 @@ def create_model(
     return registry.create_model(str(spec.name), **arguments_of(spec) | overrides)
 
 
-def from_recipe(recipe: str | os.PathLike, **overrides: Any) -> tuple[Task, DataModule]:
+def from_recipe(recipe: str | os.PathLike, **overrides: object) -> tuple[Task, DataModule]:
     """Build a recipe's task and data, for a Trainer of your own.
 
     The data is read, since the model's sizes come from it. The recipe's seed draws the weights and

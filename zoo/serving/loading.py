@@ -97,7 +97,7 @@ def read(file: Path) -> tuple[ModelSpec | None, dict[str, Tensor]]:
         raise ValueError(f"{file} is damaged: it is cut off after {len(start)} bytes")
     if not start.startswith(b"PK"):
         raise ValueError(f"{file} is neither a model file nor a checkpoint")
-    saved = checkpoint.load(file)
+    saved = checkpoint.load_state(file)
     weights = checkpoint.weights_in(saved, str(file))
     with _loading(file):
         checkpoint.require_version(saved)

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from zoo.data.base import DataModule
 from zoo.inference import KernelRegressor, restoring
 from zoo.internals.module_state import shallow_copy
 from zoo.kernels.inspecting import unwrapped
+from zoo.runtime.documents import Document
 from zoo.saving import architecture, format
 from zoo.saving.spec import ModelSpec
 from zoo.saving.weights import state_of
@@ -61,7 +62,7 @@ class TrainedModel(BatchModel):
         """
         return predicting.predict(self, raw, **options)
 
-    def export(self, path: str | os.PathLike, layout: str | None = None) -> dict[str, Any]:
+    def export(self, path: str | os.PathLike, layout: str | None = None) -> Document:
         """Write the network as a graph with free sizes, which runs without this package.
 
         The file is checked against PyTorch first.

@@ -8,7 +8,6 @@ import zipfile
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from zoo.data.base import DataModule
 from zoo.internals.module_state import uncompiled
 from zoo.models.registry import create_model, origin_of
 from zoo.recipes import Recipe, merged, shipped_recipes
+from zoo.runtime.documents import Keywords
 from zoo.runtime.hashing import tensor_bytes
 from zoo.runtime.seeding import kept_generators
 from zoo.saving import architecture, transfer
@@ -74,7 +74,7 @@ class Source:
         return self.spec.architecture.name if self.spec.architecture else None
 
     @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Keywords:
         """Empty, unless the network is one of the zoo's."""
         return architecture.arguments_of(self.spec.architecture) if self.spec.architecture else {}
 
@@ -129,7 +129,7 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     )
 
 
-def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any]) -> nn.Module:
+def adapted(name: str | os.PathLike, freeze_body: bool, overrides: Keywords) -> nn.Module:
     """The source's network with other arguments, such as `out_features`."""
     source = Source.read(name)
     if not (source.network_name and (arguments := source.arguments)):
@@ -138,7 +138,7 @@ def adapted(name: str | os.PathLike, freeze_body: bool, overrides: dict[str, Any
             "zoo.from_recipe(recipe, model='my_file.Net', pretrained=source)."
         )
     if "input_shape" in arguments and "in_channels" in overrides:
-        shape = overrides.get("input_shape", arguments["input_shape"])
+        shape = (arguments | overrides)["input_shape"]
         overrides["input_shape"] = (overrides.pop("in_channels"), *shape[1:])
     arguments |= overrides
     model = create_model(source.network_name, **arguments)
@@ -150,7 +150,7 @@ def _start_task(
     source: Source,
     is_scored: bool,
     task: Task,
-    arguments: dict[str, Any],
+    arguments: Keywords,
     data: DataModule,
     freeze_body: bool,
 ) -> None:

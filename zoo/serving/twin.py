@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,7 +20,7 @@ class Twin(nn.Module):
         shared = (name for name in ("view", "transform") if hasattr(network, name))
         vars(self).update({name: getattr(network, name) for name in shared})
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         x = args[0] if args else kwargs
         if self._stds is not None and self.has_std:
             try:

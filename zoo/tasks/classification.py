@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import ACCURACY
+from zoo.runtime.documents import Keywords
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.scored import Model
@@ -100,7 +101,7 @@ class Classification(ClassTask):
         self.num_classes = num_classes
         self._weigh(class_weights, num_classes)
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Keywords:
         own = {"num_classes": self._given.get("num_classes"), "class_weights": self.class_weights}
         if self.single_output:
             own["single_output"] = self.single_output

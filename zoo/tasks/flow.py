@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import EPE, OUTLIER_METRES
+from zoo.runtime.documents import Keywords
 from zoo.tasks.task import Task
 
 
@@ -36,7 +37,7 @@ class Flow(Task):
             raise ValueError(f"moving_weight must be finite and not negative, not {moving_weight}")
         self.moving_weight = moving_weight
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Keywords:
         return {"moving_weight": self.moving_weight} | super().arguments()
 
     def default_loss(self) -> Callable[..., Tensor]:

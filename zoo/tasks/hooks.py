@@ -15,8 +15,9 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
 
 from zoo.data.base import DataModule
-from zoo.data.batches import unpack
+from zoo.data.batches import LoaderBatch, unpack
 from zoo.data.statistics import column_statistics
+from zoo.runtime.documents import Document, Keywords, State
 from zoo.runtime.seeding import kept_generators
 
 HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
@@ -47,7 +48,7 @@ class BatchHooks:
         module: LightningModule | None = None,
         trainer: Trainer | None = None,
     ) -> None:
-        self._owners: dict[str, Any] = {}
+        self._owners: Document = {}
         """For each hook, the copy of the datamodule or module that runs it."""
         for owner in () if isinstance(data, Hooked) else (module, data):
             if names := hooks_of(owner):
@@ -61,13 +62,13 @@ class BatchHooks:
     def __bool__(self) -> bool:
         return bool(self._owners)
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: LoaderBatch) -> Any:
         for name in filter(self._owners.__contains__, HOOKS):
             device = [torch.device("cpu")] if name == "transfer_batch_to_device" else []
             batch = getattr(self._owners[name], name)(batch, *device, 0)
         return batch
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         """For a worker that is not forked: no Trainer, but what it is doing, and in which epoch."""
         owners = {name: copy.copy(owner) for name, owner in self._owners.items()}
         for owner in owners.values():
@@ -77,7 +78,7 @@ class BatchHooks:
         doing = self._trainer and (self._trainer.training, self._trainer.current_epoch)
         return {"owners": owners, "doing": doing}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         self._owners, self._trainer = state["owners"], None
         if state["doing"]:
             self._trainer = idle_trainer(*state["doing"])
@@ -144,7 +145,7 @@ def without_hooks(module: LightningModule) -> Iterator[None]:
         vars(module).update(own)
 
 
-def task_arguments(data: DataModule, module: LightningModule | None = None) -> dict[str, Any]:
+def task_arguments(data: DataModule, module: LightningModule | None = None) -> Keywords:
     """The data's, with the statistics of the targets that its hooks leave."""
     arguments = data.description.task_arguments
     if data.description.task != "regression" or (served := hooked(data, module)) is data:
@@ -155,7 +156,7 @@ def task_arguments(data: DataModule, module: LightningModule | None = None) -> d
     return arguments | {"target_mean": mean.tolist(), "target_std": std.tolist()}
 
 
-def _collated(data: DataModule, hooks: BatchHooks, samples: Any) -> Any:
+def _collated(data: DataModule, hooks: BatchHooks, samples: object) -> Any:
     return hooks(data.collate(samples))
 
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from zoo.kernels.inspecting import unwrapped
 from zoo.models.registry import origin_of
+from zoo.runtime.documents import Document
 from zoo.saving.values import name_of
 
 
 def hyperparameters_of(
     model: nn.Module, optimizers: Sequence[Optimizer], named: dict[str, object], **values: object
-) -> dict[str, Any]:
+) -> Document:
     """Return plain values under flat keys, such as `lr`, `warmup` and `model_width`.
 
     Each object in `named` is given by the name of its class or function.
@@ -31,8 +31,8 @@ def hyperparameters_of(
     return {key: value for key, value in plain.items() if _is_plain(value)}
 
 
-def _flat(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flat(prefix: str, values: Document) -> Document:
+    flat: Document = {}
     for name, value in values.items():
         key = f"{prefix}_{name}"
         flat |= _flat(key, asdict(value)) if is_dataclass(value) else {key: value}  # type: ignore[arg-type]

@@ -21,6 +21,7 @@ from zoo.layers.functions.bases import Expansion, modes_held
 from zoo.layers.functions.sampling import Points, Weights, as_real, require_channels
 from zoo.metric_specs import RELATIVE_L2, STANDARDISED_L2
 from zoo.models.registry import origin_of
+from zoo.runtime.documents import Document, Keywords, Settings, State
 from zoo.saving.spec import ModelSpec
 from zoo.tasks.function_grids import Detour, preparation_in, usual_points
 from zoo.tasks.function_views import Inputs, view_for
@@ -80,7 +81,7 @@ class OperatorRegression(Task):
         target_std: ByChannel | None = None,
         history: int | None = None,
         increments: bool = True,
-        view: dict[str, Any] | None = None,
+        view: Document | None = None,
         error: Error | None = None,
         forcing_channels: int | None = None,
         weight_scale: float | None = None,
@@ -107,7 +108,7 @@ class OperatorRegression(Task):
         target_mean: ByChannel = 0.0,
         target_std: ByChannel = 1.0,
         history: int | None = None,
-        view: dict[str, Any] | None = None,
+        view: Document | None = None,
         error: Error = "relative",
         forcing_channels: int = 0,
         weight_scale: float = 1.0,
@@ -132,7 +133,7 @@ class OperatorRegression(Task):
             self.register_buffer(f"{side}_std", std_.to(self.device, usual))
         self._view, self._layout = view_for(self.model, view), view
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Keywords:
         names = "history", "increments", "error", "forcing_channels", "weight_scale"
         own = {name: getattr(self, name) for name in names} | {"view": self._layout}
         return own | super().arguments()
@@ -273,7 +274,7 @@ class OperatorRegression(Task):
         weight = next(self.model.parameters(), self.input_std)
         return torch.promote_types(weight.dtype, self.input_std.dtype)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: State) -> None:
         super().on_load_checkpoint(checkpoint)
         if (spec := ModelSpec.in_checkpoint(checkpoint)) and spec.task:
             saved = spec.task.arguments  # it was trained with these, whatever the data says
@@ -283,7 +284,7 @@ class OperatorRegression(Task):
                     self._adopted[name] = saved.get(name, default)
             self.configure_data(**self._adopted, **self._given)
 
-    def before_loading(self, state: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    def before_loading(self, state: Mapping[str, Tensor], metadata: Settings) -> None:
         for side in "input", "target":
             mean, std = (state.get(f"{side}_{name}") for name in ("mean", "std"))
             if mean is not None and std is not None:

@@ -57,7 +57,7 @@ def hand_over(task: Task) -> None:
     task.automatic_optimization = module.automatic_optimization
 
 
-def _call(task: Task, name: str, *args: Any, **kwargs: Any) -> Any:
+def _call(task: Task, name: str, *args: object, **kwargs: object) -> Any:
     trainer = attached_trainer(task)
     if name not in _REPLACING:
         result = getattr(type(task), name)(task, *args, **kwargs)

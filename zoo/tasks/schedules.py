@@ -2,7 +2,6 @@
 
 import math
 import sys
-from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import GradientAccumulationScheduler
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from zoo.internals.module_state import chained_schedulers
+from zoo.runtime.documents import Document, State
 from zoo.tasks.scored import Scored
 
 AT_VALIDATION = sys.maxsize
@@ -41,7 +41,7 @@ def warmed_up(optimizer: Optimizer, trainer: Trainer, warmup: float, decays: boo
     return LambdaLR(optimizer, rate)
 
 
-def config_of(scheduler: LRScheduler, task: Scored, interval: str | None) -> dict[str, Any]:
+def config_of(scheduler: LRScheduler, task: Scored, interval: str | None) -> Document:
     """Lightning's `lr_scheduler` entry for a scheduler that the user has chosen."""
     if isinstance(scheduler, ReduceLROnPlateau):
         return {"scheduler": scheduler, **_plateau(scheduler, task, interval or "epoch")}
@@ -55,7 +55,7 @@ def sets_own_rates(scheduler: LRScheduler) -> bool:
     return any(isinstance(part, OneCycleLR | CyclicLR) for part in parts)
 
 
-def rebase(checkpoint: dict[str, Any], lr: float) -> None:
+def rebase(checkpoint: State, lr: float) -> None:
     """Have a checkpoint's schedule go on from where it is, as a share of another rate."""
     states = checkpoint.get("optimizer_states", ())
     if not (groups := [group for state in states for group in state["param_groups"]]):
@@ -95,7 +95,7 @@ def _require_length(cycle: OneCycleLR, trainer: Trainer) -> None:
         )
 
 
-def _plateau(scheduler: ReduceLROnPlateau, task: Scored, interval: str) -> dict[str, Any]:
+def _plateau(scheduler: ReduceLROnPlateau, task: Scored, interval: str) -> Document:
     """It follows its score in the right direction, and steps only when there is a new one."""
     trainer, monitor = task.trainer, getattr(scheduler, "monitor", None)
     if monitor is None:  # PyTorch's own class has none

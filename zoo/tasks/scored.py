@@ -19,6 +19,7 @@ from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
 from zoo.internals.lightning_modules import attached_trainer, given_data
 from zoo.metric_specs import MetricSpec, metric_spec
+from zoo.runtime.documents import Settings
 from zoo.saving.values import name_of, plain
 from zoo.tasks.hooks import Hooked, hooks_of
 
@@ -186,14 +187,14 @@ def totals(metric: Metric) -> dict[str, float]:
     return {name: float(value) for name, value in values.items()}
 
 
-def restored(metric: Metric, state: Mapping[str, Any]) -> Metric:
+def restored(metric: Metric, state: Settings) -> Metric:
     """A new metric, with another's `metric_state`."""
     for name, value in state.items():
         setattr(metric, name, value)
     return metric
 
 
-def _named_loader(stage: str, loaders: Any, index: int) -> tuple[str, object]:
+def _named_loader(stage: str, loaders: object, index: int) -> tuple[str, object]:
     if isinstance(loaders, Mapping):
         name, loader = list(loaders.items())[index]
         return str(name), loader

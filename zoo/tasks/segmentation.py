@@ -11,6 +11,7 @@ from torchmetrics.classification import MulticlassConfusionMatrix
 from zoo.data.base import DataModule
 from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import MIOU
+from zoo.runtime.documents import Keywords
 from zoo.tasks.classification import ClassTask, centred_one_hot, twin_targets
 from zoo.tasks.scored import Model
 
@@ -76,7 +77,7 @@ class Segmentation(ClassTask):
         arguments = data.description.task_arguments if isinstance(data, DataModule) else {}
         self._mean_over_of_data = arguments.get("mean_over", "present")
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Keywords:
         own = {"class_names": self.class_names, "class_weights": self.class_weights}
         return own | {"mean_over": self.mean_over} | super().arguments()
 

@@ -34,6 +34,7 @@ from zoo.internals.module_state import WithMetadata
 from zoo.internals.pytree import tree_map_only
 from zoo.layers.compiling import compiled
 from zoo.layers.precision import widened
+from zoo.runtime.documents import Document, Keywords, Settings, State
 from zoo.saving import architecture, frozen, losses
 from zoo.saving.checkpoint import FORMAT, loads, require_version, weights_in
 from zoo.saving.spec import CHECKPOINT_KEY, ModelSpec, TaskSpec
@@ -112,7 +113,7 @@ class Task(WithMetadata, Scored):
         self.schedule, self.schedule_interval, self.warmup = schedule, schedule_interval, warmup
         self.compiles = compile
         self._compiled: Callable[..., Tensor] | None = None
-        self.origin: dict[str, Any] = {}
+        self.origin: Document = {}
         """The run's id and its recipe, as plain values. Checkpoints hold them."""
         self.lacking: list[str] = []
         """Which of `objects` it was trained with before it was saved, and has not been given."""
@@ -122,8 +123,8 @@ class Task(WithMetadata, Scored):
         self.handed_over: list[str] = []
         """The hooks that call those of a network that is a LightningModule."""
         self.accumulation = Accumulation()
-        self._given: dict[str, Any] = {}
-        self._adopted: dict[str, Any] = {}
+        self._given: Keywords = {}
+        self._adopted: Keywords = {}
         self._is_settled = False
         self._optimizer_lr: float | None = None
         """The rate that the optimiser was built with, of which its schedule takes shares."""
@@ -167,12 +168,12 @@ class Task(WithMetadata, Scored):
         It is called by `take`, and again when a datamodule adds those that were not given.
         """
 
-    def take(self, **arguments: Any) -> None:
+    def take(self, **arguments: object) -> None:
         """Take a constructor's arguments for `configure_data`. One that is None was not given."""
         self._given |= {name: value for name, value in arguments.items() if value is not None}
         self.configure_data(**self._given)
 
-    def adopt(self, arguments: Mapping[str, Any], for_good: bool = True) -> None:
+    def adopt(self, arguments: Settings, for_good: bool = True) -> None:
         """Fill in what was not given, unless the weights depend on the present values already."""
         if self._is_settled:
             return
@@ -205,7 +206,7 @@ class Task(WithMetadata, Scored):
             if is_average and not was_settled:  # it has copied the task without its statistics
                 callback.setup(self.trainer, self, stage)
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Keywords:
         """Return the constructor's plain arguments, except those that the weights hold."""
         schedule = {} if callable(self.schedule) else {"schedule": self.schedule}
         return {**schedule, "schedule_interval": self.schedule_interval, "warmup": self.warmup}
@@ -325,7 +326,7 @@ class Task(WithMetadata, Scored):
             "Lower the learning rate, or scale the data."
         )
 
-    def epoch_state(self) -> dict[str, Any]:
+    def epoch_state(self) -> State:
         """What this rank has counted in the epoch so far."""
         metric = self._metrics.get("train")
         return {
@@ -334,7 +335,7 @@ class Task(WithMetadata, Scored):
             "metric": metric and tree_map_only(Tensor, Tensor.cpu, metric.metric_state),
         }
 
-    def load_epoch_state(self, state: dict[str, Any]) -> None:
+    def load_epoch_state(self, state: State) -> None:
         self._loss_sum.fill_(state["loss"])
         self._weight_sum.fill_(state["weight"])
         if state["metric"]:
@@ -371,17 +372,17 @@ class Task(WithMetadata, Scored):
         config = {"scheduler": scheduler, "interval": "step"}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
-    def scheduled(self, optimizer: Optimizer, scheduler: LRScheduler) -> dict[str, Any]:
+    def scheduled(self, optimizer: Optimizer, scheduler: LRScheduler) -> Document:
         """What `configure_optimizers` gives for a scheduler that the user has chosen."""
         config = schedules.config_of(scheduler, self, self.schedule_interval)
         return {"optimizer": optimizer, "lr_scheduler": config}
 
-    def state_metadata(self) -> dict[str, Any]:
+    def state_metadata(self) -> Document:
         """A `state_dict` is all that comes back from the processes of `ddp_spawn`."""
         data = self.trained_on and self.trained_on.to_document()
         return {"adopted": self._adopted, "trained_on": data}
 
-    def before_loading(self, state: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    def before_loading(self, state: Mapping[str, Tensor], metadata: Settings) -> None:
         self.adopt(metadata.get("adopted", self._adopted))
         if data := metadata.get("trained_on"):
             self.trained_on = DataSpec.from_document(data)
@@ -390,7 +391,7 @@ class Task(WithMetadata, Scored):
             if name in state:
                 setattr(self, name, buffer.new_empty(state[name].shape))
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: State) -> None:
         if not all(weight.isfinite().all() for weight in self.parameters()):
             raise self.diverged("A weight", math.nan)
         data = self.trained_on or self._described_data()  # a later test's statistics may differ
@@ -398,7 +399,7 @@ class Task(WithMetadata, Scored):
         checkpoint |= {"zoo_version": FORMAT.version, CHECKPOINT_KEY: spec.to_document()}
         checkpoint |= {"optimizer_lr": self._optimizer_lr, **self.origin}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: State) -> None:
         require_version(checkpoint)
         if self._lr is not None and self._builds_optimizer:
             schedules.rebase(checkpoint, self._lr)
@@ -486,7 +487,7 @@ class Task(WithMetadata, Scored):
         *,
         strict: bool | None = None,
         weights_only: bool | None = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Self:
         """As Lightning's, but it builds the network too, and never runs code from the file.
 

@@ -14,6 +14,7 @@ from torch import nn
 from zoo.data.base import DataModule
 from zoo.data.namespaces import native
 from zoo.recipes import Recipe
+from zoo.runtime.documents import Document, Keywords
 from zoo.runtime.seeding import kept_generators
 from zoo.tasks.hooks import hooked, task_arguments
 from zoo.tasks.own_training import hand_over
@@ -25,7 +26,7 @@ from zoo.training.linking import link, sized
 from zoo.training.outputs import settle_task
 from zoo.training.schema import class_of
 
-Start = Callable[[Task, dict[str, Any], DataModule, bool], None]
+Start = Callable[[Task, Document, DataModule, bool], None]
 """Gives a task's network its weights: (task, the network's arguments, data, freeze_body)."""
 
 
@@ -131,7 +132,7 @@ def _required_class(recipe: Recipe, section: str) -> Any:
     return cls
 
 
-def _arguments(values: Namespace, section: str) -> dict[str, Any]:
+def _arguments(values: Namespace, section: str) -> Keywords:
     return {k: value for k, value in vars(values[section]).items() if k != "class_path"}
 
 

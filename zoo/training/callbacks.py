@@ -12,10 +12,12 @@ from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveragi
 from torch import Tensor, nn
 
 from zoo.data import batches
+from zoo.data.batches import LoaderBatch
 from zoo.data.sampler import is_filler
 from zoo.internals.lightning_loops import averaged_module
 from zoo.internals.pytree import tree_leaves, tree_map_only
 from zoo.runtime import ranks
+from zoo.runtime.documents import State
 from zoo.runtime.hashing import tensor_bytes
 from zoo.runtime.progress import progress_bar
 from zoo.tasks.task import Task
@@ -39,12 +41,12 @@ def _sign(task: Task) -> int:
     return -1 if rises else 1
 
 
-def validated_weights(trainer: Trainer, task: LightningModule) -> dict[str, Any]:
+def validated_weights(trainer: Trainer, task: LightningModule) -> State:
     """Those that validation scores: with `WeightAveraging`, the average."""
     return [task, *_averages(trainer)][-1].state_dict()
 
 
-def end_with(trainer: Trainer, task: LightningModule, weights: dict[str, Any]) -> bool:
+def end_with(trainer: Trainer, task: LightningModule, weights: State) -> bool:
     """Make these the weights that are scored and saved, unless SWA has made its average those.
 
     That average exists only after the last validation, so no score can speak against it.
@@ -80,7 +82,7 @@ class KeepBest(Callback):
     """
 
     def __init__(self) -> None:
-        self.best: dict[str, Any] = {"badness": math.inf}
+        self.best: State = {"badness": math.inf}
         self._is_other_run = False
         self._samples: int | None = None
         """A checksum of the validation batches, as far as this fit has seen them."""
@@ -91,18 +93,23 @@ class KeepBest(Callback):
             _sign(pl_module)
             self.best, self._samples, self._has_validated = {"badness": math.inf}, None, False
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return self.best
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
         self._is_other_run = checkpoint.get("run_id") != pl_module.origin.get("run_id")
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         if not self._is_other_run:
             self.best = state_dict
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: LoaderBatch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         # A run folder knows its data. Under a user's Trainer only the batches can tell.
         if _is_in_fit(trainer) and not (self._has_validated or pl_module.origin):
@@ -127,7 +134,7 @@ class KeepBest(Callback):
                 "samples": self._samples,
             }
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (weights := self.best.get("weights")) and end_with(trainer, pl_module, weights):
             _log.info("Kept the weights of epoch %d, which validated best", self.best["epoch"])
 
@@ -142,10 +149,10 @@ class Curves(Callback):
     def __init__(self) -> None:
         self.scores: dict[str, dict[int, float]] = {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"scores": self.scores}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         self.scores = state_dict["scores"]
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -174,7 +181,7 @@ class Predictions(Callback):
         trainer: Trainer,
         pl_module: LightningModule,
         outputs: Any,
-        batch: Any,
+        batch: LoaderBatch,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:

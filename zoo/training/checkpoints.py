@@ -3,12 +3,12 @@
 import io
 import warnings
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning.plugins.io import CheckpointIO
 
 from zoo.runtime import ranks
-from zoo.saving import files
+from zoo.runtime.documents import State
+from zoo.saving.checkpoint import DamagedError, load_state, save_state
 from zoo.saving.format import FINAL
 
 _KEPT = 2
@@ -23,19 +23,19 @@ class AtomicCheckpoints(CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict, path: str | Path, storage_options: object = None
     ) -> None:
-        files.save(checkpoint, _local(path))
+        save_state(checkpoint, _local(path))
 
     def load_checkpoint(
         self, path: str | Path, map_location: object = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        return ranks.from_first(files.load, _local(path))
+    ) -> State:
+        return ranks.from_first(load_state, _local(path))
 
     def remove_checkpoint(self, path: str | Path) -> None:
         Path(path).unlink(missing_ok=True)
 
 
 def save_step(checkpoint: io.BytesIO, step: int, folder: Path) -> Path:
-    files.save(checkpoint, file := folder / f"checkpoints/step-{step}.ckpt")
+    save_state(checkpoint, file := folder / f"checkpoints/step-{step}.ckpt")
     for old in [*_steps(folder)[_KEPT:], *file.parent.glob(".step-*.partial")]:
         old.unlink()
     return file
@@ -45,9 +45,9 @@ def newest(folder: Path) -> Path | None:
     """The newest that is whole. A damaged one is named, and set aside."""
     for file in [*folder.glob(FINAL), *_steps(folder)]:
         try:
-            files.load(file)
+            load_state(file)
             return file
-        except files.DamagedError as damage:
+        except DamagedError as damage:
             file.replace(file.with_suffix(".damaged"))
             instead = "the checkpoint before it" if _steps(folder) else "the start"
             warnings.warn(f"{damage}, so the run goes on from {instead}", stacklevel=1)

@@ -19,6 +19,7 @@ from torch import optim
 from zoo.errors import suggest
 from zoo.internals.parsers import argument_types
 from zoo.recipes import FORMAT, STAGE_KEYS, Recipe, dotted
+from zoo.runtime.documents import Document, Keywords
 from zoo.training.migration import is_outdated, with_old_defaults
 from zoo.training.namespaces import admitted, admitted_flag, converted
 from zoo.training.schema import parser_for
@@ -78,7 +79,7 @@ class RunConfig:
         """Return the values, with a new object for each class that is an argument."""
         return converted(self._parser.instantiate(self.values))
 
-    def resolved(self, data_changes: dict[str, Any] | None) -> dict[str, Any]:
+    def resolved(self, data_changes: Document | None) -> Document:
         """Return every value, as a recipe that repeats the run.
 
         An object that was given from Python is saved as its name.
@@ -98,7 +99,7 @@ class RunConfig:
             # False keeps the nulls. That argument's name differs between the parser's versions.
             return yaml.safe_load(self._parser.dump(values, "yaml", False, skip_validation=True))
 
-    def _parse(self, config: dict[str, Any]) -> Namespace:
+    def _parse(self, config: Document) -> Namespace:
         if self.stage is None:
             return self._parser.parse_object(config)  # which takes objects from Python too
         flags = [admitted_flag(flag, self.recipe, self._parser) for flag in self.flags]
@@ -129,7 +130,7 @@ def _brief(error: Exception) -> str:
     return textwrap.shorten(re.sub(r"<class '([\w.]+)'>", r"\1", text), 300)
 
 
-def _mistyped_argument(config: dict[str, Any]) -> str:
+def _mistyped_argument(config: Keywords) -> str:
     """Of a class within a section, such as the optimiser, whose keys the parser does not list."""
     settings = dict(dotted(config))
     for key in settings:

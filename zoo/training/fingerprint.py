@@ -9,7 +9,7 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -20,17 +20,20 @@ import numpy as np
 import platformdirs
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from zoo.data.base import DataModule
+from zoo.data.batches import LoaderBatch
 from zoo.data.functions.copies import combined
 from zoo.data.in_memory import Samples
 from zoo.internals.pytree import keystr, tree_flatten_with_path
 from zoo.runtime import atomic
+from zoo.runtime.documents import Document, Settings
 from zoo.runtime.hashing import file_digest, json_digest
 from zoo.runtime.seeding import kept_generators
 from zoo.training.data_sets import is_ours
 
-Fingerprint = dict[str, Any]
+Fingerprint = Document
 
 _PROBED, _PROBE_TOLERANCE = 8, 1e-4
 """Samples of each split that show how known files were split, and their relative tolerance."""
@@ -41,7 +44,7 @@ _SETTLED_SECONDS = 2
 """A file that has changed more recently could change again within one tick of its clock."""
 
 
-def fingerprint(data: DataModule, arguments: Mapping[str, Any]) -> Fingerprint:
+def fingerprint(data: DataModule, arguments: Settings) -> Fingerprint:
     """Identify the data, wherever it lies. `arguments` are its recipe's, which may name files.
 
     A class that does not list its `sources` has every sample read once. So has a subclass of ours
@@ -108,7 +111,7 @@ def scores_training_rows(before: Fingerprint, now: Fingerprint, split: str) -> b
     return count >= 3 and count / total > 2 * natural / of + 0.05
 
 
-def _sketch(samples: Any) -> str:
+def _sketch(samples: Dataset) -> str:
     """The lowest hashes of a table's rows: a sample that keeps the same rows of every table."""
     if not (isinstance(samples, Samples) and len(samples)):
         return ""
@@ -142,7 +145,9 @@ def _digest(sources: Sequence[Path | str]) -> str:
         return memo.read_text()
     is_settled = all(time.time() - stat.st_ctime > _SETTLED_SECONDS for stat in stats.values())
     with ThreadPoolExecutor() as pool:
-        contents: dict[Any, str] = dict(zip(stats, pool.map(file_digest, stats), strict=True))
+        contents: dict[Path | str, str] = dict(
+            zip(stats, pool.map(file_digest, stats), strict=True)
+        )
     digest = json_digest([contents.get(source, source) for source in sources])
     if is_large and is_settled:
         with suppress(OSError):  # it only saves time
@@ -150,7 +155,7 @@ def _digest(sources: Sequence[Path | str]) -> str:
     return digest
 
 
-def _summed(data: DataModule, samples: Any, is_probe: bool) -> dict[str, Any]:
+def _summed(data: DataModule, samples: Any, is_probe: bool) -> Document:
     """For each tensor of a batch: sum_k v_k exp(i a_k) over its values v_k, and a tolerance.
 
     The phases a_k are all different, so a change of any one value or of the order moves the sum.
@@ -175,7 +180,7 @@ def _summed(data: DataModule, samples: Any, is_probe: bool) -> dict[str, Any]:
     return {"samples": count, "sums": found}
 
 
-def _batch(data: DataModule, samples: Any, rows: list[int]) -> Any:
+def _batch(data: DataModule, samples: Any, rows: list[int]) -> LoaderBatch:
     fetch = getattr(samples, "__getitems__", None)
     return data.collate(fetch(rows) if fetch else [samples[row] for row in rows])
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -14,8 +14,9 @@ from pytorch_lightning import Callback, Trainer
 from zoo.data.base import DataModule
 from zoo.internals.lightning_loops import dump_checkpoint
 from zoo.runtime import ranks
+from zoo.runtime.documents import Settings
 from zoo.runtime.signals import Interrupted, handled_by
-from zoo.saving import files
+from zoo.saving.checkpoint import DamagedError, load_state, save_state
 from zoo.tasks.task import Task
 from zoo.training import checkpoints, launch
 from zoo.training.assembly import seed
@@ -39,7 +40,7 @@ def fit(
     task: Task,
     data: DataModule,
     values: Namespace,
-    config: Mapping[str, Any],
+    config: Settings,
     run: RunFolder,
     quiet: bool = False,
     watchers: Sequence[Callback] = (),
@@ -55,7 +56,7 @@ def fit(
     file = ranks.from_first(checkpoints.newest, run.path)
     if file and file.name == checkpoints.FINAL:
         _log.info("%s is trained already", file)
-        final = ranks.from_first(files.load, file)
+        final = ranks.from_first(load_state, file)
         task.on_load_checkpoint(final)
         if str(values.trainer.precision).startswith("64"):
             task.double()
@@ -89,7 +90,7 @@ def fit(
         _load_best(trainer, task)
         trained = Trained(trainer.global_step, resumable.seconds, ranks.count(), curves.scores)
         final = dump_checkpoint(trainer) | {"trained": vars(trained)}
-        ranks.from_first(files.save, final, run.path / checkpoints.FINAL)
+        ranks.from_first(save_state, final, run.path / checkpoints.FINAL)
         if number := ranks.highest(resumable.signal)[0]:
             raise Interrupted(number, together=True)
     return trained
@@ -100,8 +101,8 @@ def _load_best(trainer: Trainer, task: Task) -> None:
     # Without a score, the path is that of the run which `ckpt_path` comes from.
     if getattr(best, "monitor", None) and best.best_model_score is not None:
         try:
-            checkpoint = ranks.from_first(files.load, Path(best.best_model_path))
-        except (FileNotFoundError, files.DamagedError) as error:
+            checkpoint = ranks.from_first(load_state, Path(best.best_model_path))
+        except (FileNotFoundError, DamagedError) as error:
             warnings.warn(f"The last weights stand in for the best: {error}", stacklevel=1)
         else:
             end_with(trainer, task, checkpoint["state_dict"])

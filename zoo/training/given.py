@@ -24,6 +24,7 @@ from zoo.data.in_memory import Samples, through
 from zoo.data.namespaces import native
 from zoo.data.preparation import Preparation
 from zoo.data.tensors import Tensors
+from zoo.runtime.documents import Keywords
 from zoo.runtime.seeding import kept_generators
 from zoo.tasks.hooks import BatchHooks, hooks_of, idle_trainer
 from zoo.training.quiet import quiet_lightning
@@ -126,8 +127,8 @@ def _holds_graphs(samples: Any) -> bool:
 def _from_loaders(data: LightningDataModule) -> DataModule:
     """A twin needs all samples at once, so each loader is read, through the hooks as in a test."""
     data.prepare_data()
-    splits: dict[str, Any] = {}
-    options: dict[str, Any] = {}
+    splits: Keywords = {}
+    options: Keywords = {}
     for split, stage in (("train", "fit"), ("val", None), ("test", "test")):
         name = f"{split}_dataloader"
         method = getattr(data, name)  # PyG sets it to None where it has no such split
@@ -159,7 +160,7 @@ def _from_loaders(data: LightningDataModule) -> DataModule:
     return Graphs(**splits, **options)
 
 
-def _in_order(name: str, loader: Any) -> tuple[DataLoader, list[int] | None]:
+def _in_order(name: str, loader: DataLoader) -> tuple[DataLoader, list[int] | None]:
     """Each sample once and in order, so that splits repeat and share no sample; and its index."""
     if not isinstance(loader, DataLoader) or getattr(loader.sampler, "replacement", False):
         raise DataError(f"{name} must give one DataLoader that repeats no sample. {_MEND}")

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 from jsonargparse import Namespace
 
@@ -28,6 +27,7 @@ from zoo.recipes import (
     plain_key,
     shipped_recipes,
 )
+from zoo.runtime.documents import Document, Keywords, Settings
 from zoo.training.assembly import FineTuning
 from zoo.training.config import RunConfig
 from zoo.training.data_sets import is_ours
@@ -67,9 +67,9 @@ class Request:
         flags = (flag.removeprefix("--").partition("=")[0].rstrip("+") for flag in config.flags)
         written = {*recipe.written(), *map(plain_key, flags)}
         shipped = recipe.name if recipe.name in shipped_recipes() else None
-        self.origin: dict[str, Any] = {"recipe": shipped, "written": sorted(written - {"version"})}
+        self.origin: Document = {"recipe": shipped, "written": sorted(written - {"version"})}
 
-    def adopt(self, saved: dict, origin: dict[str, Any], folder: Path, is_named: bool) -> dict:
+    def adopt(self, saved: dict, origin: Document, folder: Path, is_named: bool) -> dict:
         """The settings with which a saved run goes on, in today's format.
 
         Format 1 has not recorded what the user wrote. If `--out` names such a run, each key that
@@ -112,18 +112,18 @@ class Request:
             )
         return old | self.digests
 
-    def continued(self, settings: Mapping[str, Any], folder: Path) -> Recipe | None:
+    def continued(self, settings: Settings, folder: Path) -> Recipe | None:
         """The recipe of the settings that `adopt` gave, unless it is the one that was asked for."""
         values = _values(settings)
         return None if values == self.values else self._recipe_of(values, folder)
 
-    def _recipe_of(self, values: Mapping[str, Any], folder: Path) -> Recipe:
+    def _recipe_of(self, values: Settings, folder: Path) -> Recipe:
         free = {key: value for key, value in dotted(self._config) if _is_free(key)}
         settings = merged(copy.deepcopy({**values, **free}))  # the parser changes lists in place
         recipe = replace(self.recipe, settings=settings, overrides={}, own_keys=tuple(values))
         return replace(recipe.reading(folder), is_saved=True)
 
-    def _is_same_recipe(self, origin: Mapping[str, Any]) -> bool:
+    def _is_same_recipe(self, origin: Settings) -> bool:
         name = self.origin["recipe"]
         if "written" in origin or name is None:
             return origin.get("recipe", "") == name
@@ -135,17 +135,17 @@ class Request:
 class Command:
     """A command's own options, and its recipes by the name of their subfolder, or "" for none."""
 
-    options: dict[str, Any]
+    options: Keywords
     requests: dict[str, Request]
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Document:
         """What `run.json` keeps of a new run."""
         settings = dict(self.options)
         for name, request in self.requests.items():
             settings |= _prefixed(name, request.values | request.digests)
         return {"settings": settings, "origins": {k: r.origin for k, r in self.requests.items()}}
 
-    def adopt(self, record: Mapping[str, Any], folder: Path, is_named: bool) -> dict[str, Any]:
+    def adopt(self, record: Settings, folder: Path, is_named: bool) -> Document:
         """The same for a run that this command continues. See `Request.adopt`."""
         saved, origins = record["settings"], dict(record["origins"])
         options = ("command", "recipes", "explain", "widths", "seeds", "iterations")
@@ -167,7 +167,7 @@ class Command:
                 origins[name] = request.origin
         return {"settings": settings, "origins": origins}
 
-    def continued(self, name: str, record: Mapping[str, Any], folder: Path) -> Recipe | None:
+    def continued(self, name: str, record: Settings, folder: Path) -> Recipe | None:
         return self.requests[name].continued(_own(record["settings"], name), folder)
 
 
@@ -176,13 +176,13 @@ def seed_of(run_id: str) -> int:
     return int(run_id[:7], 16)
 
 
-def binding(config: Mapping[str, Any]) -> dict[str, Any]:
+def binding(config: Settings) -> Document:
     """The values that may not change, by dotted key, as JSON gives them back."""
     values = {key: value for key, value in dotted(config) if not _is_free(key)}
     return json.loads(json.dumps(values, default=str))
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+def differences(before: Settings, now: Settings) -> str:
     """Empty if there are none."""
     changed = [key for key in {**before, **now} if _text(before, key) != _text(now, key)]
     named = [f"{key} was {_text(before, key)} and is {_text(now, key)}" for key in changed[:5]]
@@ -205,7 +205,7 @@ def _require_same(before: Mapping, now: Mapping, keys: Iterable[str]) -> None:
         raise OtherRunError(changes)
 
 
-def _text(settings: Mapping[str, Any], key: str) -> str:
+def _text(settings: Settings, key: str) -> str:
     return json.dumps(settings.get(key), sort_keys=True, ensure_ascii=False)
 
 
@@ -224,21 +224,21 @@ def _is_in(key: str, written: set[str]) -> bool:
     return plain in written or has_items or (section in written and section not in CLASS_SECTIONS)
 
 
-def _values(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _values(settings: Settings) -> Document:
     return {k: v for k, v in settings.items() if not (_is_digest(k) or _is_free(k))}
 
 
-def _prefixed(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _prefixed(name: str, settings: Settings) -> Document:
     return {f"{name}: {key}" if name else key: value for key, value in settings.items()}
 
 
-def _own(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _own(settings: Settings, name: str) -> Document:
     prefix = f"{name}: " if name else ""
     own = {k.removeprefix(prefix): value for k, value in settings.items() if k.startswith(prefix)}
     return {key: value for key, value in own.items() if key != "command"}
 
 
-def _digests(recipe: Recipe, has_objects: bool) -> dict[str, Any]:
+def _digests(recipe: Recipe, has_objects: bool) -> Document:
     """Of what a config only names: the user's classes, and pretrained weights."""
     digests = {}
     for section in CLASS_SECTIONS:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ from pytorch_lightning.accelerators import CUDAAccelerator, MPSAccelerator
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 
 from zoo.runtime import joining, ranks
+from zoo.runtime.documents import Keywords, Settings
 from zoo.runtime.signals import Interrupted
 from zoo.training import slurm
 from zoo.training.quiet import quiet_lightning
@@ -33,7 +34,7 @@ _PLACEMENT = ("accelerator", "devices", "num_nodes")
 
 
 @contextmanager
-def launched(trainers: Sequence[Mapping[str, Any]], argv: Sequence[str] | None) -> Iterator[None]:
+def launched(trainers: Sequence[Settings], argv: Sequence[str] | None) -> Iterator[None]:
     """Run the block on all the devices that the Trainers' options ask for.
 
     `argv` is the command for further ranks to run. Without it they must be there already.
@@ -71,7 +72,7 @@ def launched(trainers: Sequence[Mapping[str, Any]], argv: Sequence[str] | None) 
         ranks.wait()
 
 
-def placed(options: Mapping[str, Any]) -> dict[str, Any]:
+def placed(options: Settings) -> Keywords:
     """A Trainer's `devices` and `num_nodes`. The launcher's numbers stand above the recipe's.
 
     Lightning takes all nodes to have equally many ranks, each of which sees all its node's GPUs.
@@ -92,7 +93,7 @@ def placed(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"devices": [devices[own] if is_listed else own % gpus], "num_nodes": world}
 
 
-def accelerator(options: Mapping[str, Any]) -> Any:
+def accelerator(options: Settings) -> Any:
     """A Trainer's `accelerator`. Lightning's "auto" and "gpu" take MPS, which has no float64."""
     asked = options.get("accelerator", "auto")
     if asked == "auto":
@@ -105,7 +106,7 @@ def accelerator(options: Mapping[str, Any]) -> Any:
     return "cuda" if asked == "gpu" else asked
 
 
-def environment(options: Mapping[str, Any]) -> Any:
+def environment(options: Settings) -> Any:
     """For `placed` options. Never SLURM's, which would save and requeue in a signal handler."""
     return _Ranks(options["num_nodes"]) if _world() > 1 else LightningEnvironment()
 
@@ -136,7 +137,7 @@ def _is_launched() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
-def _agreed(trainers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _agreed(trainers: Sequence[Settings]) -> Keywords:
     first, *others = ({key: options[key] for key in _PLACEMENT} for options in trainers)
     for key in _PLACEMENT:
         if any(other[key] != first[key] for other in others):
@@ -144,14 +145,14 @@ def _agreed(trainers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return first
 
 
-def _probe(options: Mapping[str, Any]) -> Trainer:
+def _probe(options: Settings) -> Trainer:
     """Lightning reads `devices`, and refuses GPUs that are not there."""
     options = {**options, **placed(options), "accelerator": accelerator(options)}
     with quiet_lightning():
         return Trainer(**options, plugins=[environment(options)], barebones=True)
 
 
-def _devices_asked(trainers: Sequence[Mapping[str, Any]]) -> int:
+def _devices_asked(trainers: Sequence[Settings]) -> int:
     if any(options["num_nodes"] != 1 for options in trainers):
         raise ValueError(
             "Several nodes need torchrun or srun to start their ranks. "
@@ -169,7 +170,7 @@ def _devices_asked(trainers: Sequence[Mapping[str, Any]]) -> int:
     return probe.num_devices
 
 
-def _join(options: Mapping[str, Any]) -> None:
+def _join(options: Settings) -> None:
     if parent := os.environ.get("ZOO_FIRST_RANK"):
         threading.Thread(target=_die_with, args=[int(parent)], daemon=True).start()
     device = _probe(options).strategy.root_device

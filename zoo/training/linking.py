@@ -1,13 +1,14 @@
 """Fits a model to its data: the view, and the sizes that no recipe repeats."""
 
 import inspect
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
 
 from zoo.data.base import DataModule, View
 from zoo.data.functions.module import FunctionData
 from zoo.layers.functions.bases import modes_held
+from zoo.runtime.documents import Keywords
 from zoo.tasks.hooks import transform_of
 
 LINKED = frozenset(
@@ -28,9 +29,7 @@ TASK_LINKED = frozenset(
 """Likewise for a task. In a saved recipe their defaults would hide the data's values."""
 
 
-def link(
-    model: type[nn.Module] | nn.Module, arguments: dict[str, Any], data: DataModule
-) -> nn.Module:
+def link(model: type[nn.Module] | nn.Module, arguments: Keywords, data: DataModule) -> nn.Module:
     """Build the model if it is a class, and have the data serve what it takes."""
     view = getattr(model, "view", None)
     data.serve(cast(View, view) if isinstance(view, str) else data.view)
@@ -42,7 +41,7 @@ def link(
     return model
 
 
-def sized(model: type[nn.Module], arguments: dict[str, Any], data: DataModule) -> dict[str, Any]:
+def sized(model: type[nn.Module], arguments: Keywords, data: DataModule) -> Keywords:
     """The arguments, with those of the data's sizes that the class asks for."""
     description = data.description
     sizes = {"num_classes": description.sizes.get("out_features"), **description.sizes}
@@ -58,9 +57,7 @@ def sized(model: type[nn.Module], arguments: dict[str, Any], data: DataModule) -
     return with_fitting_modes(model, arguments, data)
 
 
-def with_fitting_modes(
-    model: type[nn.Module], arguments: dict[str, Any], data: DataModule
-) -> dict[str, Any]:
+def with_fitting_modes(model: type[nn.Module], arguments: Keywords, data: DataModule) -> Keywords:
     """The arguments with the class's `default_modes`, or as many as the training points hold.
 
     Training cannot see what a finer mode does between the points, so it would spoil the answers at

@@ -5,11 +5,11 @@ import io
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning.loggers import Logger
 
 from zoo.runtime import atomic, ranks
+from zoo.runtime.documents import Document, Settings
 
 
 class MetricsFile(Logger):
@@ -20,7 +20,7 @@ class MetricsFile(Logger):
     def __init__(self, file: Path) -> None:
         super().__init__()
         self.file = file
-        self.rows: list[dict[str, Any]] = []
+        self.rows: list[Document] = []
         self._columns: list[str] = []
         """Those of the file. Without any, it has to be written anew."""
         if ranks.is_first() and file.is_file():
@@ -36,7 +36,7 @@ class MetricsFile(Logger):
         """Forget what was logged after a checkpoint, since it will be logged again."""
         self.rows, self._columns = self.rows[:rows], []
 
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+    def log_hyperparams(self, params: object, *args: object, **kwargs: object) -> None:
         """They are in config.yaml."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -55,6 +55,6 @@ class MetricsFile(Logger):
             self._columns = []
             warnings.warn(f"{error}. The metrics are kept, and tried again.", stacklevel=1)
 
-    def _lines(self, rows: Iterable[Mapping[str, Any]]) -> str:
+    def _lines(self, rows: Iterable[Settings]) -> str:
         csv.DictWriter(text := io.StringIO(), self._columns, lineterminator="\n").writerows(rows)
         return text.getvalue()

@@ -4,20 +4,20 @@ Format 1 had no keys for what these values choose. A recipe that a person has wr
 migrated, whatever its `version`: it gets today's defaults.
 """
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jsonargparse import ArgumentParser
 
 from zoo import tasks
 from zoo.data.points.segmentation import SegmentationDataModule
 from zoo.recipes import Recipe, dotted
+from zoo.runtime.documents import Document, Settings
 from zoo.training.data_sets import is_ours
 from zoo.training.schema import Twin, class_of
 
 R = TypeVar("R", bound=Recipe)
 
-_OLD_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+_OLD_DEFAULTS: dict[str, dict[str, Document]] = {
     "data": {
         "DataModule": {"split": "random"},
         "Table": {"screen": False},
@@ -40,7 +40,7 @@ def was_default(key: str, before: object, now: object) -> bool:
     return now is None and before in _SAVED_DEFAULTS.get(key, ())
 
 
-def is_outdated(config: Mapping[str, Any]) -> bool:
+def is_outdated(config: Settings) -> bool:
     """Whether a run of format 1 has saved it. Only a saved config spells out all of the Trainer."""
     trainer = config.get("trainer")
     return config.get("version") == 1 and isinstance(trainer, dict) and "barebones" in trainer
@@ -48,7 +48,7 @@ def is_outdated(config: Mapping[str, Any]) -> bool:
 
 def with_old_defaults(recipe: R) -> R:
     """The recipe with the values of format 1, for the keys that the user has not written."""
-    changes: dict[str, Any] = {}
+    changes: Document = {}
     classes = {"data": class_of(recipe, "data"), "task": class_of(recipe, "task"), "twin": Twin}
     is_segmentation = issubclass(classes["data"] or object, SegmentationDataModule)
     if is_segmentation and not recipe.config["task"].get("class_path"):

@@ -15,12 +15,13 @@ from zoo.data.namespaces import MEND, is_foreign, native, our_name
 from zoo.internals.parsers import set_argument_type
 from zoo.internals.pytree import tree_leaves, tree_map, tree_map_only
 from zoo.recipes import Recipe
+from zoo.runtime.documents import Document
 from zoo.training.trust import imported
 
 _CONVERTED = "callbacks", "logger"
 
 
-def admitted(config: dict[str, Any], recipe: Recipe, parser: ArgumentParser) -> dict[str, Any]:
+def admitted(config: Document, recipe: Recipe, parser: ArgumentParser) -> Document:
     """The config with our names for Lightning's own classes. The parser is told of a user's.
 
     It imports the classes that the recipe names, so the recipe must have been found harmless.

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from zoo.data.base import DataModule
+from zoo.data.batches import LoaderBatch
 from zoo.data.in_memory import InMemory
 from zoo.runtime.seeding import kept_generators
 from zoo.tasks.classification import SingleOutput
@@ -73,7 +74,7 @@ def settle_task(
     return data, None
 
 
-def _with_task(data: Any, task: str) -> DataModule:
+def _with_task(data: DataModule, task: str) -> DataModule:
     other = data.capped()
     other.task = task
     return other
@@ -82,7 +83,9 @@ def _with_task(data: Any, task: str) -> DataModule:
 class _Probe:
     """A copy of the network, on one batch."""
 
-    def __init__(self, model: nn.Module, data: Any, loss: Loss | None, has_step: bool) -> None:
+    def __init__(
+        self, model: nn.Module, data: DataModule, loss: Loss | None, has_step: bool
+    ) -> None:
         self.model, self.data, self.loss, self.has_step = model, data, loss, has_step
         self._evaluated = copy.deepcopy(model).cpu().eval()
         self._last_layer: str | None = None
@@ -117,7 +120,7 @@ class _Probe:
         return "target" if of_targets < of_logits else "unknown"
 
     def _noting(self, name: str) -> Callable[..., None]:
-        def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+        def note(layer: nn.Module, inputs: object, output: object) -> None:
             fits = isinstance(output, Tensor) and output.numel() == self.y.numel()
             if fits and (self._last_layer is None or list(layer.parameters(recurse=False))):
                 self._last_layer = name
@@ -126,7 +129,7 @@ class _Probe:
 
     @contextmanager
     def _giving(self, model: nn.Module, values: Tensor) -> Iterator[None]:
-        def replace(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        def replace(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
             fits = output.numel() == values.numel()
             return 0 * output + values.view_as(output).to(output) if fits else output
 
@@ -167,7 +170,7 @@ class _StopsAtLoss(Callback):
         raise _LossFoundError(loss.item())
 
 
-def _first_loss(module: LightningModule, batch: Any) -> float:
+def _first_loss(module: LightningModule, batch: LoaderBatch) -> float:
     """Under a Trainer, since a step may use its optimisers, or what an earlier hook has set."""
     with quiet_lightning(), warnings.catch_warnings(action="ignore"):
         trainer: Any = idle_trainer(training=True)

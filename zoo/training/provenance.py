@@ -12,7 +12,8 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from zoo.data.base import DataModule
 from zoo.data.preparation import DataSpec
 from zoo.recipes import Recipe, load_recipe, run_folders_of
-from zoo.saving import files
+from zoo.runtime.documents import Settings, State
+from zoo.saving.checkpoint import load_state
 from zoo.saving.spec import ModelSpec
 from zoo.training.assembly import FineTuning, build_data
 from zoo.training.config import RunConfig
@@ -45,7 +46,7 @@ class KeepsFingerprint(Callback):
         self.fingerprint = fingerprint
 
     def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: State
     ) -> None:
         checkpoint[_KEY] = self.fingerprint
 
@@ -53,7 +54,7 @@ class KeepsFingerprint(Callback):
 def require_same_data(
     file: Path,
     checkpoint: Mapping[str, Any],
-    config: Mapping[str, Any],
+    config: Settings,
     now: Fingerprint,
     stage: str,
     is_meant: bool,
@@ -117,7 +118,7 @@ def require_same_data(
 def require_unseen(
     recipe: Recipe,
     values: Namespace,
-    config: Mapping[str, Any],
+    config: Settings,
     data: DataModule,
     trained_on: DataSpec | None,
     stage: str,
@@ -130,7 +131,7 @@ def require_unseen(
     """
     if not isinstance(recipe, FineTuning):
         return
-    if recipe.checkpoint and "recipe" in (saved := files.load(recipe.checkpoint)):
+    if recipe.checkpoint and "recipe" in (saved := load_state(recipe.checkpoint)):
         now = fingerprint(data.as_trained(trained_on), config["data"])
         require_same_data(recipe.checkpoint, saved, config, now, stage, is_meant)
         return
@@ -155,11 +156,11 @@ def require_unseen(
         )
 
 
-def _described(keys: set[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+def _described(keys: set[str], old: Settings, new: Settings) -> str:
     return differences(*({key: side[key] for key in sorted(keys)} for side in (old, new)))
 
 
-def _changed_start(file: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+def _changed_start(file: Path, old: Settings, new: Settings) -> str:
     """A checkpoint of format 1 has no fingerprint, but its run knows how each named file began."""
     for folder in run_folders_of(file):
         record = read_record(folder) if (folder / "run.json").is_file() else {}

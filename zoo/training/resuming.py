@@ -8,10 +8,11 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from zoo.data.batches import LoaderBatch
 from zoo.internals.lightning_loops import (
     carry_on,
     dump_checkpoint,
@@ -19,8 +20,9 @@ from zoo.internals.lightning_loops import (
     uncount_batch,
 )
 from zoo.runtime import ranks
+from zoo.runtime.documents import State
 from zoo.runtime.signals import Interrupted
-from zoo.saving import files
+from zoo.saving.checkpoint import serialised
 from zoo.tasks.task import Task
 from zoo.training import checkpoints
 from zoo.training.identity import differences
@@ -54,7 +56,7 @@ class Resumable(Callback):
         self.idle_seconds: Callable[[], float] = lambda: 0.0
         """Time that is not the network's, such as wandb's."""
         self._start = time.perf_counter()
-        self._loaded: dict[str, Any] | None = None
+        self._loaded: State | None = None
         self._held: tuple[io.BytesIO, int] | None = None
         """A checkpoint that is not written yet, and its step."""
         self._holding_seconds = 0.0
@@ -71,7 +73,7 @@ class Resumable(Callback):
         self.signal = number
 
     def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: State
     ) -> None:
         if checkpoint.get("run_id") != cast(Task, pl_module).origin["run_id"]:
             for stopper in trainer.early_stopping_callbacks:  # its best score is another run's
@@ -95,7 +97,7 @@ class Resumable(Callback):
             trainer.accumulate_grad_batches = self._loaded["accumulate_grad_batches"]
 
     def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, batch: LoaderBatch, batch_idx: int
     ) -> None:
         task = cast(Task, pl_module)
         if self._loaded:
@@ -119,7 +121,12 @@ class Resumable(Callback):
             _stop(number)
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: LoaderBatch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if self._can_leave_validation and (number := ranks.highest(self.signal)[0]):
             self._save(trainer)
@@ -155,7 +162,7 @@ class Resumable(Callback):
             "should_stop": trainer.should_stop,
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
         }
-        return files.serialised(checkpoint) if ranks.is_first() else io.BytesIO()
+        return serialised(checkpoint) if ranks.is_first() else io.BytesIO()
 
     def _save(self, trainer: Trainer) -> None:
         """Write the checkpoint that is held, if there is a newer one than on the disk."""

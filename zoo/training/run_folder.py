@@ -15,12 +15,13 @@ from datetime import datetime
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import yaml
 
 from zoo.recipes import read_settings
 from zoo.runtime import atomic, ranks
+from zoo.runtime.documents import Document, Settings
 from zoo.runtime.versions import Format, VersionError
 from zoo.training.fingerprint import Fingerprint, changes
 from zoo.training.identity import CONTENT, Command, OtherRunError, differences, seed_of
@@ -43,7 +44,7 @@ class OtherDataError(OtherRunError):
 class RunFolder:
     """`record` is `run.json`, which the first rank writes. Its `id` lasts as long as the run."""
 
-    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+    def __init__(self, path: Path, record: Document) -> None:
         self.path, self.record = path, record
 
     @property
@@ -60,7 +61,7 @@ class RunFolder:
         digest = hashlib.sha256(f"{self.id}/{name}".encode()).hexdigest()
         return RunFolder(self.path / name, {"id": digest[: len(self.id)]})
 
-    def save_config(self, config: Mapping[str, Any]) -> None:
+    def save_config(self, config: Settings) -> None:
         text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
         ranks.from_first(atomic.replace, self.path / "config.yaml", text)
 
@@ -212,7 +213,7 @@ def _lock(path: Path, held: ExitStack) -> None:
         pass  # some clusters' file systems have no locks
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> Document:
     """A folder's `run.json`, in today's format. `Command.adopt` migrates the settings within."""
     file = path / "run.json"
     try:
@@ -229,7 +230,7 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def _from_format_1(path: Path, record: dict[str, Any]) -> dict[str, Any]:
+def _from_format_1(path: Path, record: Document) -> Document:
     # A comparison has its recipes' names among its settings. `zoo fit` has only a description.
     config, origins = path / "config.yaml", {}
     if config.exists():

@@ -16,6 +16,7 @@ from zoo.data.namespaces import native_class
 from zoo.errors import suggest
 from zoo.inference.solvers import SolverOptions
 from zoo.recipes import FORMAT, Recipe
+from zoo.runtime.documents import Document
 from zoo.tasks.task import Task
 from zoo.training.data_sets import data_sets
 from zoo.training.linking import LINKED, TASK_LINKED
@@ -64,7 +65,7 @@ class Twin(SolverOptions):
     rank: int | None = None
     assume_wide: bool = False
     store: str | None = None
-    network: dict[str, Any] | None = None
+    network: Document | None = None
 
 
 @dataclass

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jsonargparse import Namespace
 from pytorch_lightning.cli import instantiate_class
 
 from zoo.data.preparation import DataSpec
 from zoo.runtime import ranks
-from zoo.saving import files
+from zoo.runtime.documents import State
+from zoo.saving.checkpoint import load_state
 from zoo.saving.spec import ModelSpec
 from zoo.tasks.task import Task
 from zoo.training.assembly import assemble, build_data, seed
@@ -74,7 +74,7 @@ def _run_in(run: RunFolder, config: RunConfig, tracker: Tracker | None, other_da
     found = ranks.from_first(fingerprint, data, resolved["data"])
     if values.ckpt_path and (file := Path(values.ckpt_path)).is_file():
         ranks.from_first(
-            lambda: require_same_data(file, files.load(file), resolved, found, stage, other_data)
+            lambda: require_same_data(file, load_state(file), resolved, found, stage, other_data)
         )
     elif stage != "fit" and not values.ckpt_path and values.pretrained:
         ranks.from_first(
@@ -121,5 +121,5 @@ def _trained_on(checkpoint: str | None) -> DataSpec | None:
     return spec.data if spec else None
 
 
-def _saved(checkpoint: str | None) -> dict[str, Any]:
-    return files.load(Path(checkpoint)) if checkpoint and Path(checkpoint).is_file() else {}
+def _saved(checkpoint: str | None) -> State:
+    return load_state(Path(checkpoint)) if checkpoint and Path(checkpoint).is_file() else {}

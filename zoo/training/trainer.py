@@ -1,9 +1,8 @@
 """Where every Trainer of the `zoo` command is built."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, RichProgressBar
@@ -12,13 +11,14 @@ from pytorch_lightning.plugins.io import CheckpointIO
 
 from zoo.internals.lightning_loops import joins_running_ranks, leave_signals_alone
 from zoo.runtime import ranks
+from zoo.runtime.documents import Settings
 from zoo.training import launch
 from zoo.training.checkpoints import AtomicCheckpoints
 from zoo.training.metrics_file import MetricsFile
 
 
 def build_trainer(
-    options: Mapping[str, Any],
+    options: Settings,
     folder: Path,
     callbacks: Sequence[Callback] = (),
     log: str | None = None,

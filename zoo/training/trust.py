@@ -85,7 +85,7 @@ def _sections(key: str) -> Iterator[str]:
         key = key.rpartition(".")[0]
 
 
-def _is_plain(hint: Any) -> bool:
+def _is_plain(hint: object) -> bool:
     """Whether the parser takes a text for this type as it is, and never as an import path."""
     if (origin := get_origin(hint)) is None:
         return hint in (str, int, float, bool, Path, type(None), Any, ..., list, dict, tuple)
@@ -155,7 +155,7 @@ def _is_installed(path: Path) -> bool:
     )
 
 
-def _is_harmless(found: Any) -> bool:
+def _is_harmless(found: object) -> bool:
     if isinstance(found, type) and issubclass(native_class(found), _KINDS):
         return True
     module = getattr(found, "__module__", None) or type(found).__module__

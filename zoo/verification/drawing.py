@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from zoo.report.pictures.canvas import label_log_axis, panels
+from zoo.runtime.documents import Keywords
 from zoo.verification.findings import standard_error
 
-THEORY: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 0.9}
+THEORY: Keywords = {"color": "black", "linestyle": "--", "linewidth": 0.9}
 
 
 def side_by_side(count: int) -> tuple[Figure, Any]:

@@ -27,7 +27,7 @@ from zoo.report.results import Outcome
 from zoo.runtime import atomic
 from zoo.runtime.memory import require_memory
 from zoo.runtime.versions import Format
-from zoo.saving import files
+from zoo.saving.checkpoint import load_state, save_state
 
 FORMAT = Format(1)
 
@@ -43,7 +43,7 @@ class Snapshots(Callback):
     def on_train_batch_end(self, trainer: Trainer, task: Any, *_: object) -> None:
         step = trainer.global_step
         if step.bit_count() == 1 and step > self._step and trainer.is_global_zero:
-            files.save(task.model.state_dict(), self.folder / f"{step}.pt")
+            save_state(task.model.state_dict(), self.folder / f"{step}.pt")
         self._step = step
 
 
@@ -133,7 +133,7 @@ class Explainer:
 
         model, recipes = network.module(network.start), {0: kernels[0]}
         for file in snapshots.glob("*.pt"):
-            model.load_state_dict(files.load(file))
+            model.load_state_dict(load_state(file))
             recipes[int(file.stem)] = probe.ntk(model)
         model.load_state_dict(trained.task.model.state_dict())
         recipes[int(trained.row.details["steps"])] = probe.ntk(model)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from zoo.data.base import DataError, DataModule, Description, Splits
 from zoo.data.functions.preparation import FunctionPreparation, domain_of, place_of, same_points
 from zoo.data.functions.samples import PairBatch, Pairs, Sampling
 from zoo.data.functions.statistics import pair_statistics
+from zoo.runtime.documents import Keywords
 
 
 class FunctionData(DataModule):
@@ -88,7 +89,7 @@ class FunctionData(DataModule):
     def training_and_validation(self, samples: Tensor) -> list[Tensor]:
         return [samples[part] for part in self.hold_out(len(samples))]
 
-    def task_arguments(self, train: Pairs) -> dict[str, Any]:
+    def task_arguments(self, train: Pairs) -> Keywords:
         return pair_statistics(train)
 
     def augmented(self, train: Pairs) -> Pairs | None:
@@ -126,7 +127,7 @@ def in_view(
     return description, {"test": tests["test"]}
 
 
-def _as_vectors(sizes: dict[str, Any], pairs: Pairs, test: Pairs) -> tuple[dict, dict]:
+def _as_vectors(sizes: Keywords, pairs: Pairs, test: Pairs) -> tuple[dict, dict]:
     points, queries = _axes(pairs.points), _axes(pairs.queries)
     if (_axes(test.points), _axes(test.queries)) != (points, queries):
         raise DataError(
@@ -149,7 +150,7 @@ def _axes(sampling: Sampling) -> list[list[float]]:
     return [axis.tolist() for axis in sampling.points]
 
 
-def _as_clouds(sizes: dict[str, Any], pairs: Pairs, test: Pairs) -> tuple[dict, dict]:
+def _as_clouds(sizes: Keywords, pairs: Pairs, test: Pairs) -> tuple[dict, dict]:
     for given, asked in ((part.points, part.queries) for part in (pairs, test)):
         if asked.points is not given.points or not (given.mask is None or given.mask is asked.mask):
             raise DataError(

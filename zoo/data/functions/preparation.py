@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, get_args
+from typing import Self, get_args
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from torch import Tensor
 from zoo.data.functions.quadrature import TOLERANCE, Domain, Interval, Spacing, even_axis
 from zoo.data.functions.samples import Sampling
 from zoo.data.preparation import Preparation
+from zoo.runtime.documents import Document, Keywords
 
-Place = dict[str, Any]
+Place = Document
 """Where the training functions were known.
 
 domain: (low, high) for each axis.
@@ -68,7 +69,7 @@ class FunctionPreparation(Preparation):
 
     def placed(self, spacing: Spacing) -> Self:
         """The preparation as it would be if training had known its grids' spacing."""
-        changes: dict[str, Any] = {"unplaced": []}
+        changes: Keywords = {"unplaced": []}
         for side in self.unplaced:
             place = getattr(self, side)
             spacings = [spacing] * len(place["shape"])

@@ -12,7 +12,9 @@ from zoo.data.base import DataError
 from zoo.data.functions.quadrature import Domain, coordinate_dtype, grid_weights
 
 Points = tuple[Tensor, ...] | Tensor
-PairBatch = tuple[dict[str, Any], Tensor, Tensor]
+FunctionInputs = dict[str, Any]
+"""A function machine's arguments: the values, with their points, queries and weights."""
+PairBatch = tuple[FunctionInputs, Tensor, Tensor]
 """The model's arguments, the targets, and the targets' quadrature weights."""
 
 
@@ -109,7 +111,7 @@ class Pairs(Dataset):
         parts = [p[(..., *[None] * len(shape))] if p.ndim == 2 else p for p in parts]
         return [part.expand(len(samples), -1, *shape) for part in parts]
 
-    def arguments(self, channels: list[Tensor], nodes: Nodes, queries: Nodes) -> dict[str, Any]:
+    def arguments(self, channels: list[Tensor], nodes: Nodes, queries: Nodes) -> FunctionInputs:
         """What a model is called with."""
         values = torch.cat(channels, 1)
         if not self.points.plain:

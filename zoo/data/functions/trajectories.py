@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo.data.functions.samples import Field, Nodes, PairBatch, Pairs
+from zoo.data.functions.samples import Field, FunctionInputs, Nodes, PairBatch, Pairs
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +88,6 @@ class Trajectories(Pairs):
         return x, y.contiguous(), nodes.weights
 
 
-def forced(x: dict[str, Any], forcing: Tensor) -> dict[str, Any]:
+def forced(x: FunctionInputs, forcing: Tensor) -> FunctionInputs:
     """The arguments of a model, with the forcing of each step."""
     return x | {"values": torch.cat([x["values"], forcing[:, 0]], 1), "forcing": forcing}

@@ -16,6 +16,7 @@ from zoo.data.in_memory import InMemory, Source, Standardise, Step, through, vie
 from zoo.data.points.clouds import as_batch
 from zoo.data.points.pixels import pixel_batch, pixels_as_points
 from zoo.data.preparation import Preparation
+from zoo.runtime.documents import Document
 
 
 class Images(InMemory):
@@ -51,7 +52,7 @@ class Images(InMemory):
         return pixels_as_points(grids.splits, self, self.max_points)
 
     def preparation(self) -> Preparation | None:
-        statistics: dict[str, Any]
+        statistics: Document
         match self.decoding() + self.fitted:
             case [Brightness(white), Standardise(mean, std)]:
                 statistics = {"mean": mean, "std": std}
@@ -98,7 +99,7 @@ class ImagePreparation(Preparation):
     shape: list[int]
     """[channels, rows, columns]"""
     white: int
-    statistics: dict[str, Any]
+    statistics: Document
     """The fields of a `Standardise`, or of a `Whitening`."""
     max_points: int | None
     seed: int

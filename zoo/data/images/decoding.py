@@ -7,6 +7,7 @@ Pillow keeps only the upper byte of 16-bit colour, and knows TIFFs in which zero
 import io
 import re
 import struct
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def decoded(image: Image.Image) -> Pixels:
     return Pixels(values, _stated_white(tags, maxval), is_negative)
 
 
-def _stated_white(tags: Any, maxval: int | None) -> int | None:
+def _stated_white(tags: Mapping[int, Any], maxval: int | None) -> int | None:
     if maxval:
         return maxval if maxval < 65535 else None
     # Cameras put their depth in MaxSampleValue, and other writers the image's largest pixel.

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import reduce
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +41,9 @@ def open_image(path: Path) -> Image.Image:
     return image
 
 
-def as_levels(images: Any, shape: Sequence[int], white: int, given: float | None = None) -> Tensor:
+def as_levels(
+    images: object, shape: Sequence[int], white: int, given: float | None = None
+) -> Tensor:
     """A PIL image, or an array of one or many, as uint8 [images, *shape] from 0 to `white`.
 
     `given` is the value of white in the input, where its header states none or a higher one.
@@ -82,7 +83,7 @@ def _explained() -> Iterator[None]:
         raise DataError(f"it is cut off or damaged: {error}") from error
 
 
-def _as_array(images: Any) -> np.ndarray:
+def _as_array(images: object) -> np.ndarray:
     array = images.numpy(force=True) if isinstance(images, Tensor) else np.asarray(unmasked(images))
     if array.dtype.kind not in "biuf" or not array.size:
         raise DataError(

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from zoo.data.points.features import statistics
 from zoo.data.points.placing import Axis
 from zoo.data.preparation import Preparation
+from zoo.runtime.documents import Document
 
 SENSOR_FEATURES = {
     "remission": lambda points: points[:, 3],
@@ -86,7 +86,7 @@ def a_few(items: list) -> list:
     return items[:: -(-len(items) // _MEASURED_SCANS)]
 
 
-def measured(scans: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, Any]:
+def measured(scans: Iterable[tuple[np.ndarray, np.ndarray]]) -> Document:
     """The fields of `Scanned` that describe the training data, from scans' `pos` and `x`."""
     positions, features = zip(*scans, strict=True)
     mean, std = statistics((x.astype(float) for x in features), None)

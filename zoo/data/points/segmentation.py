@@ -13,6 +13,7 @@ from zoo.data.points.clouds import as_data, training_rng
 from zoo.data.points.crops import CroppedDataModule, cut, pick_centre
 from zoo.data.points.scan_preparation import ScanPreparation, a_few, measured
 from zoo.data.points.weights import ClassWeights, require_class_weights, weigh_classes
+from zoo.runtime.documents import Document, Keywords
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -85,7 +86,7 @@ class SegmentationDataModule(CroppedDataModule):
     def read(self) -> Pieces:
         """Return the scans or tiles of each split, and the classes."""
 
-    def _reading(self) -> dict[str, Any] | None:
+    def _reading(self) -> Document | None:
         """The fields of the preparation that tell how scans are read, if that can be told."""
         return None
 
@@ -97,7 +98,7 @@ class SegmentationDataModule(CroppedDataModule):
         self._is_subset = self.max_points is not None or len(train) < len(pieces.train)
         self._largest = max(map(self._size, self._used))
         classes = len(pieces.class_names)
-        arguments: dict[str, Any] = {"num_classes": classes, "class_names": pieces.class_names}
+        arguments: Keywords = {"num_classes": classes, "class_names": pieces.class_names}
         arguments["mean_over"] = pieces.mean_over
         labels = (self._points(piece).y for piece in train)
         arguments |= weigh_classes(self.class_weights, labels, classes)

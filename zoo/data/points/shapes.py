@@ -27,6 +27,7 @@ from zoo.data.points.shape_preparation import (
 from zoo.data.points.stacked import Stack, StackedClouds, for_stacks, take, takes_stacks
 from zoo.data.points.weights import ClassWeights, require_class_weights, weigh_classes
 from zoo.data.splitting import in_proportion
+from zoo.runtime.documents import Keywords
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -179,7 +180,7 @@ class ShapeDataModule(PointDataModule):
 
     def _describe(self, shapes: Shapes, train: list[int]) -> Description:
         classes = len(shapes.class_names)
-        sizes: dict[str, Any] = {"in_channels": len(shapes.features), "dim": 3}
+        sizes: Keywords = {"in_channels": len(shapes.features), "dim": 3}
         if self.view == "vector":
             sizes = {"in_features": self.voxels**3}
         elif self.view == "grid":
@@ -196,7 +197,7 @@ class ShapeDataModule(PointDataModule):
     def _shape(self, shapes: Shapes, resample: bool, index: int) -> Data:
         cloud = shapes.clouds[index]
         if resample:
-            kept: Any = training_rng().permutation(len(cloud))[: self.max_points]
+            kept: np.ndarray | slice = training_rng().permutation(len(cloud))[: self.max_points]
         else:
             kept = shapes.kept(index, self.max_points, self._rng(index))
         label = shapes.labels[index : index + 1].astype(np.int64)
@@ -239,7 +240,7 @@ class _Held:
     def _all_points(self) -> Stack:
         return self._stack(lambda item: slice(None))
 
-    def _stack(self, kept: Callable[[int], Any]) -> Stack:
+    def _stack(self, kept: Callable[[int], np.ndarray | slice]) -> Stack:
         def points(item: int) -> np.ndarray:
             cloud = self.shapes.clouds[item]
             return np.hstack([to_unit_ball(cloud[:, :3]), cloud[:, 3:]], dtype="f4")[kept(item)]

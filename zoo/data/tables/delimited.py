@@ -159,7 +159,7 @@ class _Parser:
             self.texts |= {other: frame[other].to_numpy() for other in wanted}
         return self.texts[at]
 
-    def _read(self, **options: Any) -> "pd.DataFrame":
+    def _read(self, **options: object) -> "pd.DataFrame":
         import pandas as pd
 
         if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):

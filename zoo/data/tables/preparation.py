@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +22,7 @@ from zoo.data.tables.numbers import (
     is_number,
     parse,
 )
+from zoo.runtime.documents import Document
 
 Problems = dict[int, str]
 """Why a row cannot be predicted, by its position."""
@@ -37,7 +37,7 @@ class TablePreparation(Preparation):
     named: bool
     """Whether it had a header."""
     target: str
-    features: list[dict[str, Any]]
+    features: list[Document]
     """Each one's "name", and its "labels", which are None for numbers."""
     mean: Tensor
     std: Tensor

@@ -42,7 +42,7 @@ class Linearized(nn.Module):
             module.training = mode
         return self
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         def output(*weights: Tensor) -> Tensor:
             named = dict(zip(self._names, weights, strict=True))
             with without_checkpoints(), _LinearStatistics(self._following):

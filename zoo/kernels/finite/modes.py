@@ -92,7 +92,7 @@ class _Recording(Steady):
         super().__init__()
         self.statistics: list[Statistics] = []
 
-    def batch_norm(self, x: Tensor, *running: Tensor, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Tensor, **options: object) -> Tensor:
         if options["training"]:
             self.statistics.append(statistics_of(x))
         return super().batch_norm(x, *running, **options)
@@ -105,7 +105,7 @@ class _Replaying(Steady):
         super().__init__()
         self._statistics = iter(statistics)
 
-    def batch_norm(self, x: Tensor, *running: Tensor, **options: Any) -> Tensor:
+    def batch_norm(self, x: Tensor, *running: Tensor, **options: object) -> Tensor:
         if not options["training"]:
             return super().batch_norm(x, *running, **options)
         if (statistics := next(self._statistics, None)) is None:

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from zoo.kernels.finite.modes import Replica
 
@@ -109,7 +109,7 @@ def _is_affine(replica: Replica, weights: list[Tensor]) -> bool:
 
 def _by_distance(output: Tensor) -> Iterator[Tensor]:
     """Yield the leaves of a tensor's graph, the nearest first."""
-    waiting, seen = deque[Any]([output.grad_fn]), set[Any]()
+    waiting, seen = deque[Node | None]([output.grad_fn]), set[Node]()
     while waiting:
         if (node := waiting.popleft()) is not None and node not in seen:
             seen.add(node)

@@ -46,11 +46,13 @@ def forward_mode(model: nn.Module) -> Iterator[None]:
 
 
 class _WrittenOut(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return func(*args, **kwargs) if kwargs else _PLAIN.get(func, func)(*args)
 
 
-def _lstm_cell(x: Tensor, state: State, *weights: Any) -> State:
+def _lstm_cell(x: Tensor, state: State, *weights: Tensor) -> State:
     """The weights are the input's, the state's, both biases, and perhaps a projection."""
     w_ih, w_hh, *others = weights
     b_ih, b_hh, projection = (*others, None, None, None)[:3]
@@ -69,7 +71,7 @@ def _gru_cell(
     return new + (x_update + h_update).sigmoid() * (h - new)
 
 
-def _gru_step(x: Tensor, state: State, *weights: Any) -> State:
+def _gru_step(x: Tensor, state: State, *weights: Tensor) -> State:
     return (_gru_cell(x, state[0], *weights),)
 
 
@@ -99,7 +101,7 @@ def _layers(cell: Callable[..., State], x: Tensor, *args: Any) -> State:
 
 
 def _run(
-    cell: Callable[..., State], steps: Sequence[Tensor], state: State, weights: list[Any]
+    cell: Callable[..., State], steps: Sequence[Tensor], state: State, weights: list[Tensor]
 ) -> tuple[list[Tensor], State]:
     """A packed step holds only the first sequences. The others keep their state."""
     outputs = []

@@ -205,7 +205,7 @@ class _Price(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(value: Tensor, *_: Any) -> Tensor:
+    def forward(value: Tensor, *_: object) -> Tensor:
         return value.clone()
 
     @staticmethod

@@ -35,9 +35,13 @@ without_rule(
 )
 
 
+Lengths = Callable[[Side], Tensor] | None
+"""What gives the length of each of a side's sequences, or None if all are whole."""
+
+
 class Packed(NamedTuple):
     padded: Signal | Known
-    lengths: Any
+    lengths: Lengths
     batch_first: bool
     ends_in_zeros: bool = False
 
@@ -53,7 +57,7 @@ class Recurrence(Op):
     hidden: ops.Affine
     dual: duals.Dual
     reverse: bool
-    lengths: Callable[[Side], Tensor] | None
+    lengths: Lengths
     non_gaussian: NonGaussianActivation | None = None
     """The same activation, where the drive has terms that are not Gaussian."""
     needs_variances = True
@@ -190,7 +194,7 @@ def rnn(call: Call, input: Signal | Known | Packed, hx: object = None) -> tuple[
     return x.rearranged(lambda ids: ids.permute((0, 2, 1) if batch_first else (2, 0, 1))), last
 
 
-def _direction(call: Call, x: Signal, name: str, lengths: Any) -> Signal:
+def _direction(call: Call, x: Signal, name: str, lengths: Lengths) -> Signal:
     layer = call.target
     drive = call.priors.centred(layer, f"weight_ih_{name}", f"bias_ih_{name}")
     hidden = call.priors.centred(layer, f"weight_hh_{name}", f"bias_hh_{name}")
@@ -209,7 +213,7 @@ def _direction(call: Call, x: Signal, name: str, lengths: Any) -> Signal:
     return x.then(op, gaussians=(), centred=is_tanh and not offset)
 
 
-def _final(states: Signal, lengths: Any, index: int) -> Signal:
+def _final(states: Signal, lengths: Lengths, index: int) -> Signal:
     """The state after each sequence's last step: [samples, channels]."""
     if lengths is None or states.shape is None:
         return states.rearranged(lambda ids: ids[..., index]).along(1)

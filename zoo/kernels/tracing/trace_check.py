@@ -125,7 +125,7 @@ def _agree(seen: Tensor, expected: object) -> bool:
     return bool((seen - expected).abs().max() <= 1e-9 * expected.abs().max())
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> Any:
     """In-place calls must not reach the original. Strides are kept, for `view`."""
     if isinstance(value, torch.Size):
         return value

@@ -1,11 +1,15 @@
 """Pictures of a classifier's predictions."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from torch import Tensor
 
+from zoo.data.batches import PyGData
 from zoo.data.points.shapes import ShapeDataModule
 from zoo.report.pictures.canvas import (
     Figures,
@@ -85,7 +89,9 @@ def draw_confusion(
     return caption + (key_to(names, class_names) if count <= _NAMED_CLASSES else ""), figure
 
 
-def _examples(outcomes: list[Outcome], samples: Any, draw: Any, kind: str) -> tuple[str, Figure]:
+def _examples(
+    outcomes: list[Outcome], samples: Any, draw: Callable[..., None], kind: str
+) -> tuple[str, Figure]:
     names, guesses = outcomes[0].data.description.class_names, {}
     for outcome in outcomes:
         truths, logits = truths_and_predictions(outcome)
@@ -115,11 +121,11 @@ def _examples(outcomes: list[Outcome], samples: Any, draw: Any, kind: str) -> tu
     return f"{caption} The truth is above each.{key}", figure
 
 
-def _draw_image(ax: Any, sample: Any, is_wrong: bool) -> None:
+def _draw_image(ax: Axes, sample: Sequence[Tensor], is_wrong: bool) -> None:
     ax.imshow(_stretched(sample[0]).movedim(0, -1).numpy(), cmap="gray_r")
 
 
-def _draw_cloud(ax: Any, cloud: Any, is_wrong: bool) -> None:
+def _draw_cloud(ax: Any, cloud: PyGData, is_wrong: bool) -> None:
     """Pixels have their own colours. A shape is seen from above its corner, darker where near."""
     pos = cloud.pos.numpy()
     if pos.shape[1] == 2 and cloud.x is not None and cloud.x.shape[1] in (1, 3):

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from zoo.layers.functions.sampling import Points
+from zoo.runtime.documents import Keywords
 
 Index = Any
 
@@ -75,7 +76,7 @@ class Cut:
         return ax.scatter(x, y, c=values, s=min(9000 / len(x), 60), linewidths=0, **style)
 
 
-def colours(*fields: np.ndarray, signed: bool = False) -> dict[str, Any]:
+def colours(*fields: np.ndarray, signed: bool = False) -> Keywords:
     """One colour scale for all the fields. It is centred on zero if they lie on both sides."""
     low, high = min(map(np.nanmin, fields)), max(map(np.nanmax, fields))
     if signed or min(-low, high) > max(-low, high) / 10:

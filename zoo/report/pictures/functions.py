@@ -28,6 +28,7 @@ from zoo.report.pictures.canvas import (
 )
 from zoo.report.pictures.fields import Cut, colours
 from zoo.report.results import Outcome
+from zoo.runtime.documents import Keywords
 from zoo.tasks import OperatorRegression
 
 _COUNTED_MESHES = 256
@@ -146,7 +147,7 @@ def _sample(name: str, index: int, group: list[Outcome], errors: dict[str, Tenso
     )
 
 
-def _own(points: Any) -> Any:
+def _own(points: object) -> Any:
     return points[0] if isinstance(points, Tensor) and points.ndim == 3 else points
 
 
@@ -273,7 +274,7 @@ def _resolution(samples: Any) -> tuple[float, str]:
     return count, f"{count:,.0f}"
 
 
-def _style(outcome: Outcome) -> dict[str, Any]:
+def _style(outcome: Outcome) -> Keywords:
     """The two twins often coincide, and both must show."""
     marker, line = ("x", "--") if outcome.row.predictor == "nngp" else ("o", "-")
     return {

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
-from typing import Any
 
 import matplotlib
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 
+from zoo.runtime.documents import Keywords
+
 _BUNDLED = "DejaVu Sans"
 
 
-def font_style(names: Iterable[str]) -> dict[str, Any]:
+def font_style(names: Iterable[str]) -> Keywords:
     """Matplotlib's settings for pictures that show these names."""
     families = font_families(names)
     added = families[len(matplotlib.rcParams["font.family"]) :]

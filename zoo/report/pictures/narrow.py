@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 _INCHES = 4.2  # 9-point text is then 10.6 pixels high, on a screen of 390
@@ -30,7 +31,7 @@ def fit_to_phone(figure: Figure) -> bool:
     return True
 
 
-def _label(ax: Any, grid: list[Any], is_first: bool) -> None:
+def _label(ax: Axes, grid: list[Any], is_first: bool) -> None:
     """A panel that has shared its neighbour's labels may have lost that neighbour."""
     if not ax.axison:
         return

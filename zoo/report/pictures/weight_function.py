@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zoo.data.functions.module import FunctionData
+from zoo.data.functions.samples import FunctionInputs
 from zoo.report.pictures.canvas import Figures, colour_bar, panels
 from zoo.report.pictures.fields import colours
 from zoo.report.pictures.functions import query_names
@@ -77,7 +78,7 @@ def learned_weights(outcomes: list[Outcome]) -> Figures:
 
 
 @torch.no_grad()
-def weight_function(task: OperatorRegression, x: dict[str, Any], lengths: Tensor) -> Tensor | None:
+def weight_function(task: OperatorRegression, x: FunctionInputs, lengths: Tensor) -> Tensor | None:
     """[channels, t, s] from the response to each point, or None if that misses the inputs' own."""
     values, size = x["values"][:8], task.input_std
 
@@ -93,7 +94,7 @@ def weight_function(task: OperatorRegression, x: dict[str, Any], lengths: Tensor
     return matrix / lengths if missed.norm() <= 1e-3 * expected.norm() else None
 
 
-def _is_one_curve(x: dict[str, Any]) -> bool:
+def _is_one_curve(x: FunctionInputs) -> bool:
     """One input channel on a whole grid, with one axis on each side."""
     on_axes = all(isinstance(x[key], tuple) and len(x[key]) == 1 for key in ("points", "queries"))
     _, channels, *shape = x["values"].shape

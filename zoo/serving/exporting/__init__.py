@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zoo.internals.pytree import tree_map_only
 from zoo.runtime.atomic import scratch_near
+from zoo.runtime.documents import Document
 from zoo.runtime.seeding import kept_generators
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.exporting import formats
@@ -27,9 +28,7 @@ _LISTED_NUMBERS = 2**16
 
 
 @torch.no_grad()
-def export(
-    trained: BatchModel, path: str | os.PathLike, layout: str | None = None
-) -> dict[str, Any]:
+def export(trained: BatchModel, path: str | os.PathLike, layout: str | None = None) -> Document:
     """What `TrainedModel.export` does."""
     file = Path(path).expanduser()
     suffix = _checked_suffix(file)
@@ -84,7 +83,7 @@ def _graph(trained: BatchModel, layout: str | None) -> Graph:
         raise _refusal(trained, str(error)) from error
 
 
-def _facts(trained: BatchModel, graph: Graph) -> dict[str, Any]:
+def _facts(trained: BatchModel, graph: Graph) -> Document:
     def listed(tensor: Tensor) -> Any:
         return tensor.tolist() if tensor.numel() <= _LISTED_NUMBERS else None
 

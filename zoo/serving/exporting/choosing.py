@@ -2,7 +2,7 @@
 
 import copy
 from functools import partial, singledispatch
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from zoo.data.tables.preparation import TablePreparation
 from zoo.data.tensors import TensorPreparation
 from zoo.errors import suggest
 from zoo.models.registry import origin_of
+from zoo.runtime.documents import Keywords
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.exporting.functions import Layout, Operator
 from zoo.serving.exporting.graph import Array, Graph, Scale
@@ -108,7 +109,7 @@ def _feature_scale(known: Preparation | None) -> Scale:
 
 
 @singledispatch
-def _array(known: Preparation | None, task: Task, sizes: dict[str, Any]) -> Graph:
+def _array(known: Preparation | None, task: Task, sizes: Keywords) -> Graph:
     """Return the graph of a model of one tensor. Each kind of preparation may register its own."""
     if not sizes:
         raise _unknown_input()
@@ -120,14 +121,14 @@ def _array(known: Preparation | None, task: Task, sizes: dict[str, Any]) -> Grap
 
 
 @_array.register
-def _table(known: TablePreparation, task: Task, sizes: dict[str, Any]) -> Graph:
+def _table(known: TablePreparation, task: Task, sizes: Keywords) -> Graph:
     scale = Scale(known.mean, known.std)
     draw = partial(scale.raw, dtype=torch.float64)  # a column may be a timestamp
     return Array(task, "x", (len(known.mean),), (), scale, draw)
 
 
 @_array.register
-def _image(known: ImagePreparation, task: Task, sizes: dict[str, Any]) -> Graph:
+def _image(known: ImagePreparation, task: Task, sizes: Keywords) -> Graph:
     shape, viewing = tuple(known.shape), _viewing(known)
     if isinstance(whiten := known.fitted, Whitening):
         return Array(task, "images", shape, (), lambda x: viewing(whiten(x)), _pixels)
@@ -137,7 +138,7 @@ def _image(known: ImagePreparation, task: Task, sizes: dict[str, Any]) -> Graph:
 
 
 @_array.register
-def _tensor(known: TensorPreparation, task: Task, sizes: dict[str, Any]) -> Graph:
+def _tensor(known: TensorPreparation, task: Task, sizes: Keywords) -> Graph:
     shape, viewing = tuple(known.shape), _viewing(known)
     free = _free_axes(shape, sizes)
     if known.tokens:
@@ -150,7 +151,7 @@ def _tensor(known: TensorPreparation, task: Task, sizes: dict[str, Any]) -> Grap
     return Array(task, "x", shape, free, nn.Sequential(centre, viewing), draw)
 
 
-def _free_axes(shape: tuple[int, ...], sizes: dict[str, Any]) -> tuple[str, ...]:
+def _free_axes(shape: tuple[int, ...], sizes: Keywords) -> tuple[str, ...]:
     is_resizable = sizes.get("readout") == "gap" or "domain" in sizes
     return tuple(f"size_{i}" for i in range(len(shape) - 1)) if is_resizable else ()
 

@@ -48,7 +48,9 @@ _STABLE: dict[Any, Callable[..., Tensor]] = {
 class _WithoutOverflow(TorchFunctionMode):
     """The ONNX exporter writes these as the logarithm of exponentials, which overflow at 89."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return _STABLE.get(func, func)(*args, **kwargs or {})
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from zoo.data.functions.preparation import FunctionPreparation, unplaced_grid
 from zoo.data.functions.quadrature import TOLERANCE, coordinate_dtype
 from zoo.layers.functions.sampling import Box
+from zoo.runtime.documents import Document, Keywords
 from zoo.serving.exporting.graph import Example, Graph
 from zoo.tasks import OperatorRegression
 from zoo.tasks.function_grids import preparation_in
@@ -23,7 +24,7 @@ class Operator(Graph):
 
     task: OperatorRegression
 
-    def __init__(self, task: OperatorRegression, sizes: dict[str, Any], layout: Layout) -> None:
+    def __init__(self, task: OperatorRegression, sizes: Keywords, layout: Layout) -> None:
         super().__init__(task)
         self.layout, self.channels = layout, sizes["in_channels"]
         self.box = Box(sizes["domain"])
@@ -97,7 +98,7 @@ class Operator(Graph):
     def _names(self, side: str, box: Box) -> list[str]:
         return [side] if self.layout == "scattered" else [f"{side}_{i}" for i in range(box.dim)]
 
-    def _axes(self, names: list[str], box: Box) -> dict[str, Any]:
+    def _axes(self, names: list[str], box: Box) -> Document:
         return {n: ("batch", n, box.dim) if self.layout == "scattered" else (n,) for n in names}
 
     def _gathered(self, inputs: dict[str, Tensor], side: str) -> Any:

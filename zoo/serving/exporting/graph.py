@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from zoo.data.in_memory import FLOAT32_TARGET_OFFSET
 from zoo.data.statistics import has_offset, standardise
+from zoo.runtime.documents import Document
 from zoo.tasks import Regression
 from zoo.tasks.task import Task
 
@@ -35,7 +36,7 @@ class Graph(nn.Module, ABC):
         self.model = task.model
         # Not a submodule: a file needs neither the task's loss nor its metrics.
         self.__dict__["task"] = task
-        self.facts: dict[str, Any] = {}
+        self.facts: Document = {}
         """What else a caller must know to build the inputs, for the file's metadata."""
 
     @abstractmethod

@@ -16,6 +16,7 @@ from zoo.data.statistics import has_offset
 from zoo.data.tensors import INPUT_OFFSET
 from zoo.layers.points.blocks import MaxPool, mean_by
 from zoo.layers.points.pyramid import FarthestPoints, Pyramid, Voxels
+from zoo.runtime.documents import Document
 from zoo.serving.exporting.graph import Example, Graph, Scale
 from zoo.tasks.task import Task
 
@@ -127,7 +128,7 @@ class Scans(_Points):
         self.is_pairs = len(self.builder.scans) > 1
         for scan in self.builder.scans:
             below = f"{scan}points"
-            inputs: dict[str, Any] = {"pos": (below, self.dim)}
+            inputs: Document = {"pos": (below, self.dim)}
             if self.channels:
                 inputs["x"] = (below, self.channels)
             if self.is_pairs:  # the graph searches, and so must tell the pairs apart

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.data.functions.samples import Sampling
+from zoo.runtime.documents import Document
 
 FORMAT_VERSION = 1
 
@@ -39,7 +40,7 @@ class Fields:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.values.astype(dtype or self.values.dtype, copy=bool(copy))
 
-    def arrays(self) -> dict[str, Any]:
+    def arrays(self) -> Document:
         """What a file holds."""
         spread = {} if self.std is None else {"std": self.std}
         described = {"axes": self.axes, "version": FORMAT_VERSION}
@@ -64,25 +65,25 @@ def interpolated(values: Tensor, source: Sampling, target: Sampling, periodic: b
     return torch.from_numpy(array).to(values.dtype).contiguous()
 
 
-def _write_matlab(path: Path, arrays: dict[str, Any]) -> None:
+def _write_matlab(path: Path, arrays: Document) -> None:
     import scipy.io
 
     scipy.io.savemat(path, arrays)
 
 
-def _write_hdf5(path: Path, arrays: dict[str, Any]) -> None:
+def _write_hdf5(path: Path, arrays: Document) -> None:
     import h5py
 
     with h5py.File(path, "w") as file:
         file.update(arrays)
 
 
-def _write_torch(path: Path, arrays: dict[str, Any]) -> None:
+def _write_torch(path: Path, arrays: Document) -> None:
     tensors = {k: torch.from_numpy(v) for k, v in arrays.items() if isinstance(v, np.ndarray)}
     torch.save(arrays | tensors, path)
 
 
-WRITERS: dict[str, Callable[[Path, dict[str, Any]], None]] = {
+WRITERS: dict[str, Callable[[Path, Document], None]] = {
     ".npz": lambda path, arrays: np.savez(path, **arrays),
     ".npy": lambda path, arrays: np.save(path, arrays["prediction"]),
     ".pt": _write_torch,

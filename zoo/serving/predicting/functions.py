@@ -23,10 +23,11 @@ from zoo.data.functions.preparation import (
     unplaced_grid,
 )
 from zoo.data.functions.quadrature import Spacing, same_axes
-from zoo.data.functions.samples import Sampling
+from zoo.data.functions.samples import FunctionInputs, Sampling
 from zoo.data.functions.trajectories import forced
 from zoo.data.statistics import standardise
 from zoo.layers.functions.interpolation import is_periodic, regridded
+from zoo.runtime.documents import Document
 from zoo.runtime.memory import free_bytes
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.fields import WRITERS, Fields, interpolated
@@ -143,11 +144,11 @@ class Functions(Handler[FunctionPreparation]):
             return asked
         return Sampling.grid(tuple(axes), domain_of(self.out_place))
 
-    def _as_in_training(self, file: InputFile, x: dict[str, Any]) -> dict[str, Any]:
+    def _as_in_training(self, file: InputFile, x: FunctionInputs) -> FunctionInputs:
         """The functions on the training grids, with the coordinates that the model gave those."""
         assert self.assumed
         place = self.preparation.points
-        known: dict[str, Any] = {}
+        known: Document = {}
         if "points" in self.assumed.unplaced:
             known["points"] = tuple(self.assumed.points["axes"])
             if not _lies_on(file.points, place["axes"]):

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
+from typing import ClassVar, Generic, TypeAlias, TypeVar, cast
 
 import pandas as pd
 
@@ -11,6 +11,7 @@ from zoo.data.base import DataError
 from zoo.data.batches import PyGData
 from zoo.data.points.clouds import as_batch
 from zoo.data.preparation import Preparation
+from zoo.runtime.documents import Keywords
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.fields import Fields
 from zoo.serving.predicting.job import Job
@@ -65,9 +66,7 @@ class Handler(ABC, Generic[Prepared]):
         return output
 
 
-def handler_for(
-    model: BatchModel, options: dict[str, Any], spelt: Callable[[str], str] = str
-) -> Handler:
+def handler_for(model: BatchModel, options: Keywords, spelt: Callable[[str], str] = str) -> Handler:
     """`spelt` writes an option's name as the user does."""
     if model.lost_transform:
         raise ValueError(

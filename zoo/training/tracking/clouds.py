@@ -1,7 +1,5 @@
 """Point clouds as wandb's Object3D."""
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
@@ -12,7 +10,7 @@ _MOST_POINTS = 20_000
 _GREY, _RIGHT, _WRONG = (0.5, 0.5, 0.5), (0.8, 0.85, 0.8), (0.9, 0.1, 0.1)
 
 
-def shapes(batch: PyGData, captions: list[str]) -> list[Any]:
+def shapes(batch: PyGData, captions: list[str]) -> list[object]:
     """The first clouds, coloured by height."""
     parts = [batch.pos[batch.batch == index] for index in range(len(captions))]
     return [
@@ -21,7 +19,7 @@ def shapes(batch: PyGData, captions: list[str]) -> list[Any]:
     ]
 
 
-def labels(batch: PyGData, logits: Tensor, classes: int) -> list[Any]:
+def labels(batch: PyGData, logits: Tensor, classes: int) -> list[object]:
     """The first cloud by true class, by predicted class, and by error."""
     first = batch.batch == 0
     pos, truth, guess = batch.pos[first], batch.y[first].numpy(), logits[first].argmax(1).numpy()
@@ -35,7 +33,7 @@ def labels(batch: PyGData, logits: Tensor, classes: int) -> list[Any]:
     ]
 
 
-def motion(batch: PyGData, prediction: Tensor) -> list[Any]:
+def motion(batch: PyGData, prediction: Tensor) -> list[object]:
     """The first cloud by the length of its true motion, its predicted motion, and the error."""
     first = batch.batch == 0
     truth, static, moving = (part[first] for part in truth_of(batch))
@@ -51,7 +49,7 @@ def motion(batch: PyGData, prediction: Tensor) -> list[Any]:
     return clouds
 
 
-def _cloud(pos: Tensor, colours: np.ndarray, caption: str) -> Any:
+def _cloud(pos: Tensor, colours: np.ndarray, caption: str) -> object:
     """Given as RGB, since wandb has only 14 categories."""
     import wandb
 

@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
+
+from zoo.data.functions.samples import PairBatch
 
 _SHOWN = 2
 
 
-def plots(batch: Any, prediction: Tensor) -> list[Any]:
+def plots(batch: PairBatch, prediction: Tensor) -> list[Any]:
     """For the first samples, the last channel of the last frame."""
     import wandb
 
@@ -20,7 +23,7 @@ def plots(batch: Any, prediction: Tensor) -> list[Any]:
     return images
 
 
-def draw(batch: Any, prediction: Tensor, index: int) -> tuple[Any, str]:
+def draw(batch: PairBatch, prediction: Tensor, index: int) -> tuple[Figure, str]:
     """A figure, and which part of the sample it shows."""
     from matplotlib.figure import Figure
 
@@ -29,7 +32,7 @@ def draw(batch: Any, prediction: Tensor, index: int) -> tuple[Any, str]:
     both = torch.stack([y[index], prediction[index]]).reshape(2, -1, *shape)
     note = ", last channel or frame" * (both.shape[1] > 1)
     used = weights.expand(len(y), 1, *shape)[index, 0] > 0
-    values = both[:, -1].where(used, torch.nan).numpy()
+    values: Any = both[:, -1].where(used, torch.nan).numpy()
     if is_grid := not isinstance(queries, Tensor):
         dim, axes = len(queries), [axis.numpy() for axis in queries[:2]]
         values = values[(..., *(size // 2 for size in shape[2:]))]
@@ -56,7 +59,7 @@ def _plane(points: np.ndarray, used: np.ndarray) -> np.ndarray:
     return rows[points[rows, 0].argsort()]
 
 
-def _draw_curves(figure: Any, axis: np.ndarray, truth: np.ndarray, guess: np.ndarray) -> None:
+def _draw_curves(figure: Figure, axis: np.ndarray, truth: np.ndarray, guess: np.ndarray) -> None:
     margins = {"left": 0.08, "right": 0.98, "wspace": 0.28}
     left, right = figure.subplots(1, 2, gridspec_kw=margins)
     left.plot(axis, truth, color="#c4cad3", linewidth=4, label="truth")
@@ -67,7 +70,7 @@ def _draw_curves(figure: Any, axis: np.ndarray, truth: np.ndarray, guess: np.nda
 
 
 def _draw_planes(
-    figure: Any, axes: list[np.ndarray], is_grid: bool, truth: np.ndarray, guess: np.ndarray
+    figure: Figure, axes: list[np.ndarray], is_grid: bool, truth: np.ndarray, guess: np.ndarray
 ) -> None:
     both = {"vmin": np.nanmin([truth, guess]), "vmax": np.nanmax([truth, guess])}
     worst = np.nanmax(np.abs(guess - truth))

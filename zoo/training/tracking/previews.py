@@ -26,20 +26,20 @@ class Previews:
     def __init__(self, data: DataModule, split: str) -> None:
         self.data, self.split = data, split
 
-    def by(self, module: Scored) -> dict[str, Any]:
+    def by(self, module: Scored) -> dict[str, object]:
         """A module's predictions. It and the random state are left as they were."""
         with kept_generators(device=module.device), torch.no_grad(), evaluating(module):
             # PyG moves a batch in place.
             batch = self._batch.clone() if batches.of(self._batch).is_ragged else self._batch
             return self.of(module.predict_step(move_data_to_device(batch, module.device), 0))
 
-    def of(self, output: Tensor) -> dict[str, Any]:
+    def of(self, output: Tensor) -> dict[str, object]:
         """wandb's media by key, from the predictions for the split's first batch."""
         with kept_generators():
             media = self._media(self._batch, output.float().cpu())
         return {f"{self.split}_{kind}": items for kind, items in media.items()}
 
-    def _media(self, batch: Any, output: Tensor) -> dict[str, Any]:
+    def _media(self, batch: Any, output: Tensor) -> dict[str, object]:
         import wandb
 
         task, names = self.data.description.task, self.data.description.class_names

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from zoo.runtime import ranks
+from zoo.runtime.documents import Document, Settings
 from zoo.runtime.signals import Interrupted
 
 _log = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class Run:
     id: str
     name: str
     job_type: str
-    config: Mapping[str, Any]
+    config: Settings
     group: str | None = None
     tags: tuple[str, ...] = ()
     seconds: float = field(default=0.0, init=False)
@@ -125,12 +126,12 @@ class Run:
         finally:
             self.seconds = before + time.perf_counter() - start
 
-    def log(self, values: Mapping[str, Any]) -> None:
+    def log(self, values: Settings) -> None:
         if self.is_open:
             with self.attempt("log"):
                 self._run.log(self._renamed(values))
 
-    def summarise(self, values: Mapping[str, Any]) -> None:
+    def summarise(self, values: Settings) -> None:
         if self.is_open:
             with self.attempt("write a summary"):
                 self._run.summary.update(self._renamed(values))
@@ -148,7 +149,7 @@ class Run:
                 aliases = ["best"] * (file == best) + ["latest"] * (file == latest)
                 self._run.log_artifact(artifact, aliases=aliases)
 
-    def _renamed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _renamed(self, values: Settings) -> Document:
         """Under keys that wandb can sort and filter by. Two keys never become one."""
         new = [key for key in values if key not in self._keys]
         for key in sorted(new, key=lambda key: valid_key(str(key)) != key):

@@ -3,21 +3,23 @@
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
 
 from zoo.data import batches
 from zoo.data.base import DataModule
+from zoo.data.batches import LoaderBatch
 from zoo.data.sampler import is_filler
 from zoo.internals.lightning_loops import dump_checkpoint
 from zoo.runtime import atomic, ranks
 from zoo.runtime.versions import Format
-from zoo.saving import files
+from zoo.saving.checkpoint import load_state, save_state
 from zoo.tasks.hooks import hooked
 from zoo.tasks.task import Task
 from zoo.training import callbacks, checkpoints
@@ -56,7 +58,7 @@ class Training(Callback):
 
     def __init__(self, run: Run, data: DataModule, folder: Path) -> None:
         self.run, self.folder, self.best_file = run, folder, folder / _BEST
-        self._monitoring: Any = None
+        self._monitoring: ModelCheckpoint | None = None
         """The recipe's ModelCheckpoint, if it has a best of its own. That becomes final.ckpt."""
         self.previews = Previews(hooked(data), "val" if data.splits.val else "train")
         self._epoch, self._previewed, self._best = 0.0, 0.0, math.inf
@@ -70,25 +72,30 @@ class Training(Callback):
             config = self.folder / "config.yaml"
             self.run.log_checkpoints(latest, best if best.is_file() else latest, config)
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if getattr(trainer.checkpoint_callback, "monitor", None):
-            self._monitoring = trainer.checkpoint_callback
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if isinstance(own := trainer.checkpoint_callback, ModelCheckpoint) and own.monitor:
+            self._monitoring = own
         before = self.run.seconds
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, Resumable):
                 callback.idle_seconds = lambda: self.run.seconds - before
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.run.is_open:
             with self.run.attempt("read the best checkpoint"), suppress(FileNotFoundError):
                 if trainer.global_step:
-                    self._best = files.load(self.best_file)["badness"]
+                    self._best = load_state(self.best_file)["badness"]
                 else:
                     self.best_file.unlink()
         self._mark = time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: LoaderBatch,
+        batch_idx: int,
     ) -> None:
         self._seconds += time.perf_counter() - self._mark
         self._batches += 1
@@ -130,10 +137,10 @@ class Training(Callback):
         with self.run.attempt("log an epoch"):
             self._log(trainer, {**_scores(trainer, "train"), "samples_per_second": speed})
 
-    def _log(self, trainer: Trainer, values: dict[str, Any]) -> None:
+    def _log(self, trainer: Trainer, values: Mapping[str, object]) -> None:
         rate = float(trainer.optimizers[0].param_groups[0]["lr"])
         place = {"epoch": self._epoch, "global_step": trainer.global_step, "learning_rate": rate}
-        self.run.log(place | values)
+        self.run.log({**place, **values})
 
     def _preview(self, trainer: Trainer, task: Task) -> None:
         if self.run.is_open and self._epoch > self._previewed:
@@ -150,7 +157,7 @@ class Training(Callback):
             weights = dump_checkpoint(trainer, weights_only=True)
             weights["state_dict"] = callbacks.validated_weights(trainer, task)
             del weights["loops"]
-            files.save(weights | {"badness": error}, self.best_file)
+            save_state(weights | {"badness": error}, self.best_file)
             self._best = error
             self.run.summarise({f"best_val_{task.metric}": score, "best_epoch": self._epoch})
 

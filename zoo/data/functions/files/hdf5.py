@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from zoo.data.base import DataError
 from zoo.data.functions.files.arrays import Array, Index, native
+from zoo.runtime.documents import Document
 
 if TYPE_CHECKING:
     import h5py
@@ -48,7 +49,7 @@ def hdf5_arrays(path: Path, matlab: bool = False, decoded: bool = True) -> dict[
     def walk(group: "h5py.Group", prefix: str, above: tuple, is_alias: bool) -> None:
         """HDF5's own visit follows no soft or external link."""
         group.visititems(lambda name, node: add(prefix + name, node, prefix + name, is_alias))
-        links: dict[str, Any] = {}
+        links: Document = {}
         if decoded:
             group.visititems_links(links.__setitem__)
         for name, link in links.items():

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from zoo.data.functions.quadrature import Domain, Spacing, uniform_step
 from zoo.data.functions.samples import Field, Pairs, Sampling
 from zoo.data.functions.statistics import needs_float64
 from zoo.data.functions.trajectories import Forcing, Trajectories
+from zoo.runtime.documents import Document
 
 log = logging.getLogger(__name__)
 
@@ -272,7 +273,7 @@ class PairFile:
         }
         return {role: list(specs) for role, specs in roles.items() if specs}
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> Document:
         """What a `FunctionPreparation` keeps of the arrays."""
         moving, frames = self.targets if self.timed else [], self.options.frames
         channels = {

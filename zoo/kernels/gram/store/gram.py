@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from zoo.kernels.gram.store.files import Index
@@ -44,10 +45,10 @@ class StoredGram(Gram):
     def __repr__(self) -> str:
         return f"StoredGram({self.kind}, {self.shape[0]} x {self.shape[1]}, in {self.store})"
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dense().cpu(), dtype)
 
-    def __getitem__(self, where: Any) -> Tensor:
+    def __getitem__(self, where: object) -> Tensor:
         """Two lists of indices give all their pairs, as with `np.ix_`."""
         axes = where if isinstance(where, tuple) else (where, slice(None))
         picks = [torch.arange(size)[axis] for size, axis in zip(self.shape, axes, strict=True)]
@@ -119,7 +120,9 @@ class Among(Gram):
         return (self.whole @ padded)[self.kept]
 
 
-def _by_block(indices: Tensor, sizes: list[int]) -> Iterator[tuple[int, Any, Any]]:
+def _by_block(
+    indices: Tensor, sizes: list[int]
+) -> Iterator[tuple[int, Tensor | slice, Tensor | slice]]:
     """Each block that is needed, with the places of its rows in the result and in its tiles."""
     starts = torch.tensor([0, *accumulate(sizes)])
     owners = torch.bucketize(indices.contiguous(), starts, right=True) - 1
@@ -133,6 +136,6 @@ def _as_slice(indices: Tensor) -> Tensor | slice:
     return slice(int(indices[0]), int(indices[-1]) + 1) if is_run else indices
 
 
-def _grid(rows: Tensor | slice, columns: Tensor | slice) -> tuple[Any, Any]:
+def _grid(rows: Tensor | slice, columns: Tensor | slice) -> tuple[Tensor | slice, Tensor | slice]:
     both_lists = isinstance(rows, Tensor) and isinstance(columns, Tensor)
     return rows[:, None] if both_lists else rows, columns  # type: ignore[index]

@@ -5,9 +5,8 @@ import hashlib
 import sys
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +20,12 @@ _PLAIN = bool | int | float | complex | str | bytes | None | torch.dtype | slice
 _LIBRARIES = {"zoo", "torch", "torch_geometric", "numpy", *sys.stdlib_module_names}
 
 
-def key_of(value: Any) -> str:
+def key_of(value: object) -> str:
     """Equal keys mean equal values. What cannot be read, as a C object, counts by its address."""
     return _digest(value, {}).hex()[:24]
 
 
-def _digest(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
+def _digest(value: object, seen: dict[int, tuple[object, bytes]]) -> bytes:
     """`seen` holds each object, so that no other takes its id."""
     if id(value) in seen:
         return seen[id(value)][1]
@@ -46,7 +45,7 @@ def _digest(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
     return digest.digest()
 
 
-def _name(value: Any) -> str:
+def _name(value: object) -> str:
     if isinstance(value, torch.device):
         return "device"  # ranks have one each
     if isinstance(value, type) and (formula := formula_of(value)):
@@ -56,7 +55,7 @@ def _name(value: Any) -> str:
     return value.__name__ if isinstance(value, types.ModuleType) else repr(value)
 
 
-def _parts(value: Any) -> list[Any] | None:
+def _parts(value: object) -> Sequence[object] | None:
     match value:
         case type() if not _is_library(value.__module__):
             return _class_parts(value)
@@ -107,7 +106,7 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
-def _class_parts(kind: type) -> list[Any]:
+def _class_parts(kind: type) -> Sequence[object]:
     members = [
         (name, member)
         for name, member in vars(kind).items()
@@ -116,7 +115,7 @@ def _class_parts(kind: type) -> list[Any]:
     return [_name(kind), kind.__bases__, members]
 
 
-def _function_parts(function: types.FunctionType) -> list[Any]:
+def _function_parts(function: types.FunctionType) -> Sequence[object]:
     enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
     parts = [formula_of(function) or function.__qualname__, enclosed]
     if _is_library(function.__module__):
