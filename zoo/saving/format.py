@@ -10,10 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from zoo.runtime import atomic
-from zoo.runtime.documents import Document, Settings
+from zoo.runtime.documents import Document, Settings, State
 from zoo.runtime.versions import Format
 
 FORMAT = Format(2)
@@ -41,7 +39,7 @@ def write(file: Path, document: Mapping[str, Any], weights: Mapping[str, Any]) -
     atomic.replace(file, safetensors.torch.save(tensors, {_KEY: json.dumps(encoded)}), shared=True)
 
 
-def read(file: Path) -> tuple[Document | None, Document]:
+def read(file: Path) -> tuple[Document | None, State]:
     """The document and the weights. A safetensors file of another program has no document."""
     import safetensors.torch
 
@@ -85,7 +83,7 @@ def _damaged(file: Path, how: str) -> ValueError:
     return ValueError(f"{file} is damaged: {how}. Copy or download it again.")
 
 
-def _checksum(encoded: Settings, tensors: Mapping[str, Tensor]) -> str:
+def _checksum(encoded: Settings, tensors: State) -> str:
     from zoo.runtime.hashing import tensor_bytes
 
     digest = hashlib.sha256(json.dumps(encoded, sort_keys=True).encode())
@@ -96,7 +94,7 @@ def _checksum(encoded: Settings, tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _encoded(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+def _encoded(value: Any, path: str, tensors: State) -> Any:
     """Its tensors go into `tensors`, named by their paths, which start with a slash."""
     if isinstance(value, list):
         return [_encoded(item, f"{path}/{at}", tensors) for at, item in enumerate(value)]
@@ -110,7 +108,7 @@ def _encoded(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     return {"$tensor": path}
 
 
-def _decoded(value: object, tensors: dict[str, Tensor]) -> Any:
+def _decoded(value: object, tensors: State) -> Any:
     """It takes its tensors out of `tensors`, which leaves the weights."""
     if isinstance(value, list):
         return [_decoded(item, tensors) for item in value]
