@@ -74,6 +74,8 @@ class Solution(NamedTuple):
     note: str = ""
     """A sentence for a comparison's report, in which `{kind}` and `{residual}` are filled in."""
     factored: Factored | None = None
+    half: "Solution | None" = None
+    """The solution on the features of half the rank, with zeros for the other coefficients."""
 
     def portable(self) -> Self:
         """Return it on the CPU and without the factor, which may be as large as the matrix."""

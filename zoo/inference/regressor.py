@@ -58,6 +58,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             memory; or "nystrom", which is approximate.
         tolerance: The relative residual at which "cg" stops.
         landmarks: The number of samples that "nystrom" is built on, and "cg"'s preconditioner.
+        n_components: About the number of features that "features" regresses on: its rank.
 
     Attributes:
         ridge_: The relative ridge that was used.
@@ -86,11 +87,12 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         solver: str = SolverOptions.solver,
         tolerance: float = SolverOptions.tolerance,
         landmarks: int = SolverOptions.landmarks,
+        n_components: int = SolverOptions.n_components,
     ) -> None:
         self.kernel, self.kind, self.ridge = kernel, kind, ridge
         self.noise, self.fit_intercept, self.calibrate = noise, fit_intercept, calibrate
         self.store, self.solver = store, solver
-        self.tolerance, self.landmarks = tolerance, landmarks
+        self.tolerance, self.landmarks, self.n_components = tolerance, landmarks, n_components
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

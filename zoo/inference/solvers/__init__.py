@@ -2,6 +2,24 @@
 
 from zoo.inference.posterior import Expansion, Solution
 from zoo.inference.solvers import auto, cholesky, conjugate_gradients, nystrom  # noqa: F401
-from zoo.inference.solvers.base import Example, Fit, Problem, Solver, SolverOptions
+from zoo.inference.solvers.base import (
+    Estimate,
+    Example,
+    Fit,
+    Problem,
+    Solver,
+    SolverOptions,
+    Workload,
+)
 
-__all__ = ["Example", "Expansion", "Fit", "Problem", "Solution", "Solver", "SolverOptions"]
+__all__ = [
+    "Estimate",
+    "Example",
+    "Expansion",
+    "Fit",
+    "Problem",
+    "Solution",
+    "Solver",
+    "SolverOptions",
+    "Workload",
+]

@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.errors import require_positive
 from zoo.inference.posterior import Expansion, Solution
@@ -27,14 +29,59 @@ class SolverOptions:
     """The choice of a solver, and the settings of all solvers.
 
     Args:
-        solver: "cholesky", "cg", "auto" for the first while it fits, or the approximate "nystrom".
+        solver: The exact "cholesky" or "cg", the approximate "features" or "nystrom", or "auto" for
+            an exact one where it is affordable and "features" otherwise.
         tolerance: The relative residual at which "cg" stops.
         landmarks: The number of samples that "nystrom" is built on, and "cg"'s preconditioner.
+        n_components: About the number of features that "features" regresses on: its rank.
     """
 
     solver: str = "auto"
     tolerance: float = 1e-6
     landmarks: int = 4096
+    n_components: int = 4096
+
+
+class Workload(NamedTuple):
+    """The size of a problem, which is known before any of its work.
+
+    Args:
+        x: Some of the training samples, on the device of the work.
+        samples: The number of training samples.
+        others: The number of samples that will be predicted.
+        outputs: The number of the targets' channels.
+        copies: The number of augmented copies of each training sample.
+        is_weighted: Whether the classes have weights.
+        has_store: Whether Gram matrices may go to a disk.
+        wants_exact: Whether the user has asked for something that only an exact solver gives, such
+            as stored Gram matrices or gradients.
+    """
+
+    kernel: Kernel
+    kinds: Sequence[Kind]
+    x: Inputs
+    samples: int
+    others: int = 0
+    outputs: int = 1
+    copies: int = 0
+    is_weighted: bool = False
+    has_store: bool = True
+    wants_exact: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return batches.values_of(self.x).device
+
+
+class Estimate(NamedTuple):
+    """What a workload takes. It is counted and not timed, so every rank and run finds the same."""
+
+    seconds: float = 0.0
+    """Of one core, to fit and to predict."""
+    memory: int = 0
+    """In bytes, beyond the data."""
+    disk: int = 0
+    """In bytes, where the work is kept to be continued."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +96,11 @@ class Problem:
         tests: Further splits, which will be predicted.
         is_shared: The solutions are for a comparison, and so must be `portable`. The ranks of a
             distributed store all call `fit`, and all get the same.
+        class_weights: `[outputs]`. A row's squared error weighs as the class of its largest target.
+        copies: Augmented copies of `train`, each batch for batch. A sample and its copies together
+            weigh as one sample.
+        folder: Where a solver that streams keeps its work, to continue after a kill and to share it
+            among ranks. By default it is the store's.
     """
 
     kernel: Kernel
@@ -61,6 +113,9 @@ class Problem:
     validation: Iterable[Example] = ()
     tests: Sequence[Iterable[Example]] = ()
     is_shared: bool = False
+    class_weights: Tensor | None = None
+    copies: Sequence[Iterable[Example]] = ()
+    folder: Path | None = None
 
     def __post_init__(self) -> None:
         if self.ridge is not None and self.noise is not None:
@@ -83,8 +138,10 @@ class Fit(NamedTuple):
     """The fitted function of each kind. They share one support and one design."""
 
     expansions: dict[Kind, Expansion]
-    means: Sequence[dict[Kind, Tensor]] = ()
+    means: Sequence[dict[Kind, Tensor] | None] = ()
     """The outputs for each of the problem's `splits`, on the CPU, where they came at no cost."""
+    half_means: dict[Kind, Tensor] | None = None
+    """Those of each `Solution.half` for the validation split, where they came at no cost."""
 
 
 class Solver(ABC):
@@ -119,7 +176,7 @@ class Solver(ABC):
             raise ValueError(f"solver must be one of {names}, not {options.solver!r}")
         if not 0 < options.tolerance < 1:
             raise ValueError(f"tolerance must be above 0 and below 1, not {options.tolerance}")
-        require_positive(landmarks=options.landmarks)
+        require_positive(landmarks=options.landmarks, n_components=options.n_components)
         return _SOLVERS[options.solver](options)
 
     @abstractmethod
@@ -136,6 +193,18 @@ class Solver(ABC):
     ) -> Expansion:
         """Return the function that a solution stands for, after a fit or from a file."""
         return self.expansion_type(kernel, kind, solution, support, grams)
+
+    def resolved(self, workload: Workload) -> "Solver":
+        """Return the solver that does this work: itself, unless it chooses among others."""
+        return self
+
+    def estimate(self, workload: Workload) -> Estimate:
+        """Return the time, the memory and the disk that the work is expected to take."""
+        return Estimate()
+
+    def require(self, workload: Workload) -> None:
+        """Refuse now what would fail later."""
+        self.check(workload.kernel, workload.x, workload.samples, workload.device)
 
     def check(self, kernel: Kernel, x: Inputs, count: int, device: torch.device) -> None:  # noqa: B027
         """Refuse now what would fail on `count` samples like x, even with a store."""

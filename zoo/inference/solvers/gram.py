@@ -15,12 +15,16 @@ from zoo.data.batches import Inputs
 from zoo.inference.checks import require_graph, require_signal, wants_gradient
 from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, to_rows
 from zoo.inference.ridge import Validation
-from zoo.inference.solvers.base import Example, Fit, Problem, Solver
+from zoo.inference.solvers.base import Estimate, Example, Fit, Problem, Solver, Workload
 from zoo.kernels.gram.store.store import GramStore, Pairs, duration, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels, Kind
 from zoo.runtime.memory import free_bytes, require_memory
 from zoo.runtime.ranks import Ranks
+
+_SPEED = 5e10  # operations a second of one core, in float64
+_ENTRY_BYTES = 8  # of a store, at least: both kernels, in float32
+_WEIGHTS = "solver={!r} takes neither class weights nor augmented copies. Use solver='features'."
 
 
 class GramExpansion(Expansion):
@@ -66,6 +70,8 @@ class GramSolver(Solver):
         return self
 
     def fit(self, problem: Problem) -> Fit:
+        if problem.class_weights is not None or problem.copies:
+            raise ValueError(_WEIGHTS.format(self.name))
         inputs, targets = zip(*(_joined(s, problem.is_shared) for s in problem.splits), strict=True)
         kernel, x, y, store = problem.kernel, inputs[0], to_rows(targets[0]), problem.store
         support = self.support(kernel, x)
@@ -121,6 +127,25 @@ class GramSolver(Solver):
             solver.solve_bytes(rows), device, f"Solving {rows:,} rows by {solver.name!r}"
         )
         return solver
+
+    def estimate(self, workload: Workload) -> Estimate:
+        count, cost = batches.count(workload.x), workload.kernel.cost(workload.x)
+        rows = workload.samples * cost.rows // count
+        entries = self.entries(workload.samples, workload.others)
+        seconds = cost.work / count**2 * entries / 1e9
+        seconds += len(workload.kinds) * self.operations(rows) / _SPEED
+        if not workload.has_store:
+            return Estimate(seconds, self.held_bytes(rows, leave_one_out=False))
+        # A store holds a matrix between positions too, but it is solved in memory.
+        is_tiled = rows == workload.samples
+        solver = self.stand_in(rows, workload.device)
+        memory = solver.solve_bytes(rows) if is_tiled else self.held_bytes(rows, False)
+        return Estimate(seconds, memory, _ENTRY_BYTES * entries * (rows // workload.samples) ** 2)
+
+    def require(self, workload: Workload) -> None:
+        if workload.is_weighted or workload.copies:
+            raise ValueError(_WEIGHTS.format(self.name))
+        super().require(workload)
 
     def check(self, kernel: Kernel, x: Inputs, count: int, device: torch.device) -> None:
         self.support(kernel, x)
