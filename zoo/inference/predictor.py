@@ -83,7 +83,7 @@ class TwinPredictor:
             tests=tests,
             is_shared=True,
         )
-        self._expansions, means = self.solver.fit(problem)
+        self._expansions, means, _ = self.solver.fit(problem)
         self.solutions = {kind: found.solution for kind, found in self._expansions.items()}
         self.support = self._expansions[self.kinds[0]].support
         self.backend = self.kernel.backend(self.support)
