@@ -5,6 +5,7 @@ from torch_geometric.data import Batch, Data
 
 from zoo import create_model
 from zoo.data import batches
+from zoo.layers.fitted import fit_layers, unfitted_layers
 
 SQUARE = ((0, 1), (0, 1))
 VECTORS = {"in_features": 5, "out_features": 3, "width": 8}
@@ -16,6 +17,7 @@ ARGUMENTS = {
     "continuous-mlp": VECTORS | {"depth": 2},
     "functional-after-basis": VECTORS,
     "convnet": IMAGES,
+    "blurred-convnet": IMAGES | {"cells": (4, 2)},
     "rnn": IMAGES,
     "pccn": CLOUDS | {"points": (24, 8), "blocks": (0, 1), "pooled_levels": 2},
     "pccn-segmentation": CLOUDS | {"voxels": (0.15, 0.4)},
@@ -28,7 +30,8 @@ ARGUMENTS = {
 
 
 def tiny(name, **options):
-    return create_model(name, **ARGUMENTS[name] | options)
+    model = create_model(name, **ARGUMENTS[name] | options)
+    return fit_layers(model, example(name)) if unfitted_layers(model) else model
 
 
 def cloud(points, origin=0.0):

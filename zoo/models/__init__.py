@@ -1,6 +1,7 @@
 """Architectures: plain `nn.Module`s, one a file."""
 
 from zoo.models.basis_after_functional import BasisAfterFunctional
+from zoo.models.blurred_convnet import BlurredConvNet
 from zoo.models.continuous_mlp import ContinuousMLP
 from zoo.models.convnet import ConvNet
 from zoo.models.functional_after_basis import FunctionalAfterBasis
@@ -18,6 +19,7 @@ __all__ = [
     "PCCN",
     "RNN",
     "BasisAfterFunctional",
+    "BlurredConvNet",
     "ContinuousMLP",
     "ConvNet",
     "FunctionalAfterBasis",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
-from zoo.layers.activations import ActivationName, activation_named
 from zoo.layers.gaussian import GaussianConv2d, GaussianLinear, Parameterization, Prior
+from zoo.layers.normalised_gaussian import ImageActivation, image_activation
 from zoo.models.registry import register
 
 
@@ -26,7 +26,7 @@ class ConvNet(nn.Module):
         depth: Number of convolutions. Arora et al. count the readout too.
         kernel_size: Side of the filters, an odd number.
         readout: Whether the readout sees each channel's mean ("gap") or every pixel ("flatten").
-        activation: The activation after each convolution.
+        activation: The activation after each convolution. "gaussian" is `NormalisedGaussian()`.
         bias: Whether the layers have biases.
         parameterization: Whether the weights' scale is in their values or in the forward pass.
         w_std: Initial standard deviation of the weights, times the root of their fan-in.
@@ -49,7 +49,7 @@ class ConvNet(nn.Module):
         depth: int = 3,
         kernel_size: int = 3,
         readout: Literal["gap", "flatten"] = "gap",
-        activation: ActivationName = "relu",
+        activation: ImageActivation = "relu",
         bias: bool = True,
         parameterization: Parameterization = "standard",
         w_std: float = 2**0.5,
@@ -79,7 +79,7 @@ class ConvNet(nn.Module):
             self.hidden.append(
                 GaussianConv2d(*sizes, kernel_size, padding="same", bias=bias, prior=prior)
             )
-            self.hidden.append(activation_named(activation).module())
+            self.hidden.append(image_activation(activation, gamma=1.0))
         if not rows * columns:
             raise ValueError(f"Pooling leaves no pixel of {input_shape}: raise pool_every")
         # A training step on the CPU takes two thirds of the time in this layout.

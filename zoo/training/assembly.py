@@ -16,6 +16,7 @@ from zoo.data.namespaces import native
 from zoo.recipes import Recipe
 from zoo.runtime.documents import Document, Keywords
 from zoo.runtime.seeding import kept_generators
+from zoo.tasks.fitted_layers import fit_to_data
 from zoo.tasks.hooks import hooked, task_arguments
 from zoo.tasks.own_training import hand_over
 from zoo.tasks.scored import evaluating
@@ -77,6 +78,7 @@ def assemble(
             raise ValueError(f"This command cannot start from pretrained={values.pretrained!r}")
         arguments = sized(type(task.model), _arguments(values, "model"), data)
         recipe.start(task, arguments, data, values.freeze_body)
+    fit_to_data(task, data)
     _require_fit(task, hooked(data, task))
     return task, data
 

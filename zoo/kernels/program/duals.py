@@ -243,3 +243,22 @@ def sine(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     mean = (left + right) / 2
     rising, falling = (k - mean).exp(), (-k - mean).exp()
     return (rising - falling) / 2, (rising + falling) / 2
+
+
+@formula("normalised_gaussian")
+@dataclass(frozen=True)
+class NormalisedGaussian:
+    """g(u) = r (sin + cos)(sqrt(gamma) u / r), where r^2 is the variance of u plus eps.
+
+    With D the variance of u / r - v / r', F = r r' exp(-gamma D / 2) and Fdot = gamma F / (r r').
+    Without eps, D is 2 - 2 cos(theta).
+    """
+
+    gamma: float
+    eps: float
+
+    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        scale = (left + self.eps).sqrt() * (right + self.eps).sqrt()
+        halves = left / (left + self.eps) / 2 + right / (right + self.eps) / 2
+        decay = (self.gamma * (k / scale - halves)).exp()
+        return scale * decay, self.gamma * decay

@@ -199,6 +199,31 @@ class Matrix(MatrixMap):
         return self.matrix
 
 
+@formula("separable")
+@dataclass(frozen=True, eq=False)
+class Separable(PositionMap):
+    """One matrix along the rows of each plane, and one along its columns, as in a blur."""
+
+    shape: tuple[int, ...]
+    """Of the input's positions. Axes before the last two are left as they are."""
+    rows: Tensor
+    columns: Tensor
+    """Each is `[new length, length]`."""
+    fixed_shape = True
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return *self.shape[:-2], len(self.rows), len(self.columns)
+
+    @property
+    def keeps_constants(self) -> bool:
+        return _is_one(self.rows.sum(1)) and _is_one(self.columns.sum(1))
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        planes = values.unflatten(-1, (-1, *self.shape[-2:])) @ self.columns.to(values).T
+        return (self.rows.to(values) @ planes).flatten(-3).unsqueeze(-2)
+
+
 @formula("block_mean")
 @dataclass(frozen=True)
 class BlockMean(PositionMap):

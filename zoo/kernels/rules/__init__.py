@@ -8,6 +8,7 @@ from zoo.kernels.rules import (  # noqa: F401
     dropout,
     embedding,
     functions,
+    images,
     linear,
     norms,
     points,
