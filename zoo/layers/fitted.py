@@ -1,16 +1,14 @@
 """Layers that are fitted once to the training data, before any training, and then stay fixed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from zoo.data import batches
-from zoo.internals.module_state import WithMetadata
 
 
-class FittedLayer(WithMetadata, nn.Module, ABC):
+class FittedLayer(nn.Module, ABC):
     """A layer without parameters, whose buffers are statistics of its inputs on the training data.
 
     A subclass gives `fit` and `transform`, and fills its floating-point buffers with NaN until it
@@ -18,7 +16,14 @@ class FittedLayer(WithMetadata, nn.Module, ABC):
     buffers are saved with the weights, and a loaded layer is not fitted again.
     """
 
-    is_fitted = False
+    _is_known_fitted = False
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the buffers hold numbers, however they got them."""
+        if not self._is_known_fitted:  # reading them would make a GPU wait at every step
+            self._is_known_fitted = not any(buffer.isnan().any() for buffer in self.buffers())
+        return self._is_known_fitted
 
     @abstractmethod
     def fit(self, x: Tensor) -> None:
@@ -29,17 +34,12 @@ class FittedLayer(WithMetadata, nn.Module, ABC):
         """Return the fitted layer's output."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.is_fitted:
+        if not (torch.compiler.is_compiling() or self.is_fitted):
             raise RuntimeError(
                 f"{type(self).__name__} is not fitted to any data yet. Call "
                 "zoo.layers.fit_layers(model, x) with training samples, before deriving a twin"
             )
         return self.transform(x)
-
-    def before_loading(self, state: Mapping[str, Tensor], metadata: Mapping[str, object]) -> None:
-        names = [name for name, _ in self.named_buffers()]
-        if all(name in state for name in names):
-            self.is_fitted = not any(state[name].isnan().any() for name in names)
 
 
 def unfitted_layers(model: nn.Module) -> list[FittedLayer]:
@@ -71,7 +71,6 @@ def fit_layers(model: nn.Module, x: batches.Inputs) -> nn.Module:
     def fit(layer: FittedLayer, inputs: tuple[Tensor]) -> None:
         if not layer.is_fitted:
             layer.fit(*inputs)
-            layer.is_fitted = True
         if not unfitted_layers(model):
             raise _AllFitted
 
