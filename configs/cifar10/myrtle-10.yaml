@@ -1,10 +1,11 @@
-description: The Myrtle-10 ReLU kernel of Shankar et al., with ZCA whitening and flips, twin only
+description: The Myrtle-10 Gaussian kernel of Shankar et al., with ZCA whitening and flips, twin only
 predictors: [nngp, ntk]  # theirs is the NNGP
 model:
   class_path: ConvNet
   depth: 9
   pool_every: 3
   readout: gap
+  activation: gaussian
   bias: false
   parameterization: ntk
 data:

@@ -113,8 +113,8 @@ def test_every_map_has_a_case():
         return {base}.union(*map(kinds, base.__subclasses__()))
 
     ours = {kind for kind in kinds(maps.PositionMap) if kind.__module__.startswith("zoo.")}
-    # `Unchanged` meets only another side's map, through `apply`.
-    tested = {*CASES, function_ops.Integral, Unchanged}
+    # `Unchanged` meets only another side's map, through `apply`. `Separable` has no fast path.
+    tested = {*CASES, function_ops.Integral, Unchanged, maps.Separable}
     assert {kind for kind in ours if not inspect.isabstract(kind)} == tested
 
 

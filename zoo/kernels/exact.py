@@ -22,6 +22,7 @@ from zoo.kernels.program.steps import Step
 from zoo.kernels.tracing.compiled import Compiled
 from zoo.kernels.tracing.trace import Trace
 from zoo.kernels.transforms import looped_under_vmap
+from zoo.layers.fitted import fitted_state
 
 Backend = Literal["auto", "plain", "fused"]
 
@@ -135,6 +136,7 @@ class ExactKernel(Kernel):
             "backend": "plain" if priors.is_differentiable else self._backend,
             "training": model.training,
             "frozen": [name for name, w in model.named_parameters() if not w.requires_grad],
+            "fitted": fitted_state(model),
             "probe": self._probe(x),
         }
 
@@ -144,6 +146,7 @@ class ExactKernel(Kernel):
         model.train(state["training"])
         for name, weight in model.named_parameters():
             weight.requires_grad_(name not in state["frozen"])
+        model.load_state_dict(state.get("fitted", {}), strict=False)
         # The model's values are not read. Version 1 took all weights for default and Gaussian.
         weights = state.get("weights", {})
         trace = Trace(model, Priors(*state["priors"]), state["rank"], weights=weights)

@@ -46,6 +46,12 @@ def unfitted_layers(model: nn.Module) -> list[FittedLayer]:
     return [m for m in model.modules() if isinstance(m, FittedLayer) and not m.is_fitted]
 
 
+def fitted_state(model: nn.Module) -> dict[str, Tensor]:
+    """The part of a model's `state_dict` that its twin depends on, though it has no weights."""
+    layers = ((path, m) for path, m in model.named_modules() if isinstance(m, FittedLayer))
+    return {name: buffer for path, layer in layers for name, buffer in layer.named_buffers(path)}
+
+
 class _AllFitted(Exception):
     """Ends the forward pass, of which nothing more is needed."""
 

@@ -16,7 +16,10 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
 # These features are in the key of Numba's cache, so no cached loop has another number of lanes.
-LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+LANES = 16 if "+avx512f" in _FEATURES else 8
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
+"""Whether the processor multiplies bfloat16 itself. Elsewhere that is slower than float32."""
 
 _IR_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 

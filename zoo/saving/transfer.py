@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zoo.layers.fitted import fitted_state
 from zoo.layers.gaussian import Gaussian
 from zoo.runtime.documents import Settings
 from zoo.runtime.seeding import kept_generators
@@ -60,8 +61,15 @@ def take_over(
         _require_same(state, source, (first, last))
     head = last or [name for name, _ in model.named_parameters()][-1:]
     changes: dict[str, str] = {}
+    fitted = fitted_state(model)
     for name, weight in state.items():
-        if name in first and name in last:  # a network of one layer
+        if (
+            name in first
+            and name in fitted
+            and (why := _other_inputs(weight, source[name], inputs))
+        ):
+            change = f"is new, and is fitted to the data: {why}"
+        elif name in first and name in last:  # a network of one layer
             is_same = not any(end and end.change for end in (inputs, outputs))
             whole = None if is_same else End(torch.zeros(0, 0), "its inputs or outputs differ")
             change = _start_outputs(weight, source[name], last[name], whole)
@@ -181,6 +189,11 @@ def _mapped(
     is_taken = shares.any(1).view(-1, *[1] * (weight.ndim - 1)).to(weight.device)
     values = torch.tensordot(shares.to(weight), rows, 1)
     return values.movedim(0, axis.dim), is_taken.movedim(0, axis.dim)
+
+
+def _other_inputs(weight: Tensor, old: Tensor, end: End | None) -> str:
+    is_same = weight.shape == old.shape and not (end and end.change)
+    return "" if is_same else _why_new(weight, old, end)
 
 
 def _why_new(weight: Tensor, old: Tensor, end: End | None) -> str:

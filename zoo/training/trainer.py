@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, RichProgressBar
 from pytorch_lightning.plugins.environments import ClusterEnvironment
@@ -31,6 +32,8 @@ def build_trainer(
     """
     options = {**options, **launch.placed(options), "default_root_dir": folder}
     options["accelerator"] = launch.accelerator(options)
+    if options.get("precision") == "auto":
+        options["precision"] = "bf16-mixed" if _has_bfloat16(options["accelerator"]) else "32-true"
     # An object from Python would carry one network's best score and weights to the next.
     own = [copy.deepcopy(c) if c.state_dict() else c for c in _listed(options.get("callbacks"))]
     for callback in own:
@@ -68,6 +71,14 @@ def build_trainer(
     # Lightning's handler of SIGTERM saves nothing, and broadcasts in the midst of other traffic.
     leave_signals_alone(trainer)
     return trainer
+
+
+def _has_bfloat16(accelerator: object) -> bool:
+    if accelerator == "cuda":
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    from zoo.layers.simd import HAS_BFLOAT16  # Numba is slow to import
+
+    return accelerator == "cpu" and HAS_BFLOAT16
 
 
 def _listed(value: object) -> list:
