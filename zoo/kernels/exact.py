@@ -1,6 +1,7 @@
 """The exact twin of a model: its NNGP and NTK at infinite width, from its kernel program."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
+from zoo.kernels.backends.features.program import ProgramFeatures
 from zoo.kernels.backends.fusion import backend_of, fuse
+from zoo.kernels.feature_map import FeatureMap, Kind
 from zoo.kernels.gram import precision
 from zoo.kernels.gram.structured import dense
 from zoo.kernels.gram.tiling import CloudTiling, Samples, SparseTiling, Tiling, narrowed
@@ -118,6 +121,9 @@ class ExactKernel(Kernel):
     def cost(self, x: Inputs) -> Cost:
         job = self.job(x, None)
         return Cost(sum(job.rows.rows), job.tiling.work(job.rows, job.rows), job.bases is not None)
+
+    def features(self, kinds: Sequence[Kind], n_components: int) -> FeatureMap:
+        return ProgramFeatures(self._trace, kinds, n_components, self.progress)
 
     def settings(self) -> dict[str, float | Tensor]:
         stds = {"w_std": self._trace.priors.w_std, "b_std": self._trace.priors.b_std}

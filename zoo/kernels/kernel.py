@@ -1,6 +1,7 @@
 """What every kernel gives: a model's NNGP and NTK, their cost, their error and a stored state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -8,14 +9,15 @@ from torch import Tensor, nn
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
+from zoo.errors import NoTwinError
 from zoo.kernels.backends.fusion import backend_of
+from zoo.kernels.feature_map import FeatureMap, Kind
 from zoo.kernels.gram import precision
 from zoo.kernels.gram.structured import DenseGram, ModalGram
 from zoo.kernels.gram.tiling import Samples, Tiling
 from zoo.kernels.program.steps import Step
 
 Method = Literal["exact", "monte_carlo"]
-Kind = Literal["ntk", "nngp"]
 
 
 class Kernels(NamedTuple):
@@ -131,6 +133,10 @@ class Kernel(ABC):
     def cost(self, x: Inputs) -> Cost:
         """Return what `kernel(x)` takes, without computing it."""
         return Cost(batches.count(x))
+
+    def features(self, kinds: Sequence[Kind], n_components: int) -> FeatureMap:
+        """Return a map, still to be fitted, to about `n_components` features of each kind."""
+        raise NoTwinError(f"A {type(self).__name__} has no features.")
 
     def job(self, x1: Inputs, x2: Inputs | None) -> Job:
         """Return `kernel(x1, x2)` as work that a store can cut into tiles."""

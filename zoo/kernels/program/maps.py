@@ -112,8 +112,16 @@ class Window(PositionMap):
         )
 
     def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
-        x = self._spread_out(values.reshape(-1, *self.shape)) / math.prod(self.size) ** 0.5
-        x = F.pad(x, [width for widths in reversed(self.padding) for width in widths])
+        return self.shifts(values)
+
+    def padded(self, images: Tensor) -> Tensor:
+        """[rows, *shape] with the zeros that the filter meets between and around its pixels."""
+        sides = [width for widths in reversed(self.padding) for width in widths]
+        return F.pad(self._spread_out(images), sides)
+
+    def shifts(self, values: Tensor) -> Tensor:
+        """`apply`, which needs nothing of a side."""
+        x = self.padded(values.reshape(-1, *self.shape)) / math.prod(self.size) ** 0.5
         axes = zip(self.size, self.stride, self.dilation, strict=True)
         for axis, (size, stride, gap) in enumerate(axes, 1):
             x = x.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]

@@ -36,10 +36,11 @@ class Attended(MatrixMap):
     def __call__(self, context: Context, *inputs: Covariance) -> Covariance:
         queries, values = inputs
         if context.own:
-            context.left.memos[self] = self._attention(queries.nngp[:, 0])
+            context.left.memos[self] = self.attention(queries.nngp[:, 0])
         return super().__call__(context, values)
 
-    def _attention(self, logits: Tensor) -> Tensor:
+    def attention(self, logits: Tensor) -> Tensor:
+        """Each sample's matrix A, from its own covariance [samples, positions, positions]."""
         later = torch.ones_like(logits[0], dtype=torch.bool).triu(1)
         return logits.masked_fill(later & self.causal, -math.inf).softmax(-1)
 

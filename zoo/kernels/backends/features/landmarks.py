@@ -1,0 +1,118 @@
+"""The linear algebra of Nystrom's method: choosing landmarks, whitening, principal components."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.backends.features.blocks import Features
+
+_ROUNDS = 4  # of k-means
+_DISTANCES = 2**22  # that are held at once
+_JITTER = {torch.float32: 1e-6, torch.float64: 1e-11}
+"""Of each landmark's variance, so that whitening does not amplify the responses' rounding."""
+
+
+def random_rows(batches: Sequence[Features], count: int, generator: torch.Generator) -> Tensor:
+    """The vectors at `count` random positions, or at all, in random order: [count, width]."""
+    sizes = [x.variances.numel() for x in batches]
+    ranks = torch.randperm(sum(sizes), generator=generator)
+    parts = zip(batches, ranks.split(sizes), strict=True)
+    rows = [x.rows((part < count).nonzero()[:, 0].to(x.variances.device)) for x, part in parts]
+    return torch.cat(rows)[ranks[ranks < count].argsort().to(rows[0].device)]
+
+
+def centroids(rows: Tensor, weights: Tensor, count: int, on_sphere: bool) -> Tensor:
+    """At most `count` landmarks among vectors in random order, by k-means.
+
+    Args:
+        rows: The vectors, [rows, width].
+        weights: Of each column in the squared distance.
+        count: With no more different rows than this, they are the landmarks.
+        on_sphere: Only a row's direction matters, and a landmark's norm is the rows' typical one.
+    """
+    scales = weights.clamp(min=0).sqrt()
+    used = scales.nonzero()[:, 0]
+    if not len(used):
+        return rows[:1]
+    points = rows[:, used] * scales[used].to(rows)
+    norms = points.norm(dim=1, keepdim=True)
+    if (typical := norms.square().mean().sqrt()) == 0:
+        return rows[:1]
+    if on_sphere:
+        live = (norms[:, 0] > 1e-6 * typical).nonzero()[:, 0]
+        rows, points = (part[live] * (typical / norms[live]) for part in (rows, points))
+    # Centred and of unit size, so that float32 tells them apart.
+    points = points - points.mean(0)
+    points = (points / points.abs().max().clamp(min=torch.finfo(points.dtype).tiny)).float()
+    different = _first_of_each(points)
+    if len(different) <= count:
+        return rows[different]
+    start = different[:count]
+    centres = points[start]
+    for _ in range(_ROUNDS):
+        nearest = _nearest(points, centres)
+        centres = _means(points, nearest, centres)
+    landmarks = _means(rows, nearest, rows[start])
+    if on_sphere:
+        norms = (landmarks * scales.to(rows)).norm(dim=1, keepdim=True)
+        landmarks = landmarks * (typical / norms.clamp(min=1e-6 * typical))
+    return landmarks
+
+
+def whitening(gram: Tensor, dtype: torch.dtype) -> Tensor:
+    """The upper triangular W with W W^T = gram^-1, for responses that are computed in `dtype`.
+
+    So the first columns of the whitened responses are the features of the first landmarks alone.
+    """
+    variances = gram.diagonal()
+    scales = variances.where(variances > 0, 1).rsqrt()
+    gram, jitter = gram * scales * scales[:, None], _JITTER[dtype]
+    if not gram.isfinite().all():
+        raise OverflowError("The kernel overflows float64. Lower w_std or the inputs' scale.")
+    diagonal = gram.diagonal().clone()
+    while True:  # a dual by quadrature is positive definite only to its own accuracy
+        gram.diagonal().copy_(diagonal + jitter)
+        factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
+        if not failed and factor.diagonal().min() ** 2 > jitter / 2:
+            break
+        jitter *= 10
+    inverse = torch.linalg.solve_triangular(factor, torch.diag(variances > 0).to(gram), upper=True)
+    return inverse.mul_(scales[:, None])
+
+
+def principal(rows: Tensor, weights: Tensor, count: int) -> Tensor:
+    """The P, [width, at most count], that takes X P P^T X^T nearest to X diag(weights) X^T.
+
+    Its columns are in order of falling variance. Weights may be negative where the kernel is not.
+    """
+    rows = rows.double()
+    if len(rows) > rows.shape[1]:  # fewer rows with the same second moments
+        values, vectors = torch.linalg.eigh(rows.T @ rows)
+        rows = values.clamp(min=0).sqrt()[:, None] * vectors.T
+    weighted = rows * weights
+    values, vectors = torch.linalg.eigh(weighted @ rows.T)
+    kept = max(min(int((values > 1e-13 * values[-1].abs()).sum()), count), 1)
+    values, vectors = values[-kept:].flip(0), vectors[:, -kept:].flip(1)
+    return weighted.T @ (vectors * values.where(values > 0, torch.inf).rsqrt())
+
+
+def _first_of_each(points: Tensor) -> Tensor:
+    """The indices of the different rows, in order."""
+    direction = torch.randn(points.shape[1], dtype=torch.float64, generator=torch.Generator())
+    keys = torch.cat([(part * direction.to(part.device)).sum(1) for part in points.split(1024)])
+    keys, order = keys.sort(stable=True)
+    is_new = torch.cat([torch.ones_like(keys[:1], dtype=torch.bool), keys.diff() != 0])
+    return order[is_new].sort().values
+
+
+def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    halves = centres.square().sum(1) / -2
+    parts = points.split(max(_DISTANCES // len(centres), 1))
+    return torch.cat([torch.addmm(halves, part, centres.T).argmax(1) for part in parts])
+
+
+def _means(points: Tensor, groups: Tensor, default: Tensor) -> Tensor:
+    counts = groups.bincount(minlength=len(default))[:, None]
+    sums = torch.zeros_like(default).index_put_((groups,), points, accumulate=True)
+    return torch.where(counts > 0, sums / counts.clamp(min=1), default)

@@ -1,0 +1,251 @@
+"""The steps that lose something: Nystrom's method for activations, and principal components."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.backends.features.blocks import Block, Features
+from zoo.kernels.backends.features.landmarks import centroids, principal, random_rows, whitening
+from zoo.kernels.backends.features.linear import BY_ENTRY, Stacked
+from zoo.kernels.backends.features.rule import Given, Request, Rule, features_rule
+from zoo.kernels.backends.features.stage import Stage
+from zoo.kernels.program import ops
+from zoo.kernels.program.non_gaussian import NonGaussianActivation, NonGaussianMeans
+from zoo.kernels.program.steps import Side, Step
+
+_ROWS_A_LANDMARK = 8  # for k-means
+_ROWS_A_SAMPLE = 32  # that count as different
+_CHUNK = 2**17  # responses whose temporaries stay in the cache
+_FAINT = 1e-3  # the share of the landmarks' variance that is not common to all, for float32
+_PRODUCT = 0.02  # nanoseconds for a multiplication and an addition within a matrix product
+_DUAL = 8  # nanoseconds for a step of a stage, on one response
+
+
+@features_rule(ops.Activation, NonGaussianActivation, NonGaussianMeans)
+class Nystrom(Rule):
+    """For a stage with the kernel F and landmarks Z: z' = F(z, Z) F(Z, Z)^-1/2, and t' likewise.
+
+    Register it for any operation that is pointwise and not linear.
+
+    Attributes:
+        stage: The steps from its input to its own.
+        landmarks: Their number.
+        kept: The principal components that are kept, which are all where it equals `landmarks`.
+        pooling: The maps that follow, which it applies before the costlier whitening.
+        rate: Where the output's NTK reads T + rate K of this step and nothing else, that rate.
+            The sum then has features of its own.
+    """
+
+    def __init__(self, step: Step, inputs: Sequence[Rule], request: Request) -> None:
+        super().__init__(step, inputs, request)
+        self.stage = Stage(inputs[0].step, step)
+        self.landmarks = self.kept = request.n_components
+        self.pooling: list[Stacked] = []
+        self.rate: float | None = None
+
+    @classmethod
+    def is_pointwise(cls, step: Step) -> bool:
+        return True
+
+    @classmethod
+    def refusal(cls, step: Step, request: Request) -> str | None:
+        op = step.op.gaussian if isinstance(step.op, NonGaussianActivation) else step.op
+        is_by_entry = isinstance(op, ops.Activation) and op.gain == "by entry"
+        return BY_ENTRY if is_by_entry and request.has_ntk and step.positions > 1 else None
+
+    @property
+    def heads(self) -> dict[str, tuple[float, float]]:
+        """The blocks that it gives, and for each the shares of K and of T in its kernel."""
+        heads = {"nngp": (1.0, 0.0), "ntk": (self.rate or 0.0, 1.0)}
+        if self.rate is not None:
+            return {kind: shares for kind, shares in heads.items() if kind in self.request.kinds}
+        return heads if self.request.has_ntk else {"nngp": heads["nngp"]}
+
+    def planned_width(self) -> int:
+        return self.kept
+
+    @property
+    def samples(self) -> int:
+        rows = min(self.inputs[0].positions, _ROWS_A_SAMPLE)
+        # Whole samples cost a pass through all earlier layers, so k-means gets fewer of them.
+        for_landmarks = min(_ROWS_A_LANDMARK / rows, 2) * self.landmarks
+        for_components = (self.kept < self.landmarks) * 2 * self.landmarks / self.positions
+        return math.ceil(max(for_landmarks, for_components))
+
+    @property
+    def work(self) -> float:
+        source, heads = self.inputs[0], len(self.heads)
+        products = source.positions * source.width * (1 + self.request.has_ntk)
+        products += self.positions * self.kept * heads
+        duals = source.positions * self.stage.steps
+        return self.landmarks * (_PRODUCT * products + _DUAL * duals) * self._slowness
+
+    @property
+    def fit_work(self) -> float:
+        clustering = 4 * self._rows * self.landmarks * self.inputs[0].width
+        factoring = (3 if self.kept == self.landmarks else 40) * self.landmarks**3 * len(self.heads)
+        return _PRODUCT * (clustering + factoring) + _DUAL * self.stage.steps * self.landmarks**2
+
+    @property
+    def numbers(self) -> int:
+        return self.inputs[0].positions * self.landmarks
+
+    @property
+    def fit_bytes(self) -> int:
+        rows = self._rows * self.inputs[0].width * (1 + self.request.has_ntk)
+        return 20 * rows + 8 * (4 + 2 * len(self.heads)) * self.landmarks**2
+
+    def fit(self, given: Sequence[Given], generator: torch.Generator) -> None:
+        inputs = [x for _, (x,) in given]
+        rows, weights = random_rows(inputs, self._rows, generator), inputs[0].weights()
+        variance = float(torch.cat([x.variances.flatten() for x in inputs]).mean())
+        on_sphere = variance > 0 and self.stage.is_homogeneous(variance, 1e-2)
+        landmarks = centroids(rows, weights[0], self.landmarks, on_sphere).double()
+        k, t = ((landmarks * weight) @ landmarks.T for weight in weights)
+        is_float32 = given[0].side.memos["dtype"] == torch.float32 and self._slowness == 1
+        is_float32 = is_float32 and 1e-12 < variance < 1e12
+        is_float32 = is_float32 and k.mean() < (1 - _FAINT) * k.diagonal().mean()
+        dtype = torch.float32 if is_float32 else torch.float64
+        self.state = {"landmarks": landmarks.to(dtype), "variances": k.diagonal().clamp(min=0)}
+        data = self._data(landmarks, weights)
+        grams = self._responses(
+            k, t if self.request.has_ntk else None, k.diagonal().clone(), data, data
+        )
+        for head, gram in zip(self.heads, grams, strict=True):
+            self.state[head] = whitening(gram, dtype)
+        if self.kept < len(landmarks):
+            self._keep_principal(given, generator)
+        self.state |= {head: self.state[head].to(dtype) for head in self.heads}
+
+    def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
+        weights = {"nngp": (1.0, -(self.rate or 0.0)), "ntk": (0.0, 1.0)}
+        blocks = [
+            Block((responses.mT @ self.state[head]).mT, *weights[head])
+            for head, responses in zip(self.heads, self.pooled_responses(side, x), strict=True)
+        ]
+        if self.pooling:
+            return Features.of(blocks)
+        rows = self.stage.side(x.variances.flatten(), self._data_of(x))
+        return Features(tuple(blocks), self.stage.variances(rows).view_as(x.variances))
+
+    def pooled_responses(self, side: Side, x: Features) -> list[Tensor]:
+        """Each head's kernel to the landmarks, after `pooling`: [samples, landmarks, positions]."""
+        landmarks = self.state["landmarks"]
+        k, t = x.covariances(landmarks, self.request.has_ntk)
+        data = self._data_of(x), self._data(landmarks, x.weights())
+        rows = k.flatten(0, 1), None if t is None else t.flatten(0, 1)
+        found = self._responses(*rows, x.variances.flatten(), *data)
+        found = [responses.view(k.shape).mT for responses in found]
+        for rule in self.pooling:
+            found = [rule.apply(responses, side) for responses in found]
+        return found
+
+    def _responses(
+        self,
+        k: Tensor,
+        t: Tensor | None,
+        variances: Tensor,
+        data: Tensor | None,
+        landmarks: Tensor | None,
+    ) -> list[Tensor]:
+        """Each head's kernel, [rows, landmarks], written over K and T before the stage."""
+        right = self.stage.side(self.state["variances"], landmarks)
+        step = max(_CHUNK // k.shape[1], 1)
+        for start in range(0, len(k), step):
+            part = slice(start, start + step)
+            left = self.stage.side(variances[part], None if data is None else data[part])
+            nngp, ntk = self.stage(k[part], None if t is None else t[part], left, right)
+            if t is not None and ntk is not None:
+                t[part] = ntk.add(nngp, alpha=self.rate) if self.rate else ntk
+            k[part] = nngp
+        return [k if head == "nngp" else cast(Tensor, t) for head in self.heads]
+
+    def _keep_principal(self, given: Sequence[Given], generator: torch.Generator) -> None:
+        count = math.ceil(max(_ROWS_A_LANDMARK * self.landmarks, 4096) / len(given))
+        found: list[list[Tensor]] = []
+        for side, (x,) in given:
+            rows = [part.mT.flatten(0, 1) for part in self.pooled_responses(side, x)]
+            chosen = torch.randperm(len(rows[0]), generator=generator)[:count].to(side.device)
+            found.append([part[chosen] for part in rows])
+        for head, parts in zip(self.heads, zip(*found, strict=True), strict=True):
+            white = torch.cat(parts).double() @ self.state[head]
+            self.state[head] = self.state[head] @ principal(white, white.new_ones(()), self.kept)
+
+    def _data_of(self, x: Features) -> Tensor | None:
+        if not self.stage.reads_data:
+            return None
+        return self._data(x.blocks[0].dense().mT.flatten(0, 1), x.weights())
+
+    def _data(self, rows: Tensor, weights: Tensor) -> Tensor | None:
+        """The rows as an input's channels, whose mean square is their variance."""
+        return rows * (weights[0] * rows.shape[1]).sqrt() if self.stage.reads_data else None
+
+    @property
+    def _rows(self) -> int:
+        return min(_ROWS_A_LANDMARK * self.landmarks, self.samples * self.inputs[0].positions)
+
+    @property
+    def _slowness(self) -> int:
+        """A sample of one position is cheap, and takes float64."""
+        return 2 if self.inputs[0].positions == 1 else 1
+
+
+class Principal(Rule):
+    """Keeps the leading principal components of K and of T, where sums or stacks have grown wide.
+
+    Attributes:
+        kept: Their number, for each.
+        kinds: The kernels that later steps read.
+    """
+
+    def __init__(self, source: Rule, kept: int, is_output: bool = False) -> None:
+        super().__init__(source.step, [source], source.request)
+        self.positions, self.width, self.kept = source.positions, kept, kept
+        hidden = ("nngp", "ntk")[: 1 + self.request.has_ntk]
+        self.kinds = self.request.kinds if is_output else hidden
+
+    @property
+    def samples(self) -> int:
+        return math.ceil(self._rows / min(self.positions, _ROWS_A_SAMPLE))
+
+    @property
+    def work(self) -> float:
+        return (
+            _PRODUCT * self.positions * self.inputs[0].width * self.kept * 3**self.request.has_ntk
+        )
+
+    @property
+    def fit_work(self) -> float:
+        small, large = sorted((self._rows, self.inputs[0].width * (1 + self.request.has_ntk)))
+        return _PRODUCT * small**2 * (4 * large + 40 * small) * len(self.kinds)
+
+    @property
+    def fit_bytes(self) -> int:
+        small, large = sorted((self._rows, self.inputs[0].width * (1 + self.request.has_ntk)))
+        return 8 * small * (4 * large + 4 * small)
+
+    def fit(self, given: Sequence[Given], generator: torch.Generator) -> None:
+        inputs = [x for _, (x,) in given]
+        rows, weights = random_rows(inputs, self._rows, generator), inputs[0].weights()
+        for kind in self.kinds:
+            used = weights[int(kind == "ntk")].nonzero()[:, 0]
+            used = used if len(used) else used.new_zeros(1)
+            found = principal(rows[:, used], weights[int(kind == "ntk"), used], self.kept)
+            self.state[kind] = found.new_zeros(found.shape[1], rows.shape[1])
+            self.state[kind][:, used] = found.T
+            if given[0].side.memos["dtype"] == torch.float32 and self.positions > 1:
+                self.state[kind] = self.state[kind].float()
+
+    def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
+        blocks = []
+        for kind in self.kinds:
+            values = x.times(self.state[kind], [getattr(b, kind) != 0 for b in x.blocks]).mT
+            blocks.append(Block(values, float(kind == "nngp"), float(kind == "ntk")))
+        return Features(tuple(blocks), x.variances)
+
+    @property
+    def _rows(self) -> int:
+        return self.kept * (_ROWS_A_LANDMARK if self.positions > 1 else 1)

@@ -1,0 +1,191 @@
+"""The features of a traced model: fitted step by step, and computed batch by batch."""
+
+import math
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from zoo.data import batches
+from zoo.data.batches import Inputs
+from zoo.kernels.backends.features.blocks import Features
+from zoo.kernels.backends.features.plan import FeaturePlan
+from zoo.kernels.backends.features.rule import Given, Request
+from zoo.kernels.feature_map import FeatureCost, FeatureMap, Kind
+from zoo.kernels.ieee import ieee_float32
+from zoo.kernels.inputs import as_input, dtype_of
+from zoo.kernels.program.steps import Side
+from zoo.kernels.tracing.compiled import Compiled
+from zoo.kernels.tracing.trace import Trace
+from zoo.runtime.memory import require_memory
+from zoo.runtime.progress import progress_bar
+
+_BATCH_NUMBERS = {"cpu": 2**22, "cuda": 2**26}  # in the largest tensor of a batch
+_BATCH_COPIES = 6  # of that tensor, in float64, that the work on a batch may hold
+_CLOUDS = 64  # that are cut from a batch first, since each cut reads all its points
+
+
+class ProgramFeatures(FeatureMap):
+    """Runs a model's kernel program on features, as `docs/features.md` describes."""
+
+    def __init__(
+        self, trace: Trace, kinds: Sequence[Kind], n_components: int, progress: bool = False
+    ) -> None:
+        super().__init__(kinds, n_components)
+        self._trace, self.progress = trace, progress
+        self._state: dict[str, Tensor] = {}
+        self._plans: dict[Hashable, tuple[Compiled, FeaturePlan]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_plans": {}}
+
+    def cost(self, x: Inputs) -> FeatureCost:
+        x = as_input(batches.take(x, slice(1)), "x")
+        return self._cost(self._planned(x, None)[1], batches.values_of(x).device)
+
+    @torch.no_grad()
+    def fit(self, x: Inputs, seed: int = 0) -> Self:
+        x, generator = as_input(x, "x"), torch.Generator().manual_seed(seed)
+        device = batches.values_of(x).device
+        compiled, plan = self._planned(x, None)
+        cost = self._cost(plan, device, batches.count(x))
+        what = f"Fitting features at the rank {self.n_components:,}"
+        require_memory(cost.memory, device, what, "Lower n_components.")
+        x = _random_samples(x, cost.samples, generator)
+        parts = list(_parts(x, _batch_size(plan, device)))
+        runs: list[_Run] = []
+        steps = progress_bar("Landmarks", plan.rules, shown=self.progress, unit=" steps")
+        with ieee_float32():
+            for index, rule in enumerate(steps):
+                if rule.samples:  # only as many batches as it needs are brought up to it
+                    wanted = parts[: math.ceil(rule.samples / batches.count(parts[0]))]
+                    runs += [_Run(plan, _side(compiled, part)) for part in wanted[len(runs) :]]
+                    rule.fit([run.until(index) for run in runs[: len(wanted)]], generator)
+            output = (runs or [_Run(plan, _side(compiled, parts[0]))])[0].output()
+        state = {"positions": torch.tensor(plan.positions)}
+        state |= {f"half.{kind}": self._half(output, kind) for kind in self.kinds}
+        for index, rule in enumerate(plan.rules):
+            state |= {f"{index}.{name}": value.contiguous() for name, value in rule.state.items()}
+        return self.load(state)
+
+    @torch.no_grad()
+    def __call__(self, x: Inputs) -> dict[Kind, Tensor]:
+        x = as_input(x, "x")
+        compiled, plan = self._fitted(x)
+        found: dict[Kind, list[Tensor]] = {kind: [] for kind in self.kinds}
+        with ieee_float32():
+            for part in _parts(x, _batch_size(plan, batches.values_of(x).device)):
+                output = _Run(plan, _side(compiled, part)).output()
+                for kind, rows in found.items():
+                    rows.append(torch.cat(_columns(output, kind), 1))
+        return {kind: torch.cat(rows) for kind, rows in found.items()}
+
+    def half(self, kind: Kind) -> Tensor:
+        return self._state[f"half.{kind}"]
+
+    def state(self) -> dict[str, Tensor]:
+        return dict(self._state)
+
+    def load(self, state: Mapping[str, Tensor]) -> Self:
+        self._state, self._plans = dict(state), {}
+        return self
+
+    def _planned(self, x: Inputs, positions: list[int] | None) -> tuple[Compiled, FeaturePlan]:
+        compiled = Compiled(self._trace, first := batches.take(x, slice(1)))
+        request = Request(self.kinds, self.n_components)
+        return compiled, FeaturePlan(compiled.program, _side(compiled, first), request, positions)
+
+    def _fitted(self, x: Inputs) -> tuple[Compiled, FeaturePlan]:
+        """The plan for samples of this shape, with the state on their device."""
+        if not self._state:
+            raise ValueError("The features are not fitted: call fit first")
+        device, is_ragged = batches.values_of(x).device, batches.of(x).is_ragged
+        shapes = () if is_ragged else batches.tensors_of(batches.take(x, slice(1)))
+        key = device, is_ragged, *(tensor.shape for tensor in shapes)
+        if key not in self._plans:
+            compiled, plan = self._planned(x, self._state["positions"].tolist())
+            for path, value in self._state.items():
+                index, _, name = path.partition(".")
+                if index.isdigit():
+                    plan.rules[int(index)].state[name] = value.to(device)
+            self._plans = {key: (compiled, plan)}
+        return self._plans[key]
+
+    def _cost(
+        self, plan: FeaturePlan, device: torch.device, count: int | None = None
+    ) -> FeatureCost:
+        rules, copies = plan.rules, 1 + plan.request.has_ntk
+        samples = max(max(rule.samples for rule in rules), 1)
+        later = [max(rule.samples for rule in rules[index:]) for index in range(len(rules))]
+        fitting = sum(
+            r.fit_work + r.work * (n + r.samples) for r, n in zip(rules, later, strict=True)
+        )
+        held = max(
+            min(rule.samples, count or samples) * sum(s.held for s in rule.inputs) for rule in rules
+        )
+        batch = _batch_size(plan, device) * max(rule.numbers for rule in rules)
+        memory = sum(rule.fit_bytes for rule in rules) + 8 * (copies * held + _BATCH_COPIES * batch)
+        width = min(copies * rules[-1].width, math.ceil(1.25 * self.n_components) + 16)
+        work = sum(rule.work for rule in rules)
+        return FeatureCost(width, samples, round(work), round(fitting), memory)
+
+    def _half(self, output: Features, kind: Kind) -> Tensor:
+        """The leading columns of each block, which come from its leading landmarks."""
+        widths = [columns.shape[1] for columns in _columns(output, kind)]
+        share = min(self.n_components / 2 / sum(widths), 1)
+        return torch.cat([torch.arange(n) < share * n for n in widths]).nonzero()[:, 0]
+
+
+class _Run:
+    """A batch on its way through a plan."""
+
+    def __init__(self, plan: FeaturePlan, side: Side) -> None:
+        self._steps: Generator[Given, None, Features] = plan.run(side)
+        self._index = -1
+
+    def until(self, index: int) -> Given:
+        """Go on to the inputs of a later rule."""
+        for _ in range(index - self._index):
+            given = next(self._steps)
+        self._index = index
+        return given
+
+    def output(self) -> Features:
+        while True:
+            try:
+                next(self._steps)
+            except StopIteration as end:
+                return end.value
+
+
+def _side(compiled: Compiled, x: Inputs) -> Side:
+    dtype = torch.float64 if dtype_of(x) == torch.float64 else torch.float32
+    count, device = batches.count(x), batches.values_of(x).device
+    return Side(compiled.known(x), count, device, compiled.is_clouds, memos={"dtype": dtype})
+
+
+def _batch_size(plan: FeaturePlan, device: torch.device) -> int:
+    numbers = _BATCH_NUMBERS.get(device.type, _BATCH_NUMBERS["cpu"])
+    return max(numbers // max(rule.numbers for rule in plan.rules), 1)
+
+
+def _parts(x: Inputs, size: int) -> Iterator[Inputs]:
+    for large in batches.split(x, size * math.ceil(_CLOUDS / size)):
+        yield from batches.split(large, size)
+
+
+def _random_samples(x: Inputs, count: int, generator: torch.Generator) -> Inputs:
+    chosen = torch.randperm(batches.count(x), generator=generator)[:count]
+    if not batches.of(x).is_ragged:
+        return batches.take(x, chosen.to(batches.values_of(x).device))  # type: ignore[arg-type]
+    groups = list(batches.split(x, _CLOUDS))
+    places = (divmod(index, _CLOUDS) for index in chosen.tolist())
+    return batches.join([batches.take(groups[group], slice(i, i + 1)) for group, i in places])
+
+
+def _columns(output: Features, kind: Kind) -> list[Tensor]:
+    """The features of a kind, [rows, width] for each block that it has."""
+    weighted = [block for block in output.blocks if getattr(block, kind)] or output.blocks[:1]
+    dtype = max(weighted, key=lambda block: block.width).values.dtype
+    return [b.dense().mT.flatten(0, 1).to(dtype) * getattr(b, kind) ** 0.5 for b in weighted]

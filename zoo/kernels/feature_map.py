@@ -1,0 +1,80 @@
+"""What the features of any kernel give: vectors whose inner products approach it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Self
+
+from torch import Tensor
+
+from zoo.data.batches import Inputs
+from zoo.errors import require_positive
+
+Kind = Literal["ntk", "nngp"]
+
+
+class FeatureCost(NamedTuple):
+    """What features take, for samples of one size. Work is about the nanoseconds of one core."""
+
+    width: int
+    """The most features of one kind that a row has."""
+    samples: int
+    """The most samples that `fit` uses."""
+    work: int
+    """Of one sample's features."""
+    fit_work: int
+    """Of `fit`, on that many samples."""
+    memory: int
+    """The most bytes that `fit` holds, which is also enough for the work on any batch."""
+
+
+class FeatureMap(ABC):
+    """A map z of the samples, with z(x) . z(x') close to a kernel. `Kernel.features` makes one.
+
+    It is ready to be called after `fit` or `load`.
+
+    Args:
+        kinds: The kernels that it approximates. No work is done for another.
+        n_components: About the number of features of each kind, which is called the rank.
+    """
+
+    def __init__(self, kinds: Sequence[Kind], n_components: int) -> None:
+        require_positive(n_components=n_components)
+        if not kinds or not set(kinds) <= {"ntk", "nngp"}:
+            raise ValueError(f"Each kind must be 'ntk' or 'nngp', not {kinds!r}")
+        self.kinds, self.n_components = tuple(kinds), n_components
+
+    @abstractmethod
+    def cost(self, x: Inputs) -> FeatureCost:
+        """Return what samples like the first of x take, without doing that work.
+
+        Raises:
+            NoTwinError: A step of the kernel has no features. The message names it.
+        """
+
+    @abstractmethod
+    def fit(self, x: Inputs, seed: int = 0) -> Self:
+        """Choose the landmarks, from a random `cost(x).samples` of the samples x.
+
+        Raises:
+            MemoryError: The rank cannot fit. No work has been done then.
+        """
+
+    @abstractmethod
+    def __call__(self, x: Inputs) -> dict[Kind, Tensor]:
+        """Return each kind's features, `[rows, width]`, on the device of x.
+
+        A row is a sample or, for outputs with positions, each position of each sample in turn.
+        They are float64 where the kernel needs it, and otherwise float32.
+        """
+
+    @abstractmethod
+    def half(self, kind: Kind) -> Tensor:
+        """Return the indices of the columns that are the features at half the rank."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Tensor]:
+        """Return all that `fit` has found."""
+
+    @abstractmethod
+    def load(self, state: Mapping[str, Tensor]) -> Self:
+        """Take the `state` of a map with the same kernel, kinds and rank, in place of `fit`."""
