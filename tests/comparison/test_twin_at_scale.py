@@ -9,7 +9,7 @@ from torch import nn
 import zoo
 from tests.kernels import test_point_twins as points
 from zoo.inference import predictor
-from zoo.inference.solvers import SolverOptions, gram
+from zoo.inference.solvers import SolverOptions, Workload, gram
 from zoo.kernels.tracing import trace_check as faithful
 from zoo.kernels.tracing.recording import Recording
 
@@ -33,16 +33,16 @@ def test_a_store_changes_no_score_and_a_second_run_says_what_it_reused(recipe, t
 
 def test_a_long_job_has_a_store_without_being_asked(tmp_path, monkeypatch):
     compare(out=tmp_path / "short")
-    monkeypatch.setattr(predictor, "_LONG_WORK", 1e4)
+    monkeypatch.setattr(predictor, "_LONG_SECONDS", 0)
     compare(out=tmp_path / "long")
     assert [store.parts[-3] for store in tmp_path.glob("*/*/grams")] == ["long"]
 
 
 def test_nystrom_is_marked_everywhere_and_never_stands_in_for_the_exact_twin(tmp_path):
     row = compare(out=tmp_path, solver="nystrom", landmarks=10)
-    assert (row["approximate"], row["landmarks"], row["label"]) == (True, 10, "NTK (approximate)")
+    assert (row["approximate"], row["landmarks"], row["label"]) == (True, 10, "NTK (nystrom)")
     assert "Nystrom" in json.dumps(json.loads((tmp_path / "results.json").read_text())["notes"])
-    assert "NTK (approximate)" in (tmp_path / "report.html").read_text()
+    assert "NTK (nystrom)" in (tmp_path / "report.html").read_text()
     assert not compare(out=tmp_path, landmarks=10)["approximate"]
     assert "approximate" not in (tmp_path / "report.html").read_text()
 
@@ -81,7 +81,7 @@ def test_a_job_has_a_store_if_its_rows_would_not_fit_in_memory(monkeypatch):
     twin = predictor.TwinPredictor(kernel, ["ntk"], 0, SolverOptions())
     for free, is_stored in ((32 * 40**2, False), (32 * 40**2 - 1, True)):
         monkeypatch.setattr(gram, "free_bytes", lambda _, free=free: free)
-        assert twin.wants_store(2 * [(x, torch.zeros(20, 1))], 0) == is_stored
+        assert twin.wants_store(Workload(kernel, ["ntk"], x, 4)) == is_stored
 
 
 def test_the_outputs_for_tokens_are_not_rounded_to_integers():

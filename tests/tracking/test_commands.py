@@ -73,8 +73,8 @@ def test_an_approximate_twin_stays_marked(tmp_path):
     options = {"twin": {"solver": "nystrom", "landmarks": 16}, "data": {"max_train_samples": 40}}
     zoo.compare("digits/continuous-mlp", wandb=True, predictors=["ntk"], **options)
     twin, report = logged(tmp_path)
-    assert "approximate" in twin.run.display_name
-    assert "approximate" in twin.run.tags
+    assert "(nystrom)" in twin.run.display_name
+    assert {"approximate", twin.summary["method"]} == {"approximate", "nystrom"} <= {*twin.run.tags}
     assert twin.summary["approximate"] is table(report, "comparison")[0]["approximate"] is True
     assert "Nystrom" in table(report, "notes")[0]["note"]
 

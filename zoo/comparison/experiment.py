@@ -130,7 +130,9 @@ class Experiment:
         part = _file_name(f"twin{twin.suffix}")
         if done := self._progress.outcomes(part, twin.setup):
             return done
-        _log.info("%s: solving the twin%s", self._name, twin.suffix)
+        _log.info("%s: solving the twin%s: %s", self._name, twin.suffix, twin.forecast)
+        if not twin.width:
+            self._progress.begin_twin(twin.uses_features)
         run = self._run.part(part) if twin.width else self._run
         ranks.from_first(partial(run.path.mkdir, exist_ok=True))
         try:
@@ -151,7 +153,8 @@ class Experiment:
 
     def _save_predictions(self, outcome: Outcome, name: str) -> None:
         file = self._run.path / f"predictions/{name}.npz"
-        ranks.from_first(save_predictions, outcome.predictions, outcome.data, file)
+        method = outcome.row.details.get("method")
+        ranks.from_first(save_predictions, outcome.predictions, outcome.data, file, method)
 
     def _explain(self, explainer: Explainer) -> None:
         section, seeds, twin = self._section, [], self._twins[0]

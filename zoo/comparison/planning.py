@@ -57,6 +57,8 @@ class Planner:
         self._read: tuple[Setup, Setup] | None = None
         self.fingerprints: dict[str, Fingerprint] = {}
         """Of the network's data and, if that is other, the twin's. Data from Python has none."""
+        self.uses_features: bool | None = None
+        """The choice of the twin's method, once this run or an earlier start of it has made it."""
         self.kept = ""
         """How the settings that a continued run keeps differ from those of today's recipe."""
         configs = self.config, self.twin_config
@@ -108,6 +110,8 @@ class Planner:
         plan = self._prepare(section, run.path)
         if self.kinds and plan.twin is None:
             _log.warning("%s has no twin, so only its network runs. %s", self.name, self._refusal)
+        if plan.twin and "network" in self.predictors:
+            _log.info("%s: the twin will be %s", self.name, plan.twin.forecast)
         if self.study.seeds > 1:
             self._check_seeds(plan.full)
         self._check_widths(plan, run.path)
@@ -125,7 +129,8 @@ class Planner:
     def twin_at(self, width: int, setup: Setup, folder: Path) -> Twin:
         options = self.config.values.twin.clone()
         options.assume_wide = True  # the recipe's own width has shown that nothing stays narrow
-        return Twin(setup, options, self.kinds, folder / f"twin-width-{width}", width)
+        folder = folder / f"twin-width-{width}"
+        return Twin(setup, options, self.kinds, folder, self.uses_features, width)
 
     def _check_seeds(self, base: Setup) -> None:
         try:
@@ -162,7 +167,7 @@ class Planner:
         if not self.kinds:
             return Plan(full, full, None)
         try:
-            twin = Twin(matched, self.config.values.twin, self.kinds, folder)
+            twin = Twin(matched, self.config.values.twin, self.kinds, folder, self.uses_features)
         except NoTwinError as reason:
             if self.study.explain:
                 raise OptionError(f"--explain starts from a twin. {reason}") from reason
@@ -171,7 +176,7 @@ class Planner:
             self._refusal = str(reason)
             section.notes.append(self._refusal)
             return Plan(full, full, None)
-        plan = Plan(full, matched, twin)
+        plan, self.uses_features = Plan(full, matched, twin), twin.uses_features
         section.notes += self._notes(plan)
         if self.study.explain:
             plan.explainer = Explainer(matched, self.study.iterations, folder)
@@ -192,9 +197,8 @@ class Planner:
                 "is so after a last layer of zeros, and in a very deep network of small weights."
             )
         if matched.samples != plan.full.samples:
-            yield (
-                "A twin's cost grows with the square of the samples, so it is capped at "
-                "{:,} training and {:,} test samples.".format(*matched.samples)
+            yield "The twin is capped at {:,} training and {:,} test samples.".format(
+                *matched.samples
             )
         if source := self.config.values.pretrained:
             yield (
@@ -206,7 +210,8 @@ class Planner:
         if "network" in self.predictors:
             if matched is not plan.full:
                 yield "The matched network is the twin's own, on the same samples."
-            if splits.augmented and matched.task.twin_samples(splits) is splits.train:
+            is_augmented = splits.augmented and matched.task.twin_samples(splits) is splits.train
+            if is_augmented and not self.config.values.twin.copies:
                 yield (
                     "The network beside the twin is trained on augmented samples, and the twin is "
                     "not."

@@ -22,8 +22,10 @@ def tested(data: DataModule) -> Iterator[Any]:
     return iter(data.rank_loader(data.splits.tests["test"], 0, 1))
 
 
-def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path) -> None:
-    """Every array but `class_names` and `version` has a row for each sample, or for each point."""
+def save_predictions(
+    predictions: Sequence[Tensor], data: DataModule, file: Path, method: object = None
+) -> None:
+    """All but `class_names`, `version` and a twin's `method` have a row a sample, or a point."""
     parts: dict[str, list[Tensor]] = {}
     samples: Any = data.splits.tests["test"]
     count, total = 0, len(samples)
@@ -45,6 +47,8 @@ def save_predictions(predictions: Sequence[Tensor], data: DataModule, file: Path
             whole["source_row"] = picked.numpy()[whole["sample"]]
     if names := data.description.class_names:
         whole["class_names"] = np.array(names, str)
+    if method:
+        whole["method"] = np.array(method, str)
     if count < total:
         warnings.warn(
             f"The predictions are too many to keep, so their files hold the first {count:,} test "

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zoo.comparison.setups import Setup
 from zoo.internals.pytree import tree_map_only
-from zoo.report.results import Columns, Outcome, Picture, Row, Section
+from zoo.report.results import Columns, Outcome, Picture, Row, Section, method_of
 from zoo.runtime import atomic, ranks
 from zoo.runtime.versions import Format
 from zoo.saving.checkpoint import DamagedError, load_state, save_state
@@ -38,10 +38,14 @@ class Progress:
         self.folder, self.section, self.is_finished = folder, section, False
         self._solver: dict[str, Any] | None = None
         self._is_earlier = False
+        self.uses_features: bool | None = None
+        """What the solver "auto" has chosen, once the twin is begun."""
         if saved := ranks.from_first(self._read_section):
             self._is_earlier = saved.pop("version") < FORMAT.version
             self._solver = saved.pop("solver", None)
+            self.uses_features = saved.pop("uses_features", None)
             self.is_finished = saved.pop("finished")
+            saved["rows"] = list(map(_with_method, saved["rows"]))
             pictures = [Picture(**_images(p, base64.b64decode)) for p in saved["pictures"]]
             vars(section).update(saved, pictures=pictures)
 
@@ -62,6 +66,8 @@ class Progress:
         """
         solver = {key: twin[key] for key in SOLVER_KEYS} if twin else None
         section, before, self._solver = self.section, self._solver, solver
+        if before and not self.uses_features:  # the rank is nothing to any other solver
+            before = before | {"n_components": twin and twin.n_components}
         is_stale = before != solver if before else not _could_have_solved(twin, section.rows)
         if is_stale:
             _log.info("%s: the solver has changed, so the twin is solved again", section.recipe)
@@ -71,7 +77,7 @@ class Progress:
             vars(section).update(
                 vars(Section(section.recipe, section.description, networks, notes))
             )
-            self.is_finished = False
+            self.is_finished, self.uses_features = False, None
         if self._is_earlier and section.rows:
             warnings.warn(
                 f"{', '.join(row['label'] for row in section.rows)}: {_EARLIER_NOTE}, before the "
@@ -81,11 +87,17 @@ class Progress:
         if is_stale:
             self.save()
 
+    def begin_twin(self, uses_features: bool) -> None:
+        """Keep the method, so that the run goes on with it on any machine."""
+        self.uses_features = uses_features
+        self.save()
+
     def outcomes(self, part: str, setup: Setup) -> list[Outcome]:
         """Those that an earlier process has added, if any."""
         outcomes, task = [], setup.task
         for text, predictions, counts, curves in ranks.from_first(self._read_part, part):
-            row, tally = Row.from_columns(json.loads(text)), restored(task.new_metric(), counts)
+            row = Row.from_columns(_with_method(json.loads(text)))
+            tally = restored(task.new_metric(), counts)
             outcomes.append(Outcome(row, task, setup.data, predictions, tally, curves))
         return outcomes
 
@@ -111,6 +123,7 @@ class Progress:
             "pictures": pictures,
             "finished": finished,
             "solver": self._solver,
+            "uses_features": self.uses_features,
         }
         ranks.from_first(atomic.replace, self.folder / "section.json", _json(saved))
         if finished and ranks.is_first():
@@ -146,6 +159,14 @@ def _could_have_solved(twin: Namespace | None, rows: list[Columns]) -> bool:
         for row in rows
         if "solver" in row
     )
+
+
+def _with_method(row: Columns) -> Columns:
+    """An earlier release marked a twin as approximate, and did not name its method."""
+    if "solver" not in row or "method" in row:
+        return row
+    method = method_of(row)
+    return row | {"method": method, "label": row["label"].replace("approximate", method)}
 
 
 def _images(picture: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:

@@ -138,6 +138,7 @@ def _take_up(
     progress.require_samples(planner.read(run.part(name), is_kept))
     ranks.from_first(run.require_data, name, planner.fingerprints)
     progress.take_up(planner.config.values.twin if planner.kinds else None)
+    planner.uses_features = progress.uses_features
     note = f"This run keeps the settings that it began with. Since then: {planner.kept}."
     if planner.kept and note not in progress.section.notes:
         progress.section.notes.append(note)

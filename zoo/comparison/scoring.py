@@ -7,11 +7,12 @@ from pathlib import Path
 from statistics import fmean, stdev, variance
 
 from zoo.comparison.baselines import BASELINES
-from zoo.comparison.predictors.base import Predictor
+from zoo.comparison.predictors.base import Predictor, prefix_of
 from zoo.comparison.setups import Setup
-from zoo.report.results import Columns, Outcome, Row
+from zoo.report.results import HALF_RANK, Columns, Outcome, Row
 from zoo.runtime import ranks
 from zoo.tasks.hooks import without_hooks
+from zoo.tasks.scored import Scored
 from zoo.training.callbacks import Predictions
 
 
@@ -28,11 +29,10 @@ def evaluate(predictor: Predictor, folder: Path, matched: bool = False) -> list[
     predictor.fit()
     if predictor.fit_seconds is not None:
         start = time.perf_counter() - predictor.fit_seconds
-    variants = predictor.variants()
-    outcomes = [_score(variant, folder, matched) for variant in variants]
+    outcomes = _score(predictor, folder, matched)
     seconds = time.perf_counter() - start
     predictor.save()
-    for variant, outcome in zip(variants, outcomes, strict=True):
+    for variant, outcome in zip(predictor.variants(), outcomes, strict=True):
         outcome.row.seconds, outcome.row.details = seconds, variant.details()
     return outcomes
 
@@ -44,29 +44,38 @@ def baseline_scores(setup: Setup, folder: Path) -> dict[str, dict[str, float]]:
     return {row.label: row.scores | {"seconds": row.seconds} for row in rows}
 
 
-def _score(predictor: Predictor, folder: Path, matched: bool) -> Outcome:
-    setup, module = predictor.setup, predictor.module()
-    data, metric = setup.data, setup.task.metric
-    splits = {"train": data.splits.train, "val": data.splits.val, **data.splits.tests}
-    if not predictor.is_scored_on_all_splits:
-        splits = {"test": splits["test"]}
-    place = ranks.rank(), ranks.count()
-    loaders = {
-        name: data.rank_loader(samples, *place) for name, samples in splits.items() if samples
-    }
-    predictions = Predictions(list(loaders).index("test"))
+def _score(predictor: Predictor, folder: Path, matched: bool) -> list[Outcome]:
+    setup, module, variants = predictor.setup, predictor.module(), predictor.variants()
+    place, splits = (ranks.rank(), ranks.count()), predictor.scored_splits().items()
+    loaders = {name: setup.data.rank_loader(samples, *place) for name, samples in splits if samples}
+    kept = Predictions(list(loaders).index("test"), len(variants))
     with without_hooks(module):
-        setup.trainer(folder, predictions).test(module, loaders, verbose=False)
+        setup.trainer(folder, kept).test(module, loaders, verbose=False)
+    outcomes = []
+    for index, variant in enumerate(variants):
+        prefix = prefix_of(variant, variants)
+        row = _row(variant, module, prefix, list(loaders), matched)
+        predictions = [each[index].clone() if prefix else each for each in kept.batches]
+        tally = module.tallies[f"{prefix}test"]
+        outcomes.append(Outcome(row, setup.task, setup.data, predictions, tally, variant.curves))
+    return outcomes
 
-    scores = {split: module.scores[split][metric] for split in loaders}
+
+def _row(
+    predictor: Predictor, module: Scored, prefix: str, splits: list[str], matched: bool
+) -> Row:
+    setup, metric = predictor.setup, predictor.setup.task.metric
+    scores = {split: module.scores[prefix + split][metric] for split in splits}
     if not all(map(math.isfinite, scores.values())):
         name = predictor.label if predictor.kind == "baseline" else predictor.kind
         raise FloatingPointError(f"The {name}'s predictions are not finite")
-    for split in filter(data.splits.tests.__contains__, loaders):
-        for name, value in module.scores[split].items():
+    if half := module.scores.get(prefix + HALF_RANK):
+        scores[HALF_RANK] = half[metric]
+    for split in filter(setup.data.splits.tests.__contains__, splits):
+        for name, value in module.scores[prefix + split].items():
             if name != metric:
                 scores[f"{split}_{name.removeprefix(metric + '_')}"] = value
-    row = Row(
+    return Row(
         recipe=setup.config.recipe.name,
         predictor=predictor.kind,
         model=type(setup.task.model).__name__,
@@ -78,8 +87,6 @@ def _score(predictor: Predictor, folder: Path, matched: bool) -> Outcome:
         label=predictor.label,
         matched=matched,
     )
-    tally = module.tallies["test"]
-    return Outcome(row, setup.task, data, predictions.batches, tally, predictor.curves)
 
 
 def averaged(rows: Sequence[Columns], spread: Sequence[str] = ("train", "val", "test")) -> Columns:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from zoo.comparison.setups import Setup
-from zoo.report.results import Columns, Outcome, Results, Section
+from zoo.report.results import Columns, Outcome, Results, Section, method_of
 from zoo.report.table import columns_of, shown_rows
 from zoo.training.run_folder import RunFolder
 from zoo.training.tracking.previews import Previews
 from zoo.training.tracking.runs import Run, Tracker
 
 _LEADING = (
-    *("recipe", "label", "approximate", "metric", "train", "val", "test"),
+    *("recipe", "label", "method", "approximate", "metric", "train", "val", "test"),
     *("train_samples", "test_samples", "seconds"),
 )
 
@@ -61,7 +61,8 @@ class Group:
     def _run(
         self, tracker: Tracker | None, row: dict, setup: Setup, folder: RunFolder, job_type: str
     ) -> Run:
-        name, tags = f"{row['recipe']} {row['label']}", ("approximate",) * _is_approximate(row)
+        name = f"{row['recipe']} {row['label']}"
+        tags = ("approximate", method_of(row)) if _is_approximate(row) else ()
         config = setup.config.resolved(setup.data_changes) if tracker else {}
         config |= {"recipe": row["recipe"], "predictor": row["predictor"]}
         return Run(tracker, folder.id, name, job_type, config, self.name, tags)

@@ -7,7 +7,7 @@ from zoo.comparison.predictions import tested
 from zoo.comparison.setups import Setup
 from zoo.data import batches
 from zoo.kernels import Kernel
-from zoo.report.results import Columns, Outcome
+from zoo.report.results import Columns, Outcome, method_of
 
 
 def twins_scores(twins: list[Outcome]) -> Columns:
@@ -18,7 +18,10 @@ def twins_scores(twins: list[Outcome]) -> Columns:
         for key in ("", "_stderr")
         if f"test{key}" in twin.row.scores
     }
-    return scores and scores | {"approximate": twins[0].row.details["approximate"]}
+    if not twins:
+        return {}
+    details = twins[0].row.details
+    return scores | {"approximate": details["approximate"], "method": method_of(details)}
 
 
 def prediction_distance(network: Outcome, twin: Outcome) -> float:

@@ -4,7 +4,7 @@ Batch b goes to rank b mod R, so the batches are the same for any number R of ra
 and its random numbers are a function of (seed, epoch, b), so a run can go on from any batch.
 """
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, cast
 
 import torch
@@ -101,9 +101,13 @@ def resumable_loader(
     batches: SeededBatches, rank: int, ranks: int, position: Position, **options: Any
 ) -> ResumableLoader:
     """Return the loader of one rank's batches. `options` are a `DataLoader`'s."""
-    sampler = RankSampler(batches, rank, ranks, position)
+    return loader_of(batches, RankSampler(batches, rank, ranks, position), **options)
+
+
+def loader_of(batches: SeededBatches, keys: Iterable[int], **options: Any) -> ResumableLoader:
+    """Return the loader of the batches of some keys. `options` are a `DataLoader`'s."""
     options |= {"collate_fn": _unchanged, "worker_init_fn": obey_parent_alone}
-    return ResumableLoader(batches, batch_size=None, sampler=sampler, **options)
+    return ResumableLoader(batches, batch_size=None, sampler=keys, **options)
 
 
 def is_filler(loader: object, batch_idx: int) -> bool:

@@ -1,6 +1,6 @@
 """Both of a twin's predictors, fitted on batches with one pass over the kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 import torch
@@ -10,19 +10,23 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.posterior import Expansion, Solution, means_of
 from zoo.inference.regressor import KernelRegressor
-from zoo.inference.solvers import Example, Problem, Solver, SolverOptions
+from zoo.inference.solvers import Estimate, Example, Problem, Solver, SolverOptions, Workload
+from zoo.inference.solvers.gram import GramSolver
 from zoo.kernels import GramStore
 from zoo.kernels.inputs import dtype_of
 from zoo.kernels.kernel import Kernel, Kind
 from zoo.runtime.hashing import tensor_digest
 
-_LONG_WORK = 6e10  # a minute of one core, or so
+_LONG_SECONDS = 60
+_Outputs = dict[tuple[Kind, bool], Tensor]
+"""By the kind, and by whether they are those of half the rank."""
 
 
 class TwinPredictor:
     """The NTK's and the NNGP's regressions of a comparison, which one call of a solver fits.
 
-    It remembers its outputs for each batch, so scoring the second kind costs nothing.
+    It remembers the outputs that the fit gave, and all those of the last batch that it predicted.
+    So scoring the second kind on a batch costs nothing.
 
     Args:
         kernel: The twin.
@@ -32,10 +36,11 @@ class TwinPredictor:
         fit_intercept: Fit an unpenalised constant.
 
     Attributes:
+        solver: The one that `options` name, or once there is a plan, the one that it chose.
         solutions: Those of each kind, once it is fitted.
         support: The training samples that predictions need the kernel to.
-        backend: The back end that computed the kernel.
         reused: The share of the entries that a store had already.
+        knows_train: Whether the fit gave the outputs for the training samples.
     """
 
     def __init__(
@@ -46,19 +51,36 @@ class TwinPredictor:
         options: SolverOptions,
         fit_intercept: bool = True,
     ) -> None:
-        self.kernel, self.kinds, self.ridge = kernel, kinds, ridge
+        self.kernel, self.kinds, self.ridge, self.options = kernel, kinds, ridge, options
         self.solver, self.fit_intercept = Solver.of(options), fit_intercept
         self.solutions: dict[Kind, Solution] = {}
         self._expansions: dict[Kind, Expansion] = {}
-        self._outputs: dict[bytes, dict[Kind, Tensor]] = {}
+        self._known: dict[bytes, _Outputs] = {}
+        self._last: dict[bytes, _Outputs] = {}
 
-    def wants_store(self, train: Sequence[Example], others: int) -> bool:
-        """Tell whether a job that predicts so many `others` is too large or too long to lose."""
-        count, x = sum(batches.count(x) for x, _ in train), train[0][0]
-        cost = self.kernel.cost(x)
-        pair, rows = cost.work / batches.count(x) ** 2, count * cost.rows // batches.count(x)
-        fits = self.solver.fits_without_store(rows, train[0][1].device, self.ridge is None)
-        return not fits or pair * self.solver.entries(count, others) > _LONG_WORK
+    def plan(self, workload: Workload) -> Estimate:
+        """Choose the solver, refuse what would fail, and return what the work is expected to take.
+
+        Class weights are left out where the solver takes none.
+        """
+        self.solver = Solver.of(self.options).resolved(workload)
+        workload = workload._replace(is_weighted=workload.is_weighted and self.takes_weights)
+        self.solver.require(workload)
+        return self.solver.estimate(workload)
+
+    @property
+    def takes_weights(self) -> bool:
+        return not isinstance(self.solver, GramSolver)
+
+    def wants_store(self, workload: Workload) -> bool:
+        """Tell whether the work is too long to lose, or too large for memory."""
+        solver, x = self.solver, workload.x
+        if solver.estimate(workload).seconds > _LONG_SECONDS:
+            return True
+        if not isinstance(solver, GramSolver):
+            return False
+        rows = workload.samples * self.kernel.cost(x).rows // batches.count(x)
+        return not solver.fits_without_store(rows, workload.device, self.ridge is None)
 
     @torch.no_grad()
     def fit(
@@ -67,10 +89,12 @@ class TwinPredictor:
         validation: Sequence[Example],
         tests: Sequence[Sequence[Example]] = (),
         store: GramStore | None = None,
+        class_weights: Tensor | None = None,
+        copies: Sequence[Sequence[Example]] = (),
     ) -> None:
         """Without a given ridge, it is chosen on `validation`, or without any on `train`.
 
-        The kernel to the `tests` is part of the same job. The first rank solves for all.
+        A Gram matrix to the `tests` is part of the same job. All ranks get the same solutions.
         """
         problem = Problem(
             self.kernel,
@@ -82,26 +106,44 @@ class TwinPredictor:
             validation=validation,
             tests=tests,
             is_shared=True,
+            class_weights=class_weights if self.takes_weights else None,
+            copies=copies,
         )
-        self._expansions, means, _ = self.solver.fit(problem)
+        fit = self.solver.fit(problem)
+        self._expansions = fit.expansions
         self.solutions = {kind: found.solution for kind, found in self._expansions.items()}
         self.support = self._expansions[self.kinds[0]].support
-        self.backend = self.kernel.backend(self.support)
         self.reused = 0.0 if store is None else store.reused
-        self._outputs.clear()
-        for examples, outputs in zip(problem.splits, means, strict=False):
-            start = 0
-            for x, y in examples:
-                part = (slice(start, start := start + len(y)), *map(slice, y.shape[1:]))
-                self._outputs[_key(x)] = {kind: mean[part] for kind, mean in outputs.items()}
+        self.knows_train = bool(fit.means and fit.means[0])
+        self._known, self._last = {}, {}
+        for split, means in zip(problem.splits, fit.means, strict=False):
+            if means:
+                self._remember(split, _both(means, fit.half_means if split is validation else {}))
+
+    def _remember(self, split: Iterable[Example], outputs: _Outputs) -> None:
+        start = 0
+        for x, y in split:
+            part = (slice(start, start := start + len(y)), *map(slice, y.shape[1:]))
+            own = {name: values[part] for name, values in outputs.items()}
+            self._known.setdefault(_key(x), {}).update(own)
 
     @torch.no_grad()
-    def predict(self, kind: Kind, x: Inputs) -> Tensor:
-        """Return the mean for a batch, shaped as the model's output."""
-        if (key := _key(x)) not in self._outputs:
-            design = self._expansions[kind].design(x)
-            self._outputs[key] = means_of(self.solutions, design, self.kernel.output_positions(x))
-        return self._outputs[key][kind].to(batches.values_of(x).device, dtype_of(x))
+    def predict(self, kind: Kind, x: Inputs, at_half_rank: bool = False) -> Tensor:
+        """Return the mean for a batch, shaped as the model's output.
+
+        Args:
+            at_half_rank: Use the solution on half of the features, which not every solver has.
+        """
+        key, name = _key(x), (kind, at_half_rank)
+        if name not in (outputs := self._last.get(key) or self._known.get(key, {})):
+            self._last = {key: (outputs := self._outputs(x))}
+        return outputs[name].to(batches.values_of(x).device, dtype_of(x))
+
+    def _outputs(self, x: Inputs) -> _Outputs:
+        design = self._expansions[self.kinds[0]].design(x)
+        positions = self.kernel.output_positions(x)
+        halves = {kind: found.half for kind, found in self.solutions.items() if found.half}
+        return _both(*(means_of(each, design, positions) for each in (self.solutions, halves)))
 
     def notes(self) -> list[str]:
         """Return what the solver has to tell a reader of the results."""
@@ -119,6 +161,11 @@ class TwinPredictor:
         expansion = self.solver.expansion(self.kernel, kind, self.solutions[kind], support, grams)
         regressor = KernelRegressor(self.kernel, kind, self.ridge, **options)
         return regressor.set_params(fit_intercept=self.fit_intercept).adopt(expansion)
+
+
+def _both(whole: dict[Kind, Tensor], half: dict[Kind, Tensor] | None) -> _Outputs:
+    ranks = {False: whole, True: half or {}}
+    return {(kind, is_half): mean for is_half in ranks for kind, mean in ranks[is_half].items()}
 
 
 def _key(x: Inputs) -> bytes:

@@ -15,6 +15,23 @@ Details = dict[str, float | str]
 Curves = dict[str, dict[int, float]]
 """The metric by split and by epoch."""
 
+HALF_RANK = "val_half_rank"
+"""The column of a twin's validation score on half of its features."""
+
+
+def method_of(row: Columns) -> str:
+    """Return how a twin's kernel was found. An earlier release's rows tell it in other columns."""
+    if "method" in row:
+        return row["method"]
+    if not row.get("approximate"):
+        return "exact"
+    return "nystrom" if "landmarks" in row else "low-rank" if "rank" in row else "approximate"
+
+
+def marked(label: str, method: str) -> str:
+    """Return a twin's label, which names any method but the exact one."""
+    return label if method == "exact" else f"{label} ({method})"
+
 
 @dataclass(kw_only=True)
 class Row:

@@ -1,5 +1,6 @@
 """The rows as text, for the terminal and the page."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from zoo.metric_specs import METRICS, metric_spec
-from zoo.report.results import Columns, Results, Section
+from zoo.report.results import HALF_RANK, Columns, Results, Section, method_of
 
 _DETAILS = {
     "test_present_miou": "mIoU over the classes present",
@@ -36,6 +37,8 @@ def sheets(section: Section) -> Iterator[Sheet]:
     yield Sheet("results", f"Scores are the {caption(section)}.", cells(section), shaded)
     if further := details(section):
         yield Sheet("details", definitions(section), further)
+    if approximate := [row for row in section.rows if "centred_error" in row]:
+        yield _approximation(approximate)
     if section.steps:
         yield _steps(section.steps)
     if section.widths:
@@ -148,6 +151,19 @@ def print_table(results: Results) -> None:
                 console.print(Text(note, "dim"))
 
 
+def _approximation(rows: Sequence[Columns]) -> Sheet:
+    scores = {"val": "validation", HALF_RANK: "at half the rank"} if HALF_RANK in rows[0] else {}
+    lines = [["predictor", "rank", "kernel error", *scores.values()]]
+    for row in rows:
+        rank, error = f"{row.get('n_components') or row['landmarks']:,}", row["centred_error"]
+        shown = "" if error is None or math.isnan(error) else f"{error:.1%}"
+        lines.append([row["label"], rank, shown, *(_score(row, key) for key in scores)])
+    text = "The kernel error is relative to exact entries on held-out samples, with both centred."
+    if scores:
+        text += " Where half the rank scores worse, a higher twin.n_components may score better."
+    return Sheet("approximation", text, lines)
+
+
 def _steps(rows: Sequence[Columns]) -> Sheet:
     seeds = len(rows[0]["seeds"]) > 1
     lines = [["step", "test", "change", "train", "gap to step 1", *["spread of test"] * seeds]]
@@ -174,7 +190,8 @@ def _widths(rows: Sequence[Columns]) -> Sheet:
             scores.append("" if value is None else number(value, metric))
         lines.append([f"{row['width']:,}", *scores, f"{row['parameters']:,}"])
     text = _opening(first, "at each width")
-    text += " The twin is approximate." * any(row.get("approximate") for row in rows)
+    if methods := sorted(set(map(method_of, rows)) - {"exact"}):
+        text += f" The twin is approximate ({', '.join(methods)})."
     if "prediction" in distances:
         text += f" The prediction distance is the {distance_name(first)}, on the test set."
     if "kernel" in distances:

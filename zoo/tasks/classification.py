@@ -38,6 +38,11 @@ class ClassTask(Task):
         """Whether the classes differ: logits and a twin's outputs have no common scale."""
         return prediction.argmax(1) != other.argmax(1)
 
+    def twin_weights(self) -> Tensor | None:
+        has_classes = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
+        weights = getattr(self.loss, "weight", None) if has_classes else None
+        return None if weights is None or (weights == weights[0]).all() else weights
+
     def _weigh(self, class_weights: Sequence[float] | None, classes: int | None) -> None:
         """Give the loss these weights, unless it has been given some before."""
         if class_weights is None or self.class_weights is not None:
@@ -72,7 +77,7 @@ class Classification(ClassTask):
     Args:
         model: The network.
         num_classes: Number of classes. By default our datamodule's.
-        class_weights: Weight of each class in the cross-entropy. The twin does not use them.
+        class_weights: Weight of each class in the cross-entropy, and in the twin's fit.
         single_output: For two classes and a model with one output: what that is of class 1. The
             loss, by default binary cross-entropy, gets it and float labels, both `[n, 1]`.
             A logit z is predicted as the two logits (-z / 2, z / 2).

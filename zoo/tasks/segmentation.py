@@ -33,7 +33,7 @@ class Segmentation(ClassTask):
         num_classes: Number of classes. By default that of `class_names`.
         class_names: The names under which each class's IoU is given. By default our datamodule's,
             or else 0, 1 and so on.
-        class_weights: Weight of each class in the cross-entropy. The twin does not use them.
+        class_weights: Weight of each class in the cross-entropy, and in the twin's fit.
         mean_over: The classes that mIoU averages: those "present" among the scored points' labels,
             or "all", where an absent one counts as 0. By default "present", unless the datamodule
             is a benchmark that says otherwise, as SemanticKITTI does.

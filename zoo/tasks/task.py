@@ -239,6 +239,10 @@ class Task(WithMetadata, Scored):
         """What the twin is fitted on: the training samples, not augmented."""
         return splits.train
 
+    def twin_weights(self) -> Tensor | None:
+        """Return the weight of each class in the twin's squared error, if they differ."""
+        return None
+
     def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
         """Return the standard deviation of `predict`, from a twin's for each call that it made."""
         return stds[0]

@@ -169,10 +169,13 @@ class Curves(Callback):
 
 
 class Predictions(Callback):
-    """The predictions for one of the test loaders: all its batches, up to a gigabyte."""
+    """The predictions for one of the test loaders: all its batches, up to a gigabyte.
 
-    def __init__(self, loader: int) -> None:
-        self.loader, self.numbers = loader, 0
+    With several `predictors`, a step's output stacks theirs, and each has that much.
+    """
+
+    def __init__(self, loader: int, predictors: int = 1) -> None:
+        self.loader, self.numbers, self.most = loader, 0, predictors * _KEPT_NUMBERS
         self.batches: list[Tensor] = []
         self._own: dict[int, Tensor] = {}
 
@@ -185,7 +188,7 @@ class Predictions(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx == self.loader and self.numbers < _KEPT_NUMBERS:
+        if dataloader_idx == self.loader and self.numbers < self.most:
             if not is_filler(list(trainer.test_dataloaders.values())[self.loader], batch_idx):  # type: ignore[union-attr]
                 self._own[batch_idx * ranks.count() + ranks.rank()] = outputs.cpu()
             self.numbers += outputs.numel() * ranks.count()

@@ -60,6 +60,8 @@ class RunConfig:
         for key in STAGE_KEYS:  # a stage's saved config has them, and is a recipe for any command
             if config.get(key) is None or key in ("verbose", "weights_only"):
                 config.pop(key, None)
+        if isinstance(names := config.get("predictors"), str):  # as in --predictors ntk,nngp
+            config["predictors"] = re.findall(r"[^\s,\[\]]+", names)
         _require_known_keys(parser, [key for key, _ in dotted(config)])
         require_harmless(recipe, parser)
         try:

@@ -35,7 +35,7 @@ from zoo.training.fingerprint import start_digest
 from zoo.training.migration import was_default
 from zoo.training.schema import class_of
 
-SOLVER_KEYS = ("solver", "tolerance", "landmarks")
+SOLVER_KEYS = ("solver", "tolerance", "landmarks", "n_components")
 """Of the section `twin`. When one changes, the twin is solved again."""
 _FREE = re.compile(
     r"(description|checkpoints|data\.(num_workers|download|cache_dir)"
@@ -119,6 +119,8 @@ class Request:
 
     def _recipe_of(self, values: Settings, folder: Path) -> Recipe:
         free = {key: value for key, value in dotted(self._config) if _is_free(key)}
+        if values.get("twin.exact", True) and "twin.solver" not in self.origin["written"]:
+            free.pop("twin.solver", None)  # it began exact, whatever today's recipe names
         settings = merged(copy.deepcopy({**values, **free}))  # the parser changes lists in place
         recipe = replace(self.recipe, settings=settings, overrides={}, own_keys=tuple(values))
         return replace(recipe.reading(folder), is_saved=True)

@@ -28,7 +28,7 @@ _OLD_DEFAULTS: dict[str, dict[str, Document]] = {
         "ModelNet": {"seed_by_name": True},
     },
     "task": {"Segmentation": {"mean_over": "all"}},
-    "twin": {"Twin": {"fit_intercept": False}},
+    "twin": {"Twin": {"fit_intercept": False, "exact": True, "class_weights": False}},
 }
 """By section, and by the name of a class of ours that the section's class is or derives from."""
 _SAVED_DEFAULTS: dict[str, tuple] = {"task.schedule_interval": ("epoch",), "model.modes": (8, 12)}

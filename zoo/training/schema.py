@@ -45,20 +45,26 @@ class Twin(SolverOptions):
         ridge: Relative to the mean diagonal of the Gram matrix, which an intercept centres first.
             By default it is chosen on validation data.
         fit_intercept: Fit an unpenalised constant. Otherwise it is the papers' plain regression.
+        exact: Keep the solver "auto" from turning to features, whatever the exact twin costs.
+        class_weights: Weigh the classes as the task's loss does. Only features can.
+        copies: Also fit so many augmented copies of each training sample. Only features can.
         max_train_samples: Solve the twin on at most this many samples, and train a network on them.
             Each window of a trajectory counts as one.
         max_test_samples: Test those two on at most this many samples.
         max_points: Give those two at most this many points of each sample.
         rank: Approximate each continuous convolution at this rank. The report states the error.
         assume_wide: Take a narrow hidden layer to widen too, and do not refuse it.
-        store: The folder of its Gram matrices, which runs may share. By default a long job has one
-            in its output folder.
+        store: The folder of its Gram matrices, which runs may share. With it "auto" is exact. By
+            default a long job keeps its work in its output folder.
         network: Other settings for that network, by dotted key: more epochs, or the nearest
             architecture that has a twin.
     """
 
     ridge: float | None = None
     fit_intercept: bool = True
+    exact: bool = False
+    class_weights: bool = True
+    copies: int = 0
     max_train_samples: int | None = None
     max_test_samples: int | None = None
     max_points: int | None = None

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from zoo.data import batches
 from zoo.data.base import DataModule
-from zoo.report.results import Columns
+from zoo.report.results import Columns, marked, method_of
 from zoo.report.table import number
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.scored import restored
@@ -97,7 +97,7 @@ def step_rows(seeds: Sequence[dict], twin: Columns) -> list[Columns]:
     tests, rows = [[run["test"] for run in runs] for runs in steps], []
     for index, (label, runs) in enumerate(zip(LABELS, steps, strict=True)):
         trains = [run["train"] for run in runs]
-        label += " (approximate)" if index == 0 and twin["approximate"] else ""
+        label = label if index else marked(label, method_of(twin))
         row = {"step": index + 1, "label": label, **{key: twin[key] for key in _SHARED}}
         row["train"] = fmean(trains)
         row["train_spread"] = stdev(trains) if len(runs) > 1 else None

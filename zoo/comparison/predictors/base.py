@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import cast
 
+import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 from torchmetrics import Metric
 
 from zoo.comparison.setups import Setup
 from zoo.data.batches import LoaderBatch
+from zoo.data.sampler import is_filler
 from zoo.report.results import Curves, Details
 from zoo.tasks.scored import Scored
 
@@ -26,8 +30,6 @@ class Predictor(ABC):
     """The `predictor` of its row, such as "network" or "ntk"."""
     label: str
     """Its name in the report."""
-    is_scored_on_all_splits = True
-    """Otherwise it is scored on the main test set alone."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -55,26 +57,55 @@ class Predictor(ABC):
         """Return the predictors that its one fit has given, each of which gets a row."""
         return [self]
 
+    def scored_splits(self) -> dict[str, Dataset]:
+        """Return the samples that it is scored on, by the name of their column."""
+        splits = self.setup.data.splits
+        return {"train": splits.train, "val": splits.val, **splits.tests}
+
+    def predictions(self, split: str, batch: LoaderBatch) -> dict[str, Tensor]:
+        """Return what is scored on a batch of a split, by the name of its column."""
+        return {split: self.predict(batch)}
+
     def module(self) -> Scored:
-        """Return the LightningModule through which a Trainer scores `predict`."""
-        return _Module(self)
+        """Return the LightningModule through which a Trainer scores its variants."""
+        return _Module(self.variants())
 
 
 class _Module(Scored):
-    """A predictor's outputs, under its task's metric."""
+    """The outputs of some predictors, under their task's metric, from one pass over the data.
 
-    def __init__(self, predictor: Predictor) -> None:
+    Of several, each scores under its own prefix, as in `ntk_test`.
+    """
+
+    def __init__(self, variants: Sequence[Predictor]) -> None:
         super().__init__()
-        self.predictor, self.task = predictor, predictor.setup.task
+        self.variants, self.task = variants, variants[0].setup.task
+
+    def test_step(self, batch: LoaderBatch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        split, loader = list(cast(dict, self.trainer.test_dataloaders).items())[dataloader_idx]
+        outputs = []
+        for variant in self.variants:
+            with torch.autocast(self.device.type, enabled=False):
+                predictions = variant.predictions(split, batch)
+            for name, prediction in predictions.items():
+                name = prefix_of(variant, self.variants) + name
+                self._score(name, prediction, batch, not is_filler(loader, batch_idx))
+            outputs.append(predictions[split])
+        return torch.stack(outputs) if len(outputs) > 1 else outputs[0]
 
     def predict(self, batch: LoaderBatch) -> Tensor:
-        return self.predictor.predict(batch)
+        return self.variants[0].predict(batch)
 
     def new_metric(self) -> Metric:
         return self.task.new_metric()
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
         self.task.update_metric(metric, prediction, batch)
+
+
+def prefix_of(variant: Predictor, variants: Sequence[Predictor]) -> str:
+    """Return what the names of its scores begin with, in the module that scores them all."""
+    return f"{variant.kind}_" if len(variants) > 1 else ""
 
 
 class Baseline(Predictor):
@@ -84,7 +115,9 @@ class Baseline(Predictor):
     """
 
     kind = "baseline"
-    is_scored_on_all_splits = False
+
+    def scored_splits(self) -> dict[str, Dataset]:
+        return {"test": self.setup.data.splits.tests["test"]}
 
     @abstractmethod
     def applies(self) -> bool:

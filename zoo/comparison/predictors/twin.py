@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import cast
@@ -11,6 +11,7 @@ from typing import cast
 import torch
 from jsonargparse import Namespace
 from torch import Tensor
+from torch.utils.data import Dataset, Subset
 
 from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
@@ -20,15 +21,16 @@ from zoo.inference.checks import require_signal
 from zoo.inference.scale import Scale
 from zoo.inference.solvers import SolverOptions
 from zoo.kernels import Kernel
-from zoo.kernels.gram.store.store import GramStore, require_disk
+from zoo.kernels.gram.store.store import GramStore, duration, require_disk
 from zoo.kernels.kernel import Kind
-from zoo.report.results import Details
+from zoo.report.results import HALF_RANK, Details, marked
 from zoo.runtime import ranks
+from zoo.runtime.memory import in_words
 from zoo.serving.trained import save_twin
 from zoo.tasks import KernelBaseline
 
-_ENTRY_BYTES = 8  # at least: both kernels, in float32
-_PROBED = 4  # samples
+_PROBED, _PROBE_WORK = 4, 2e9  # samples, and nanoseconds
+_SCORED_SHARE, _SCORING_SECONDS = 0.05, 10
 
 
 class Twin(Predictor):
@@ -40,6 +42,7 @@ class Twin(Predictor):
         options: The recipe's section `twin`.
         kinds: The kernels, of which each is a variant.
         folder: For its model files, and for its Gram matrices unless `options` names a store.
+        uses_features: What the solver "auto" has chosen before. By default it chooses now.
         width: That of `--widths` at which it is solved, unless it is the table's twin.
     """
 
@@ -51,52 +54,120 @@ class Twin(Predictor):
         options: Namespace,
         kinds: Sequence[Kind],
         folder: Path,
+        uses_features: bool | None = None,
         width: int | None = None,
     ) -> None:
         super().__init__(setup)
         self.kind, self.folder, self.width, self._rank = kinds[0], folder, width, options.rank
         self.suffix = f", width {width}" if width else ""
         self._notes: list[str] = []
-        names = ["ridge", "fit_intercept", "rank", "assume_wide"]
+        names = [
+            "ridge",
+            "fit_intercept",
+            "rank",
+            "assume_wide",
+            "exact",
+            "class_weights",
+            "copies",
+        ]
         names += ["store", *(field.name for field in fields(SolverOptions))]
         arguments = {name: options[name] for name in names}
         self._module = KernelBaseline(setup.task, kinds[0], kinds=kinds, **arguments)
         self._module.default_store = folder / "grams"
         self._regression = self._module.predictor
-        self.kernel, solver = self._regression.kernel, self._regression.solver
+        self.kernel = self._regression.kernel
         # The variants share this, since it takes an exact kernel.
         self._kernel_error = cache(partial(_kernel_error, self.kernel, setup))
 
-        x = _first_inputs(setup)
-        self.kernel.backend(x)
-        self.kinds = self._regression.kinds = _with_signal(self.kernel, kinds, x)
-        solver.check(self.kernel, x, setup.samples[0], torch.device("cpu"))
+        self.kinds = self._regression.kinds = _with_signal(self.kernel, kinds, first_inputs(setup))
+        self._keep(uses_features)
+        self.estimate = self._module.plan(setup.data)
+        self._keep(ranks.from_first(lambda: self.uses_features))  # machines may differ
         store = GramStore(options.store or folder / "grams").path
-        held = sum(tile.stat().st_size for tile in store.glob("tiles/*/*/*.npz"))
-        require_disk(store, _ENTRY_BYTES * solver.entries(*setup.samples) - held)
+        held = sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
+        require_disk(store, self.estimate.disk - held)
+
+    def _keep(self, uses_features: bool | None) -> None:
+        """Leave the solver "auto" no choice."""
+        regression = self._regression
+        if regression.options.solver == "auto" and uses_features is not None:
+            self._module.exact = not uses_features
+            if uses_features:
+                regression.options = replace(regression.options, solver="features")
+
+    @property
+    def uses_features(self) -> bool:
+        return self._regression.solver.name == "features"
+
+    @property
+    def method(self) -> str:
+        solver = self._regression.solver
+        return solver.name if solver.is_approximate else "low-rank" if self._rank else "exact"
+
+    @property
+    def forecast(self) -> str:
+        """Its method and its expected cost, in words."""
+        options = self._regression.options
+        method = {
+            "exact": "exact",
+            "features": f"approximate, by features of rank {options.n_components:,}",
+            "low-rank": f"approximate, at the low rank {self._rank}",
+        }.get(self.method, f"approximate, by {self.method}")
+        seconds, memory = self.estimate.seconds, self.estimate.memory
+        length = f"about {duration(seconds)}" if seconds >= 2 else "a second or so"
+        return f"{method}, in {length} of one core" + f" and {in_words(memory)}" * (memory > 1e9)
 
     def fit(self) -> None:
-        self.setup.trainer(self.folder / self.kind).fit(self._module, self.setup.data)
+        trainer = self.setup.trainer(self.folder / self.kind)
+        trainer.limit_val_batches = 0  # it is scored afterwards
+        trainer.fit(self._module, self.setup.data)
 
-    def predict(self, batch: LoaderBatch) -> Tensor:
-        return self.setup.task.predict(batch, partial(self._regression.predict, self.kind))
+    def predict(self, batch: LoaderBatch, at_half_rank: bool = False) -> Tensor:
+        model = partial(self._regression.predict, self.kind, at_half_rank=at_half_rank)
+        return self.setup.task.predict(batch, model)
+
+    def scored_splits(self) -> dict[str, Dataset]:
+        splits, count = super().scored_splits(), self._scored_samples
+        if count < (total := self.setup.samples[0]):
+            picked = self.setup.data.shuffled(total)[:count].sort().values
+            splits["train"] = Subset(splits["train"], picked.tolist())
+        return splits
+
+    @property
+    def _scored_samples(self) -> int:
+        """Of the training split. Scoring all would take the time of their features once more."""
+        total, seconds = self.setup.samples[0], self.estimate.seconds
+        if self._regression.knows_train or seconds <= _SCORING_SECONDS:
+            return total
+        return math.ceil(total * max(_SCORED_SHARE, _SCORING_SECONDS / seconds))
+
+    def predictions(self, split: str, batch: LoaderBatch) -> dict[str, Tensor]:
+        predictions = super().predictions(split, batch)
+        if split == "val" and self._regression.solutions[self.kind].half:
+            predictions[HALF_RANK] = self.predict(batch, at_half_rank=True)
+        return predictions
 
     def save(self) -> None:
         self._notes = ranks.from_first(save_twin, self._module, self.setup.data, self.folder)
 
     def variants(self) -> Sequence[Predictor]:
-        mark = " (approximate)" if self._is_approximate else ""
         variants = [copy.copy(self) for _ in self.kinds]
         for variant, kind in zip(variants, self.kinds, strict=True):
-            variant.kind, variant.label = kind, kind.upper() + mark + self.suffix
+            variant.kind, variant.label = kind, marked(kind.upper(), self.method) + self.suffix
         return variants
 
     def details(self) -> Details:
         regression, solution = self._regression, self._regression.solutions[self.kind]
-        details: Details = {"backend": regression.backend, "approximate": self._is_approximate}
-        if self._rank:
+        backend = "features" if self.uses_features else self.kernel.backend(regression.support)
+        details: Details = {"method": self.method, "approximate": self.method != "exact"}
+        details |= {"backend": backend, "expected_seconds": self.estimate.seconds}
+        if self._has_rank:
             details |= {"rank": self._rank, "kernel_error": self._kernel_error()}
         details |= cast(Details, solution.details or {})
+        if self._module.copies:
+            details["copies"] = self._module.copies
+        if self._scored_samples < self.setup.samples[0]:
+            details["train_scored"] = self._scored_samples
         if regression.reused:
             details["reused"] = regression.reused
         details |= {"ridge": solution.ridge, "solver": solution.method}
@@ -107,13 +178,21 @@ class Twin(Predictor):
     def notes(self) -> list[str]:
         """Return what a reader of its rows should know, once it is fitted and saved."""
         regression, notes = self._regression, list(self._notes)
-        if self._rank:
+        if self._has_rank:
             notes.append(
                 f"The twin is approximate, at rank {self._rank}. On two training samples its "
                 f"kernels are within {self._kernel_error():.1e} of the exact ones, relative to the "
                 "largest entry."
             )
         notes += regression.notes()
+        if copies := self._module.copies:
+            notes.append(
+                f"The twin is fitted on each sample and on {copies} augmented copies of it."
+            )
+        if self._module.weights is not None and not regression.takes_weights:
+            notes.append("The twin has none of the loss's class weights. Only features take them.")
+        if self._scored_samples < self.setup.samples[0]:
+            notes.append(f"The twin's train score is that of {self._scored_samples:,} samples.")
         if regression.reused:
             notes.append(
                 f"The twin's seconds leave out the {regression.reused:.1%} of its entries that "
@@ -122,8 +201,9 @@ class Twin(Predictor):
         return notes
 
     @property
-    def _is_approximate(self) -> bool:
-        return bool(self._rank) or self._regression.solver.is_approximate
+    def _has_rank(self) -> bool:
+        """Features have a rank of their own for each continuous convolution."""
+        return bool(self._rank) and not self.uses_features
 
 
 def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[Kind]:
@@ -135,6 +215,8 @@ def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[K
     if not isinstance(x, torch.Tensor) or kernel.output_positions(x) != ():
         return kinds  # the rows of a few functions or clouds may cost as much as the solve
     x = x[:: math.ceil(len(x) / _PROBED)]
+    if kernel.cost(x).work > _PROBE_WORK:
+        return kinds
     grams, unlike = kernel(x, dtype=torch.float64), torch.arange(len(x))[:, None]
     for index, kind in enumerate(kinds):
         gram = getattr(grams, kind)
@@ -149,8 +231,8 @@ def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[K
 
 
 def _kernel_error(kernel: Kernel, setup: Setup) -> float:
-    return kernel.approximation_error(_first_inputs(setup))
+    return kernel.approximation_error(first_inputs(setup))
 
 
-def _first_inputs(setup: Setup) -> Inputs:
+def first_inputs(setup: Setup) -> Inputs:
     return setup.task.twin_example(next(iter(setup.data.loader(setup.data.splits.train))))[0]

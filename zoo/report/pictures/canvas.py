@@ -83,4 +83,4 @@ def truths_and_predictions(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
 
 
 def colour_of(label: str) -> str:
-    return _COLOURS[label.removesuffix(" (approximate)")]
+    return _COLOURS[label.partition(" (")[0]]

@@ -1,5 +1,6 @@
 """Pictures of a classifier's predictions."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -109,7 +110,7 @@ def _examples(
         draw(ax, samples[int(index)], is_wrong[index])
         ax.set_title(titles[truths[index]], fontsize=9)
         for line, (label, guess) in enumerate(guesses.items()):
-            who = label.replace(" (approximate)", "≈").replace("matched network", "matched")
+            who = re.sub(r" \(.*\)", "≈", label).replace("matched network", "matched")
             ax.annotate(
                 f"{who}: {brief[guess[index]]}",
                 (0, 0), (0, -10 * (line + 1)), "axes fraction", "offset points", fontsize=7.5,

@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from zoo.metric_specs import metric_spec
 from zoo.report.pictures.canvas import Figures, colour_of, label_log_axis, panels
-from zoo.report.results import Columns
+from zoo.report.results import Columns, marked, method_of
 from zoo.report.table import distance_name, error_sources
 
 Rows = Sequence[Columns]
@@ -117,8 +117,8 @@ def widths(rows: Rows) -> Figures:
             ax.set_ylim(0, 1.1 * ax.dataLim.ymax or 1)
     for kind, style in (("ntk", "o--"), ("nngp", "x:")):
         if all(kind in row for row in rows):
-            levels, label = [factor * row[kind] for row in rows], kind.upper()
-            label += " (approximate)" if first["approximate"] else ""
+            levels = [factor * row[kind] for row in rows]
+            label = marked(kind.upper(), method_of(first))
             axes[0].plot(sizes, levels, style, color=colour_of(label), ms=4, label=label)
     axes[0].legend()
     caption = "The network against its width"
