@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from zoo.data.batches import Inputs
 from zoo.errors import require_positive
+from zoo.runtime.memory import require_memory
 
 Kind = Literal["ntk", "nngp"]
 
@@ -67,13 +69,22 @@ class FeatureMap(ABC):
         They are float64 where the kernel needs it, and otherwise float32.
         """
 
+    def require_room(self, size: float, device: torch.device) -> None:
+        """Refuse the rank if its fit, which holds so many bytes, does not fit on the device."""
+        what = f"Fitting features at the rank {self.n_components:,}"
+        require_memory(size, device, what, "Lower n_components.")
+
+    def gram(self, x: Inputs) -> dict[Kind, Tensor]:
+        """Return the inner products of each kind's features, `[rows, rows]` in float64."""
+        return {kind: z.double() @ z.double().T for kind, z in self(x).items()}
+
     @abstractmethod
     def half(self, kind: Kind) -> Tensor:
         """Return the indices of the columns that are the features at half the rank."""
 
     @abstractmethod
-    def state(self) -> dict[str, Tensor]:
-        """Return all that `fit` has found."""
+    def state(self, kind: Kind | None = None) -> dict[str, Tensor]:
+        """Return all that `fit` has found, or what a map of one of its kinds alone needs."""
 
     @abstractmethod
     def load(self, state: Mapping[str, Tensor]) -> Self:

@@ -1,12 +1,15 @@
 """The kernel machine that a continuous layer of sign units is (Le Roux and Bengio, 2007)."""
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from zoo.data.batches import Inputs
+from zoo.kernels.backends.features.landmarks import centroids, whitening
+from zoo.kernels.feature_map import FeatureCost, FeatureMap, Kind
 from zoo.kernels.inputs import as_input, as_inputs, dtype_of
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.runtime.memory import require_memory
@@ -63,6 +66,9 @@ class SignKernel(Kernel):
     def approximation_error(self, x: Inputs) -> float:
         return 0.0
 
+    def features(self, kinds: Sequence[Kind], n_components: int) -> FeatureMap:
+        return SignFeatures(self, kinds, n_components)
+
     def settings(self) -> dict[str, float | Tensor]:
         return {"delta": self.delta}
 
@@ -74,3 +80,47 @@ class SignKernel(Kernel):
         if (largest := x.norm(dim=1).max().item()) > self.delta * (1 + 1e-6):
             raise ValueError(f"An input has the norm {largest:.4g}: raise delta to at least that")
         return x
+
+
+class SignFeatures(FeatureMap):
+    """Nystrom's method on centroids of the samples. Both kinds have the same features."""
+
+    def __init__(self, kernel: SignKernel, kinds: Sequence[Kind], n_components: int) -> None:
+        super().__init__(kinds, n_components)
+        self._kernel = kernel
+        self._state: dict[str, Tensor] = {}
+
+    def cost(self, x: Inputs) -> FeatureCost:
+        rank, inputs = self.n_components, as_input(x, "x")[0].numel()
+        work = rank * (inputs + rank // 25)
+        return FeatureCost(
+            rank, 4 * rank, work, 4 * rank * work, 8 * rank * (5 * rank + 16 * inputs)
+        )
+
+    def fit(self, x: Inputs, seed: int = 0) -> Self:
+        samples, cost = as_input(x, "x"), self.cost(x)
+        self.require_room(cost.memory * min(len(samples) / self.n_components, 1), samples.device)
+        chosen = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
+        rows = samples[chosen[: cost.samples].to(samples.device)].detach().flatten(1).double()
+        landmarks = centroids(rows, torch.ones_like(rows[0]), self.n_components, on_sphere=False)
+        projection = whitening(self._kernel(landmarks).nngp, torch.float64)
+        return self.load({"landmarks": landmarks, "projection": projection})
+
+    @torch.no_grad()
+    def __call__(self, x: Inputs) -> dict[Kind, Tensor]:
+        rows = as_input(x, "x").flatten(1).double()
+        landmarks, projection = (self._state[name].to(rows) for name in ("landmarks", "projection"))
+        if rows.shape[1] != landmarks.shape[1]:
+            raise ValueError(f"x has {rows.shape[1]} values a sample, not {landmarks.shape[1]}")
+        parts = [self._kernel(part, landmarks).nngp @ projection for part in rows.split(1024)]
+        return dict.fromkeys(self.kinds, torch.cat(parts))
+
+    def half(self, kind: Kind) -> Tensor:
+        return torch.arange(min(len(self._state["landmarks"]), math.ceil(self.n_components / 2)))
+
+    def state(self, kind: Kind | None = None) -> dict[str, Tensor]:
+        return {name: value.contiguous() for name, value in self._state.items()}
+
+    def load(self, state: Mapping[str, Tensor]) -> Self:
+        self._state = dict(state)
+        return self

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from zoo.kernels.backends.products import inner
 from zoo.kernels.program.maps import Window
 
 _CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -56,7 +57,7 @@ class Block:
         """The products with the rows of [count, width], as [samples, positions, count]."""
         values, window = self.values.to(matrix.dtype), self.window
         if window is None:
-            products = values.mT @ matrix.T
+            products = inner(values.mT, matrix)
         else:
             filters = matrix.view(len(matrix), -1, *window.size) / math.prod(window.size) ** 0.5
             images = window.padded(values.reshape(-1, *window.shape))
@@ -98,6 +99,14 @@ class Features:
         weights = (function(block.nngp, block.ntk) for block in self.blocks)
         return [replace(b, nngp=k, ntk=t) for b, (k, t) in zip(self.blocks, weights, strict=True)]
 
+    def are_tangents(self) -> list[bool]:
+        """For each block, whether the NNGP alone does without it. The first always stays."""
+        return [bool(index and not block.nngp) for index, block in enumerate(self.blocks)]
+
+    def without_tangents(self) -> "Features":
+        blocks = zip(self.blocks, self.are_tangents(), strict=True)
+        return replace(self, blocks=tuple(block for block, is_left in blocks if not is_left))
+
     def weights(self) -> Tensor:
         """Each column's weight in K and in T, [2, width] in float64."""
         each = torch.tensor([[b.nngp, b.ntk] for b in self.blocks], dtype=torch.float64)
@@ -130,11 +139,14 @@ class Features:
         k = self.times(landmarks, [block.nngp for block in self.blocks])
         if not with_ntk:
             return k, None
-        # T holds a multiple of K, whose products are not taken again.
+        rate, rest = self.ntk_beside_nngp()
+        return k, self.times(landmarks, rest).add_(k, alpha=rate)
+
+    def ntk_beside_nngp(self) -> tuple[float, list[float]]:
+        """The multiple of K that T holds, which needs no products, and the weights of the rest."""
         widest = max(self.blocks, key=lambda block: block.width * (block.nngp != 0))
         rate = widest.ntk / widest.nngp if widest.nngp else 0.0
-        rest = [total(block.ntk, -rate * block.nngp) for block in self.blocks]
-        return k, self.times(landmarks, rest).add_(k, alpha=rate)
+        return rate, [total(block.ntk, -rate * block.nngp) for block in self.blocks]
 
 
 def total(a: float, b: float) -> float:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.backends.features.blocks import Features
+from zoo.kernels.backends.products import inner
 
 _ROUNDS = 4  # of k-means
 _DISTANCES = 2**22  # that are held at once
@@ -109,7 +110,7 @@ def _first_of_each(points: Tensor) -> Tensor:
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
     halves = centres.square().sum(1) / -2
     parts = points.split(max(_DISTANCES // len(centres), 1))
-    return torch.cat([torch.addmm(halves, part, centres.T).argmax(1) for part in parts])
+    return torch.cat([inner(part, centres).add_(halves).argmax(1) for part in parts])
 
 
 def _means(points: Tensor, groups: Tensor, default: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ class Weights(Rule):
 
     @property
     def _has_bias(self) -> bool:
-        return bool(self.b_var or (self.b_rate and self.request.has_ntk))
+        return bool(self.b_var or self.b_rate)
 
 
 @features_rule(ops.Sum)

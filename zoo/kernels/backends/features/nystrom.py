@@ -10,8 +10,10 @@ from torch import Tensor
 from zoo.kernels.backends.features.blocks import Block, Features
 from zoo.kernels.backends.features.landmarks import centroids, principal, random_rows, whitening
 from zoo.kernels.backends.features.linear import BY_ENTRY, Stacked
-from zoo.kernels.backends.features.rule import Given, Request, Rule, features_rule
+from zoo.kernels.backends.features.rule import Given, Request, Rule, features_rule, only
 from zoo.kernels.backends.features.stage import Stage
+from zoo.kernels.backends.products import inner, inner_lower
+from zoo.kernels.feature_map import Kind
 from zoo.kernels.program import ops
 from zoo.kernels.program.non_gaussian import NonGaussianActivation, NonGaussianMeans
 from zoo.kernels.program.steps import Side, Step
@@ -110,26 +112,33 @@ class Nystrom(Rule):
         is_float32 = is_float32 and k.mean() < (1 - _FAINT) * k.diagonal().mean()
         dtype = torch.float32 if is_float32 else torch.float64
         self.state = {"landmarks": landmarks.to(dtype), "variances": k.diagonal().clamp(min=0)}
+        if self.request.has_ntk:
+            blocks = zip(inputs[0].blocks, inputs[0].are_tangents(), strict=True)
+            columns = torch.cat([torch.full([block.width], flag) for block, flag in blocks])
+            self.state[only("ntk", "columns")] = columns.to(k.device)
         data = self._data(landmarks, weights)
         grams = self._responses(
             k, t if self.request.has_ntk else None, k.diagonal().clone(), data, data
         )
         for head, gram in zip(self.heads, grams, strict=True):
-            self.state[head] = whitening(gram, dtype)
+            self.state[self._name(head)] = whitening(gram, dtype)
         if self.kept < len(landmarks):
             self._keep_principal(given, generator)
-        self.state |= {head: self.state[head].to(dtype) for head in self.heads}
+        self.state |= {name: self.state[name].T.to(dtype) for name in map(self._name, self.heads)}
 
     def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
         weights = {"nngp": (1.0, -(self.rate or 0.0)), "ntk": (0.0, 1.0)}
-        blocks = [
-            Block((responses.mT @ self.state[head]).mT, *weights[head])
-            for head, responses in zip(self.heads, self.pooled_responses(side, x), strict=True)
-        ]
+        found = zip(self.heads, self.projected(side, x), strict=True)
+        blocks = [Block(values, *weights[head]) for head, values in found]
         if self.pooling:
             return Features.of(blocks)
         rows = self.stage.side(x.variances.flatten(), self._data_of(x))
         return Features(tuple(blocks), self.stage.variances(rows).view_as(x.variances))
+
+    def projected(self, side: Side, x: Features) -> list[Tensor]:
+        """Each head's features, [samples, kept, positions]."""
+        found = zip(self.heads, self.pooled_responses(side, x), strict=True)
+        return [self._whitened(responses.mT, head).mT for head, responses in found]
 
     def pooled_responses(self, side: Side, x: Features) -> list[Tensor]:
         """Each head's kernel to the landmarks, after `pooling`: [samples, landmarks, positions]."""
@@ -171,8 +180,20 @@ class Nystrom(Rule):
             chosen = torch.randperm(len(rows[0]), generator=generator)[:count].to(side.device)
             found.append([part[chosen] for part in rows])
         for head, parts in zip(self.heads, zip(*found, strict=True), strict=True):
-            white = torch.cat(parts).double() @ self.state[head]
-            self.state[head] = self.state[head] @ principal(white, white.new_ones(()), self.kept)
+            white = torch.cat(parts).double() @ self.state[self._name(head)]
+            self.state[self._name(head)] = self.state[self._name(head)] @ principal(
+                white, white.new_ones(()), self.kept
+            )
+
+    def _name(self, head: str) -> str:
+        """Of a head's projection in the state: [features, landmarks]."""
+        is_shared = head == "nngp" and self.rate is None
+        return "projection" if is_shared else only(head, "projection")
+
+    def _whitened(self, responses: Tensor, head: str) -> Tensor:
+        projection = self.state[self._name(head)]
+        is_triangular = self.kept >= projection.shape[1]
+        return (inner_lower if is_triangular else inner)(responses, projection)
 
     def _data_of(self, x: Features) -> Tensor | None:
         if not self.stage.reads_data:
@@ -196,16 +217,19 @@ class Nystrom(Rule):
 class Principal(Rule):
     """Keeps the leading principal components of K and of T, where sums or stacks have grown wide.
 
-    Attributes:
-        kept: Their number, for each.
-        kinds: The kernels that later steps read.
+    Args:
+        source: The rule whose features it reads.
+        kept: The number of components, for each kernel.
+        outputs: At the end of a program, the kinds that it acts on. Another passes unchanged.
     """
 
-    def __init__(self, source: Rule, kept: int, is_output: bool = False) -> None:
+    def __init__(self, source: Rule, kept: int, outputs: Sequence[Kind] = ()) -> None:
         super().__init__(source.step, [source], source.request)
         self.positions, self.width, self.kept = source.positions, kept, kept
-        hidden = ("nngp", "ntk")[: 1 + self.request.has_ntk]
-        self.kinds = self.request.kinds if is_output else hidden
+        self.kinds = outputs or ("nngp", "ntk")[: 1 + self.request.has_ntk]
+        self._names = {kind: only(kind, "projection") for kind in self.kinds}
+        if not outputs:
+            self._names["nngp"] = "projection"
 
     @property
     def samples(self) -> int:
@@ -230,20 +254,23 @@ class Principal(Rule):
     def fit(self, given: Sequence[Given], generator: torch.Generator) -> None:
         inputs = [x for _, (x,) in given]
         rows, weights = random_rows(inputs, self._rows, generator), inputs[0].weights()
-        for kind in self.kinds:
-            used = weights[int(kind == "ntk")].nonzero()[:, 0]
-            used = used if len(used) else used.new_zeros(1)
-            found = principal(rows[:, used], weights[int(kind == "ntk"), used], self.kept)
-            self.state[kind] = found.new_zeros(found.shape[1], rows.shape[1])
-            self.state[kind][:, used] = found.T
-            if given[0].side.memos["dtype"] == torch.float32 and self.positions > 1:
-                self.state[kind] = self.state[kind].float()
+        is_float32 = given[0].side.memos["dtype"] == torch.float32 and self.positions > 1
+        for kind, name in self._names.items():
+            shares = weights[int(kind == "ntk")]
+            used = shares.nonzero()[:, 0] if shares.any() else slice(inputs[0].blocks[0].width)
+            found = principal(rows[:, used], shares[used], self.kept).T
+            self.state[name] = found.float() if is_float32 else found
 
     def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
         blocks = []
-        for kind in self.kinds:
-            values = x.times(self.state[kind], [getattr(b, kind) != 0 for b in x.blocks]).mT
-            blocks.append(Block(values, float(kind == "nngp"), float(kind == "ntk")))
+        for kind, name in self._names.items():
+            used = [block for block in x.blocks if getattr(block, kind)] or x.blocks[:1]
+            values = Features(tuple(used), x.variances).times(self.state[name], [1] * len(used))
+            blocks.append(Block(values.mT, float(kind == "nngp"), float(kind == "ntk")))
+        others = x.reweighted(
+            lambda k, t: (k * ("nngp" not in self.kinds), t * ("ntk" not in self.kinds))
+        )
+        blocks += [b for b in others if any(getattr(b, kind) for kind in self.request.kinds)]
         return Features(tuple(blocks), x.variances)
 
     @property

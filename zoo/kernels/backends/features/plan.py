@@ -22,6 +22,11 @@ def components_for(base: int, groups: int, positions: int) -> int:
     return _rounded(27 * (base / groups) ** 0.5 / positions ** (1 / 3))
 
 
+def widest(rank: int) -> int:
+    """The most features that are given without taking their principal components."""
+    return rank + rank // 4 + 16
+
+
 class FeaturePlan:
     """The rules of a program in order, with their widths.
 
@@ -58,7 +63,8 @@ class FeaturePlan:
                 if readers[source][-1] is rule:
                     del values[source]
             yield given
-            values[rule] = rule(side, *given.inputs)
+            x = rule(side, *given.inputs)
+            values[rule] = x if self.request.has_ntk else x.without_tangents()
         return values[self.rules[-1]]
 
     def _readers(self) -> dict[Rule, list[Rule]]:
@@ -125,8 +131,9 @@ class FeaturePlan:
                 self._insert(Principal(rule, kept))
         output = self.rules[-1]
         is_merged = len(last) == 1 and self._rate(*last) is not None
-        if output.width * (1 + (self.request.has_ntk and not is_merged)) > 1.25 * rank + 16:
-            self._insert(Principal(output, rank, is_output=True))
+        widths = {"nngp": output.width, "ntk": output.width * (1 if is_merged else 2)}
+        if wide := [kind for kind in self.request.kinds if widths[kind] > widest(rank)]:
+            self._insert(Principal(output, rank, wide))
 
     def _before(self, rule: Rule) -> list[Rule]:
         return self.rules[: self.rules.index(rule) + 1]
@@ -148,7 +155,7 @@ class FeaturePlan:
 
     def _merge_kinds(self) -> None:
         for rule in self.rules:
-            if isinstance(rule, Nystrom) and self.request.has_ntk:
+            if isinstance(rule, Nystrom):
                 rule.rate = self._rate(rule)
 
     def _rate(self, stage: Nystrom) -> float | None:

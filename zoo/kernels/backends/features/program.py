@@ -10,15 +10,14 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.kernels.backends.features.blocks import Features
-from zoo.kernels.backends.features.plan import FeaturePlan
-from zoo.kernels.backends.features.rule import Given, Request
+from zoo.kernels.backends.features.plan import FeaturePlan, widest
+from zoo.kernels.backends.features.rule import Given, Request, only
 from zoo.kernels.feature_map import FeatureCost, FeatureMap, Kind
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.inputs import as_input, dtype_of
 from zoo.kernels.program.steps import Side
 from zoo.kernels.tracing.compiled import Compiled
 from zoo.kernels.tracing.trace import Trace
-from zoo.runtime.memory import require_memory
 from zoo.runtime.progress import progress_bar
 
 _BATCH_NUMBERS = {"cpu": 2**22, "cuda": 2**26}  # in the largest tensor of a batch
@@ -50,8 +49,7 @@ class ProgramFeatures(FeatureMap):
         device = batches.values_of(x).device
         compiled, plan = self._planned(x, None)
         cost = self._cost(plan, device, batches.count(x))
-        what = f"Fitting features at the rank {self.n_components:,}"
-        require_memory(cost.memory, device, what, "Lower n_components.")
+        self.require_room(cost.memory, device)
         x = _random_samples(x, cost.samples, generator)
         parts = list(_parts(x, _batch_size(plan, device)))
         runs: list[_Run] = []
@@ -64,7 +62,7 @@ class ProgramFeatures(FeatureMap):
                     rule.fit([run.until(index) for run in runs[: len(wanted)]], generator)
             output = (runs or [_Run(plan, _side(compiled, parts[0]))])[0].output()
         state = {"positions": torch.tensor(plan.positions)}
-        state |= {f"half.{kind}": self._half(output, kind) for kind in self.kinds}
+        state |= {f"half.{only(kind, 'columns')}": self._half(output, kind) for kind in self.kinds}
         for index, rule in enumerate(plan.rules):
             state |= {f"{index}.{name}": value.contiguous() for name, value in rule.state.items()}
         return self.load(state)
@@ -82,10 +80,18 @@ class ProgramFeatures(FeatureMap):
         return {kind: torch.cat(rows) for kind, rows in found.items()}
 
     def half(self, kind: Kind) -> Tensor:
-        return self._state[f"half.{kind}"]
+        return self._state[f"half.{only(kind, 'columns')}"]
 
-    def state(self) -> dict[str, Tensor]:
-        return dict(self._state)
+    def state(self, kind: Kind | None = None) -> dict[str, Tensor]:
+        state = dict(self._state)
+        if kind is None:
+            return state
+        for path in self._state if kind == "nngp" else ():
+            index, _, name = path.partition(".")
+            if name == only("ntk", "columns"):  # the landmarks' columns that T alone reads
+                state[f"{index}.landmarks"] = state[f"{index}.landmarks"][:, ~state[path]]
+        other = only("nngp" if kind == "ntk" else "ntk", "")
+        return {path: value for path, value in state.items() if f".{other}" not in path}
 
     def load(self, state: Mapping[str, Tensor]) -> Self:
         self._state, self._plans = dict(state), {}
@@ -126,7 +132,7 @@ class ProgramFeatures(FeatureMap):
         )
         batch = _batch_size(plan, device) * max(rule.numbers for rule in rules)
         memory = sum(rule.fit_bytes for rule in rules) + 8 * (copies * held + _BATCH_COPIES * batch)
-        width = min(copies * rules[-1].width, math.ceil(1.25 * self.n_components) + 16)
+        width = min(copies * rules[-1].width, widest(self.n_components))
         work = sum(rule.work for rule in rules)
         return FeatureCost(width, samples, round(work), round(fitting), memory)
 

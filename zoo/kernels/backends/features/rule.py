@@ -24,6 +24,11 @@ class Request(NamedTuple):
         return "ntk" in self.kinds
 
 
+def only(kind: str, name: str) -> str:
+    """The name in a rule's state of a tensor that the other kind's features do without."""
+    return f"{kind}_only.{name}"
+
+
 class Given(NamedTuple):
     """A batch, and the features of a rule's inputs on it."""
 
