@@ -66,7 +66,8 @@ def check(name: str, folder: Path, suffixes: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=zoo.list_models(pretrained=True))
+    networks = [n for n in zoo.list_models(pretrained=True) if not n.endswith(("-ntk", "-nngp"))]
+    parser.add_argument("names", nargs="*", default=networks)
     parser.add_argument("--suffixes", nargs="+", default=[".onnx", ".pt2"])
     parser.add_argument("--out", type=Path, help="Keep the files in this folder.")
     arguments = parser.parse_args()

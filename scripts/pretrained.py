@@ -1,6 +1,7 @@
 """Packs the shipped models, scores them again, and writes their cards into the manual.
 
     python scripts/pretrained.py pack FOLDER...   from folders of `zoo compare RECIPE`
+        --twin KIND                               ship that twin, as RECIPE-KIND, and no network
     python scripts/pretrained.py check [NAME...]  each score against its card, from the shipped file
     python scripts/pretrained.py cards            docs/cards.md
 
@@ -19,13 +20,14 @@ import torch
 import zoo
 from datamodules import DataModule
 from zoo.recipes import load_recipe
-from zoo.saving import cards, catalog
+from zoo.saving import cards, catalog, format
 from zoo.saving.values import plain
 from zoo.serving.trained import TrainedModel
 from zoo.training.assembly import build_data
 from zoo.training.config import RunConfig
 
 PAGE = Path(__file__).parents[1] / "docs/cards.md"
+ORDER = "network", "ntk", "nngp"
 INTRODUCTION = """\
 # Model cards
 
@@ -33,32 +35,70 @@ INTRODUCTION = """\
 
 `zoo list` prints this table, and `zoo list NAME` a card. Each score is from one run of
 `zoo compare NAME`, on the test set, and ± is its standard error over the test samples.
-Compare a twin with its *matched* network, which has the twin's architecture and samples. The cards'
-twins have no intercept: `--twin.fit_intercept false` repeats them.
+A twin is that of the network itself, on the same samples, unless the last column says otherwise.
 [Pretrained models](pretrained.md) tells how to load them."""
 
 
-def pack(folder: Path) -> None:
+def pack(folder: Path, twin: str | None = None) -> None:
+    """Ship each recipe's network, or with `twin` that kernel's predictor, under the run's rows.
+
+    The network and each kernel may come from runs of their own: the card keeps its other rows.
+    """
     results = json.loads((folder / "results.json").read_bytes())
-    if not json.loads((folder / "run.json").read_bytes())["finished"]:
+    if not (record := json.loads((folder / "run.json").read_bytes()))["finished"]:
         raise SystemExit(f"The comparison in {folder} has not finished")
-    for name in dict.fromkeys(row["recipe"] for row in results["rows"]):
+    recipes = dict.fromkeys(row["recipe"] for row in results["rows"])
+    for name, part in zip(recipes, record["settings"]["recipes"], strict=True):
         rows = [row for row in results["rows"] if row["recipe"] == name]
-        run = folder / name.replace("/", "-") / "network"
-        recipe = load_recipe(run / "config.yaml")
-        task, data = zoo.from_recipe(run / "config.yaml")
-        trained = TrainedModel.of(zoo.load(run, model=task).task, data)
-        trained.card = {
+        notes = [note["note"] for note in results["notes"] if note["recipe"] == name]
+        settings = {k.removeprefix(f"{part}: twin."): v for k, v in record["settings"].items()}
+        changes = {k[8:]: v for k, v in settings.items() if k.startswith("network.")}
+        card = {
             "recipe": name,
             "seed": rows[0]["seed"],
             "packages": results["packages"],
             "rows": rows,
-            "notes": [note["note"] for note in results["notes"] if note["recipe"] == name],
-            "twin_changes": recipe.twin_changes(),
-            "twin_points": recipe.config["twin"]["max_points"],
+            "notes": notes,
+            "twin_changes": changes,
+            "twin_points": settings["max_points"],
         }
-        trained.save(file := catalog.file_of(name))
-        print(f"{name}: {file.stat().st_size / 1e6:.2f} MB", flush=True)
+        file, run = catalog.file_of(f"{name}-{twin}" if twin else name), folder / part
+        if twin:
+            trained = zoo.load(run / f"{twin}{format.SUFFIX}")
+            rows.sort(key=lambda row: row["predictor"] != twin)
+        elif rows[0]["predictor"] == "network":
+            task, data = zoo.from_recipe(run / "network/config.yaml")
+            trained = TrainedModel.of(zoo.load(run / "network", model=task).task, data)
+        else:
+            trained = zoo.load(file)
+            require_same_network(name, run / f"{rows[0]['predictor']}{format.SUFFIX}")
+            card["packages"] = trained.card["packages"]
+        is_update = not twin and file.exists()
+        trained.card = with_earlier(card, catalog.described(name)["card"]) if is_update else card
+        trained.save(file)
+        print(f"{file.parent.name}/{file.stem}: {file.stat().st_size / 1e6:.2f} MB", flush=True)
+
+
+def require_same_network(name: str, twins_file: Path) -> None:
+    shipped = catalog.described(name)["architecture"]
+    twins = (format.read_document(twins_file) or {})["architecture"]
+    if shipped["name"] != twins["name"] or not is_same(
+        shipped["arguments"], {key: twins["arguments"].get(key) for key in shipped["arguments"]}
+    ):
+        raise SystemExit(f"{twins_file} is not the twin of the shipped {name}")
+
+
+def with_earlier(card: dict, earlier: dict) -> dict:
+    """Add the earlier rows that the run has not replaced, but for those of a stand-in."""
+    new, (network, *others) = {row["predictor"] for row in card["rows"]}, earlier["rows"]
+    is_stand_in = any(row["predictor"] == "network" for row in others)
+    twins = [] if is_stand_in else [row for row in others if row["predictor"] not in new]
+    rows = [] if "network" in new else [network]
+    rows = sorted([*rows, *card["rows"], *twins], key=lambda row: ORDER.index(row["predictor"]))
+    if not any(row["label"] == "matched network" for row in rows):
+        rows[0]["matched"] = len(rows) > 1
+    notes = dict.fromkeys([*card["notes"], *(earlier["notes"] if twins else ())])
+    return card | {"rows": rows, "notes": list(notes)}
 
 
 def data_of(name: str) -> DataModule:
@@ -98,7 +138,8 @@ def is_same(ours: object, theirs: object) -> bool:
 
 def faults(name: str) -> list[str]:
     """Where the shipped file differs from its card, or from what its datamodule prepares."""
-    start, trained, data = time.process_time(), zoo.load(name), data_of(name)
+    start, trained = time.process_time(), zoo.load(name)
+    data = data_of(trained.card["recipe"])
     scores, row, found = rescored(trained, data), trained.card["rows"][0], []
     for split in cards.test_sets(row):
         print(f"{name} {split}: {scores[split]:.8g}, and {row[split]:.8g} on its card")
@@ -122,12 +163,13 @@ def main() -> None:
     )
     parser.add_argument("command", choices=["pack", "check", "cards"])
     parser.add_argument("items", nargs="*", metavar="FOLDER|NAME")
+    parser.add_argument("--twin", choices=ORDER[1:])
     options = parser.parse_args()
     if options.command == "check":
         found = [fault for name in options.items or catalog.names() for fault in faults(name)]
         sys.exit("\n".join(found) or 0)
     for folder in options.items:
-        pack(Path(folder))
+        pack(Path(folder), options.twin)
     PAGE.write_text(page(), encoding="utf-8")
 
 

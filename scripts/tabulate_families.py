@@ -9,8 +9,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from zoo.recipes import load_recipe
-
 PAGE = Path(__file__).parents[1] / "docs/families.md"
 COLUMNS = ("CIFAR-10, accuracy", "ModelNet10, accuracy", "Darcy, relative L2 error")
 FAMILIES = {
@@ -22,7 +20,7 @@ FAMILIES = {
     "continuous convolution": ("cifar10/pccn", "modelnet10/pccn", "darcy/pccn"),
     "function machine": ("cifar10/functional", "modelnet10/functional", "darcy/operator"),
 }
-LINES = ("network", "its samples", "matched network", "NTK", "NNGP", "their samples")
+LINES = ("network", "NTK", "NNGP", "their method", "samples")
 
 Row = dict[str, Any]
 
@@ -37,21 +35,27 @@ def samples(row: Row) -> str:
     return f"{row['train_samples']:,} / {row['test_samples']:,}"
 
 
+def twin_score(row: Row) -> str:
+    error = row.get("centred_error", row.get("kernel_error"))
+    return score(row) + ("" if error is None else f" ({error:.0%})")
+
+
+def method(row: Row) -> str:
+    rank = row.get("n_components") or row.get("landmarks") or row.get("rank")
+    return f"{row['method']}, rank {rank:,}" if rank else row["method"]
+
+
 def cell(recipe: str, rows: list[Row]) -> tuple[str, ...]:
     """One entry for each of `LINES`."""
     own = [row for row in rows if row["recipe"] == recipe]
-    found = {row["label"].partition(" (")[0]: row for row in own}
-    if len(found) < len(own) or not {"network", "NTK", "NNGP"} <= set(found):
+    found = {row["predictor"]: row for row in own}
+    if len(own) != 3 or len(found) != 3:
         raise SystemExit(f"{recipe} needs one network, one NTK and one NNGP among the results")
-    network, twin = found["network"], found["NTK"]
-    matched = score(found["matched network"]) if "matched network" in found else "the same"
-    caps = [samples(twin)]
-    if points := load_recipe(recipe).config.get("twin", {}).get("max_points"):
-        caps.append(f"{points} points")
-    if "rank" in twin:
-        caps.append(f"rank {twin['rank']} ({twin['kernel_error']:.1%})")
-    twins = score(twin), score(found["NNGP"])
-    return f"**{score(network)}**", samples(network), matched, *twins, ", ".join(caps)
+    if len({(row["model"], samples(row)) for row in own}) > 1:
+        raise SystemExit(f"The twins of {recipe} differ from its network in their model or samples")
+    network, twins = found["network"], (found["ntk"], found["nngp"])
+    methods = "; ".join(dict.fromkeys(map(method, twins)))
+    return f"**{score(network)}**", *map(twin_score, twins), methods, samples(network)
 
 
 def table(rows: list[Row]) -> str:

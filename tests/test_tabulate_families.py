@@ -5,21 +5,25 @@ from scripts.tabulate_families import FAMILIES, table
 
 def rows():
     shared = {"metric": "accuracy", "train_samples": 1000, "test_samples": 50, "test_stderr": 0.02}
+    features = {"method": "features", "n_components": 2048, "centred_error": 0.04}
+    own = {"network": (0.5, {}), "ntk": (0.3, features), "nngp": (0.0, {"method": "exact"})}
     return [
-        shared | {"recipe": recipe, "label": label, "test": (10 * family + column) / 100 + extra}
+        shared
+        | {"recipe": recipe, "model": "Net", "predictor": name, "label": name, **columns}
+        | {"test": (10 * family + column) / 100 + extra}
         for family, recipes in enumerate(FAMILIES.values())
         for column, recipe in enumerate(recipes)
-        for label, extra in {"network": 0.5, "NTK (approximate)": 0.3, "NNGP": 0.0}.items()
+        for name, (extra, columns) in own.items()
     ]
 
 
 def test_each_score_is_in_its_cell():
-    assert table(rows()[::-1]).splitlines()[-6:-1] == [
+    assert table(rows()[::-1]).splitlines()[-5:] == [
         "| network | **70.0% ± 2.0** | **71.0% ± 2.0** | **72.0% ± 2.0** |",
-        "| its samples | 1,000 / 50 | 1,000 / 50 | 1,000 / 50 |",
-        "| matched network | the same | the same | the same |",
-        "| NTK | 50.0% ± 2.0 | 51.0% ± 2.0 | 52.0% ± 2.0 |",
+        "| NTK | 50.0% ± 2.0 (4%) | 51.0% ± 2.0 (4%) | 52.0% ± 2.0 (4%) |",
         "| NNGP | 20.0% ± 2.0 | 21.0% ± 2.0 | 22.0% ± 2.0 |",
+        "| their method |" + 3 * " features, rank 2,048; exact |",
+        "| samples | 1,000 / 50 | 1,000 / 50 | 1,000 / 50 |",
     ]
 
 

@@ -12,5 +12,6 @@ data:
   max_train_samples: 2000
   batch_size: 512
 twin:
+  exact: true
   ridge: 0
   fit_intercept: false

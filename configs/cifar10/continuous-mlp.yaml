@@ -14,7 +14,3 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.001, weight_decay: 0.1}
 trainer:
   max_epochs: 20
-twin:
-  max_train_samples: 5000
-  network:
-    data.augment: false  # the twin has none

@@ -15,9 +15,3 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.005, weight_decay: 0.02, fused: true}
 trainer:
   max_epochs: 8
-twin:
-  max_train_samples: 400
-  max_test_samples: 400
-  network:
-    data.augment: false  # the twin has none
-    trainer.max_epochs: 30

@@ -17,7 +17,3 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.003, weight_decay: 0.1, fused: true}
 trainer:
   max_epochs: 20
-twin:
-  network:  # the twin has no augmentation
-    data.stretch: 0
-    data.mirror: ""

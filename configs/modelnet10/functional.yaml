@@ -19,12 +19,3 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.03, weight_decay: 0.02, fused: true}
 trainer:
   max_epochs: 20
-twin:
-  max_train_samples: 300
-  max_test_samples: 200
-  network:  # a pair of shapes costs the twin nodes^6, and it has no augmentation
-    model.modes: 4
-    model.nodes: 4
-    data.stretch: 0
-    data.mirror: ""
-    trainer.max_epochs: 60

@@ -13,6 +13,3 @@ trainer:
   max_epochs: 150
   max_steps: 30000
   callbacks: [zoo.KeepBest]  # a small, noisy table is soon learnt by heart
-twin:
-  max_train_samples: 8000
-  max_test_samples: 8000

@@ -6,8 +6,8 @@ from zoo.recipes import load_recipe, shipped_recipes
 from zoo.saving import cards, catalog
 
 _KEY = """\
-Compare a twin with its matched network, which has the same samples. Scores on reduced data are
-not comparable with papers. `zoo list NAME` shows a model's card, with its data and its terms."""
+A twin that is not exact is an approximation, by the method named. Scores on reduced data are not
+comparable with papers. `zoo list NAME` shows a model's card, with its data and its terms."""
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:

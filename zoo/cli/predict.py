@@ -24,6 +24,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if torch.device(device).type == "mps" and _needs_float64(model):
         raise ValueError(f"{source} needs float64, which Apple's MPS lacks. Leave --device out.")
     model.to(device)
+    if isinstance(model.model, Twin) and (method := model.model.method) != "exact":
+        print(f"This twin is approximate ({method}).")
     if options.pop("mean_only") and isinstance(model.model, Twin):
         model.model.has_std = False
     given = {name: value for name, value in options.items() if value is not None}

@@ -169,7 +169,7 @@ class Experiment:
         plan, setups, rows = self._plan, self._planner.setups, []
         solved: list[tuple[Tensor, list[Outcome]]] = []
         if plan.twin and self._twins:
-            solved.append((signature(plan.twin.kernel, plan.matched), self._twins))
+            solved.append((signature(plan.twin), self._twins))
         for width in self._study.widths:
             is_own = width == setups.width(plan.matched)
             runs: list[Columns] = []
@@ -201,7 +201,7 @@ class Experiment:
         `solved` has the twins so far, by their signature, so that none is solved twice.
         """
         twin, probe = self._planner.twin_at(width, setup, self._run.path), self._plan.probe
-        own = signature(twin.kernel, setup)
+        own = signature(twin)
         same = [outcomes for other, outcomes in solved if is_same_twin(own, other)]
         outcomes = same[0] if same else self._twin(twin)
         solved.append((own, outcomes))

@@ -15,6 +15,7 @@ from zoo.kernels.finite.modes import sharing_copy
 _SAMPLES, _CLOUDS = 100, 32  # a cloud takes a backward pass of its own for each output
 _OUTPUTS = 16
 _TWIN_SAMPLES, _TWIN_ROWS = 32, 4096
+_TWIN_WORK = 6e10  # nanoseconds
 
 
 class Probe:
@@ -66,6 +67,11 @@ class Probe:
         """What `ntk` tends to, on as many samples as are affordable. None if that is under two."""
         positions = self._outputs // self._channels
         count = min(batches.count(self.x), _TWIN_SAMPLES, _TWIN_ROWS // positions)
+        if (
+            count > 1
+            and (work := kernel.cost(batches.take(self.x, slice(count))).work) > _TWIN_WORK
+        ):
+            count = int(count * math.sqrt(_TWIN_WORK / work))
         if count < 2:
             return None
         ntk = kernel(batches.take(self.x, slice(count)), dtype=torch.float64).ntk

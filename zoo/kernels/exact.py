@@ -118,6 +118,10 @@ class ExactKernel(Kernel):
             left.positions != (),
         )
 
+    @property
+    def rank(self) -> int | None:
+        return self._trace.rank
+
     def cost(self, x: Inputs) -> Cost:
         job = self.job(x, None)
         return Cost(sum(job.rows.rows), job.tiling.work(job.rows, job.rows), job.bases is not None)

@@ -122,6 +122,11 @@ class Kernel(ABC):
     def approximation_error(self, x: Inputs) -> float:
         """Return the largest error on the first two samples, over the largest entry."""
 
+    @property
+    def rank(self) -> int | None:
+        """That of the approximation to each continuous convolution, or None if there is none."""
+        return None
+
     def output_positions(self, x: Inputs) -> tuple[int, ...] | None:
         """Return the shape of a sample's output channel: () for a vector, None for its points."""
         return ()

@@ -13,24 +13,26 @@ _WIDTH = 100
 
 
 def overview(cards: Mapping[str, Mapping[str, Any]]) -> str:
-    """A line for each model, beside its twin and the network that the twin is to be held to."""
-    header = ["pretrained model", "metric", "score", "matched", "NTK", "NNGP", "twin limited to"]
+    """A line for each model, beside its twin and any network that is matched with that twin."""
+    header = ["pretrained model", "metric", "score", "matched", "NTK", "NNGP", "twin"]
     lines = []
     for name, card in cards.items():
-        rows = card["rows"]
-        own, matched = rows[0], {row["predictor"]: row for row in rows if row["matched"]}
-        scores = [_score(matched.get(kind), "test") for kind in ("network", "ntk", "nngp")]
-        twin = matched.get("ntk") or matched.get("nngp")
-        lines.append([name, _label(own["metric"]), _score(own, "test"), *scores, _how(card, twin)])
+        own, *others = card["rows"]
+        found = {row["predictor"]: row for row in others if row["label"] != "network"}
+        found |= {} if own["predictor"] == "network" else {own["predictor"]: own}
+        scores = [_score(found.get(kind), "test") for kind in ("network", "ntk", "nngp")]
+        twins = [found[kind] for kind in ("ntk", "nngp") if kind in found]
+        how = "; ".join(dict.fromkeys(_how(card, twin) for twin in twins)) or "none"
+        lines.append([name, _label(own["metric"]), _score(own, "test"), *scores, how])
     return _table([header, *lines])
 
 
 def text(name: str, card: Mapping[str, Any], level: int = 1) -> str:
-    rows, own = card["rows"], card["rows"][0]
+    rows = card["rows"]
     packages = ", ".join(f"{package} {version}" for package, version in card["packages"].items())
     facts = {
         "Recipe": f"`{card['recipe']}`, with seed {card['seed']}, on {packages}.",
-        "Network": f"`{own['model']}`, with {own['parameters']:,} parameters.",
+        **_subject(card),
         "Data": card["data"],
         "Terms": card["terms"],
         "Limits": card["limits"],
@@ -40,6 +42,7 @@ def text(name: str, card: Mapping[str, Any], level: int = 1) -> str:
         _wrapped(card["summary"]),
         "\n".join(_wrapped(f"- **{key}.** {value}", "  ") for key, value in facts.items()),
         _scores(rows),
+        _wrapped(" ".join(_error(row) for row in rows if "centred_error" in row)),
         _wrapped(" ".join([*card["notes"], *_changes(card["twin_changes"])])),
     ]
     return "\n\n".join(filter(None, parts))
@@ -50,12 +53,29 @@ def test_sets(row: Row) -> list[str]:
     return [key for key in row if key == "test" or key.removeprefix("test_").isdigit()]
 
 
+def _subject(card: Mapping[str, Any]) -> dict[str, str]:
+    own = card["rows"][0]
+    if "parameters" in own:
+        return {"Network": f"`{own['model']}`, with {own['parameters']:,} parameters."}
+    return {"Twin": f"The {own['predictor'].upper()} of `{own['model']}`: {_how(card, own)}."}
+
+
+def _error(twin: Row) -> str:
+    text = f"The {twin['predictor'].upper()} is {twin['centred_error']:.1%} from exact entries"
+    if "val_half_rank" not in twin:
+        return f"{text}, with both centred."
+    scores = _score(twin, "val"), _score(twin, "val_half_rank")
+    return "{}, with both centred, and validates at {}, or {} at half the rank.".format(
+        text, *scores
+    )
+
+
 def _scores(rows: Sequence[Row]) -> str:
     tests, metric = test_sets(rows[0]), rows[0]["metric"]
     names = [_label(metric), *(f"at {key.removeprefix('test_')}" for key in tests[1:])]
     lines = [["predictor", "train samples", "test samples", *names]]
     for row in rows:
-        label = "this network" if row is rows[0] else row["label"]
+        label = "this network" if row is rows[0] and "parameters" in row else row["label"]
         label += f" (`{row['model']}`)" * (row["model"] != rows[0]["model"])
         counts = [f"{row[key]:,}" for key in ("train_samples", "test_samples")]
         lines.append([label, *counts, *(_score(row, key, with_error=True) for key in tests)])
@@ -76,16 +96,15 @@ def _label(metric: str) -> str:
     return spec.short_label or spec.label
 
 
-def _how(card: Mapping[str, Any], twin: Row | None) -> str:
+def _how(card: Mapping[str, Any], twin: Row) -> str:
     own = card["rows"][0]
-    if twin is None:
-        return "no twin"
     counts = twin["train_samples"], own["train_samples"]
     caps = ["a simpler net"] * any(key.startswith("model.") for key in card["twin_changes"])
     caps += ["{:,} of {:,} samples".format(*counts)] * (counts[0] != counts[1])
     caps += [f"{points:,} points"] if (points := card["twin_points"]) else []
-    caps += [f"rank {twin['rank']}"] if "rank" in twin else []
-    return ", ".join(caps) or "nothing"
+    rank = twin.get("n_components") or twin.get("landmarks") or twin.get("rank")
+    method = twin.get("method", "low-rank" if rank else "exact")
+    return ", ".join([f"{method}, rank {rank:,}" if rank else method, *caps])
 
 
 def _changes(changes: Mapping[str, Any]) -> list[str]:
@@ -99,6 +118,9 @@ def _wrapped(paragraph: str, indent: str = "") -> str:
 
 
 def _table(lines: Sequence[Sequence[str]]) -> str:
+    lines = list(
+        zip(*(column for column in zip(*lines, strict=True) if any(column[1:])), strict=True)
+    )
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     header, *rest = (f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
     return "\n".join([header, f"|{'|'.join('-' * (width + 2) for width in widths)}|", *rest])

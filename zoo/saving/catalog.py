@@ -28,7 +28,7 @@ def list_models(pretrained: bool = False) -> list[str]:
 
 
 def names() -> list[str]:
-    """Each is the name of the recipe that trained it."""
+    """Each is the name of the recipe that trained it, which a twin follows with its kind."""
     return sorted(f"{file.parent.name}/{file.stem}" for file in WEIGHTS.glob(f"*/*{format.SUFFIX}"))
 
 

@@ -7,6 +7,13 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from zoo.inference import KernelRegressor
+from zoo.inference.solvers import Solver
+from zoo.kernels import Kernel
+
+
+def method_name(kernel: Kernel, solver: Solver) -> str:
+    """Return what results call a twin's method: "exact", "low-rank", or its approximate solver."""
+    return solver.name if solver.is_approximate else "low-rank" if kernel.rank else "exact"
 
 
 class Twin(nn.Module):
@@ -19,6 +26,11 @@ class Twin(nn.Module):
         # Not as children: the network's random weights must be nowhere to be used.
         shared = (name for name in ("view", "transform") if hasattr(network, name))
         vars(self).update({name: getattr(network, name) for name in shared})
+
+    @property
+    def method(self) -> str:
+        """How its kernel is found: "exact", "features", "nystrom" or "low-rank"."""
+        return method_name(self.regressor.expansion_.kernel, self.regressor.chosen_solver())
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
         x = args[0] if args else kwargs

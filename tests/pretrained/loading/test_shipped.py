@@ -20,7 +20,7 @@ SLOW = "cifar10/convnet"  # `scripts/pretrained.py check` scores it too
 
 def test_each_card_has_its_weights_and_its_recipe_and_all_fit_in_25_mb():
     assert zoo.list_models(pretrained=True) == sorted(NAMES)
-    assert set(NAMES) <= set(shipped_recipes())
+    assert {catalog.card(name)["recipe"] for name in NAMES} <= set(shipped_recipes())
     assert sum(file.stat().st_size for file in catalog.WEIGHTS.rglob("*")) < 25e6
 
 
@@ -28,7 +28,8 @@ def test_each_card_has_its_weights_and_its_recipe_and_all_fit_in_25_mb():
 def test_it_loads_with_its_preparation_and_its_card_and_names_no_path(name):
     loaded = zoo.load(name)
     assert loaded.preparation is not None
-    assert loaded.card["rows"][0]["parameters"] == sum(w.numel() for w in loaded.model.parameters())
+    parameters = sum(weight.numel() for weight in loaded.model.parameters())
+    assert loaded.card["rows"][0].get("parameters", 0) == parameters
     assert ("Non-commercial" in loaded.card["terms"]) == name.startswith(("kitti", "modelnet"))
     document = header_of(catalog.file_of(name))["__metadata__"]["continuum-zoo"]
     assert not re.search(r'(?<!"\$tensor": )"(/|~|\w:\\)', document)
@@ -78,10 +79,10 @@ def test_an_unknown_name_gets_the_nearest(call, message):
 
 
 def test_zoo_list_shows_the_scores_and_a_card(capsys):
-    own, matched, ntk, _ = (row["test"] for row in catalog.card("cifar10/convnet")["rows"])
+    own, *_, ntk, nngp = (row["test"] for row in catalog.card("cifar10/convnet")["rows"])
     assert main(["list"]) == 0
     assert re.search(
-        rf"cifar10/convnet .* {own:.1%} .* {matched:.1%} .* {ntk:.1%} .* 500 of 45,000 samples",
+        rf"cifar10/convnet .* {own:.1%} .* {ntk:.1%} .* {nngp:.1%} .* (exact|features, rank)",
         capsys.readouterr().out,
     )
     assert main(["list", "kitti/pccn-flow"]) == 0

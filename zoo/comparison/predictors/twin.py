@@ -27,6 +27,7 @@ from zoo.report.results import HALF_RANK, Details, marked
 from zoo.runtime import ranks
 from zoo.runtime.memory import in_words
 from zoo.serving.trained import save_twin
+from zoo.serving.twin import method_name
 from zoo.tasks import KernelBaseline
 
 _PROBED, _PROBE_WORK = 4, 2e9  # samples, and nanoseconds
@@ -79,7 +80,7 @@ class Twin(Predictor):
         # The variants share this, since it takes an exact kernel.
         self._kernel_error = cache(partial(_kernel_error, self.kernel, setup))
 
-        self.kinds = self._regression.kinds = _with_signal(self.kernel, kinds, first_inputs(setup))
+        self.kinds = self._regression.kinds = _with_signal(self.kernel, kinds, _first_inputs(setup))
         self._keep(uses_features)
         self.estimate = self._module.plan(setup.data)
         self._keep(ranks.from_first(lambda: self.uses_features))  # machines may differ
@@ -101,8 +102,7 @@ class Twin(Predictor):
 
     @property
     def method(self) -> str:
-        solver = self._regression.solver
-        return solver.name if solver.is_approximate else "low-rank" if self._rank else "exact"
+        return method_name(self.kernel, self._regression.solver)
 
     @property
     def forecast(self) -> str:
@@ -231,8 +231,8 @@ def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[K
 
 
 def _kernel_error(kernel: Kernel, setup: Setup) -> float:
-    return kernel.approximation_error(first_inputs(setup))
+    return kernel.approximation_error(_first_inputs(setup))
 
 
-def first_inputs(setup: Setup) -> Inputs:
+def _first_inputs(setup: Setup) -> Inputs:
     return setup.task.twin_example(next(iter(setup.data.loader(setup.data.splits.train))))[0]
