@@ -15,4 +15,5 @@ task:
     momentum: 0.9
     adjust_lr_fn: match_rms_adamw
 trainer:
+  precision: auto
   max_epochs: 30

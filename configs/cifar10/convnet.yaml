@@ -11,8 +11,3 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.005, weight_decay: 0.05}
 trainer:
   max_epochs: 6
-twin:
-  max_train_samples: 500
-  max_test_samples: 500
-  network:
-    trainer.max_epochs: 80

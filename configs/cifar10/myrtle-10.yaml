@@ -16,5 +16,6 @@ data:
   uncapped_statistics: true
   batch_size: 512
 twin:
+  exact: true
   ridge: 0
   fit_intercept: false

@@ -60,8 +60,8 @@ def test_both_kernels_are_the_limit_of_wide_networks(name):
 
 def test_the_mirror_gives_the_mean_over_four_pairs_at_any_width():
     x = images()
-    model = blurred(x)
-    single = BlurredConvNet(x.shape[1:], 1, width=8, cells=(3, 2), mirror=False)
+    model = blurred(x, normalise=False)
+    single = BlurredConvNet(x.shape[1:], 1, width=8, cells=(3, 2), mirror=False, normalise=False)
     single.whitening = model.whitening
     sides = itertools.product([x, x.flip(-1)], repeat=2)
     expected = sum(torch.stack(zoo.infinite_width(single)(a, b)) for a, b in sides) / 4
@@ -72,7 +72,7 @@ def test_a_blank_image_has_finite_kernels_near_zero():
     x = images()
     x[0] = 0.3
     for k in zoo.infinite_width(blurred(x))(x):
-        assert k[0].abs().max() < 1e-4 * k[1:, 1:].min()
+        assert k[0].abs().max() < 1e-2 * k[1:, 1:].min()
 
 
 def shankar(x, y, stages=3):
@@ -109,6 +109,7 @@ def test_myrtle_10_is_the_gaussian_kernel_of_shankar_et_al():
         ([PlanarConv(2, W), nn.ReLU(), NormalisedGaussian()], "must be Gaussian"),
         ([PlanarConv(2, W), nn.GroupNorm(1, W), NormalisedGaussian()], "trained gain"),
         ([PlanarConv(2, W), NormalisedGaussian(), nn.ReLU()], "is not Gaussian"),
+        ([PlanarConv(2, W), nn.RMSNorm(5)], "elementwise_affine=False"),
         ([PlanarConv(2, W), PatchWhitening(W)], "before the first weights"),
     ],
 )

@@ -87,7 +87,7 @@ def test_the_activations_loops_give_its_formula_and_two_derivatives(dtype, toler
 
 def test_the_model_gives_an_image_and_its_mirror_image_one_output():
     x = smooth().float()
-    model = fit_layers(BlurredConvNet((2, 6, 7), 3, width=8, cells=(4, 2)), x)
+    model = fit_layers(BlurredConvNet((2, 6, 7), 3, width=8, cells=(4, 2), normalise=False), x)
     assert model.training
     both = (model(x) + model(x.flip(-1))) / 2
     torch.testing.assert_close(model.eval()(x.flip(-1)), both)

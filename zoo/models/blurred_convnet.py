@@ -33,6 +33,7 @@ class BlurredConvNet(nn.Module):
         patch_size: Side of the whitened patches.
         regularisation: Of the `PatchWhitening`.
         mirror: In eval mode, average the features of an image and of its mirror image.
+        normalise: Divide each cell's features by their root mean square, before the readout.
         parameterization: Under "ntk", neither kernel of the twin depends on the widths.
 
     Example:
@@ -58,6 +59,7 @@ class BlurredConvNet(nn.Module):
         patch_size: int = 3,
         regularisation: float = 0.01,
         mirror: bool = True,
+        normalise: bool = True,
         parameterization: Parameterization = "ntk",
     ) -> None:
         super().__init__()
@@ -78,11 +80,13 @@ class BlurredConvNet(nn.Module):
             self.hidden.append(GaussianBlur(side, std))
             channels = convolution.out_channels
         self.mean = MirrorMean() if mirror else nn.Identity()
+        self.norm = nn.RMSNorm(channels, 1e-6, False) if normalise else nn.Identity()
         features = channels * cells[-1] ** 2
         self.readout = GaussianLinear(features, out_features, bias=False, prior=prior)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.readout(self.mean(self.hidden(self.whitening(self.mirror(x)))).flatten(1))
+        cells = self.mean(self.hidden(self.whitening(self.mirror(x))))
+        return self.readout(self.norm(cells.movedim(1, -1)).flatten(1))
 
 
 def _by_stage(cells: Sequence[int], **options: float | Sequence[float]) -> list[tuple]:

@@ -16,7 +16,9 @@ from zoo.data.batches import LoaderBatch
 from zoo.inference.predictor import TwinPredictor
 from zoo.inference.solvers import Estimate, Example, SolverOptions, Workload
 from zoo.kernels import GramStore, infinite_width
-from zoo.kernels.kernel import Kind
+from zoo.kernels.kernel import Kernel, Kind
+from zoo.layers.fitted import unfitted_layers
+from zoo.tasks.fitted_layers import fit_to_data
 from zoo.tasks.hooks import BatchHooks
 from zoo.tasks.scored import Scored
 from zoo.tasks.task import Task
@@ -80,18 +82,22 @@ class KernelBaseline(Scored):
         self.task, self.kind, self.store = task, kind, store
         self.exact, self.is_weighted, self.copies = exact, class_weights, copies
         self.default_store: Path | None = None
-        # The network is scored in eval mode, so its twin has no dropout either.
-        kernel = infinite_width(
-            copy.deepcopy(task.model).eval(), rank=rank, assume_wide=assume_wide
-        )
+        self._twin_of = partial(infinite_width, rank=rank, assume_wide=assume_wide)
+        self._awaits_data = bool(unfitted_layers(task))
         self.predictor = TwinPredictor(
-            kernel, kinds, ridge, SolverOptions(**solver_options), fit_intercept
+            self._kernel(), kinds, ridge, SolverOptions(**solver_options), fit_intercept
         )
         self.automatic_optimization = False
 
     def plan(self, data: DataModule) -> Estimate:
         """Choose the solver for this data, refuse what would fail, and return the expected cost."""
+        self._fit_layers(data)
         return self.predictor.plan(self._workload(self._splits(data)))
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            self._fit_layers(self._training_data)
 
     def predict(self, batch: LoaderBatch) -> Tensor:
         if not self.predictor.solutions:
@@ -139,6 +145,15 @@ class KernelBaseline(Scored):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["is_twin"] = True  # its network's weights are random, and must not be loaded
+
+    def _kernel(self) -> Kernel:
+        """The network is scored in eval mode, so its twin has no dropout either."""
+        return self._twin_of(copy.deepcopy(self.task.model).eval())
+
+    def _fit_layers(self, data: object) -> None:
+        if self._awaits_data:
+            fit_to_data(self.task, data)
+            self.predictor.kernel, self._awaits_data = self._kernel(), False
 
     def _splits(self, data: DataModule) -> _Splits:
         splits, samples = data.splits, self.task.twin_samples(data.splits)

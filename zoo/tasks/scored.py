@@ -142,6 +142,11 @@ class Scored(OneNamespace, LightningModule, ABC):
         samples, splits = getattr(loader, "dataset", None), data.splits
         return data if samples is splits.train or samples is splits.augmented else None
 
+    @property
+    def _training_data(self) -> object:
+        """What the Trainer's `fit` was given: a datamodule, or else its loaders."""
+        return self._datamodule or given_data(self.trainer)[0]
+
     def on_validation_epoch_end(self) -> None:
         self._log_scores([split for split in self._metrics if split != "train"])
 

@@ -33,6 +33,7 @@ from zoo.internals.lightning_modules import (
 from zoo.internals.module_state import WithMetadata
 from zoo.internals.pytree import tree_map_only
 from zoo.layers.compiling import compiled
+from zoo.layers.fitted import unfitted_layers
 from zoo.layers.precision import widened
 from zoo.runtime.documents import Document, Keywords, Settings, State
 from zoo.saving import architecture, frozen, losses
@@ -42,6 +43,7 @@ from zoo.saving.values import name_of, plain
 from zoo.saving.weights import load_weights, state_of
 from zoo.tasks import hooks, schedules
 from zoo.tasks.accumulation import Accumulation
+from zoo.tasks.fitted_layers import fit_to_data
 from zoo.tasks.hyperparameters import hyperparameters_of
 from zoo.tasks.ignoring import ignore_index_of
 from zoo.tasks.scored import Model, Scored, restored
@@ -199,8 +201,10 @@ class Task(WithMetadata, Scored):
         return []
 
     def setup(self, stage: str) -> None:
-        was_settled = self._is_settled
+        was_settled = self._is_settled and not unfitted_layers(self)
         super().setup(stage)
+        if stage == "fit":
+            fit_to_data(self, self._training_data)
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             is_average = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
             if is_average and not was_settled:  # it has copied the task without its statistics

@@ -149,7 +149,19 @@ def parser_for(recipe: Recipe, stage: str | None) -> LightningArgumentParser:
             )
     parser.add_class_arguments(Twin, "twin", instantiate=False)
     parser.add_class_arguments(Checkpoints, "checkpoints", instantiate=False)
-    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.add_class_arguments(
+        Trainer,
+        "trainer",
+        skip={"precision"},
+        instantiate=False,
+        fail_untyped=False,
+        sub_configs=True,
+    )
+    parser.add_argument(
+        "--trainer.precision",
+        type=inspect.signature(Trainer).parameters["precision"].annotation | Literal["auto"],
+        help="As Lightning's. auto is bf16-mixed where the device has bfloat16, and else float32.",
+    )
     if stage:
         parser.add_argument(
             "--config", action=ActionConfigFile, help="A YAML file of keys, below the typed ones."

@@ -44,6 +44,16 @@ def plain_layer_norm(
     return _over_last_axes(input, normalized_shape if input.shape else (1,), eps, None)
 
 
+@kernel_rule(nn.RMSNorm)
+def rms_norm(call: Call, x: Signal) -> Signal:
+    layer, x = call.target, x.along(-1)
+    if len(layer.normalized_shape) > 1 or layer.weight is not None:
+        raise NoTwinError("it has a rule only over the channels, with elementwise_affine=False")
+    require_channels(x, layer.normalized_shape[0])
+    eps = torch.finfo(torch.float32).eps if layer.eps is None else layer.eps
+    return _divided(x, eps, False).rearranged(lambda ids: ids.movedim(1, -1))
+
+
 @kernel_rule(nn.GroupNorm)
 def group_norm(call: Call, input: Signal) -> Signal:
     layer, x = call.target, input.along(1)
@@ -72,6 +82,11 @@ def _normalised(x: Signal, eps: float, over_positions: bool) -> Signal:
     x, _ = x.unshifted()
     if not x.centred:
         x = _centred(x, over_positions)
+    return _divided(x, eps, over_positions)
+
+
+def _divided(x: Signal, eps: float, over_positions: bool) -> Signal:
+    """By the root mean square."""
     # Channels of several kinds share one deviation, which none of their own steps knows.
     facts: dict[str, Any] = {} if len(x.gaussians) == 1 else {"gaussians": ()}
     return x.then(maps.Normalise(eps, over_positions), normalised=True, **facts)
