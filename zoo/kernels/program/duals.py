@@ -181,6 +181,26 @@ class ShiftedOdd:
         return values, slopes
 
 
+@formula("averaged")
+@dataclass(frozen=True)
+class Averaged:
+    """The dual of a weighted sum of g(u(s)) over nodes s, where u(s) has the covariance k(s, t) K.
+
+    Each of the `terms` is a pair of nodes: its weight, k(s, t), k(s, s) and k(t, t).
+    """
+
+    dual: Dual
+    terms: tuple[tuple[float, ...], ...]
+
+    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = torch.zeros_like(k), torch.zeros_like(k)
+        for weight, between, first, second in self.terms:
+            value, slope = self.dual(between * k, first * left, second * right)
+            values.add_(value, alpha=weight)
+            slopes.add_(slope, alpha=weight * between)
+        return values, slopes
+
+
 def shifted(dual: Dual | None, constant: float) -> Dual | None:
     """The dual of g(u + constant) from that of g, or None where only quadrature gives it."""
     if dual is relu:

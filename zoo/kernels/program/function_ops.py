@@ -14,6 +14,8 @@ from zoo.kernels.program.weight_functions import FeatureKernel, LearnedMap
 from zoo.runtime.memory import require_memory
 
 OfSide = Callable[[Side], Tensor]
+Transform = Callable[[Tensor, Side], Tensor]
+"""From [samples, channels, positions] to [samples, channels, new positions]."""
 
 
 @formula("computed")
@@ -27,9 +29,27 @@ class Computed(ops.Input):
         return side.memo(self, self.compute)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OfBasis:
+    """What features read of a basis's map. It is private, to stay out of a stored tile's key."""
+
+    _transform: Transform | None = None
+    _is_fixed: bool = False
+
+    @property
+    def transform(self) -> Transform | None:
+        """The product with the map's matrix, at a cost that is linear in the points."""
+        return self._transform
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its points are a constant of the model."""
+        return self._is_fixed
+
+
 @formula("mapped")
 @dataclass(frozen=True, eq=False)
-class Mapped(MatrixMap):
+class Mapped(OfBasis, MatrixMap):
     """One map for each side, whose matrix is [1 or samples, new positions, positions]."""
 
     matrix: OfSide
@@ -41,7 +61,7 @@ class Mapped(MatrixMap):
 
 @formula("synthesis")
 @dataclass(frozen=True, eq=False)
-class Synthesis(PositionMap):
+class Synthesis(OfBasis, PositionMap):
     """From independent coefficients: K'(t, t') = sum_m psi_m(t) K[m] psi_m(t').
 
     An input of one position stands for every mode. `basis` is [1 or samples, points, modes].
@@ -76,8 +96,12 @@ class MixedModes(PositionMap):
     _terms: Callable[[Tensor], Tensor]  # private, to stay out of a stored tile's key
     carries_terms = False
 
-    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+    def terms(self, values: Tensor) -> Tensor:
+        """`apply`, which needs nothing of a side."""
         return self._terms(values)
+
+    def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
+        return self.terms(values)
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         return k.map(self.covariance)

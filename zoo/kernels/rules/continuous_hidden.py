@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
@@ -50,17 +49,16 @@ class AffinePieces:
     dual: duals.Dual
 
     def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        values, slopes = torch.zeros_like(k), torch.zeros_like(k)
-        for weight, cosine, s, t in _nodes(homogeneous=self.dual is duals.relu):
-            value, slope = self.dual(cosine * s * t * k, s * s * left, t * t * right)
-            values.add_(value, alpha=weight)
-            slopes.add_(slope, alpha=weight * cosine * s * t)
-        return values, slopes
+        return duals.Averaged(self.dual, self.terms)(k, left, right)
+
+    @property
+    def terms(self) -> tuple[tuple[float, ...], ...]:
+        return _terms(homogeneous=self.dual is duals.relu)
 
 
 @cache
-def _nodes(homogeneous: bool) -> list[list[float]]:
-    """Rows of a weight, the two positions' correlation, and their deviations sqrt(rho(s, s)).
+def _terms(homogeneous: bool) -> tuple[tuple[float, ...], ...]:
+    """Rows of a weight, rho(s, t), rho(s, s) and rho(t, t).
 
     A position is the angle of (1 - s, s), so the correlation is the cosine of a gap. Reflection
     leaves only positive gaps to do. The nodes crowd at gap 0, where equal inputs have a kink.
@@ -74,4 +72,5 @@ def _nodes(homogeneous: bool) -> list[list[float]]:
     if homogeneous:  # the deviations factor out, which leaves one node for each gap
         weight = (weight * s * t).sum(1, keepdims=True)
         s = t = np.ones_like(gap)
-    return np.stack(np.broadcast_arrays(weight, np.cos(gap), s, t), -1).reshape(-1, 4).tolist()
+    columns = np.broadcast_arrays(weight, np.cos(gap) * s * t, s * s, t * t)
+    return tuple(map(tuple, np.stack(columns, -1).reshape(-1, 4).tolist()))

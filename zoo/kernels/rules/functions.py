@@ -1,8 +1,9 @@
 """Operator, functional and basis layers: fixed maps over positions, then weights over channels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from zoo.kernels.program.function_ops import (
     OfSide,
     Synthesis,
     Trace,
+    Transform,
 )
 from zoo.kernels.program.registry import Call, kernel_rule, without_rule
 from zoo.kernels.program.signal import Argument, Known, Signal, require_channels, resolved
@@ -73,9 +75,8 @@ def basis_layer(call: Call, values: Signal | Known, queries: Argument) -> Signal
     # The fan-in counts the modes, which the synthesis sums over.
     affine = _scaled(call.priors.affine(layer.weights), *[1 / layer.target.synthesis_gain] * 2)
     shape = layer.target.box.locate(resolved(queries)).shape
-    step = _synthesised(
-        call, _then(x.step, affine), layer.target, lambda s: resolved(queries, s), shape
-    )
+    step, is_fixed = _then(x.step, affine), _is_constant(queries)
+    step = _synthesised(call, step, layer.target, lambda s: resolved(queries, s), shape, is_fixed)
     return _output(step, layer, (x.shape[0], layer.out_channels, *shape))
 
 
@@ -96,7 +97,7 @@ def operator(
         given = resolved(queries, side)
         return layer.box.output_points(layer.out_box, f.like, f.points(side), given)
 
-    shape = layer.out_box.locate(output_points(None)).shape
+    shape, is_fixed = layer.out_box.locate(output_points(None)).shape, _is_constant(queries)
     bias_basis: Basis | None
     if isinstance(integral, MLPIntegral):
         parameters, bias_basis = integral.weights, integral.bias_basis
@@ -110,14 +111,16 @@ def operator(
         if type(mixing) in (Dense, Diagonal):  # the output's coefficients are independent
             step = Step(Trace(), (step,), 1) if type(mixing) is Dense else step
             step = _then(step, _scaled(affine, 1, bias_gain))
-            step = _synthesised(call, step, integral.target, output_points, shape)
+            step = _synthesised(call, step, integral.target, output_points, shape, is_fixed)
             return _output(step, layer, (f.samples, layer.out_channels, *shape))
         step = Step(MixedModes(mixing.covariance, mixing.terms), (step,), integral.target.size)
-        step = Step(Mapped(_at(integral.target, output_points)), (step,), math.prod(shape))
+        transform = _synthesis(integral.target, output_points)
+        mapped = Mapped(_at(integral.target, output_points), _transform=transform)
+        step = Step(mapped, (step,), math.prod(shape))
     step = _then(step, _scaled(affine, 1, 0))
     if parameters.bias is not None and bias_basis is not None:
         bias = _then(f.constant(), _bias_of(_scaled(affine, 1, bias_gain)))
-        step = _sum(step, _synthesised(call, bias, bias_basis, output_points, shape))
+        step = _sum(step, _synthesised(call, bias, bias_basis, output_points, shape, is_fixed))
     return _output(step, layer, (f.samples, layer.out_channels, *shape))
 
 
@@ -191,7 +194,13 @@ class _Function:
             return Step(Computed("", 1, self.like.shape[1:], compute), (), basis.size)
 
         if not isinstance(source.op, ops.Input):
-            return Step(Mapped(lambda side: self._matrix(basis, side)), (step,), basis.size)
+            mapped = Mapped(
+                lambda side: self._matrix(basis, side),
+                _transform=partial(self._analyse, basis),
+                _is_fixed=_is_constant(self.given_points)
+                and (self.given_weights is None or _is_constant(self.given_weights)),
+            )
+            return Step(mapped, (step,), basis.size)
         if isinstance(step.op, ops.Input):
             return coefficients(step.op.values)
         assert isinstance(step.op, ops.Affine)
@@ -229,11 +238,18 @@ def _mlp_integral(call: Call, f: _Function, queries: Callable[[Side], Points]) -
 
 
 def _synthesised(
-    call: Call, step: Step, basis: Basis, queries: Callable[[Side], Points], shape: tuple[int, ...]
+    call: Call,
+    step: Step,
+    basis: Basis,
+    queries: Callable[[Side], Points],
+    shape: tuple[int, ...],
+    is_fixed: bool,
 ) -> Step:
     """The function whose coefficients are independent, with the variances of `step`."""
     if not isinstance(basis, LearnedBasis):
-        return Step(Synthesis(_at(basis, queries)), (step,), math.prod(shape))
+        transform = _synthesis(basis, queries)
+        op = Synthesis(_at(basis, queries), _transform=transform, _is_fixed=is_fixed)
+        return Step(op, (step,), math.prod(shape))
 
     def edges(side: Side) -> tuple[Tensor, Tensor]:
         u = basis.features.inputs(basis.box.locate(queries(side)).centred())
@@ -253,6 +269,16 @@ def _at(basis: Basis, queries: Callable[[Side], Points]) -> OfSide:
         return basis.synthesize(identity.expand(samples, -1, -1), points).flatten(2).mT
 
     return matrix
+
+
+def _synthesis(basis: Basis, queries: Callable[[Side], Points]) -> Transform:
+    return lambda coefficients, side: basis.synthesize(coefficients, queries(side)).flatten(2)
+
+
+def _is_constant(argument: Argument) -> bool:
+    if isinstance(argument, Sequence):
+        return all(map(_is_constant, argument))
+    return argument.is_constant if isinstance(argument, Known) else argument is not None
 
 
 @formula("ones")

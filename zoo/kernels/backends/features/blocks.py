@@ -36,6 +36,11 @@ class Block:
     def width(self) -> int:
         return self.values.shape[1] * (math.prod(self.window.size) if self.window else 1)
 
+    @property
+    def pending(self) -> Hashable:
+        """All that is still to be applied to `values`. Blocks with the same share one product."""
+        return (self.window, id(self.factors)) if type(self) is Block else self
+
     def dense(self) -> Tensor:
         """The vectors themselves, [samples, width, positions]."""
         values = self.window.shifts(self.values).flatten(1, 2) if self.window else self.values
@@ -128,8 +133,7 @@ class Features:
         alike: dict[Hashable, list[tuple[Block, Tensor]]] = {}
         for block, part, weight in zip(self.blocks, parts, weights, strict=True):
             if weight:
-                key = (block.window, id(block.factors)) if type(block) is Block else block
-                alike.setdefault(key, []).append((block, weight * part))
+                alike.setdefault(block.pending, []).append((block, weight * part))
         if not alike:
             return matrix.new_zeros(*self.variances.shape, len(matrix))
         return reduce(Tensor.add_, (_joined_times(group) for group in alike.values()))

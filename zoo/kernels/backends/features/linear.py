@@ -111,6 +111,14 @@ class Weights(Rule):
     def work(self) -> float:
         return self.positions
 
+    @property
+    def numbers(self) -> int:
+        return self.positions
+
+    @property
+    def products(self) -> float:
+        return self.inputs[0].products
+
     def weights(self, nngp: float, ntk: float) -> tuple[float, float]:
         """A block's weights in K and T after this step."""
         return self.w_var * nngp, total(self.w_var * ntk, self.w_rate * nngp)
@@ -134,6 +142,22 @@ class Joined(Rule):
     @classmethod
     def is_pointwise(cls, step: Step) -> bool:
         return True
+
+    @property
+    def products(self) -> float:
+        return sum(source.products for source in self.inputs)
+
+    @property
+    def held(self) -> int:
+        return sum(source.held for source in self.inputs)
+
+    @property
+    def numbers(self) -> int:
+        return self.positions
+
+    @property
+    def work(self) -> float:
+        return self.positions
 
     def __call__(self, side: Side, *terms: Features) -> Features:
         shares = zip(cast(ops.Sum, self.step.op).weights, terms, strict=True)

@@ -80,7 +80,7 @@ class Nystrom(Rule):
     @property
     def work(self) -> float:
         source, heads = self.inputs[0], len(self.heads)
-        products = source.positions * source.width * (1 + self.request.has_ntk)
+        products = source.positions * source.products * (1 + self.request.has_ntk)
         products += self.positions * self.kept * heads
         duals = source.positions * self.stage.steps
         return self.landmarks * (_PRODUCT * products + _DUAL * duals) * self._slowness

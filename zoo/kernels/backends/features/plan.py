@@ -4,8 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Generator
 
+from zoo.kernels.backends.features import functions  # noqa: F401
 from zoo.kernels.backends.features.blocks import Features
 from zoo.kernels.backends.features.cutting import staged
+from zoo.kernels.backends.features.hidden_functions import without_hidden_functions
 from zoo.kernels.backends.features.linear import Joined, Stacked, Weights
 from zoo.kernels.backends.features.nystrom import Nystrom, Principal
 from zoo.kernels.backends.features.rule import Given, Request, Rule
@@ -40,7 +42,7 @@ class FeaturePlan:
     def __init__(
         self, program: Step, side: Side, request: Request, positions: list[int] | None = None
     ) -> None:
-        self.request, self.rules = request, staged(program, request)
+        self.request, self.rules = request, staged(without_hidden_functions(program, side), request)
         for rule in self.rules:
             rule.survey(side)
         self.positions = [rule.positions for rule in self.rules]

@@ -84,6 +84,11 @@ class Rule(ABC):
         return self.positions * self.width
 
     @property
+    def products(self) -> float:
+        """The multiplications that one position of its result takes with one landmark."""
+        return self.width
+
+    @property
     def fit_work(self) -> float:
         """About the nanoseconds of one core for `fit`."""
         return 0

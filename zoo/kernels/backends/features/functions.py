@@ -1,0 +1,203 @@
+"""Operator, functional and basis layers on features, at a cost that is linear in the points.
+
+An operator layer stacks z(t)[c, g] = sum_m psi_m(t) (M_g c)_m over its terms g, of which there may
+be as many as modes. That stack is never built. Landmarks take the place of the layer's weights:
+they mix the coefficients c, and one synthesis follows.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.backends.features.blocks import Block, Features
+from zoo.kernels.backends.features.linear import Stacked
+from zoo.kernels.backends.features.rule import Rule, features_rule
+from zoo.kernels.program.function_ops import Mapped, MixedModes, Synthesis
+from zoo.kernels.program.steps import Side
+
+
+class ModeMaps(NamedTuple):
+    """Maps M_g that each take a few modes, and give each to one mode. All are [terms, few]."""
+
+    sources: Tensor
+    targets: Tensor
+    factors: Tensor
+
+    @classmethod
+    def of(cls, op: MixedModes, modes: int, device: torch.device) -> "ModeMaps":
+        """Read them off the responses to all ones and to each mode's number."""
+        numbers = torch.arange(modes, dtype=torch.float64, device=device)
+        factors, weighted = op.terms(torch.stack([torch.ones_like(numbers), numbers]))
+        few = int(factors.count_nonzero(1).max())
+        targets = (factors == 0).byte().argsort(dim=1, stable=True)[:, :few]
+        sources = (weighted / factors.where(factors != 0, 1)).round().long()
+        return cls(sources.gather(1, targets), targets, factors.gather(1, targets))
+
+    @classmethod
+    def diagonal(cls, positions: int, modes: int, device: torch.device) -> "ModeMaps":
+        """A term for each mode, from that mode or from a single position."""
+        targets = torch.arange(modes, device=device)[:, None]
+        return cls(targets % positions, targets, torch.ones_like(targets))
+
+
+@dataclass(frozen=True, eq=False)
+class Spreading:
+    """The way from the coefficients of a batch to its points."""
+
+    maps: ModeMaps
+    basis: Tensor
+    """psi, [1 or samples, points, modes]."""
+    synthesize: Callable[[Tensor], Tensor]
+    """The product with it, which on a grid goes axis by axis."""
+
+    def terms(self, coefficients: Tensor) -> Tensor:
+        """From [samples, channels, modes] to [terms, few, samples, channels]."""
+        chosen = coefficients.permute(2, 0, 1)[self.maps.sources]
+        return chosen.mul_(self.maps.factors.to(chosen)[..., None, None])
+
+    def waves(self, like: Tensor) -> Tensor:
+        """The function that each of those multiplies: [1 or samples, terms, points, few]."""
+        return self.basis.to(like)[..., self.maps.targets].transpose(1, 2)
+
+    def squared_norms(self, coefficients: Tensor) -> Tensor:
+        """Those of the stack, [samples, points], from each term's small Gram matrix."""
+        terms = self.terms(coefficients).permute(2, 0, 1, 3)
+        grams, waves = terms @ terms.mT, self.waves(terms)
+        if grams.shape[-1] == 1:
+            return (grams[:, None, :, 0, 0] @ waves[..., 0].square())[:, 0].double()
+        return (waves @ grams).mul_(waves).sum((1, 3)).clamp(min=0).double()
+
+
+@dataclass(frozen=True, eq=False)
+class SpreadBlock(Block):
+    """A block whose `values` are still coefficients."""
+
+    spreading: Spreading = field(kw_only=True)
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1] * len(self.spreading.maps.targets)
+
+    @property
+    def pending(self) -> Hashable:
+        return self.spreading, id(self.factors)
+
+    def dense(self) -> Tensor:
+        terms = self.spreading.terms(self.values).permute(2, 0, 1, 3)
+        stack = (self.spreading.waves(terms) @ terms).permute(0, 2, 3, 1)
+        return self._reweighted(stack.flatten(2)).mT
+
+    def squared_norms(self) -> Tensor:
+        norms = self.spreading.squared_norms(self.values)
+        return norms if self.factors is None else norms * self.factors.square()
+
+    def rows(self, samples: Tensor, positions: Tensor) -> Tensor:
+        basis = self.spreading.basis
+        waves = basis[samples % len(basis), positions][:, self.spreading.maps.targets]
+        terms = zip(self.spreading.terms(self.values), waves.to(self.values).unbind(1), strict=True)
+        rows = [torch.einsum("frc,rf->rc", term[:, samples], wave) for term, wave in terms]
+        stack = torch.stack(rows, 2).flatten(1)
+        factors = self.factors
+        return stack if factors is None else stack * factors[samples, positions, None].to(stack)
+
+    def times(self, matrix: Tensor) -> Tensor:
+        terms = self.spreading.terms(self.values.to(matrix.dtype))
+        weights = matrix.view(len(matrix), -1, len(terms)).permute(2, 1, 0).contiguous()
+        mixed = (terms.flatten(1, 2) @ weights).view(-1, len(self.values), len(matrix))
+        coefficients = mixed.new_zeros(self.spreading.basis.shape[2], *mixed.shape[1:])
+        coefficients.index_add_(0, self.spreading.maps.targets.flatten(), mixed)
+        return self._reweighted(self.spreading.synthesize(coefficients.permute(1, 2, 0)).mT)
+
+    def _reweighted(self, values: Tensor) -> Tensor:
+        """[samples, points, anything] times the factors."""
+        return values if self.factors is None else values * self.factors.to(values)[..., None]
+
+
+@features_rule(MixedModes)
+class Mixed(Rule):
+    """Passes the coefficients on. The synthesis that always follows it applies its `maps`."""
+
+    def survey(self, side: Side) -> None:
+        self.positions = self.inputs[0].positions
+        self.maps = ModeMaps.of(cast(MixedModes, self.step.op), self.positions, side.device)
+        self.groups = len(self.maps.targets)
+
+    @property
+    def held(self) -> int:
+        return self.inputs[0].held
+
+    @property
+    def work(self) -> float:
+        return 0
+
+    @property
+    def numbers(self) -> int:
+        return self.maps.targets.numel() * self.inputs[0].width
+
+    def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
+        return x
+
+
+@features_rule(Mapped, Synthesis)
+class Transformed(Stacked):
+    """An analysis or a synthesis, by the basis's own transform and so without its matrix."""
+
+    def survey(self, side: Side) -> None:
+        op, source = self.step.op, self.inputs[0]
+        self.maps = source.maps if isinstance(source, Mixed) else None
+        if isinstance(op, Synthesis):
+            self.positions, self.groups = side.memo(op, op.basis).shape[1:]
+            self.maps = ModeMaps.diagonal(source.positions, self.groups, side.device)
+        else:
+            super().survey(side)
+
+    @property
+    def held(self) -> int:
+        return self.inputs[0].held if self.maps else super().held
+
+    @property
+    def work(self) -> float:
+        return self.held + (self.positions * self.maps.targets.numel() if self.maps else 0)
+
+    @property
+    def numbers(self) -> int:
+        return self.positions * self.maps.targets.numel() if self.maps else super().numbers
+
+    @property
+    def products(self) -> float:
+        """A landmark meets each coefficient once for each of its terms, and then each point."""
+        if self.maps is None:
+            return super().products
+        terms, few = self.maps.targets.shape
+        return few * self.width / self.positions + terms**0.5
+
+    def apply(self, values: Tensor, side: Side) -> Tensor:
+        op = cast(Mapped, self.step.op)
+        return op.transform(values, side) if op.transform else super().apply(values, side)
+
+    def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
+        op = cast(Mapped | Synthesis, self.step.op)
+        # Residual sums leave many narrow blocks, which are transformed together.
+        dtype = max(x.blocks, key=lambda block: block.width).values.dtype
+        values = torch.cat([block.dense().mT.to(dtype) for block in x.blocks], 2).mT
+        widths = [block.width for block in x.blocks]
+        if self.maps is None:
+            parts = self.apply(values, side).split(widths, 1)
+            return Features.of(list(map(Block.holding, x.blocks, parts)))
+        assert op.transform is not None
+        basis = side.memo(op, op.basis if isinstance(op, Synthesis) else op.matrix)
+        spreading = Spreading(self.maps, basis, partial(op.transform, side=side))
+        parts = values.split(widths, 1)
+        blocks = tuple(
+            SpreadBlock(part, block.nngp, block.ntk, spreading=spreading)
+            for block, part in zip(x.blocks, parts, strict=True)
+        )
+        if isinstance(op, Synthesis):
+            return Features(blocks, self.variances(side, x))
+        roots = x.weights()[0].sqrt().to(values)
+        used = roots.nonzero()[:, 0]
+        return Features(blocks, spreading.squared_norms(values[:, used] * roots[used, None]))
