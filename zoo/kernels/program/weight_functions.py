@@ -28,7 +28,8 @@ class FeatureKernel:
         for layer in mlp:
             x = call.apply(layer, x)
         assert isinstance(x, Signal)
-        self._interpreter, self.rank = Interpreter(x.step), call.rank
+        self.program, self.rank = x.step, call.rank
+        self._interpreter = Interpreter(self.program)
 
     def side(self, u: Tensor) -> Side:
         u = u.reshape(-1, self.inputs)

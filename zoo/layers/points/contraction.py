@@ -52,6 +52,21 @@ def plain(
     return torch.cat(list(map(convolve, out_pos.split(rows), neighbours.split(rows))))
 
 
+def window_sums(x: Tensor, neighbours: Tensor, basis: Tensor) -> Tensor:
+    """Compute m[i, b, d] = sum_j basis[i, j, b] x[neighbours[i, j], d], without gradients."""
+    if not (x.is_cpu and x.dtype == torch.float32):
+        rows = max(_PLAIN_CHUNK // (neighbours.shape[1] * x.shape[1]), 1)
+        parts = zip(basis.split(rows), neighbours.split(rows), strict=True)
+        return torch.cat([values.mT @ x[table] for values, table in parts])
+    from zoo.layers.points import loops
+
+    functions, channels = basis.shape[2], x.shape[1]
+    x, basis = _whole(x, loops.LANES), _whole(basis, loops.BLOCK)
+    moments = x.new_empty(len(basis), basis.shape[2], x.shape[1])
+    loops.window_sums(*_arrays(x, neighbours.contiguous(), basis, moments))
+    return moments[:, :functions, :channels]
+
+
 def can_fuse(basis: nn.Sequential, x: Tensor, pos: Tensor, out_pos: Tensor, mix: Tensor) -> bool:
     """Fused code is for one hidden ReLU layer, in float32 on the CPU, at fixed positions."""
     return (
@@ -86,7 +101,7 @@ def fused(
     if more_channels or more_basis:
         x = F.pad(x, (0, more_channels))
         mix = F.pad(mix, (0, 0) * (not separable) + (0, more_channels, 0, more_basis))
-    affine = F.pad(affine, (0, -affine.shape[1] % LANES))
+    affine = _whole(affine, LANES)
     geometry = pos.double(), out_pos.double(), neighbours.long()
     convolve = _forward_op if torch.compiler.is_compiling() else _Fused.apply
     out = convolve(*(part.contiguous() for part in (x.float(), affine, mix, *geometry)))
@@ -183,6 +198,12 @@ def _moments(
         rows, moments = slice(start, start + step), buffer[: len(out_pos) - start]
         loops.forward(*_arrays(x, affine, pos, out_pos[rows], neighbours[rows], moments))
         yield rows, moments
+
+
+def _whole(values: Tensor, block: int) -> Tensor:
+    """Contiguous, and with zeros up to a whole block on the last axis."""
+    lacking = -values.shape[-1] % block
+    return (F.pad(values, (0, lacking)) if lacking else values).contiguous()
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:

@@ -103,6 +103,29 @@ def _scratch(affine: ndarray, neighbours: ndarray) -> tuple[ndarray, ndarray, nd
     )
 
 
+@_inlined
+def _sum_window(
+    x: ndarray, rows: ndarray, size: int, basis: ndarray, moments: ndarray, i: int
+) -> None:
+    """moments[i, b, d] = sum over j < size of basis[j, b] x[rows[j], d]"""
+    _, functions, channels = moments.shape
+    for b in range(0, functions, BLOCK):
+        for d in range(0, channels, LANES):
+            sums = _zeros()
+            for j in range(size):
+                sums = _accumulate(sums, _spread(basis, j, b), load_flat(x, rows[j] * channels + d))
+            for n in range(BLOCK):
+                store_flat(moments, (i * functions + b + n) * channels + d, sums[n])
+
+
+@_compiled
+def window_sums(x: ndarray, neighbours: ndarray, basis: ndarray, moments: ndarray) -> None:
+    """moments[i, b, d] = sum_j basis[i, j, b] x[neighbours[i, j], d]"""
+    for i in range(len(moments)):
+        _look_ahead(x, neighbours, i)
+        _sum_window(x, neighbours[i], neighbours.shape[1], basis[i], moments, i)
+
+
 @_compiled
 def forward(
     x: ndarray,
@@ -113,21 +136,12 @@ def forward(
     moments: ndarray,
 ) -> None:
     """moments[i, b, d] = mean_j relu(offset_ij . affine[:, b]) x[j, d]"""
-    outputs, functions, channels = moments.shape
     rows, offsets, basis = _scratch(affine, neighbours)
-    for i in range(outputs):
+    for i in range(len(moments)):
         _look_ahead(pos, neighbours, i)
         _look_ahead(x, neighbours, i)
         size = _window(affine, pos, out_pos, neighbours, i, rows, offsets, basis)
-        for b in range(0, functions, BLOCK):
-            for d in range(0, channels, LANES):
-                sums = _zeros()
-                for j in range(size):
-                    sums = _accumulate(
-                        sums, _spread(basis, j, b), load_flat(x, rows[j] * channels + d)
-                    )
-                for n in range(BLOCK):
-                    store_flat(moments, (i * functions + b + n) * channels + d, sums[n])
+        _sum_window(x, rows, size, basis, moments, i)
 
 
 @_compiled
