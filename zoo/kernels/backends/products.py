@@ -4,13 +4,16 @@
 processors, and no faster than it on Intel's.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.internals.operators import onednn_linear
+from zoo.kernels.backends.tiles import COLUMNS, ROWS, in_panels, in_threads, multiply_tile
+from zoo.layers.jit import cached_njit
 
 _LARGE = 2**23  # multiplications; oneDNN compiles a loop for each new shape
-_PANEL = 512
+_BLOCK = 384  # the side of a square that stays in the second-level cache
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
@@ -23,7 +26,7 @@ def inner(a: Tensor, b: Tensor) -> Tensor:
     Returns:
         `[..., n]`.
     """
-    if not _suits_onednn(a, b):
+    if not (_is_large_float32(a, b) and torch.backends.mkldnn.is_available()):
         return a @ b.T
     # For any other strides oneDNN falls back on a loop that is a thousand times slower.
     b = b if b.T.is_contiguous() else b.contiguous()
@@ -32,16 +35,40 @@ def inner(a: Tensor, b: Tensor) -> Tensor:
 
 def inner_lower(a: Tensor, lower: Tensor) -> Tensor:
     """Compute `inner(a, lower)` for a lower triangular matrix, in about half of the time."""
-    ends = range(_PANEL, len(lower) + _PANEL, _PANEL)
-    return torch.cat([inner(a[..., :end], lower[end - _PANEL : end, :end]) for end in ends], -1)
+    if not _is_large_float32(a, lower):
+        return a @ lower.T
+    rows, lower = a.reshape(-1, len(lower)), lower.contiguous()
+    panels, tiled = in_panels(rows), len(lower) - len(lower) % ROWS
+    out, threads = a.new_zeros(len(lower), len(panels) * COLUMNS), torch.get_num_threads()
+    arrays = lower.numpy(), panels.numpy(), out.numpy()
+    in_threads(lambda thread, _: _add_triangular(*arrays, thread, threads), threads)
+    out[tiled:, : len(rows)] = lower[tiled:] @ rows.T
+    return out.T[: len(rows)].contiguous().view(a.shape)
 
 
-def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+@cached_njit(nogil=True)
+def _add_triangular(
+    lower: np.ndarray, panels: np.ndarray, out: np.ndarray, first: int, step: int
+) -> None:
+    """Add `lower` times the panels to every `step`th whole tile of the rows of `out`."""
+    size, width = out.shape
+    for left in range(0, width, _BLOCK):
+        for start in range(0, size, _BLOCK):
+            for row in range(first * ROWS, size - ROWS + 1, step * ROWS):
+                depth = min(row + ROWS - start, _BLOCK)
+                if depth <= 0:
+                    continue
+                for column in range(left, min(left + _BLOCK, width), COLUMNS):
+                    a, b = (lower, row * size + start, size), column * size + start * COLUMNS
+                    c = out, row * width + column, width
+                    multiply_tile(c, a, (panels, b, COLUMNS), depth, True)
+
+
+def _is_large_float32(a: Tensor, b: Tensor) -> bool:
     return (
         a.device.type == "cpu"
         and a.dtype == b.dtype == torch.float32
         and a.numel() * len(b) >= _LARGE
         and not (a.requires_grad or b.requires_grad)
-        and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     )

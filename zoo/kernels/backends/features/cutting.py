@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from zoo.kernels.backends.features.fused import FusedNystrom
 from zoo.kernels.backends.features.linear import Weights, is_identity
 from zoo.kernels.backends.features.nystrom import Nystrom
 from zoo.kernels.backends.features.rule import Request, Rule, rule_of
@@ -21,7 +22,7 @@ def staged(program: Step, request: Request) -> list[Rule]:
             needed[source] = cut.inputs(source)
     rules: dict[Step, Rule] = {}
     for step in (step for step in order if step in needed):
-        rule = Nystrom if cut.ends_stage(step) else rule_of(step, request)
+        rule = FusedNystrom if cut.ends_stage(step) else rule_of(step, request)
         rules[step] = rule(step, [rules[source] for source in needed[step]], request)
     return list(rules.values())
 
