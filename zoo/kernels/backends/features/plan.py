@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Generator
 
-from zoo.kernels.backends.features import functions  # noqa: F401
+from zoo.kernels.backends.features import functions, points  # noqa: F401
 from zoo.kernels.backends.features.blocks import Features
 from zoo.kernels.backends.features.cutting import staged
 from zoo.kernels.backends.features.hidden_functions import without_hidden_functions
