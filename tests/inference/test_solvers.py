@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 import zoo
 from tests.inference.problems import problem
 from tests.kernels import test_point_twins as points
-from zoo.inference import landmarks
-from zoo.inference.solvers import SolverOptions, auto, cholesky, conjugate_gradients
+from zoo.inference import landmarks, panels
+from zoo.inference.solvers import SolverOptions, auto, conjugate_gradients
 from zoo.kernels.gram.store import store
 
 
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(store, "SMALL", 0)
-    monkeypatch.setattr(cholesky, "WIDTH", 7)
+    monkeypatch.setattr(panels, "WIDTH", 7)
     monkeypatch.setattr(landmarks, "_ROWS", 25)
 
 
@@ -39,9 +39,9 @@ def test_panels_solve_as_a_dense_matrix_does(count, noise):
     factor, y = torch.randn(count, 40).double(), torch.randn(count, 2).double()
     gram = factor @ factor.T
     expected = torch.linalg.solve(gram + noise * torch.eye(count).double(), y)
-    torch.testing.assert_close(cholesky.inverse_by_panels(Read(), noise)(y), expected)
+    torch.testing.assert_close(panels.inverse_by_panels(Read(), noise)(y), expected)
     gram[-1, -1] = -2
-    assert cholesky.inverse_by_panels(Read(), noise) is None
+    assert panels.inverse_by_panels(Read(), noise) is None
 
 
 @pytest.mark.parametrize("kind", ["ntk", "nngp"])

@@ -55,7 +55,7 @@ def calibrate(given: Conditioning, coefficients: Tensor, sizes: list[int]) -> Ca
         return Calibration(torch.zeros_like(spread), residuals.square().mean(0))
     if not (variances > 0).any():  # all samples are alike, so nothing speaks against the prior
         return Calibration(torch.ones_like(spread), spread)
-    return _expected(residuals, variances.clamp(min=0))
+    return expected(residuals, variances.clamp(min=0))
 
 
 def _is_constant(gram: Tensor | Gram, kept: Tensor) -> bool:
@@ -65,7 +65,7 @@ def _is_constant(gram: Tensor | Gram, kept: Tensor) -> bool:
     return bool(diagonal - mean <= ROUNDING * torch.finfo(mean.dtype).eps * diagonal)
 
 
-def _expected(residuals: Tensor, variances: Tensor) -> Calibration:
+def expected(residuals: Tensor, variances: Tensor) -> Calibration:
     """Return the posterior means, under a uniform prior on the noise's share of the variance."""
     odds = torch.logspace(-6, 4, 201).to(variances)[:, None]
     ratios, count = odds * variances.mean(), len(variances)

@@ -104,7 +104,7 @@ def _by_validation(system: System, y: Tensor, cross: Tensor | Gram, y_val: Tenso
         return squared_error(cross, y_val, coefficients, system.intercept(y, coefficients))
 
     candidates = system.scale.candidates
-    return _by_descending(candidates, error) if system.is_costly else min(candidates, key=error)
+    return by_descending(candidates, error) if system.is_costly else min(candidates, key=error)
 
 
 def squared_error(
@@ -113,7 +113,7 @@ def squared_error(
     return (cross @ coefficients + intercept - y)[~y.isnan()].square().sum().item()
 
 
-def _by_descending(candidates: list[float], error: Callable[[float], float]) -> float:
+def by_descending(candidates: list[float], error: Callable[[float], float]) -> float:
     """From the largest, until one gains less than 0.1%: the smallest cost most steps."""
     best, least = candidates[-1], math.inf
     for ridge in reversed(candidates):

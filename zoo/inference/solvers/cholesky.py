@@ -1,17 +1,11 @@
 """The direct solver, which factors a stored Gram matrix in the memory of its lower half."""
 
 from functools import partial
-from typing import Any
 
-import torch
-from torch import Tensor
-
+from zoo.inference.panels import factor_bytes, inverse_by_panels
 from zoo.inference.solvers.exact import ExactSolver
 from zoo.inference.system import Inverses
-from zoo.kernels.gram.structured import DenseGram, Gram, Inverse
-from zoo.runtime.progress import progress_bar
-
-WIDTH = 2048
+from zoo.kernels.gram.structured import DenseGram, Gram
 
 
 class Cholesky(ExactSolver):
@@ -25,48 +19,7 @@ class Cholesky(ExactSolver):
         return Inverses(Cholesky.name, at)
 
     def solve_bytes(self, rows: int) -> int:
-        return 4 * rows * (rows + 5 * min(WIDTH, rows))  # the panels, and two more as workspace
+        return factor_bytes(rows)
 
     def operations(self, rows: int) -> float:
         return rows**3 / 3
-
-
-def inverse_by_panels(gram: Any, noise: float) -> Inverse | None:
-    """Each panel of columns is read, from the diagonal down, and overwritten by the factor's.
-
-    None where the matrix with that noise is not positive definite.
-    """
-    count = gram.shape[0]
-    starts = range(0, count, WIDTH)
-    work = [(count - start) * (start + WIDTH) for start in starts]
-    panels: list[Tensor] = []
-    shape = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with progress_bar("Cholesky", total=sum(work), bar_format=shape, shown=True) as bar:
-        for start, amount in zip(starts, work, strict=True):
-            panel = gram[start:, start : start + WIDTH]
-            height, width = panel.shape
-            panel.diagonal().add_(noise)
-            for earlier in panels:
-                panel.addmm_(earlier[-height:], earlier[-height:][:width].T, alpha=-1)
-            top, failed = torch.linalg.cholesky_ex(panel[:width])
-            if failed:
-                return None
-            panel[:width] = top
-            panel[width:] = torch.linalg.solve_triangular(top, panel[width:].T, upper=False).T
-            panels.append(panel)
-            bar.update(amount)
-    return partial(_substituted, panels)
-
-
-def _substituted(panels: list[Tensor], y: Tensor) -> Tensor:
-    """L^-T L^-1 y."""
-    x, steps = y.clone(), []
-    for panel in panels:
-        sizes = [panel.shape[1], len(panel) - panel.shape[1]]
-        steps.append((*panel.split(sizes), *x[-len(panel) :].split(sizes)))
-    for top, below, own, rest in steps:
-        own.copy_(torch.linalg.solve_triangular(top, own, upper=False))
-        rest.addmm_(below, own, alpha=-1)
-    for top, below, own, rest in reversed(steps):
-        own.copy_(torch.linalg.solve_triangular(top.T, own - below.T @ rest, upper=True))
-    return x

@@ -1,6 +1,5 @@
 """The solvers that join all batches, and work on their Gram matrix in memory or in a store."""
 
-import math
 import time
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ from zoo.data.batches import Inputs
 from zoo.inference.checks import require_graph, require_signal, wants_gradient
 from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, to_rows
 from zoo.inference.ridge import Validation
-from zoo.inference.solvers.base import Estimate, Example, Fit, Problem, Solver, Workload
+from zoo.inference.solvers.base import Estimate, Example, Fit, Problem, Solver, Workload, joined
 from zoo.kernels.gram.store.store import GramStore, Pairs, duration, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels, Kind
@@ -176,9 +175,8 @@ def _checked(grams: Kernels, problem: Problem, x: Inputs, y: Tensor) -> Kernels:
 
 def _joined(examples: Iterable[Example], is_loaded: bool) -> Example:
     """Joining also drops what a loader adds to clouds. A user's own batch stays as it is."""
-    inputs, targets = zip(*examples, strict=True)
-    x = batches.join(inputs) if is_loaded or len(inputs) > 1 else inputs[0]
-    return x, batches.join_padded(targets, math.nan).double()
+    first, *others = examples
+    return joined([first, *others]) if is_loaded or others else (first[0], first[1].double())
 
 
 def _speed(device: torch.device) -> float:

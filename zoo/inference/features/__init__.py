@@ -1,0 +1,1 @@
+"""Ridge regression on a kernel's features, in one pass over the batches."""

@@ -1,0 +1,108 @@
+"""A fitted function on features, which needs none of its training samples."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.data import batches
+from zoo.data.batches import Inputs
+from zoo.inference.calibration import Calibration
+from zoo.inference.features.variance import Variance, unexplained
+from zoo.inference.posterior import Expansion, Posterior, Query, Solution, count_rows
+from zoo.inference.variance import DESIGN_ENTRIES
+from zoo.kernels.feature_map import FeatureMap
+from zoo.kernels.gram.store import GramStore
+from zoo.kernels.kernel import Kernels
+from zoo.runtime.memory import require_memory
+
+SAVED_ENTRIES = 2**24 + 2**20
+"""The most entries of the variance's matrix that a file holds: a rank of 4,096, in 70 MB."""
+
+
+@dataclass(eq=False)
+class FeatureExpansion(Expansion):
+    """The design is the features. The solution's state has their map, and `variance` or none."""
+
+    @cached_property
+    def features(self) -> FeatureMap:
+        state = self._state
+        return self.kernel.features(state["kinds"], state["n_components"]).load(state["map"])
+
+    @property
+    def has_std(self) -> bool:
+        return "variance" in self._state
+
+    def design(self, x: Inputs) -> Kernels:
+        found = self.features(x)
+        return Kernels(*(found[k].double() if k in found else None for k in ("nngp", "ntk")))
+
+    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
+        return map(self.design, self._parts(x))
+
+    def predict(self, x: Inputs, query: Query) -> Posterior:
+        if not (self.has_std and (query.return_std or query.return_cov)):
+            return super().predict(x, query)
+        state, outputs = self._state["variance"], len(self.solution.intercept)
+        variance = Variance.from_state(state)
+        ones = self.solution.intercept.new_ones(1)
+        amplitude, noise = self.calibration(None) if query.calibrate else (ones, 0 * ones)
+        if query.return_cov:
+            rows = count_rows(x, self.kernel.output_positions(x))
+            size = 8 * rows * (rows * (3 + len(amplitude)) + 4 * len(state["order"]))
+            remedy = "Predict fewer samples at a time, or ask for return_std."
+            require_memory(size, ones.device, f"The covariance of {rows:,} rows", remedy)
+        means, spreads = [], []
+        for part in [x] if query.return_cov else self._parts(x):
+            design = self.design(part)
+            means.append(self.mean(part, design))
+            features = getattr(design, self.kind)
+            own = unexplained(features, self._prior(part))[:, None] * amplitude + noise
+            spread = variance(features[:, state["order"]], query.return_cov)[..., None] * amplitude
+            if query.return_cov:
+                spread.diagonal().add_(own.T)
+                return Posterior(means[0], covariance=spread.to(query.dtype))
+            spreads.append(spread + own)
+        return Posterior(torch.cat(means), torch.cat(spreads).sqrt().expand(-1, outputs))
+
+    def calibration(self, store: GramStore | None) -> Calibration:
+        if not self.has_std:
+            raise self._without_std()
+        return Calibration(*(self._state["variance"][name] for name in Calibration._fields))
+
+    def saved(self, has_std: bool = True) -> Solution:
+        return lightened(self.solution, SAVED_ENTRIES if has_std else 0)
+
+    @property
+    def _state(self) -> dict[str, Any]:
+        assert self.solution.state is not None
+        return self.solution.state
+
+    def _parts(self, x: Inputs) -> Iterable[Inputs]:
+        rows = count_rows(x, self.kernel.output_positions(x)) / batches.count(x)
+        size = DESIGN_ENTRIES / (rows * len(self.solution.coefficients))
+        return batches.split(x, max(int(size), 1))
+
+    def _prior(self, x: Inputs) -> Tensor | None:
+        if not self._state["has_prior"]:
+            return None
+        return getattr(
+            self.kernel.diagonal(x, dtype=torch.float64, against=self.support), self.kind
+        )
+
+    def _without_std(self) -> ValueError:
+        return ValueError(
+            "This twin holds only its means: the matrix of its standard deviations was left out "
+            "of its file. Fit it again to have them, or save one of a lower n_components."
+        )
+
+
+def lightened(solution: Solution, most: int) -> Solution:
+    """Return it with its variance's matrix in float32, or without if that has too many entries."""
+    state = dict(solution.state or {})
+    if (variance := state.pop("variance", None)) and max(variance["vectors"].numel(), 1) <= most:
+        state["variance"] = variance | {"vectors": variance["vectors"].float()}
+    return solution._replace(state=state)

@@ -1,0 +1,89 @@
+"""The choice of a form and a precision for the normal equations, by what they cost."""
+
+from typing import NamedTuple
+
+import torch
+
+from zoo.inference.features import equations
+from zoo.inference.features.forms import PANEL, Form, Rows, Sums
+from zoo.inference.solvers.base import Estimate
+
+EXACT_OPERATIONS = 2e12
+"""Sums of more operations take their products in float32, which is four times as fast."""
+HALVED_ENTRIES = 2**28
+"""More entries of rows are stored in float16."""
+LARGEST_BYTES = 16e9
+"""Beyond this much memory, the smaller form is taken and not the faster."""
+
+_TINY_RIDGE = 1e-6
+_PIECE_ENTRIES, _PROBE_ENTRIES = 2**25, 2**29
+# Operations a second of one core: products in float64, in float32, and with a few columns.
+_DOUBLE, _SINGLE, _NARROW = 6e10, 2.2e11, 6e10
+_STEPS = 250  # of conjugate gradients, for all ridges
+
+
+class Layout(NamedTuple):
+    """How the features of the training rows are kept."""
+
+    form: type[Form]
+    dtype: torch.dtype
+    """That of the products of sums, or of stored rows."""
+    is_decomposed: bool
+    """Whether one eigendecomposition solves for all ridges."""
+    cost: Estimate
+    """That of one kind of kernel, without the features' own."""
+
+
+def piece_rows(size: int) -> int:
+    """Return the number of rows of so many features that are worked on at a time."""
+    return min(max(_PIECE_ENTRIES // size, 256), 2048)
+
+
+def probe_rows(size: int) -> int:
+    """Return the most rows that are kept to choose the ridge on."""
+    return min(_PROBE_ENTRIES // size, 2**14)
+
+
+def stored_dtype(entries: int) -> torch.dtype:
+    return torch.float16 if entries > HALVED_ENTRIES else torch.float32
+
+
+def layout(
+    rows: int, size: int, outputs: int, ridge: float | None = None, holds_out: bool = False
+) -> Layout:
+    """Return the cheapest layout. It depends on no clock and no free memory, so ranks agree.
+
+    Args:
+        rows: The number of training rows.
+        size: The number of features.
+        outputs: The number of the targets' channels.
+        ridge: The one that is given, if any. A tiny one needs float64, and a factorisation.
+        holds_out: Whether some training samples are summed apart, for want of a validation split.
+    """
+    is_tiny, side = ridge is not None and ridge < _TINY_RIDGE, min(rows, size)
+    is_decomposed = side <= equations.DECOMPOSED
+    rank = side if is_decomposed else min(equations.PRECONDITIONER, size)
+    # The half rank adds about half to each.
+    seconds = 1.5 * (10 * rank**3 + 6 * size * rank**2 * (rank < size)) / _DOUBLE
+    steps = 0.0 if is_decomposed else 1.5 * _STEPS * max(outputs, 4) / _NARROW
+    probes = min(probe_rows(size), rows // 4) * size
+    memory = 8 * rank * (size + 4 * rank) + 32 * min(piece_rows(size), rows) * size
+    memory += probes * stored_dtype(probes).itemsize
+
+    is_double = is_tiny or rows * size**2 <= EXACT_OPERATIONS
+    held = 4 * size * (size + min(PANEL, size)) * (1 + holds_out)
+    summing = rows * size**2 / (_DOUBLE if is_double else _SINGLE) + 4 * steps * size**2
+    dtype = torch.float64 if is_double else torch.float32
+    sums = Layout(Sums, dtype, is_decomposed, Estimate(seconds + summing, memory + held, held))
+
+    dtype = torch.float64 if is_decomposed else stored_dtype(rows * size)
+    held = rows * size * dtype.itemsize
+    iterating = (0 if is_decomposed else 3 * rank / _SINGLE + 4 * steps) * rows * size
+    cost = Estimate(seconds + iterating, memory + held + 8 * rows * rank, held)
+    stored = Layout(Rows, dtype, is_decomposed, cost)
+
+    if is_decomposed:
+        return sums if size <= rows else stored
+    if max(sums.cost.memory, stored.cost.memory) > LARGEST_BYTES:
+        return min(sums, stored, key=lambda found: found.cost.memory)
+    return sums if is_tiny else min(sums, stored, key=lambda found: found.cost.seconds)
