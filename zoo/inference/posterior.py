@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class Solution(NamedTuple):
     """Further tensors and numbers that a solver's own `Expansion` needs, such as its features."""
     signal: float = 1.0
     """The share of the Gram matrix that tells samples apart."""
-    details: dict[str, int] | None = None
+    details: dict[str, float] | None = None
     """Further columns of a comparison's row."""
     note: str = ""
     """A sentence for a comparison's report, in which `{kind}` and `{residual}` are filled in."""
@@ -100,7 +100,9 @@ class Expansion:
     support: Inputs
     grams: Kernels | None = None
 
-    has_std: ClassVar[bool] = False
+    @property
+    def has_std(self) -> bool:
+        return False
 
     def design(self, x: Inputs) -> Kernels:
         """Return the matrices that the coefficients of each kind multiply, in float64."""
@@ -131,6 +133,10 @@ class Expansion:
     def sources(self, x: Inputs) -> list[Number]:
         """Return all that a gradient of the design of these samples may be wanted in."""
         return [*batches.tensors_of(x), *self.kernel.settings().values()]
+
+    def saved(self, has_std: bool = True) -> Solution:
+        """Return the solution as a file holds it, if need be without what only variances use."""
+        return self.solution
 
     def costly_grams(self) -> Kernels | None:
         """Return `grams` dense and on the CPU, if they are small and took some seconds."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -69,6 +68,7 @@ class Problem:
         train: Batches, which give the same samples each time that they are read.
         ridge: Relative to the mean diagonal. Without it or `noise`, the solver chooses it.
         noise: The absolute penalty, in place of `ridge`.
+        store: Where the work is kept, to continue after a kill and to be shared among ranks.
         validation: Batches to choose the ridge on. They are false if there are none.
         tests: Further splits, which will be predicted.
         is_shared: The solutions are for a comparison, and so must be `portable`. The ranks of a
@@ -76,8 +76,6 @@ class Problem:
         class_weights: `[outputs]`. A row's squared error weighs as the class of its largest target.
         copies: Augmented copies of `train`, each batch for batch. A sample and its copies together
             weigh as one sample.
-        folder: Where a solver that streams keeps its work, to continue after a kill and to share it
-            among ranks. By default it is the store's.
     """
 
     kernel: Kernel
@@ -92,7 +90,6 @@ class Problem:
     is_shared: bool = False
     class_weights: Tensor | None = None
     copies: Sequence[Iterable[Example]] = ()
-    folder: Path | None = None
 
     def __post_init__(self) -> None:
         if self.ridge is not None and self.noise is not None:
@@ -100,6 +97,9 @@ class Problem:
         for name, value in (("ridge", self.ridge), ("noise", self.noise)):
             if value is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {value}")
+        weights = self.class_weights
+        if weights is not None and not (weights.isfinite().all() and (weights >= 0).all()):
+            raise ValueError(f"Class weights must be finite and not negative: {weights.tolist()}")
 
     @property
     def chooses_ridge(self) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import fields
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from zoo.data import batches
-from zoo.data.batches import Inputs
 from zoo.inference.calibration import Calibration
 from zoo.inference.checks import (
     Snapshot,
@@ -25,14 +25,17 @@ from zoo.inference.checks import (
     settings_of,
     wants_gradient,
 )
+from zoo.inference.examples import Examples, shaped_targets
 from zoo.inference.posterior import Expansion, Query, from_rows, needs_float64, to_rows
 from zoo.inference.scale import Number
-from zoo.inference.solvers import Problem, Solver, SolverOptions
+from zoo.inference.solvers import Example, Problem, Solver, SolverOptions, Workload
 from zoo.inference.solvers.exact import ExactSolver, Given, PrecomputedProcess
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.inputs import as_input, as_tensor
 from zoo.kernels.kernel import Kernels, Kind
 from zoo.runtime.memory import require_memory
+
+_PROBED = 8  # samples, from which the cost of all is told
 
 
 class KernelRegressor(RegressorMixin, BaseEstimator):
@@ -54,20 +57,25 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             new target. Otherwise it is the function's under the prior, without noise. By default
             they are fitted unless `noise` is given.
         store: A `GramStore` or its folder, to hold the Gram matrices in place of memory.
-        solver: "cholesky"; "cg" for conjugate gradients; "auto" for the first while it fits in
-            memory; or "nystrom", which is approximate.
-        tolerance: The relative residual at which "cg" stops.
+            "features" keeps its work there, and continues from it after a kill.
+        solver: "cholesky", or "cg" for conjugate gradients, which are exact. "features" or
+            "nystrom", which are approximate. "auto" is exact while that takes up to ten minutes of
+            one core and fits in memory, or if there is a `store`, and otherwise takes "features".
+        tolerance: The relative residual at which "cg" stops. For "features" of a high rank, the
+            share by which the loss may exceed its least.
         landmarks: The number of samples that "nystrom" is built on, and "cg"'s preconditioner.
         n_components: About the number of features that "features" regresses on: its rank.
 
     Attributes:
         ridge_: The relative ridge that was used.
         penalty_: The absolute one.
-        dual_coef_: The weights of the Gram matrix's rows.
+        dual_coef_: The weights of the Gram matrix's rows, or of the features.
         intercept_: The constant of each output.
         solver_: The method that was used.
-        residual_: The solve's relative residual. None for "nystrom".
+        residual_: The solve's relative residual. None for an approximate one.
         approximate_: Whether the predictions are those of an approximation to the kernel.
+        details_: For "features", the rank `n_components`, the kernel's `centred_error`, and the
+            R^2 on held-out rows at that rank and at half of it: `held_out_r2`, `half_rank_r2`.
 
     Example:
         >>> gp = zoo.KernelRegressor(zoo.infinite_width(zoo.models.MLP(4, 1))).fit(x, y)
@@ -99,30 +107,60 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         tags.input_tags.pairwise = self.kernel == "precomputed"
         return tags
 
-    def fit(self, x: Any, y: Any) -> Self:
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        validation: Any = None,
+        class_weights: Any = None,
+        copies: Sequence[Any] = (),
+    ) -> Self:
         """Solve for the coefficients, and choose the ridge unless it or `noise` is given.
 
         Args:
-            x: The training samples in the model's view, `[n, ...]`, which are copied.
+            x: The training samples in the model's view, `[n, ...]`, which are copied. Without y,
+                batches `(x, y)` that can be read more than once, such as a `DataLoader`.
             y: The targets, shaped as the model's output or without the axis of a single channel.
                 To classify, give them one-hot. Where the outputs have positions, NaN marks one
                 without a target, such as padding.
+            validation: A tuple `(x, y)`, or batches, on which the ridge is chosen.
+            class_weights: `[outputs]`, for one-hot targets. Only "features" takes them.
+            copies: Augmented copies of the samples, each like x and in its order. A sample and its
+                copies together weigh as one sample. Only "features" takes them.
 
         Returns:
             The regressor itself.
         """
         if self.kind not in ("ntk", "nngp"):
             raise ValueError(f"kind must be 'ntk' or 'nngp', not {self.kind!r}")
-        solver, columns, y = self.chosen_solver(), columns_of(x), as_tensor(y, "y")
+        solver, columns = self.chosen_solver(), columns_of(x)
         if self.kernel == "precomputed":
-            expansion, has_channels = self._fit_precomputed(solver, x, y)
-        else:
+            if y is None or validation is not None or class_weights is not None or len(copies):
+                raise ValueError("A precomputed kernel is fitted on its matrix and y alone")
+            y = as_tensor(y, "y")
+            return self.adopt(*self._fit_precomputed(solver, x, y), needs_float64(y), columns)
+        if y is not None:
             x = batches.map_tensors(Tensor.clone, as_input(x, "x"))
-            self._require_gradients(solver, batches.tensors_of(x))
-            targets, has_channels = _targets(y, x, self.kernel.output_positions(x))
-            expansion = solver.fit(self._problem(x, targets)).expansions[self.kind]
+            x, copies = [(x, y)], [[(copy, y)] for copy in copies]
+        train, *copies = (Examples(self.kernel, source) for source in (x, *copies))
+        if isinstance(validation, tuple):
+            require_columns(validation[0], columns)
+            validation = [validation]
+        if class_weights is not None:
+            class_weights = as_tensor(class_weights, "class_weights")
+        problem = replace(
+            self._problem(train),
+            validation=() if validation is None else Examples(self.kernel, validation),
+            class_weights=class_weights,
+            copies=copies,
+        )
+        if self.solver == "auto":
+            solver = solver.resolved(self._workload(problem, train))
+        self._require_gradients(solver, batches.tensors_of(train.first[0]))
+        expansion = solver.fit(problem).expansions[self.kind]
         # Nothing is set before this, so a fit that fails leaves the last one whole.
-        return self.adopt(expansion, has_channels, needs_float64(y), columns)
+        return self.adopt(expansion, train.has_channels, train.is_float64, columns)
 
     def adopt(
         self,
@@ -144,7 +182,8 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         self.ridge_, self.penalty_ = solution.ridge, solution.penalty
         self.dual_coef_, self.intercept_ = solution.coefficients, solution.intercept
         self.solver_, self.residual_ = solution.method, solution.residual
-        self.approximate_ = self.chosen_solver().is_approximate
+        self.approximate_ = self.chosen_solver(solution.method).is_approximate
+        self.details_ = solution.details or {}
         self.has_channels_, self.is_float64_, self.columns_ = has_channels, is_float64, columns
         self.n_features_in_ = len(self.dual_coef_) if x is None else batches.values_of(x)[0].numel()
         self._snapshot = Snapshot(self._options)
@@ -188,7 +227,9 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             predicted = as_tensor(self.predict(X), "The prediction").cpu()
             positions = () if self.x_ is None else self.kernel.output_positions(as_input(X, "X"))
             pair = as_tensor(y, "y"), predicted
-            truth, predicted = (to_rows(_targets(part, predicted, positions)[0]) for part in pair)
+            truth, predicted = (
+                to_rows(shaped_targets(part, predicted, positions)[0]) for part in pair
+            )
         known = ~truth.isnan().any(1)
         if sample_weight is not None:
             weights = as_tensor(sample_weight, "sample_weight").detach().cpu()
@@ -229,9 +270,19 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             raise AttributeError("feature_names_in_ is only known after a fit on a DataFrame")
         return np.array(self.columns_, dtype=object)
 
-    def chosen_solver(self) -> Solver:
-        """Return the solver that the present options name."""
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        """Name the method of an approximate fit, which "auto" may have chosen."""
+        words = super().__repr__(N_CHAR_MAX)
+        if not getattr(self, "approximate_", False):
+            return words
+        details = "".join(f", {name}={value:.6g}" for name, value in self.details_.items())
+        return f"{words}  # approximate: {self.solver_}{details}"
+
+    def chosen_solver(self, method: str | None = None) -> Solver:
+        """Return the solver that the options name, or that "auto" took for a solution's method."""
         options = {field.name: getattr(self, field.name) for field in fields(SolverOptions)}
+        if self.solver == "auto" and method == "features":
+            options["solver"] = method
         return Solver.of(SolverOptions(**options))
 
     def require_unchanged(self) -> None:
@@ -253,9 +304,27 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
     def _store(self) -> GramStore | None:
         return self.store if isinstance(self.store, GramStore | None) else GramStore(self.store)
 
-    def _problem(self, x: Inputs, y: Tensor) -> Problem:
+    def _problem(self, train: Iterable[Example]) -> Problem:
         settings = self.ridge, self.noise, self.fit_intercept, self._store
-        return Problem(self.kernel, [self.kind], [(x, y)], *settings)
+        return Problem(self.kernel, [self.kind], train, *settings)
+
+    def _workload(self, problem: Problem, train: Examples) -> Workload:
+        """Only an exact solver passes gradients on, and a store is given for its Gram matrices."""
+        (x, y), settings = train.first, self.kernel.settings().values()
+        has_gradients = wants_gradient(
+            [*batches.tensors_of(x), y, *settings, self.ridge, self.noise]
+        )
+        return Workload(
+            self.kernel,
+            problem.kinds,
+            batches.take(x, slice(_PROBED)),
+            train.count(),
+            outputs=y.shape[1],
+            copies=len(problem.copies),
+            is_weighted=problem.class_weights is not None,
+            has_store=self.store is not None,
+            wants_exact=self.store is not None or has_gradients,
+        )
 
     def _fit_precomputed(self, solver: Solver, x: Any, y: Tensor) -> tuple[Expansion, bool]:
         if not isinstance(solver, ExactSolver):
@@ -269,8 +338,8 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         grams = Kernels(*(k if k is None else k.clone() for k in grams))
         if not _is_symmetric(gram := getattr(grams, self.kind)):
             raise ValueError("A precomputed kernel of the training samples must be symmetric")
-        targets, has_channels = _targets(y, gram, ())
-        solution = solver.solve(gram, targets, self._problem(gram, targets), None)
+        targets, has_channels = shaped_targets(y, gram, ())
+        solution = solver.solve(gram, targets, self._problem([(gram, targets)]), None)
         require_signal(self.kernel, self.kind, solution.signal, None, targets, precision)
         none: Any = None  # of the support
         found = PrecomputedProcess(self.kernel, self.kind, solution, none, grams, solver=solver)
@@ -305,20 +374,6 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
                 f"The kernel must have a column for each training sample: {list(ntk.shape)}"
             )
         return Kernels(nngp, ntk.double()), ntk.dtype if ntk.is_floating_point() else torch.float64
-
-
-def _targets(y: Tensor, x: Inputs, positions: tuple[int, ...] | None) -> tuple[Tensor, bool]:
-    """Return the targets shaped as the model's output, and whether they came with its channels."""
-    y, count = y.to(batches.values_of(x).device, torch.float64), batches.count(x)
-    has_channels = y.ndim != 1 + len(positions or ())
-    y = y if has_channels else y[:, None]
-    has_count = positions is None or y.shape[:1] == (count,)
-    if y.ndim < 2 or y.shape[2:] != (positions or ()) or not has_count:
-        axes = "points" if positions is None else count, "outputs", *(positions or ())
-        shape = ", ".join(map(str, axes))
-        raise ValueError(f"y must have the shape [{shape}], not {list(y.shape)}")
-    as_input(y if positions == () else y.nan_to_num(posinf=math.inf, neginf=-math.inf), "y")
-    return y, has_channels
 
 
 def _is_symmetric(gram: Tensor) -> bool:

@@ -21,9 +21,17 @@ _SOLUTION = {
     "residual_": "residual",
     "has_target_": "has_target",
     "state_": "state",
+    "details_": "details",
 }
 _LAYOUT = "has_channels_", "is_float64_", "columns_"
-_ABSENT = {"penalty_": None, "state_": None, "is_float64_": False, "columns_": None}
+_OPTIONAL = "state_", "details_"
+_ABSENT = {
+    "penalty_": None,
+    "state_": None,
+    "details_": None,
+    "is_float64_": False,
+    "columns_": None,
+}
 
 
 def network_of(regressor: KernelRegressor) -> nn.Module | None:
@@ -41,14 +49,15 @@ def describe(regressor: KernelRegressor) -> dict[str, Any]:
     """Return the tensors and plain values that a file holds of a fitted regressor."""
     network_of(regressor)  # which refuses one that is stale or precomputed
     expansion = regressor.expansion_
-    fitted = {key: getattr(expansion.solution, field) for key, field in _SOLUTION.items()}
+    solution = expansion.saved()
+    fitted = {key: getattr(solution, field) for key, field in _SOLUTION.items()}
     fitted |= {key: getattr(regressor, key) for key in _LAYOUT}
     x = batches.map_tensors(Tensor.detach, regressor.x_)
     options = regressor.get_params(deep=False)
     return {
         "kernel": expansion.kernel.state(x),
         "options": {k: _plain(v) for k, v in options.items() if k not in ("kernel", "store")},
-        "fitted": {k: _plain(v) for k, v in fitted.items() if k != "state_" or v is not None},
+        "fitted": {k: _plain(v) for k, v in fitted.items() if k not in _OPTIONAL or v is not None},
         "samples": batches.of(x).plain(),
         "are_clouds": batches.of(x).is_ragged,
         "grams": expansion.costly_grams(),
@@ -71,7 +80,8 @@ def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
     grams = saved["grams"] and Kernels(*saved["grams"])
     fields = {field: fitted[key] for key, field in _SOLUTION.items()}
     solution = Solution(**fields, has_intercept=regressor.fit_intercept)
-    expansion = regressor.chosen_solver().expansion(kernel, regressor.kind, solution, x, grams)
+    solver = regressor.chosen_solver(solution.method)
+    expansion = solver.expansion(kernel, regressor.kind, solution, x, grams)
     return regressor.adopt(expansion, *(fitted[key] for key in _LAYOUT))
 
 

@@ -89,6 +89,13 @@ def free_bytes(device: torch.device | str = "cpu") -> int:
     return max(min([psutil.virtual_memory().available, *limited]), 0)
 
 
+def total_bytes(device: torch.device | str = "cpu") -> int:
+    """Return all the memory of a device, whatever is held now."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return psutil.virtual_memory().total
+
+
 def in_words(size: float) -> str:
     """Return a number of bytes in MB or GB."""
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"

@@ -6,7 +6,7 @@ import torch
 
 from zoo.inference.features import equations
 from zoo.inference.features.forms import PANEL, Form, Rows, Sums
-from zoo.inference.solvers.base import Estimate
+from zoo.inference.problem import Estimate
 
 EXACT_OPERATIONS = 2e12
 """Sums of more operations take their products in float32, which is four times as fast."""

@@ -15,7 +15,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.landmarks import landmarks_among
 from zoo.inference.posterior import to_rows
-from zoo.inference.solvers.base import Example, Problem, joined
+from zoo.inference.problem import Example, Problem, joined
 from zoo.kernels.gram.structured import span
 from zoo.runtime.hashing import tensor_bytes, tensor_digest
 

@@ -16,8 +16,8 @@ from zoo.inference import ridge
 from zoo.inference.calibration import Calibration, calibrate
 from zoo.inference.checks import require_graph
 from zoo.inference.posterior import Expansion, Posterior, Query, Solution, count_rows
+from zoo.inference.problem import Problem
 from zoo.inference.scale import Number
-from zoo.inference.solvers.base import Problem
 from zoo.inference.solvers.gram import GramExpansion, GramSolver
 from zoo.inference.system import Inverses, System, factor
 from zoo.inference.variance import Conditioning, Explained, write_covariance
@@ -71,7 +71,9 @@ class GaussianProcess(GramExpansion):
     _conditioning: Conditioning | None = None
     _calibration: Calibration | None = None
 
-    has_std = True
+    @property
+    def has_std(self) -> bool:
+        return True
 
     def predict(self, x: Inputs, query: Query) -> Posterior:
         if not (query.return_std or query.return_cov):

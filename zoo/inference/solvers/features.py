@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
-from zoo.inference.checks import require_signal
+from zoo.inference.checks import cannot_pass, require_signal, wants_gradient
 from zoo.inference.features import layout
 from zoo.inference.features.expansion import SAVED_ENTRIES, FeatureExpansion, lightened
 from zoo.inference.features.journal import FORMAT, Journal, Tensors
@@ -24,7 +24,6 @@ from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store.keys import key_of
 from zoo.kernels.gram.store.store import require_disk
 from zoo.kernels.kernel import Kernel, Kind
-from zoo.runtime import ranks as all_ranks
 from zoo.runtime.memory import require_memory
 from zoo.runtime.progress import progress_bar
 from zoo.runtime.ranks import Ranks
@@ -61,17 +60,22 @@ class Features(Solver):
         what = f"Solving {samples:,} samples with features of the rank {rank:,}"
         require_memory(self.estimate(workload).memory, workload.device, what, _REMEDY)
 
-    @torch.no_grad()
     def fit(self, problem: Problem) -> Fit:
-        kernel, store = problem.kernel, problem.store
-        ranks = Ranks(store.distributed if store else problem.is_shared and all_ranks.count() > 1)
-        features = kernel.features(problem.kinds, self.options.n_components)
         x, y = next(iter(problem.train))
+        if wants_gradient([y]):
+            raise cannot_pass("solver='features'", "Use an exact solver, detach the targets")
+        with torch.no_grad():
+            return self._fitted(problem, x, y.shape[1])
+
+    def _fitted(self, problem: Problem, x: Inputs, outputs: int) -> Fit:
+        kernel, store = problem.kernel, problem.store
+        ranks = Ranks(store is not None and store.distributed)
+        features = kernel.features(problem.kinds, self.options.n_components)
         cost, positions = features.cost(x), kernel.output_positions(x)
         size = layout.piece_rows(cost.width) * batches.count(x) // count_rows(x, positions)
         survey = Survey(problem, 2 ** int(math.log2(max(size, 1))), cost.samples, positions is None)
         workload = Workload(
-            kernel, problem.kinds, x, survey.samples, 0, y.shape[1], len(problem.copies)
+            kernel, problem.kinds, x, survey.samples, 0, outputs, len(problem.copies)
         )
         ranks.each(partial(self.require, workload))
         folder = self._folder(survey, ranks)
@@ -79,9 +83,9 @@ class Features(Solver):
         done = ranks.first(job.journal.finished)
         if folder and not done:
             ranks.first(partial(require_disk, folder, self.estimate(workload).disk))
-        job.prepare(y.shape[1], self.options.tolerance)
+        job.prepare(outputs, self.options.tolerance)
         shares = job.work(done)
-        if store:
+        if store is not None:
             store.reused = sum(map(len, done.values())) / len(survey.digests)
         solved = ranks.first(partial(job.solved, shares))
         return self._fit(job, solved)
@@ -89,17 +93,14 @@ class Features(Solver):
     def _folder(self, survey: Survey, ranks: Ranks) -> Path | None:
         """Its name is a hash of all that the sums depend on. The ridge is not among that."""
         problem = survey.problem
-        root = problem.folder or (problem.store and problem.store.path)
-        if root is None:
-            if ranks.size > 1:
-                raise ValueError("On several ranks, solver='features' needs a store or a folder")
+        if problem.store is None:
             return None
         settings = FORMAT.version, self.options.n_components, list(problem.kinds), survey.size
         data = survey.digests, survey.samples, len(problem.copies), problem.class_weights
         key = key_of((_identity(problem.kernel, survey.landmarks), settings, data))
         if len(set(ranks.each(lambda: key))) > 1:
             raise ValueError("The ranks differ in their model or data: seed them alike")
-        return Path(root, "features", key)
+        return problem.store.path / "features" / key
 
     def _fit(self, job: "_Job", solved: dict[Kind, Solved]) -> Fit:
         problem = job.survey.problem
@@ -187,7 +188,8 @@ class _Job:
 
     def _added(self, own: set[int]) -> Iterator[int]:
         digests, count = self.survey.digests, 0
-        for count, piece in enumerate(self.survey.pieces() if own else (), 1):
+        for piece in self.survey.pieces() if own else ():
+            count += 1
             if piece.number not in own:
                 continue
             if self.journal.folder and piece.digest != digests[piece.number]:

@@ -13,8 +13,9 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import require_graph, require_signal, wants_gradient
 from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, to_rows
+from zoo.inference.problem import Estimate, Example, Problem, Workload, joined
 from zoo.inference.ridge import Validation
-from zoo.inference.solvers.base import Estimate, Example, Fit, Problem, Solver, Workload, joined
+from zoo.inference.solvers.base import Fit, Solver
 from zoo.kernels.gram.store.store import GramStore, Pairs, duration, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels, Kind

@@ -8,8 +8,8 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.landmarks import Features, landmarks_among
 from zoo.inference.posterior import Solution
+from zoo.inference.problem import Problem
 from zoo.inference.ridge import Validation, less_intercept, squared_error
-from zoo.inference.solvers.base import Problem
 from zoo.inference.solvers.gram import GramExpansion, GramSolver
 from zoo.kernels.kernel import Kernel
 
