@@ -12,7 +12,7 @@ import zoo
 from tests.inference.problems import problem
 from tests.kernels import test_point_twins as points
 from zoo.inference import landmarks, panels
-from zoo.inference.solvers import SolverOptions, auto, conjugate_gradients
+from zoo.inference.solvers import SolverOptions, auto, cholesky, conjugate_gradients
 from zoo.kernels.gram.store import store
 
 

@@ -89,9 +89,8 @@ class FeatureExpansion(Expansion):
     def _prior(self, x: Inputs) -> Tensor | None:
         if not self._state["has_prior"]:
             return None
-        return getattr(
-            self.kernel.diagonal(x, dtype=torch.float64, against=self.support), self.kind
-        )
+        diagonals = self.kernel.diagonal(x, dtype=torch.float64, against=self.support)
+        return getattr(diagonals, self.kind)
 
     def _without_std(self) -> ValueError:
         return ValueError(

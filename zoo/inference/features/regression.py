@@ -51,7 +51,7 @@ class Regression(ABC):
     """
 
     @abstractmethod
-    def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor] | None) -> None:
+    def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor | None]) -> None:
         """Take in a piece. `prior` gives the exact kernel's diagonal, where that is cheap."""
 
     @abstractmethod
@@ -121,7 +121,7 @@ class RowRegression(Regression):
         self._probe_count = min(rows, most)
         self._probe_share = 1.0 if self.leaves_out else most / max(rows, 1)
 
-    def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor] | None) -> None:
+    def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor | None]) -> None:
         targets, generator = piece.targets, torch.Generator().manual_seed(piece.number)
         if len(targets) != len(features):
             raise ValueError(f"y has {len(targets)} rows for {len(features)} output points")
@@ -150,7 +150,7 @@ class RowRegression(Regression):
             keep(self.form, ~is_held, targets, weights)
             keep(self.held_form, is_held, targets, weights)
         if is_probe.any() and (piece.original is None or piece.original is piece.x):
-            missed = unexplained(features, prior() if prior else None)
+            missed = unexplained(features, prior())
             keep(
                 self.probes,
                 is_probe,

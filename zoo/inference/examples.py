@@ -1,0 +1,77 @@
+"""A user's samples and targets, as batches that a solver can read again."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.data import batches
+from zoo.data.batches import Inputs
+from zoo.inference.posterior import needs_float64
+from zoo.inference.problem import Example
+from zoo.kernels.inputs import as_input, as_tensor
+from zoo.kernels.kernel import Kernel
+
+
+class Examples:
+    """Checks and shapes each batch as it is read.
+
+    Args:
+        kernel: Whose outputs the targets are shaped as.
+        source: Batches as a `DataLoader` gives them: `(x, y)`, or PyG's with their `y`.
+
+    Attributes:
+        first: The first batch.
+        has_channels: Whether its targets came with an axis of channels.
+        is_float64: Whether they need predictions in float64.
+    """
+
+    def __init__(self, kernel: Kernel, source: Any) -> None:
+        if hasattr(source, "shape") or batches.of(source).is_ragged:
+            raise ValueError("Give the targets y, or batches (x, y) such as a DataLoader's")
+        if not isinstance(source, Iterable) or isinstance(source, Iterator):
+            raise TypeError(
+                "The batches are read more than once, so give a DataLoader or a list, and not a "
+                f"{type(source).__name__}"
+            )
+        if (first := next(iter(source), None)) is None:
+            raise ValueError("There are no batches")
+        self._source, self._is_single = source, isinstance(source, list) and len(source) == 1
+        x, y = _unpacked(first)
+        self._positions = kernel.output_positions
+        targets, self.has_channels = shaped_targets(y, x, self._positions(x))
+        self.first, self.is_float64 = (x, targets), needs_float64(y)
+
+    def __iter__(self) -> Iterator[Example]:
+        if self._is_single:
+            yield self.first
+            return
+        for x, y in map(_unpacked, self._source):
+            yield x, shaped_targets(y, x, self._positions(x))[0]
+
+    def count(self) -> int:
+        """Return the number of samples, for which the batches are read."""
+        return sum(batches.count(x) for x, _ in self)
+
+
+def _unpacked(batch: Any) -> tuple[Inputs, Tensor]:
+    if not (len(batch) >= 2 if isinstance(batch, tuple | list) else hasattr(batch, "to_dict")):
+        raise ValueError("Each batch must be a pair (x, y), or PyG's with its y")
+    unpacked = batches.unpack(batch)
+    return as_input(unpacked.inputs, "x"), as_tensor(unpacked.targets, "y")
+
+
+def shaped_targets(y: Tensor, x: Inputs, positions: tuple[int, ...] | None) -> tuple[Tensor, bool]:
+    """Return the targets shaped as the model's output, and whether they came with its channels."""
+    y, count = y.to(batches.values_of(x).device, torch.float64), batches.count(x)
+    has_channels = y.ndim != 1 + len(positions or ())
+    y = y if has_channels else y[:, None]
+    has_count = positions is None or y.shape[:1] == (count,)
+    if y.ndim < 2 or y.shape[2:] != (positions or ()) or not has_count:
+        axes = "points" if positions is None else count, "outputs", *(positions or ())
+        shape = ", ".join(map(str, axes))
+        raise ValueError(f"y must have the shape [{shape}], not {list(y.shape)}")
+    as_input(y if positions == () else y.nan_to_num(posinf=math.inf, neginf=-math.inf), "y")
+    return y, has_channels
