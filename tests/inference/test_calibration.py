@@ -53,7 +53,7 @@ def test_it_is_fitted_to_what_a_loop_of_leaving_out_finds(kernel, kind):
         weights = weights_with_intercept(k[:11, :11], k[11:, :11], gp.penalty_)
         residuals.append(y[i] - weights @ y[order[:11]])
         variances.append(error_covariance(weights, nngp, gp.penalty_ * (kind == "nngp"))[0])
-    expected = calibration._expected(torch.cat(residuals), torch.cat(variances))
+    expected = calibration.expected(torch.cat(residuals), torch.cat(variances))
     torch.testing.assert_close(gp.calibration(), expected)
 
 

@@ -13,6 +13,7 @@ from zoo.data.batches import Inputs
 from zoo.inference.checks import require_signal
 from zoo.inference.features.expansion import SAVED_ENTRIES, lightened
 from zoo.inference.features.journal import FORMAT, Journal, Tensors
+from zoo.inference.features.layout import is_tiny
 from zoo.inference.features.pieces import Piece, Survey
 from zoo.inference.features.regression import Regression, RowRegression, Solved
 from zoo.inference.posterior import count_rows
@@ -75,11 +76,12 @@ class Job:
         return batches.map_tensors(lambda tensor: tensor.to(device), completed)
 
     def _folder(self, store: Path) -> Path:
-        """Its name is a hash of all that the sums depend on. The ridge is not among that."""
+        """Its name is a hash of all that the sums depend on, so other ridges reuse them."""
         survey, problem = self.survey, self.problem
         settings = FORMAT.version, self.features.n_components, list(problem.kinds)
+        precision = is_tiny(problem.ridge)
         data = survey.digests, survey.samples, len(problem.copies), problem.class_weights
-        key = key_of((_program_of(self.kernel, self.support), settings, data))
+        key = key_of((_program_of(self.kernel, self.support), settings, precision, data))
         if len(set(self.ranks.each(lambda: key))) > 1:
             raise ValueError("The ranks differ in their model or data: seed them alike")
         return store / "features" / key

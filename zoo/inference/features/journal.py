@@ -144,7 +144,10 @@ class Journal:
         document = document | {"version": FORMAT.version, "crc32": _checksum(tensors)}
         try:
             with atomic.drafted(file, self.folder / f".{self._name}.partial") as draft:
+                draft.touch()
+                mode = draft.stat().st_mode  # safetensors ignores the umask
                 save_file(tensors, draft, {_KEY: json.dumps(document)})
+                draft.chmod(mode)
                 with draft.open("rb+") as stream:
                     os.fsync(stream.fileno())
         except (OSError, SafetensorError) as error:

@@ -7,6 +7,7 @@ import torch
 from zoo.inference.features import equations
 from zoo.inference.features.forms import PANEL, Form, Rows, Sums
 from zoo.inference.problem import Estimate
+from zoo.inference.scale import Number
 
 EXACT_OPERATIONS = 2e12
 """Sums of more operations take their products in float32, which is four times as fast."""
@@ -44,12 +45,17 @@ def probe_rows(size: int) -> int:
     return min(_PROBE_ENTRIES // size, 2**14)
 
 
+def is_tiny(ridge: Number | None) -> bool:
+    """Tell whether a ridge is given that needs float64, and perhaps a factorisation."""
+    return ridge is not None and bool(ridge < _TINY_RIDGE)
+
+
 def stored_dtype(entries: int) -> torch.dtype:
     return torch.float16 if entries > HALVED_ENTRIES else torch.float32
 
 
 def layout(
-    rows: int, size: int, outputs: int, ridge: float | None = None, holds_out: bool = False
+    rows: int, size: int, outputs: int, ridge: Number | None = None, holds_out: bool = False
 ) -> Layout:
     """Return the cheapest layout. It depends on no clock and no free memory, so ranks agree.
 
@@ -57,10 +63,10 @@ def layout(
         rows: The number of training rows.
         size: The number of features.
         outputs: The number of the targets' channels.
-        ridge: The one that is given, if any. A tiny one needs float64, and a factorisation.
+        ridge: The one that is given, if any.
         holds_out: Whether some training samples are summed apart, for want of a validation split.
     """
-    is_tiny, side = ridge is not None and ridge < _TINY_RIDGE, min(rows, size)
+    side = min(rows, size)
     is_decomposed = side <= equations.DECOMPOSED
     rank = side if is_decomposed else min(equations.PRECONDITIONER, size)
     # The half rank adds about half to each.
@@ -70,7 +76,7 @@ def layout(
     memory = 8 * rank * (size + 4 * rank) + 32 * min(piece_rows(size), rows) * size
     memory += probes * stored_dtype(probes).itemsize
 
-    is_double = is_tiny or rows * size**2 <= EXACT_OPERATIONS
+    is_double = is_tiny(ridge) or rows * size**2 <= EXACT_OPERATIONS
     held = 4 * size * (size + min(PANEL, size)) * (1 + holds_out)
     summing = rows * size**2 / (_DOUBLE if is_double else _SINGLE) + 4 * steps * size**2
     dtype = torch.float64 if is_double else torch.float32
@@ -86,4 +92,4 @@ def layout(
         return sums if size <= rows else stored
     if max(sums.cost.memory, stored.cost.memory) > LARGEST_BYTES:
         return min(sums, stored, key=lambda found: found.cost.memory)
-    return sums if is_tiny else min(sums, stored, key=lambda found: found.cost.seconds)
+    return sums if is_tiny(ridge) else min(sums, stored, key=lambda found: found.cost.seconds)

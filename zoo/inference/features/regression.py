@@ -86,13 +86,13 @@ class RowRegression(Regression):
         self.size, self.half_size, problem = pilot.shape[1], len(half), survey.problem
         is_half = torch.isin(torch.arange(self.size), half.cpu())
         self.order = (~is_half).byte().argsort(stable=True).to(pilot.device)
-        ridge = None if problem.ridge is None else float(problem.ridge)
-        self.layout = layout.layout(survey.rows, self.size, outputs, ridge, not problem.validation)
+        holds_out = not problem.validation
+        self.layout = layout.layout(survey.rows, self.size, outputs, problem.ridge, holds_out)
         self._choose_probes()
         dtype = self.layout.dtype
         products = torch.promote_types(dtype, torch.float32)
         frame = journal.kept(
-            f"{name}-frame-{products}",
+            f"{name}-frame",
             lambda: Frame.of(pilot[:, self.order], products)._asdict(),
             always=True,
         )
