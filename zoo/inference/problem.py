@@ -31,6 +31,7 @@ class Workload(NamedTuple):
         has_store: Whether Gram matrices may go to a disk.
         wants_exact: Whether the user has asked for something that only an exact solver gives, such
             as stored Gram matrices or gradients.
+        chooses_ridge: Whether the ridge is searched for, which takes several solves.
     """
 
     kernel: Kernel
@@ -43,6 +44,7 @@ class Workload(NamedTuple):
     is_weighted: bool = False
     has_store: bool = True
     wants_exact: bool = False
+    chooses_ridge: bool = True
 
     @property
     def device(self) -> torch.device:

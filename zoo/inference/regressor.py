@@ -263,6 +263,17 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             return self.expansion_.calibration(self._store)
         return Calibration(torch.ones_like(self.intercept_), torch.zeros_like(self.intercept_))
 
+    def drop_std(self) -> Self:
+        """Forget what only standard deviations need, which is most of a file of features.
+
+        Returns:
+            The regressor itself.
+        """
+        self.require_unchanged()
+        solution = self.expansion_.saved(has_std=False)
+        self.expansion_ = replace(self.expansion_, solution=solution)
+        return self
+
     @property
     def feature_names_in_(self) -> np.ndarray:
         """The names of the columns, where `fit` was given a DataFrame."""
@@ -324,6 +335,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             is_weighted=problem.class_weights is not None,
             has_store=self.store is not None,
             wants_exact=self.store is not None or has_gradients,
+            chooses_ridge=problem.chooses_ridge,
         )
 
     def _fit_precomputed(self, solver: Solver, x: Any, y: Tensor) -> tuple[Expansion, bool]:

@@ -191,4 +191,5 @@ class KernelBaseline(Scored):
             copies=len(splits.copies),
             is_weighted=self.weights is not None and not wants_exact,
             wants_exact=wants_exact,
+            chooses_ridge=self.predictor.ridge is None,
         )

@@ -74,7 +74,8 @@ class FeatureExpansion(Expansion):
         return Calibration(*(self._state["variance"][name] for name in Calibration._fields))
 
     def saved(self, has_std: bool = True) -> Solution:
-        return lightened(self.solution, SAVED_ENTRIES if has_std else 0)
+        state = self._state | {"kinds": [self.kind], "map": self.features.state(self.kind)}
+        return lightened(self.solution._replace(state=state), SAVED_ENTRIES if has_std else 0)
 
     @property
     def _state(self) -> dict[str, Any]:
@@ -94,8 +95,8 @@ class FeatureExpansion(Expansion):
 
     def _without_std(self) -> ValueError:
         return ValueError(
-            "This twin holds only its means: the matrix of its standard deviations was left out "
-            "of its file. Fit it again to have them, or save one of a lower n_components."
+            "This twin has only its means, since the matrix of its standard deviations was left "
+            "out. Fit it again to have them. A file holds them up to n_components=4096."
         )
 
 

@@ -17,6 +17,7 @@ from zoo.inference.features.layout import is_tiny
 from zoo.inference.features.pieces import Piece, Survey
 from zoo.inference.features.regression import Regression, RowRegression, Solved
 from zoo.inference.posterior import count_rows
+from zoo.kernels.feature_error import measured_error
 from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store.keys import key_of
 from zoo.kernels.gram.store.store import require_disk
@@ -145,14 +146,18 @@ class Job:
         """Solve for each kind, from the work of all processes."""
         self.journal.collect(shares)
         first, found = next(self.survey.pieces()), {}
+        errors, count, is_cut = measured_error(self.kernel, self.features, self.survey.unseen)
+        unseen = f"{'the middles of ' if is_cut else ''}{count} samples that are not landmarks"
         for kind, regression in self._regressions.items():
             solved = regression.solve()
             solution = solved.solution
             require_signal(self.kernel, kind, solution.signal, first.x, first.targets)
             rank = len(solution.coefficients)
             solution = solution._replace(
-                details={"n_components": rank} | (solution.details or {}),
-                note=f"The {kind.upper()} is approximate: it has {rank:,} features.",
+                details={"n_components": rank, "centred_error": errors[kind]}
+                | (solution.details or {}),
+                note=f"The {kind.upper()} is approximate: it has {rank:,} features. Their error is "
+                f"measured on {unseen}.",
             )
             if self.problem.is_shared:
                 solution = lightened(solution, SAVED_ENTRIES)

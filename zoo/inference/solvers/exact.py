@@ -34,6 +34,8 @@ _log = getLogger(__name__)
 class ExactSolver(GramSolver):
     """A subclass inverts a Gram matrix. One of outputs in a basis is solved by its modes."""
 
+    searched = 12
+
     @abstractmethod
     def inverses(self, gram: Gram, has_intercept: bool) -> Inverses:
         """Return (gram + penalty I)^-1 for each penalty, of a matrix in memory or in a store."""

@@ -41,6 +41,8 @@ class GramSolver(Solver):
 
     passes: ClassVar[str] = ""
     """Words on the work that `operations` leaves out."""
+    searched: ClassVar[int] = 1
+    """About the number of solves that choosing the ridge costs."""
 
     @abstractmethod
     def solve(
@@ -133,9 +135,10 @@ class GramSolver(Solver):
         rows = workload.samples * cost.rows // count
         entries = self.entries(workload.samples, workload.others)
         seconds = cost.work / count**2 * entries / 1e9
-        seconds += len(workload.kinds) * self.operations(rows) / _SPEED
+        solves = len(workload.kinds) * (self.searched if workload.chooses_ridge else 1)
+        seconds += solves * self.operations(rows) / _SPEED
         if not workload.has_store:
-            return Estimate(seconds, self.held_bytes(rows, leave_one_out=False))
+            return Estimate(seconds, self.held_bytes(rows, workload.chooses_ridge))
         # A store holds a matrix between positions too, but it is solved in memory.
         is_tiled = rows == workload.samples
         solver = self.stand_in(rows, workload.device)

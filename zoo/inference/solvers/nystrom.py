@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zoo.data import batches
@@ -10,8 +11,12 @@ from zoo.inference.landmarks import Features, landmarks_among
 from zoo.inference.posterior import Solution
 from zoo.inference.problem import Problem
 from zoo.inference.ridge import Validation, less_intercept, squared_error
+from zoo.inference.solvers.base import Fit
 from zoo.inference.solvers.gram import GramExpansion, GramSolver
+from zoo.kernels.feature_error import centred_error
 from zoo.kernels.kernel import Kernel
+
+_UNSEEN = 32  # samples
 
 
 class Nystrom(GramSolver):
@@ -26,6 +31,27 @@ class Nystrom(GramSolver):
             raise ValueError("solver='nystrom' takes a model whose outputs have no positions")
         picked = landmarks_among(batches.count(x), self.options.landmarks).tolist()
         return batches.join([batches.take(x, slice(at, at + 1)) for at in picked])
+
+    def fit(self, problem: Problem) -> Fit:
+        """Also compare the approximation with exact entries, on samples that are not landmarks."""
+        fit = super().fit(problem)
+        x = batches.join([x for x, _ in problem.train])
+        unseen = [batches.take(x, slice(at, at + 1)) for at in self._unseen(batches.count(x))]
+        with torch.no_grad():
+            exact = problem.kernel(batches.join(unseen), dtype=torch.float64) if unseen else None
+        for kind, expansion in fit.expansions.items():
+            solution, error = expansion.solution, 0.0
+            if exact and solution.state:
+                error = centred_error(solution.state["unseen"].cpu(), getattr(exact, kind).cpu())
+            details = (solution.details or {}) | {"centred_error": error}
+            expansion.solution = solution._replace(state=None, details=details)
+        return fit
+
+    def _unseen(self, count: int) -> list[int]:
+        """Return a few rows that are not landmarks, or none if centring would leave nothing."""
+        landmarks = self.options.landmarks
+        drawn = (set(landmarks_among(count, n).tolist()) for n in (landmarks + _UNSEEN, landmarks))
+        return sorted(rows) if len(rows := set.difference(*drawn)) > 1 else []
 
     def solve(
         self, gram: Any, y: Tensor, problem: Problem, validation: Validation | None
@@ -47,12 +73,15 @@ class Nystrom(GramSolver):
             error = validated if validation else features.cross_validation(projected, rest)
             ridge = min(scale.candidates, key=lambda ridge: error(ridge * scale.unit))
         ridge, penalty = scale.ridge_and_penalty(ridge, problem.noise)
+        rows = self._unseen(len(y))
+        unseen = (gram[torch.tensor(rows)] - features.means) @ features.basis if rows else None
         return Solution(
             ridge,
             penalty,
             *fit(penalty),
             self.name,
             has_target=~y.isnan().any(1),
+            state=None if unseen is None else {"unseen": unseen @ unseen.T},
             signal=scale.signal,
             details={"landmarks": count},
             note=f"The twin is approximate: Nystrom's method, on {count:,} of the training "
