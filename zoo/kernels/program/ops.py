@@ -31,6 +31,11 @@ class Input(Op):
     part: tuple[int, int] = field(default=(0, 1), kw_only=True)
     """Which of how many equal parts of the channels."""
 
+    @property
+    def are_patches(self) -> bool:
+        """Whether its channels are a filter's shifts of the data."""
+        return False
+
     def raw(self, side: Side) -> Tensor:
         x = side.known[self.name].movedim((self.batch_axis, self.axis), (0, 1))
         return x.chunk(self.part[1], 1)[self.part[0]].double()

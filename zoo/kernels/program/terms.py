@@ -135,7 +135,7 @@ def _inputs(step: Step, side: Side) -> Terms:
     op = step.op.on(side)
     if isinstance(op, ops.Input):
         values, tokens = op.entries(side)
-        return Terms(values, values.shape[1] ** -0.5, tokens=tokens)
+        return Terms(values, values.shape[1] ** -0.5, tokens=tokens, are_patches=op.are_patches)
     terms = _inputs(step.inputs[0], side)
     assert isinstance(op, maps.PositionMap)
     values = op.apply(terms.values, side, step).flatten(1, 2)

@@ -5,16 +5,18 @@ from collections import defaultdict
 from zoo.kernels.backends.features.fused import FusedNystrom
 from zoo.kernels.backends.features.linear import Weights, is_identity
 from zoo.kernels.backends.features.nystrom import Nystrom
-from zoo.kernels.backends.features.rule import Request, Rule, rule_of
+from zoo.kernels.backends.features.rule import Request, Rule, refusal, rule_of
 from zoo.kernels.program import maps, ops
 from zoo.kernels.program.non_gaussian import NonGaussianActivation, NonGaussianMeans
 from zoo.kernels.program.steps import Step
 from zoo.kernels.program.terms import NonGaussianAffine, has_weights
+from zoo.kernels.rules.dropout import Dropped
 from zoo.kernels.rules.embedding import Tokens
 
 
 def staged(program: Step, request: Request) -> list[Rule]:
     """Return the rules of a program in order, with one `Nystrom` for each stage."""
+    _require_own_covariances(program)
     cut = _Cut(program, request)
     needed = {cut.program: cut.inputs(cut.program)}
     for step in reversed(order := cut.program.in_order()):
@@ -25,6 +27,23 @@ def staged(program: Step, request: Request) -> list[Rule]:
         rule = FusedNystrom if cut.ends_stage(step) else rule_of(step, request)
         rules[step] = rule(step, [rules[source] for source in needed[step]], request)
     return list(rules.values())
+
+
+def _require_own_covariances(program: Step) -> None:
+    """A pooled variance is read from the features, which know nothing of a sample's own mask."""
+    dropped: set[Step] = set()
+    pooled: set[Step] = set()
+    for step in program.in_order():
+        if isinstance(step.op, Dropped) or dropped.intersection(step.inputs):
+            dropped.add(step)
+        if (step in dropped and step.op.reads_pairs(False)) or pooled.intersection(step.inputs):
+            pooled.add(step)
+        if step in pooled and step.op.needs_variances:
+            raise refusal(
+                Dropped,
+                "pooling and then an activation follow it, which need each sample's own mask. "
+                "Call model.eval() first",
+            )
 
 
 class _Cut:

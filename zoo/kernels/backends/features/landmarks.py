@@ -88,14 +88,21 @@ def principal(rows: Tensor, weights: Tensor, count: int) -> Tensor:
     Its columns are in order of falling variance. Weights may be negative where the kernel is not.
     """
     rows = rows.double()
+    if len(rows) > rows.shape[1] and (weights >= 0).all():
+        scaled = rows * weights.sqrt()
+        return weights.sqrt().view(-1, 1) * _leading(scaled.T @ scaled, count)[1]
     if len(rows) > rows.shape[1]:  # fewer rows with the same second moments
-        values, vectors = torch.linalg.eigh(rows.T @ rows)
-        rows = values.clamp(min=0).sqrt()[:, None] * vectors.T
+        rows = torch.linalg.qr(rows, mode="r").R
     weighted = rows * weights
-    values, vectors = torch.linalg.eigh(weighted @ rows.T)
-    kept = max(min(int((values > 1e-13 * values[-1].abs()).sum()), count), 1)
-    values, vectors = values[-kept:].flip(0), vectors[:, -kept:].flip(1)
+    values, vectors = _leading(weighted @ rows.T, count)
     return weighted.T @ (vectors * values.where(values > 0, torch.inf).rsqrt())
+
+
+def _leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest eigenvalues that are more than rounding, or else one, and their vectors."""
+    values, vectors = torch.linalg.eigh(matrix)
+    kept = max(min(int((values > 1e-13 * values[-1].abs()).sum()), count), 1)
+    return values[-kept:].flip(0), vectors[:, -kept:].flip(1)
 
 
 def _first_of_each(points: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ class Nystrom(Rule):
         pooling: The maps that follow, which it applies before the costlier whitening.
         rate: Where the output's NTK reads T + rate K of this step and nothing else, that rate.
             The sum then has features of its own.
+        is_normalised: A later step reads its variances, so that even the NTK alone needs K.
     """
 
     def __init__(self, step: Step, inputs: Sequence[Rule], request: Request) -> None:
@@ -47,6 +48,7 @@ class Nystrom(Rule):
         self.landmarks = self.kept = request.n_components
         self.pooling: list[Stacked] = []
         self.rate: float | None = None
+        self.is_normalised = False
 
     @classmethod
     def is_pointwise(cls, step: Step) -> bool:
@@ -62,12 +64,16 @@ class Nystrom(Rule):
     def heads(self) -> dict[str, tuple[float, float]]:
         """The blocks that it gives, and for each the shares of K and of T in its kernel."""
         heads = {"nngp": (1.0, 0.0), "ntk": (self.rate or 0.0, 1.0)}
-        if self.rate is not None:
+        if not self._shares_nngp:
             return {kind: shares for kind, shares in heads.items() if kind in self.request.kinds}
         return heads if self.request.has_ntk else {"nngp": heads["nngp"]}
 
     def planned_width(self) -> int:
         return self.kept
+
+    def limit(self, samples: int) -> None:
+        self.landmarks = min(self.landmarks, samples * self.inputs[0].positions)
+        self.kept = min(self.kept, self.landmarks)
 
     @property
     def samples(self) -> int:
@@ -187,7 +193,7 @@ class Nystrom(Rule):
 
     def _name(self, head: str) -> str:
         """Of a head's projection in the state: [features, landmarks]."""
-        is_shared = head == "nngp" and self.rate is None
+        is_shared = head == "nngp" and self._shares_nngp
         return "projection" if is_shared else only(head, "projection")
 
     def _whitened(self, responses: Tensor, head: str) -> Tensor:
@@ -207,6 +213,11 @@ class Nystrom(Rule):
     @property
     def _rows(self) -> int:
         return min(_ROWS_A_LANDMARK * self.landmarks, self.samples * self.inputs[0].positions)
+
+    @property
+    def _shares_nngp(self) -> bool:
+        """Whether the NTK's features need those of K."""
+        return self.rate is None or self.is_normalised
 
     @property
     def _slowness(self) -> int:
@@ -230,6 +241,12 @@ class Principal(Rule):
         self._names = {kind: only(kind, "projection") for kind in self.kinds}
         if not outputs:
             self._names["nngp"] = "projection"
+
+    def planned_width(self) -> int:
+        return self.kept
+
+    def limit(self, samples: int) -> None:
+        self.kept = min(self.kept, samples * self.positions)
 
     @property
     def samples(self) -> int:

@@ -12,6 +12,9 @@ from zoo.kernels.backends.features.linear import Joined, Stacked, Weights
 from zoo.kernels.backends.features.nystrom import Nystrom, Principal
 from zoo.kernels.backends.features.rule import Given, Request, Rule
 from zoo.kernels.program.steps import Side, Step
+from zoo.kernels.program.weight_functions import LearnedMap
+
+_VECTOR = 16  # numbers in a processor's, of which hidden widths are multiples
 
 
 def landmarks_for(base: int, positions: int) -> int:
@@ -24,11 +27,6 @@ def components_for(base: int, groups: int, positions: int) -> int:
     return _rounded(27 * (base / groups) ** 0.5 / positions ** (1 / 3))
 
 
-def widest(rank: int) -> int:
-    """The most features that are given without taking their principal components."""
-    return rank + rank // 4 + 16
-
-
 class FeaturePlan:
     """The rules of a program in order, with their widths.
 
@@ -37,6 +35,9 @@ class FeaturePlan:
         side: One sample, for its numbers of positions.
         request: The kinds and the rank.
         positions: Each rule's, from the plan that was fitted, where samples of another size follow.
+
+    Attributes:
+        width: The most features of one kind that it gives.
     """
 
     def __init__(
@@ -52,8 +53,14 @@ class FeaturePlan:
             for rule, count in zip(self.rules, positions, strict=True):
                 rule.positions = count
         self._pool_first()
-        self._choose_widths()
         self._merge_kinds()
+        self._choose_widths()
+
+    def limit(self, samples: int) -> None:
+        """Lower the widths to what so many samples can fill, which fitting them would too."""
+        for rule in self.rules:
+            rule.limit(samples)
+            rule.width = rule.planned_width()
 
     def run(self, side: Side) -> Generator[Given, None, Features]:
         """Yield each rule's inputs before it is called, and return the output's features."""
@@ -115,30 +122,27 @@ class FeaturePlan:
                 for stage, groups in stacks[rule].items()
             )
 
+        planned: set[Rule] = set(last)  # whose widths already give the rank
         for rule in list(self.rules):
             if isinstance(rule, Nystrom):
                 rule.landmarks = last.get(rule) or landmarks_for(base, rule.inputs[0].positions)
                 is_whole = rule in last or 1.5 * components(rule) > rule.landmarks
                 rule.kept = rule.landmarks if is_whole else components(rule)
             rule.width = rule.planned_width()
-            if any(reader.groups > 1 for reader in readers[rule]) and rule not in last:
-                kept = components(rule)
-            elif isinstance(rule, Joined) and any(stacks[rule]):
-                kept = 4 * components(rule)
-            else:
+            if rule in planned or (len(rule.inputs) == 1 and rule.inputs[0] in planned):
+                planned.add(rule)
                 continue
-            if rule.width > 2 * kept and any(
-                isinstance(r, Nystrom | Joined) for r in self._before(rule)
-            ):
-                self._insert(Principal(rule, kept))
+            is_stacked = rule.inputs and any(reader.groups > 1 for reader in readers[rule])
+            if is_stacked or (isinstance(rule, Joined) and any(stacks[rule])):
+                kept = min(components(rule) * (1 if is_stacked else 4), max(base, _VECTOR))
+                if rule.width > 2 * kept:
+                    self._insert(Principal(rule, kept))
         output = self.rules[-1]
-        is_merged = len(last) == 1 and self._rate(*last) is not None
+        is_merged = any(stage.rate is not None for stage in last)
         widths = {"nngp": output.width, "ntk": output.width * (1 if is_merged else 2)}
-        if wide := [kind for kind in self.request.kinds if widths[kind] > widest(rank)]:
+        if wide := [kind for kind in self.request.kinds if widths[kind] > 1.25 * rank + 16]:
             self._insert(Principal(output, rank, wide))
-
-    def _before(self, rule: Rule) -> list[Rule]:
-        return self.rules[: self.rules.index(rule) + 1]
+        self.width = max(rank if kind in wide else widths[kind] for kind in self.request.kinds)
 
     def _insert(self, rule: Principal) -> None:
         self.rules.insert(self.rules.index(rule.inputs[0]) + 1, rule)
@@ -156,25 +160,25 @@ class FeaturePlan:
         return stacks
 
     def _merge_kinds(self) -> None:
-        for rule in self.rules:
-            if isinstance(rule, Nystrom):
-                rule.rate = self._rate(rule)
+        """Find the share of K beside T in the output's NTK, where one linear path leads there."""
+        readers = self._readers()
+        for stage in (rule for rule in self.rules if isinstance(rule, Nystrom)):
+            path: list[Rule] = [stage]
+            while len(after := readers[path[-1]]) == 1 and _is_alike_on_both_kinds(after[0]):
+                path += after
+            scale, rate = 1.0, 0.0
+            for rule in path:
+                scale, rate = (
+                    rule.weights(scale, rate) if isinstance(rule, Weights) else (scale, rate)
+                )
+            if path[-1] is self.rules[-1] and scale:
+                stage.rate = rate / scale
+                stage.is_normalised = any(rule.step.op.needs_variances for rule in path[1:])
 
-    def _rate(self, stage: Nystrom) -> float | None:
-        """The share of K beside T in the output's NTK, if one linear path leads there."""
-        readers, rule = self._readers(), stage
-        scale, rate = 1.0, 0.0
-        while len(readers[rule]) == 1:
-            (rule,) = readers[rule]  # type: ignore[assignment]
-            if isinstance(rule, Weights):
-                scale, rate = rule.weights(scale, rate)
-            elif isinstance(rule, Principal) and rule is self.rules[-1]:
-                break
-            elif not isinstance(rule, Stacked) or rule.step.op.needs_variances:
-                return None
-        return rate / scale if rule is self.rules[-1] and scale else None
+
+def _is_alike_on_both_kinds(rule: Rule) -> bool:
+    return isinstance(rule, Weights | Stacked) and not isinstance(rule.step.op, LearnedMap)
 
 
 def _rounded(count: float) -> int:
-    """To whole vectors of a processor."""
-    return 16 * max(math.floor(count / 16 + 0.5), 1)
+    return _VECTOR * max(math.floor(count / _VECTOR + 0.5), 1)

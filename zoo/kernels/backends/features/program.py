@@ -10,7 +10,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.kernels.backends.features.blocks import Features
-from zoo.kernels.backends.features.plan import FeaturePlan, widest
+from zoo.kernels.backends.features.plan import FeaturePlan
 from zoo.kernels.backends.features.rule import Given, Request, only
 from zoo.kernels.feature_map import FeatureCost, FeatureMap, Kind
 from zoo.kernels.ieee import ieee_float32
@@ -48,6 +48,9 @@ class ProgramFeatures(FeatureMap):
         x, generator = as_input(x, "x"), torch.Generator().manual_seed(seed)
         device = batches.values_of(x).device
         compiled, plan = self._planned(x, None)
+        # Clouds count by their points, of which later steps may keep a larger share than here.
+        count = len(batches.values_of(x)) / len(batches.values_of(compiled.x))
+        plan.limit(math.ceil(count * (1 + compiled.is_clouds)))
         cost = self._cost(plan, device, batches.count(x))
         self.require_room(cost.memory, device)
         x = _random_samples(x, cost.samples, generator)
@@ -132,9 +135,8 @@ class ProgramFeatures(FeatureMap):
         )
         batch = _batch_size(plan, device) * max(rule.numbers for rule in rules)
         memory = sum(rule.fit_bytes for rule in rules) + 8 * (copies * held + _BATCH_COPIES * batch)
-        width = min(copies * rules[-1].width, widest(self.n_components))
         work = sum(rule.work for rule in rules)
-        return FeatureCost(width, samples, round(work), round(fitting), memory)
+        return FeatureCost(plan.width, samples, round(work), round(fitting), memory)
 
     def _half(self, output: Features, kind: Kind) -> Tensor:
         """The leading columns of each block, which come from its leading landmarks."""

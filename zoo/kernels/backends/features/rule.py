@@ -73,6 +73,9 @@ class Rule(ABC):
         """Return its `width`. The inputs have theirs."""
         return self.groups * sum(source.width for source in self.inputs)
 
+    def limit(self, samples: int) -> None:  # noqa: B027
+        """Plan for no more than so many samples can fill."""
+
     @property
     def samples(self) -> int:
         """How many samples `fit` should be given, which is 0 where there is nothing to fit."""
@@ -150,8 +153,13 @@ def rule_of(step: Step, request: Request) -> type[Rule]:
     if not isinstance(rule, str) and (reason := rule.refusal(step, request)):
         rule = reason
     if isinstance(rule, str):
-        raise NoTwinError(
-            f"No features for the step {type(step.op).__name__}: {rule}. The exact kernel has it, "
-            "and so has solver='nystrom'."
-        )
+        raise refusal(type(step.op), rule)
     return rule
+
+
+def refusal(operation: type[Op], reason: str) -> NoTwinError:
+    """Return the error for a step without features."""
+    return NoTwinError(
+        f"No features for the step {operation.__name__}: {reason}. The exact twin has no such "
+        "limit, and neither has solver='nystrom'."
+    )

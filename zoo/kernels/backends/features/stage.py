@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zoo.kernels.program import ops
 from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.maps import Window
 from zoo.kernels.program.non_gaussian import NonGaussianActivation
 from zoo.kernels.program.plain import Interpreter
 from zoo.kernels.program.quadrature import ByQuadrature
@@ -17,6 +18,12 @@ from zoo.kernels.program.steps import Context, Covariance, Side, Step
 @dataclass(frozen=True)
 class StageInput(ops.Input):
     """Rows whose variances a side knows, as the left one does their covariance with the right."""
+
+    is_windowed: bool
+
+    @property
+    def are_patches(self) -> bool:
+        return self.is_windowed
 
     def __call__(self, context: Context) -> Covariance:
         if context.own:
@@ -37,7 +44,8 @@ class Stage:
     """
 
     def __init__(self, source: Step, last: Step) -> None:
-        steps = {source: Step(StageInput("rows", 1, ()), (), 1)}
+        is_windowed = isinstance(source.op, Window)
+        steps = {source: Step(StageInput("rows", 1, (), is_windowed), (), 1)}
         for step in last.in_order(stop=lambda step: step is source):
             if step is not source:
                 steps[step] = Step(step.op, tuple(steps[each] for each in step.inputs), 1)
