@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from zoo.kernels.backends.products import inner, inner_lower
+from zoo.kernels.backends import products
+from zoo.kernels.backends.products import inner, inner_lower, normal_product
 
 LAYOUTS = {
     "contiguous": lambda x: x,
@@ -26,3 +27,15 @@ def test_gradients_pass():
     a, b = torch.randn(300, 200, requires_grad=True), torch.randn(200, 200)
     inner(a, b).sum().backward()
     torch.testing.assert_close(a.grad[0], b.sum(0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("least", [0, torch.inf], ids=["compiled", "plain"])
+@pytest.mark.parametrize(("size", "count"), [(70, 1), (4200, 7), (4210, 10)])
+def test_a_normal_product_is_that_of_float64(least, size, count, monkeypatch):
+    monkeypatch.setattr(products, "_LARGE_PASS", least)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    pieces = [(torch.randn(rows, 4210).half(), 1 / rows) for rows in (1, 4, 53)]
+    v = torch.randn(size, count)
+    stacked = torch.cat([x[:, :size].double() * weight**0.5 for x, weight in pieces])
+    expected = stacked.T @ (stacked @ v.double())
+    assert (normal_product(pieces, v) - expected).norm() < 1e-5 * expected.norm()

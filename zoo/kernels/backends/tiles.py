@@ -40,53 +40,78 @@ def _multiply_add(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return total
 
 
-@intrinsic
-def multiply_tile(_: Any, c: Any, a: Any, b: Any, depth: Any, adds: Any) -> Any:
-    """Set C to A B, or add that to it. C is [ROWS, COLUMNS], and A is [ROWS, depth].
+class _Matrix:
+    """A tuple of a contiguous array, the flat index of an entry, and the distance between rows."""
+
+    def __init__(self, context: Any, builder: Any, kinds: Any, value: Any) -> None:
+        array, *rest = cgutils.unpack_tuple(builder, value)
+        self._builder = builder
+        self._data = context.make_array(kinds[0])(context, builder, array).data
+        self._first, self._stride = (
+            context.cast(builder, number, kind, types.intp)
+            for number, kind in zip(rest, kinds[1:], strict=True)
+        )
+
+    def entry(self, row: Any, column: Any) -> Any:
+        """The address of an entry."""
+        builder = self._builder
+        row, column = (self._first.type(x) if isinstance(x, int) else x for x in (row, column))
+        start = builder.gep(self._data, [builder.add(self._first, builder.mul(row, self._stride))])
+        return builder.gep(start, [column])
+
+    def vector(self, row: Any, column: Any) -> Any:
+        """The address of the vector that starts there."""
+        kind = ir.VectorType(self._data.type.pointee, LANES)
+        return self._builder.bitcast(self.entry(row, column), kind.as_pointer())
+
+    def load(self, row: Any, column: Any) -> Any:
+        """Numba has no float16, so an array of int16 stands for one."""
+        vector = self._builder.load(self.vector(row, column), align=2)
+        if vector.type.element != ir.IntType(16):
+            return vector
+        halves = self._builder.bitcast(vector, ir.VectorType(ir.HalfType(), LANES))
+        return self._builder.fpext(halves, _FLOATS)
+
+
+def tile_loop(rows: int, by_lanes: bool = False) -> Any:
+    """Make the function `(c, a, b, depth, adds)`, which sets C to A B, or adds that to it.
 
     Each matrix is a tuple: a contiguous array, the flat index of its first entry, and the distance
-    between its rows. All are float32, except that A and B may both be int32: pairs of bfloat16.
+    between its rows. C is float32. A and B are so too, or both pairs of bfloat16 as int32, or B is
+    float16 as int16.
+
+    Args:
+        rows: C is [rows, COLUMNS], and A is [rows, depth].
+        by_lanes: Take A B^T, for [rows, depth LANES] and [VECTORS, depth LANES]. Each of its
+            entries is left as a vector of C, whose lanes are still to be summed.
     """
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        def entries(index: int) -> Callable[..., Any]:
-            kinds = signature.args[index]
-            array, *rest = cgutils.unpack_tuple(builder, operands[index])
-            data = context.make_array(kinds[0])(context, builder, array).data
-            first, stride = (
-                context.cast(builder, value, kind, types.intp)
-                for value, kind in zip(rest, kinds[1:], strict=True)
-            )
-
-            def address(row: Any, column: Any, is_vector: bool = True) -> Any:
-                row, column = (first.type(x) if isinstance(x, int) else x for x in (row, column))
-                start = builder.gep(data, [builder.add(first, builder.mul(row, stride))])
-                entry = builder.gep(start, [column])
-                vector = ir.VectorType(data.type.pointee, LANES)
-                return builder.bitcast(entry, vector.as_pointer()) if is_vector else entry
-
-            return address
-
-        c_at, a_at, b_at = map(entries, range(3))
-        places = [(row, vector * LANES) for row in range(ROWS) for vector in range(VECTORS)]
-        totals = {place: cgutils.alloca_once(builder, _FLOATS) for place in places}
-        for total in totals.values():
-            builder.store(_FLOATS(None), total)
+        c, a, b = (_Matrix(context, builder, signature.args[i], operands[i]) for i in range(3))
+        places = [(i, j) for i in range(rows) for j in range(VECTORS)]
+        totals = {place: cgutils.alloca_once_value(builder, _FLOATS(None)) for place in places}
         with cgutils.for_range(builder, operands[3]) as loop:
-            right = {j: builder.load(b_at(loop.index, j), align=4) for _, j in places[:VECTORS]}
-            for i in range(ROWS):
-                left = _spread(builder, builder.load(a_at(i, loop.index, is_vector=False)))
-                for j, vector in right.items():
+            k = builder.mul(loop.index, loop.index.type(LANES)) if by_lanes else loop.index
+            right = [b.load(j, k) if by_lanes else b.load(k, j * LANES) for j in range(VECTORS)]
+            for i in range(rows):
+                left = a.load(i, k) if by_lanes else _spread(builder, builder.load(a.entry(i, k)))
+                for j, vector in enumerate(right):
                     total = _multiply_add(builder, builder.load(totals[i, j]), left, vector)
                     builder.store(total, totals[i, j])
         with builder.if_then(operands[4]):
-            for place, total in totals.items():
-                before = builder.load(c_at(*place), align=4)
-                builder.store(builder.fadd(builder.load(total), before), total)
-        for place, total in totals.items():
-            builder.store(builder.load(total), c_at(*place), align=4)
+            for (i, j), total in totals.items():
+                builder.store(builder.fadd(builder.load(total), c.load(i, j * LANES)), total)
+        for (i, j), total in totals.items():
+            builder.store(builder.load(total), c.vector(i, j * LANES), align=4)
 
-    return types.void(c, a, b, types.intp, types.boolean), generate
+    @intrinsic
+    def multiply(_: Any, c: Any, a: Any, b: Any, depth: Any, adds: Any) -> Any:
+        return types.void(c, a, b, types.intp, types.boolean), generate
+
+    return multiply
+
+
+multiply_tile = tile_loop(ROWS)
 
 
 def _spread(builder: Any, scalar: Any) -> Any:
