@@ -2,21 +2,24 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import count
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from zoo.kernels.backends.features.blocks import Block, Features
+from zoo.kernels.backends.features.fused import FusedNystrom
 from zoo.kernels.backends.features.linear import Data, Weights
-from zoo.kernels.backends.features.nystrom import Nystrom
-from zoo.kernels.backends.features.rule import Given, Request, Rule
+from zoo.kernels.backends.features.rule import Given, Request, Rule, only
 from zoo.kernels.program import ops
 from zoo.kernels.program.steps import Side, Step
 from zoo.kernels.program.weight_functions import LearnedMap
 
 _LANDMARKS_A_FUNCTION = 4
+_SHARE = 4  # one in so many products of a function and a channel is kept
 _ARGUMENTS = 2**13  # on which the MLP's features are fitted
 _SAMPLES = 16  # from which those are drawn, unless fewer have `_MANY` times as many
 _MANY = 16
@@ -27,7 +30,8 @@ class Learned(Rule):
 
     The MLP is a kernel program too, and Nystrom's method gives it features of its own arguments:
     kappa = psi . psi' and theta = chi . chi'. So the result has the moments of z against psi,
-    of t against psi, and of z against chi.
+    of t against psi, and of z against chi. Both factors' spectra fall, so most of their products
+    are negligible, and only those with the largest mean squares are kept.
 
     A subclass gives `survey`, which calls `expect`, and `moments` and `arguments`.
     """
@@ -37,16 +41,25 @@ class Learned(Rule):
         program = cast(LearnedMap, step.op).features.program
         data, *others = program.in_order()
         self._data = Data(data, [], request)
-        self._weights = [Weights(s, [], request) for s in others[:1] if type(s.op) is ops.Affine]
-        self._mlp = Nystrom(program, [(self._weights or [self._data])[0]], request)
+        self._weights = [
+            Weights(each, [self._data], request)
+            for each in others[:1]
+            if type(each.op) is ops.Affine
+        ]
+        self._mlp = FusedNystrom(program, [(self._weights or [self._data])[0]], request)
 
-    def expect(self, arguments: int, functions: int) -> None:
+    def expect(self, side: Side, arguments: int, functions: int) -> None:
         """Plan for so many arguments in a sample, and so many features of the MLP."""
-        (source,) = self._mlp.inputs
-        source.positions = self._mlp.positions = max(arguments, 2)
-        source.width = cast(LearnedMap, self.step.op).features.inputs
+        for rule in self._data, *self._weights:
+            rule.positions = max(arguments, 2)  # one position would take float64
+            rule.width = cast(LearnedMap, self.step.op).features.inputs
+        self._mlp.survey(side)
         self._mlp.landmarks = _LANDMARKS_A_FUNCTION * functions
-        self.groups = self._mlp.kept = functions
+        self._mlp.kept, self.groups = functions, math.ceil(functions / _SHARE)
+
+    def planned_width(self) -> int:
+        channels, enough = self.inputs[0].width, 16 * math.ceil(self.request.n_components**0.5 / 2)
+        return min(self._mlp.kept * channels, max(self.groups * channels, enough))
 
     @abstractmethod
     def arguments(self, side: Side) -> Tensor:
@@ -66,29 +79,49 @@ class Learned(Rule):
 
     @property
     def work(self) -> float:
-        return self._mlp.work + self.positions * self.width * (1 + 2 * self.request.has_ntk)
+        return self._mlp.work + self._products * (1 + 2 * self.request.has_ntk)
 
     @property
     def numbers(self) -> int:
-        return max(self._mlp.numbers, self.positions * self.width)
+        return max(self._mlp.numbers, self._products)
 
     def fit(self, given: Sequence[Given], generator: torch.Generator) -> None:
         side, found = given[0].side, torch.cat([self.arguments(side) for side, _ in given])
         chosen = torch.randperm(len(found), generator=generator)[:_ARGUMENTS].to(side.device)
         self._mlp.fit([self._given(side, found[chosen])], generator)
-        self.state = self._mlp.state
+        self.state = dict(self._mlp.state)
+        squares: dict[str, Tensor] = {}
+        for side, (x,) in given:
+            for name, block in self._blocks(side, x):
+                squares[name] = block.values.square().sum((0, 2)) + squares.get(name, 0)
+        for name, sums in squares.items():
+            self.state[name] = sums.argsort(descending=True, stable=True)[: self.width]
 
     def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
+        blocks, variances = [], []
+        for name, block in self._blocks(side, x):
+            rows = block.values.mT.flatten(0, 1).index_select(1, self.state[name])
+            blocks.append(block.holding(rows.unflatten(0, (len(block.values), -1)).mT))
+            if block.nngp or not variances:
+                variances.append(block.nngp * block.squared_norms())
+        return Features(tuple(blocks), reduce(torch.add, variances))
+
+    def _blocks(self, side: Side, x: Features) -> Iterator[tuple[str, Block]]:
+        """With all products of a function and a channel, by the name of their kept columns."""
         self._mlp.state = self.state
         inner, (arguments,) = self._given(side, self.arguments(side))
         kappa, *theta = (block.values[0].T for block in self._mlp(inner, arguments).blocks)
-        blocks = []
-        for block in x.blocks:
-            values = block.dense()
-            blocks.append(block.holding(self.moments(side, values, kappa)))
+        shared = (f"kept.{number}" for number in count())
+        tangents = (only("ntk", f"kept.{number}") for number in count())
+        for block, is_tangent in zip(x.blocks, x.are_tangents(), strict=True):
+            values, names = block.dense(), tangents if is_tangent else shared
+            yield next(names), block.holding(self.moments(side, values, kappa))
             if theta and block.nngp:
-                blocks.append(Block(self.moments(side, values, *theta), 0.0, block.nngp))
-        return Features.of(blocks)
+                yield next(tangents), Block(self.moments(side, values, *theta), 0.0, block.nngp)
+
+    @property
+    def _products(self) -> int:
+        return self.positions * self._mlp.kept * self.inputs[0].width
 
     def _given(self, side: Side, arguments: Tensor) -> Given:
         """The arguments as the positions of one sample, before the MLP's first activation."""

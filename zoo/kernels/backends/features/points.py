@@ -26,7 +26,7 @@ class WindowMoments(Learned):
 
     def survey(self, side: Side) -> None:
         self.positions, window = self._windows(side).rows.shape
-        self.expect(self.positions * window, functions_for(self.request.n_components))
+        self.expect(side, self.positions * window, functions_for(self.request.n_components))
 
     def arguments(self, side: Side) -> Tensor:
         return self._windows(side).offsets.flatten(0, 1)
