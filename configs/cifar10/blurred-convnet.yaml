@@ -4,16 +4,19 @@ model:
   activation: gaussian
 data:
   class_path: CIFAR10
-  augment: true
-  batch_size: 128
+  augment: reflect
+  val_fraction: 0.02
+  batch_size: 64
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
   optimizer:
     class_path: torch.optim.Muon
-    lr: 0.1
-    weight_decay: 0.001
+    lr: 0.09
+    weight_decay: 0.003
     momentum: 0.9
     adjust_lr_fn: match_rms_adamw
+  warmup: 0.02
 trainer:
   precision: auto
   max_epochs: 30
+  check_val_every_n_epoch: 5

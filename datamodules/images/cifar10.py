@@ -3,8 +3,9 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ class CIFAR10(Images):
     ones in the "vector" view. In the "points" view it is a PyG `Batch` with a point for each pixel.
 
     Args:
-        augment: Crop training images at random, after padding by 4, and mirror half of them.
+        augment: Crop training images at random, after padding by 4 with black, and mirror half of
+            them. "reflect" pads by 2 with the image's reflection, which adds no false edges.
         download: Download the data set (163 MB) if it is not under `root`.
         mirror: Follow each training image by its mirror image, which doubles them after the cap.
         zca: Whiten the images in place of standardising them, with this added to the eigenvalues.
@@ -51,7 +53,7 @@ class CIFAR10(Images):
 
     def __init__(
         self,
-        augment: bool = False,
+        augment: bool | Literal["reflect"] = False,
         download: bool = True,
         mirror: bool = False,
         zca: float | None = None,
@@ -119,6 +121,8 @@ class CIFAR10(Images):
         return self._find()
 
     def augmentation(self) -> list[Step]:
+        if self.augment == "reflect":
+            return [partial(crop_and_flip, padding=2, mode="reflect")]
         return [crop_and_flip] if self.augment else []
 
     def _find(self) -> list[Path]:

@@ -56,6 +56,13 @@ def test_augmentation_shifts_by_up_to_four_and_mirrors():
     assert set((crops == 2).nonzero()[:, 2].tolist()) == set(range(1, 10))
 
 
+def test_reflecting_augmentation_shifts_by_up_to_two_and_adds_no_black():
+    (augment,) = CIFAR10(augment="reflect").augmentation()
+    crops = augment(torch.arange(1, 65, dtype=torch.uint8).view(8, 8).expand(1000, 1, 8, 8))
+    assert len(crops.flatten(1).unique(dim=0)) == 5 * 5 * 2
+    assert crops.all()
+
+
 @pytest.mark.parametrize(("protocol", "size"), [(None, 0), (None, 3073), (None, 4000), (4, 4000)])
 def test_cut_off_and_missing_files(tmp_path, protocol, size):
     file = next(write(tmp_path, protocol).glob("data_batch_3*"))

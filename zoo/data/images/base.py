@@ -128,10 +128,10 @@ class Brightness:
         return x.float().div_(self.white)
 
 
-def crop_and_flip(x: Tensor, padding: int = 4) -> Tensor:
-    """Crop each image at random from a copy padded with black, and mirror it half of the time."""
+def crop_and_flip(x: Tensor, padding: int = 4, mode: str = "constant") -> Tensor:
+    """Crop each image at random from a padded copy, and mirror it half of the time."""
     count, _, rows, columns = x.shape
-    windows = functional.pad(x, [padding] * 4).unfold(2, rows, 1).unfold(3, columns, 1)
+    windows = functional.pad(x, [padding] * 4, mode).unfold(2, rows, 1).unfold(3, columns, 1)
     top, left = torch.randint(2 * padding + 1, (2, count))
     crops = windows[torch.arange(count), :, top, left]
     mirrored = torch.rand(count) < 0.5
