@@ -10,6 +10,7 @@ from zoo.kernels.backends.products import inner
 
 _ROUNDS = 4  # of k-means
 _DISTANCES = 2**22  # that are held at once
+_SMALL = 256  # rows of a matrix that is inverted at once
 _JITTER = {torch.float32: 1e-6, torch.float64: 1e-11}
 """Of each landmark's variance, so that whitening does not amplify the responses' rounding."""
 
@@ -65,21 +66,31 @@ def whitening(gram: Tensor, dtype: torch.dtype) -> Tensor:
     """The upper triangular W with W W^T = gram^-1, for responses that are computed in `dtype`.
 
     So the first columns of the whitened responses are the features of the first landmarks alone.
+    `gram` is overwritten, since at a large rank few such matrices fit in memory.
     """
-    variances = gram.diagonal()
-    scales = variances.where(variances > 0, 1).rsqrt()
-    gram, jitter = gram * scales * scales[:, None], _JITTER[dtype]
-    if not gram.isfinite().all():
+    if not torch.stack(gram.aminmax()).isfinite().all():
         raise OverflowError("The kernel overflows float64. Lower w_std or the inputs' scale.")
-    diagonal = gram.diagonal().clone()
+    variances = gram.diagonal()
+    scales = variances.where(variances > 0, torch.inf).rsqrt()
+    diagonal, jitter = gram.mul_(scales).mul_(scales[:, None]).diagonal(), _JITTER[dtype]
     while True:  # a dual by quadrature is positive definite only to its own accuracy
-        gram.diagonal().copy_(diagonal + jitter)
+        diagonal.fill_(1 + jitter)
         factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
         if not failed and factor.diagonal().min() ** 2 > jitter / 2:
-            break
+            return _invert(factor).mul_(scales[:, None])
         jitter *= 10
-    inverse = torch.linalg.solve_triangular(factor, torch.diag(variances > 0).to(gram), upper=True)
-    return inverse.mul_(scales[:, None])
+
+
+def _invert(upper: Tensor) -> Tensor:
+    """Invert an upper triangular matrix in place, half by half."""
+    if len(upper) <= _SMALL:
+        return upper.copy_(
+            torch.linalg.solve_triangular(upper, torch.eye(len(upper)).to(upper), upper=True)
+        )
+    half = len(upper) // 2
+    first, second = _invert(upper[:half, :half]), _invert(upper[half:, half:])
+    upper[:half, half:] = (first @ upper[:half, half:] @ second).neg_()
+    return upper
 
 
 def principal(rows: Tensor, weights: Tensor, count: int) -> Tensor:

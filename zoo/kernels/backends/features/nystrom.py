@@ -94,7 +94,7 @@ class Nystrom(Rule):
     @property
     def fit_work(self) -> float:
         clustering = 4 * self._rows * self.landmarks * self.inputs[0].width
-        factoring = (3 if self.kept == self.landmarks else 40) * self.landmarks**3 * len(self.heads)
+        factoring = (1 if self.kept == self.landmarks else 40) * self.landmarks**3 * len(self.heads)
         return _PRODUCT * (clustering + factoring) + _DUAL * self.stage.steps * self.landmarks**2
 
     @property
@@ -104,33 +104,35 @@ class Nystrom(Rule):
     @property
     def fit_bytes(self) -> int:
         rows = self._rows * self.inputs[0].width * (1 + self.request.has_ntk)
-        return 20 * rows + 8 * (4 + 2 * len(self.heads)) * self.landmarks**2
+        matrices = 3 + self.request.has_ntk + 3 * _ROWS_A_LANDMARK * (self.kept < self.landmarks)
+        return max(20 * rows, 8 * matrices * self.landmarks**2)
 
     def fit(self, given: Sequence[Given], generator: torch.Generator) -> None:
         inputs = [x for _, (x,) in given]
-        rows, weights = random_rows(inputs, self._rows, generator), inputs[0].weights()
+        weights = inputs[0].weights()
         variance = float(torch.cat([x.variances.flatten() for x in inputs]).mean())
         on_sphere = variance > 0 and self.stage.is_homogeneous(variance, 1e-2)
-        landmarks = centroids(rows, weights[0], self.landmarks, on_sphere).double()
-        k, t = ((landmarks * weight) @ landmarks.T for weight in weights)
+        landmarks = centroids(
+            random_rows(inputs, self._rows, generator), weights[0], self.landmarks, on_sphere
+        ).double()
+        variances = (landmarks.square() @ weights[0]).clamp(min=0)
+        is_faint = landmarks.mean(0).square() @ weights[0] >= (1 - _FAINT) * variances.mean()
         is_float32 = given[0].side.memos["dtype"] == torch.float32 and self._slowness == 1
-        is_float32 = is_float32 and 1e-12 < variance < 1e12
-        is_float32 = is_float32 and k.mean() < (1 - _FAINT) * k.diagonal().mean()
+        is_float32 = is_float32 and 1e-12 < variance < 1e12 and not is_faint
         dtype = torch.float32 if is_float32 else torch.float64
-        self.state = {"landmarks": landmarks.to(dtype), "variances": k.diagonal().clamp(min=0)}
+        self.state = {"landmarks": landmarks.to(dtype), "variances": variances}
         if self.request.has_ntk:
             blocks = zip(inputs[0].blocks, inputs[0].are_tangents(), strict=True)
             columns = torch.cat([torch.full([block.width], flag) for block, flag in blocks])
-            self.state[only("ntk", "columns")] = columns.to(k.device)
-        data = self._data(landmarks, weights)
-        grams = self._responses(
-            k, t if self.request.has_ntk else None, k.diagonal().clone(), data, data
-        )
-        for head, gram in zip(self.heads, grams, strict=True):
-            self.state[self._name(head)] = whitening(gram, dtype)
-        if self.kept < len(landmarks):
-            self._keep_principal(given, generator)
-        self.state |= {name: self.state[name].T.to(dtype) for name in map(self._name, self.heads)}
+            self.state[only("ntk", "columns")] = columns.to(landmarks.device)
+        grams = self._grams(landmarks, weights)
+        samples = self._some_responses(given, generator) if self.kept < len(landmarks) else None
+        for head in self.heads:
+            projection = whitening(grams.pop(0), dtype)
+            if samples is not None:
+                white = samples.pop(0).double() @ projection
+                projection = projection @ principal(white, white.new_ones(()), self.kept)
+            self.state[self._name(head)] = projection.T.to(dtype).contiguous()
 
     def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
         weights = {"nngp": (1.0, -(self.rate or 0.0)), "ntk": (0.0, 1.0)}
@@ -178,18 +180,23 @@ class Nystrom(Rule):
             k[part] = nngp
         return [k if head == "nngp" else cast(Tensor, t) for head in self.heads]
 
-    def _keep_principal(self, given: Sequence[Given], generator: torch.Generator) -> None:
-        count = math.ceil(max(_ROWS_A_LANDMARK * self.landmarks, 4096) / len(given))
+    def _grams(self, landmarks: Tensor, weights: Tensor) -> list[Tensor]:
+        """Each head's kernel between the landmarks."""
+        k = (landmarks * weights[0]) @ landmarks.T
+        t = (landmarks * weights[1]) @ landmarks.T if self.request.has_ntk else None
+        data = self._data(landmarks, weights)
+        return self._responses(k, t, self.state["variances"], data, data)
+
+    def _some_responses(self, given: Sequence[Given], generator: torch.Generator) -> list[Tensor]:
+        """Each head's pooled responses at random positions, for their principal components."""
+        rows = sum(x.variances.numel() for _, (x,) in given) * self.positions
+        share = max(_ROWS_A_LANDMARK * self.landmarks, 4096) * self.inputs[0].positions / rows
         found: list[list[Tensor]] = []
         for side, (x,) in given:
-            rows = [part.mT.flatten(0, 1) for part in self.pooled_responses(side, x)]
-            chosen = torch.randperm(len(rows[0]), generator=generator)[:count].to(side.device)
-            found.append([part[chosen] for part in rows])
-        for head, parts in zip(self.heads, zip(*found, strict=True), strict=True):
-            white = torch.cat(parts).double() @ self.state[self._name(head)]
-            self.state[self._name(head)] = self.state[self._name(head)] @ principal(
-                white, white.new_ones(()), self.kept
-            )
+            heads = [part.mT.flatten(0, 1) for part in self.pooled_responses(side, x)]
+            chosen = (torch.rand(len(heads[0]), generator=generator) < share).nonzero()[:, 0]
+            found.append([part[chosen.to(side.device)] for part in heads])
+        return [torch.cat(parts) for parts in zip(*found, strict=True)]
 
     def _name(self, head: str) -> str:
         """Of a head's projection in the state: [features, landmarks]."""
