@@ -53,6 +53,7 @@ nav:
       - Continuous hidden layers: continuous-hidden.md
       - Continuous convolutions: point-clouds.md
       - Function machines: function-machines.md
+      - ConvNets on images: images.md
   - Data:
       - Images, tables and tensors: data.md
       - Points: point-data.md

@@ -102,6 +102,10 @@ def twins(device):
     yield kernel(x[:2], x), kernel.diagonal(x), w_std.grad.item(), zoo.SignKernel(9)(x)
     convnet = zoo.models.ConvNet((2, 4, 4), 1, width=4, depth=2).to(device)
     yield zoo.infinite_width(convnet, backend="plain")(torch.randn(2, 2, 4, 4).to(device))
+    images = torch.randn(2, 2, 4, 4).to(device)
+    blurred = zoo.models.BlurredConvNet((2, 4, 4), 1, width=4, cells=(3, 2)).to(device)
+    yield zoo.layers.fit_layers(blurred, images)(images).sum().item()
+    yield zoo.infinite_width(blurred.eval())(images)
     with pytest.raises(zoo.NoTwinError):
         zoo.infinite_width(mlp(nn.Softmax(1)).to(device))(x)
 
