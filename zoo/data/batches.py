@@ -233,6 +233,22 @@ class CloudBatch(Batch[PyGData]):
         columns |= {key: torch.cat([own[key] for own in edges]) for key in self._by_edge()}
         return _clouds(columns, [size for part in parts for size in part.sizes])
 
+    def cut(self, most: int, is_compact: bool) -> PyGData:
+        """Keep at most so many points of each cloud: those around one, or a sample of all.
+
+        Graphs stay whole.
+        """
+        if self._by_edge():
+            return self.data
+        generator, kept, start = torch.Generator().manual_seed(0), [], 0
+        for pos in self.values.split(self.sizes):
+            order = torch.randperm(len(pos), generator=generator).to(pos.device)
+            order = (pos - pos[order[0]]).norm(dim=1).argsort(stable=True) if is_compact else order
+            kept.append(start + order[:most].sort().values)
+            start += len(pos)
+        columns = {key: value[torch.cat(kept)] for key, value in self._by_point().items()}
+        return _clouds(columns, list(map(len, kept)))
+
     def map_values(self, function: Function) -> PyGData:
         return self.data.clone().apply(function, "pos", "x")
 
@@ -311,6 +327,10 @@ def count(inputs: Inputs) -> int:
 
 def cloud_sizes(clouds: Inputs) -> list[int]:
     return CloudBatch(cast(PyGData, clouds)).sizes
+
+
+def cut_clouds(clouds: Inputs, most: int, is_compact: bool) -> PyGData:
+    return CloudBatch(cast(PyGData, clouds)).cut(most, is_compact)
 
 
 def take(inputs: X, samples: slice) -> X:

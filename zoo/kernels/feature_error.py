@@ -20,6 +20,7 @@ MOST_SAMPLES = 64
 
 _ENOUGH_SAMPLES = 8  # below which smaller samples are tried
 _FEWEST_SAMPLES = 4
+_FEWEST_POINTS = 32
 _MOST_ROWS = 2048
 _SHARE = 0.1  # of the work of fitting the features
 _LEAST_WORK = 10**9
@@ -50,9 +51,12 @@ def measured_error(
     """
     x = as_input(batches.take(x, slice(MOST_SAMPLES)), "x")
     work = work or max(_SHARE * features.cost(x).fit_work, _LEAST_WORK)
+    is_shapes = batches.of(x).is_ragged and kernel.output_positions(x) is not None
+    # A thinned shape is unlike those of the landmarks, so whole ones may cost more.
+    enough = _ENOUGH_SAMPLES / (8 if is_shapes else 1)
     chosen, count = x, _affordable(kernel, x, work)
-    for smaller in _smaller(x):
-        if count >= min(_ENOUGH_SAMPLES, batches.count(x)):
+    for smaller in _smaller_clouds(x, not is_shapes) if batches.of(x).is_ragged else _smaller(x):
+        if count >= min(enough, batches.count(x)):
             break
         with suppress(ValueError, NoTwinError):  # the model takes no such size
             features(batches.take(smaller, slice(1)))
@@ -88,3 +92,10 @@ def _smaller(x: Inputs) -> Iterator[Inputs]:
     while isinstance(x, Tensor) and max(x.shape[2:], default=0) >= 8:
         middles = (slice(n // 4, n // 4 + n // 2) if n >= 8 else slice(n) for n in x.shape[2:])
         yield (x := x[(..., *middles)])
+
+
+def _smaller_clouds(x: Inputs, is_compact: bool) -> Iterator[Inputs]:
+    """Parts of scans or thinned shapes, with half the points each time."""
+    most = min(max(batches.cloud_sizes(x)), _MOST_ROWS)
+    while (most := most // 2) >= _FEWEST_POINTS:
+        yield batches.cut_clouds(x, most, is_compact)

@@ -27,6 +27,8 @@ class FeatureCost(NamedTuple):
     """Of `fit`, on that many samples."""
     memory: int
     """The most bytes that `fit` holds, which is also enough for the work on any batch."""
+    distinct: float = 1.0
+    """The share of the rows that `FeatureMap.distinct` returns."""
 
 
 class FeatureMap(ABC):
@@ -73,6 +75,14 @@ class FeatureMap(ABC):
         """Refuse the rank if its fit, which holds so many bytes, does not fit on the device."""
         what = f"Fitting features at the rank {self.n_components:,}"
         require_memory(size, device, what, "Lower n_components.")
+
+    def distinct(self, x: Inputs) -> tuple[dict[Kind, Tensor], Tensor | None]:
+        """Return each kind's features without the rows that the model only repeats.
+
+        The points of a voxel share their output, for example. The second result is then the place
+        of each row among those that are returned, and otherwise None.
+        """
+        return self(x), None
 
     def gram(self, x: Inputs) -> dict[Kind, Tensor]:
         """Return the inner products of each kind's features, `[rows, rows]` in float64."""

@@ -23,6 +23,8 @@ from zoo.kernels.tracing.trace import Trace
 from zoo.kernels.tracing.trace_check import check_trace
 from zoo.kernels.transforms import plain_values
 
+_EXAMPLE_POINTS = 4096  # of a cloud, whose program does not depend on their number
+
 
 class Compiled:
     """The rules, applied to the shapes of `x`.
@@ -124,6 +126,8 @@ class Compiled:
     def _applied(self) -> tuple[dict[str, Any], Signal]:
         """The known values of two samples, and the rules applied to them."""
         first = batches.take(self.x, slice(1))
+        if self.is_clouds:
+            first = batches.cut_clouds(first, _EXAMPLE_POINTS, is_compact=False)
         recording, last = self.trace.recording, batches.take(self.x, slice(-1, None))
         # A made-up sample would hold tokens that do not exist, and has the first one's length.
         is_tokens = recording.takes_tokens and isinstance(self.x, Tensor)

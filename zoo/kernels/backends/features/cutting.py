@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from zoo.kernels.backends.features.fused import FusedNystrom
-from zoo.kernels.backends.features.linear import Weights, is_identity
+from zoo.kernels.backends.features.linear import Stacked, Weights, is_identity
 from zoo.kernels.backends.features.nystrom import Nystrom
 from zoo.kernels.backends.features.rule import Request, Rule, refusal, rule_of
 from zoo.kernels.program import maps, ops
@@ -73,8 +73,9 @@ class _Cut:
         """Weights after its last activation are left out of a stage, unless pooling follows."""
         if step not in self._curved:
             return False
-        readers = [reader.op for reader in self._readers[step]]
-        is_pooled = len(readers) == 1 and readers[0].reads_pairs(False)
+        first, *others = self._readers[step] or [step]
+        is_map = issubclass(rule_of(first, self._request), Stacked)
+        is_pooled = is_map and not others and first.op.reads_pairs(False)
         return is_pooled or not issubclass(rule_of(step, self._request), Weights)
 
     def inputs(self, step: Step) -> tuple[Step, ...]:

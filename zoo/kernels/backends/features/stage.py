@@ -7,11 +7,11 @@ from torch import Tensor
 
 from zoo.kernels.program import ops
 from zoo.kernels.program.formulas import formula
-from zoo.kernels.program.maps import Window
+from zoo.kernels.program.maps import Normalise, Window
 from zoo.kernels.program.non_gaussian import NonGaussianActivation
 from zoo.kernels.program.plain import Interpreter
 from zoo.kernels.program.quadrature import ByQuadrature
-from zoo.kernels.program.steps import Context, Covariance, Side, Step
+from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
 
 
 @formula("stage_input")
@@ -54,6 +54,7 @@ class Stage:
         self.reads_data = any(isinstance(step.op, NonGaussianActivation) for step in steps)
         is_alone = self.steps == 1 and type(last.op) is ops.Activation
         self.activation = last.op if is_alone and isinstance(last.op, ops.Activation) else None
+        self._is_closed_form = all(_is_closed_form(step.op) for step in list(steps)[1:])
         self._is_scale_free = self.is_homogeneous(1.0, 1e-12)
 
     def is_homogeneous(self, variance: float, tolerance: float) -> bool:
@@ -83,10 +84,14 @@ class Stage:
         # Quadrature, and the differences in a gain's term, need float64.
         is_plain = op and not isinstance(op.dual, ByQuadrature)
         if not (op and is_plain and (t is None or not op.gain or self._is_scale_free)):
-            k = k.double()[..., None]
-            given = Covariance(k, torch.zeros_like(k) if t is None else t.double()[..., None])
+            k = (k if self._is_closed_form else k.double())[..., None]
+            given = Covariance(k, torch.zeros_like(k) if t is None else t.to(k)[..., None])
             if op:
                 left, right = map(self._interpreter.prepare, (left, right))
+            left, right = (
+                replace(side, variances={step: v.to(k) for step, v in side.variances.items()})
+                for side in (left, right)
+            )
             # A side of its own, or dropout would take equal rows for one sample.
             left = replace(left, known=left.known | {"covariance": given})
             after = self._interpreter.plan.run(left, right)
@@ -96,3 +101,10 @@ class Stage:
         if t is None:
             return values, None
         return values, op.combined(Covariance(k, t), [values, slopes, values]).ntk
+
+
+def _is_closed_form(op: Op) -> bool:
+    """Whether float32 is enough for it."""
+    if type(op) is ops.Activation:
+        return not (op.gain or isinstance(op.dual, ByQuadrature))
+    return type(op) in (ops.Affine, ops.Scale, Normalise)
