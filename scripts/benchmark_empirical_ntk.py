@@ -24,9 +24,9 @@ def by_jacobians(model: nn.Module, x: Tensor) -> Tensor:
 def best_time(method: Callable[[nn.Module, Tensor], Tensor], model: nn.Module, x: Tensor) -> float:
     seconds = []
     for _ in range(3):
-        start = time.perf_counter()
+        start = time.process_time()
         method(model, x)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     return min(seconds)
 
 
@@ -37,6 +37,14 @@ def main() -> None:
         "MLP of width 512, 10 outputs": (zoo.models.MLP(64, 10, 512), (256, 64)),
         "ConvNet of width 32, 1 output": (zoo.models.ConvNet((3, 32, 32), 1, 32), (256, 3, 32, 32)),
         "ConvNet of width 64, 10 outputs": (zoo.models.ConvNet((1, 8, 8), 10, 64), (256, 1, 8, 8)),
+        "ConvNet of width 32, 10 outputs": (
+            zoo.models.ConvNet((3, 32, 32), 10, 32),
+            (128, 3, 32, 32),
+        ),
+        "Pooled ConvNet of width 128, 10 outputs": (
+            zoo.models.ConvNet((3, 16, 16), 10, 128, depth=4, pool_every=1),
+            (64, 3, 16, 16),
+        ),
     }
     for name, (model, shape) in cases.items():
         x = torch.randn(shape)

@@ -8,6 +8,7 @@ from torch import nn
 
 import zoo
 from zoo.kernels.finite import empirical
+from zoo.kernels.finite.contraction import products
 from zoo.kernels.finite.gradients import Gradients
 
 
@@ -49,6 +50,18 @@ def frozen():
 
 CASES = {
     "convolutions and norms": (lambda: convnet().eval(), (2, 5, 5)),
+    "convolutions on few pixels, and on many": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(2, 9, 3, padding=1), nn.Tanh()),
+            nn.Conv2d(9, 70, (3, 2), (2, 1), (2, 1), (2, 1), padding_mode="circular"),
+            *(nn.AvgPool2d(2), nn.Conv2d(70, 8, 1), nn.Flatten(), nn.Linear(32, 2)),
+        ),
+        (2, 7, 4),
+    ),
+    "a layer at each of some positions": (
+        lambda: nn.Sequential(nn.Linear(30, 20), nn.Tanh(), nn.Linear(20, 1), nn.Flatten()),
+        (3, 30),
+    ),
     "NTK parameterization, partly frozen": (frozen, (4,)),
     "function machine": (
         lambda: zoo.models.OperatorNetwork(1, 1, width=3, depth=1, modes=2),
@@ -84,7 +97,14 @@ def test_it_is_the_product_of_the_jacobians(name, numbers, monkeypatch):
         torch.testing.assert_close(zoo.empirical_ntk(model, x[:2], x), mean[:2])
 
 
-@pytest.mark.parametrize("name", ["NTK parameterization, partly frozen", "function machine"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NTK parameterization, partly frozen",
+        "function machine",
+        "convolutions on few pixels, and on many",
+    ],
+)
 def test_our_layers_need_no_backward_pass_for_each_sample(name):
     build, shape = CASES[name]
     model = build()
@@ -116,3 +136,19 @@ def test_tokens_integers_and_lazy_layers():
     torch.testing.assert_close(zoo.empirical_ntk(linear, tokens), (tokens @ tokens.T).float())
     with pytest.raises(ValueError, match="lazy"):
         zoo.empirical_ntk(nn.LazyLinear(1), tokens)
+
+
+@pytest.mark.parametrize(("positions", "outs", "ins"), [(1, 3, 4), (2, 70, 200), (40, 70, 200)])
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_every_contraction_gives_the_products_of_the_formed_gradients(
+    positions, outs, ins, is_symmetric
+):
+    def side(count):
+        inputs = torch.randn(count, positions, ins).double()
+        return [{0: (torch.randn(count, positions, outs).double(), inputs)} for _ in range(2)]
+
+    left = side(70)
+    right = left if is_symmetric else side(50)
+    formed = [torch.cat([(f[0][0].mT @ f[0][1]).flatten(1) for f in s], 1) for s in (left, right)]
+    ours = products(left, right, [{0: 2.0}], torch.float64)[0]
+    torch.testing.assert_close(ours, 2 * formed[0] @ formed[1].T)

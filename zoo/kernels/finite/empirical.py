@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
-from zoo.kernels.finite.gradients import Factors, Gradients, Irregular, of_samples, products
+from zoo.kernels.finite.contraction import Factors, products
+from zoo.kernels.finite.gradients import Gradients, Irregular, of_samples
 from zoo.kernels.finite.modes import Replica
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.inputs import as_inputs
@@ -176,13 +177,13 @@ class TangentKernels:
             if left is right and column < row:
                 continue
             ours, theirs = slice(row, row + side), slice(column, column + side)
-            firsts, seconds = of_samples(left, ours), of_samples(right, theirs)
-            tile: Any
+            firsts = of_samples(left, ours)
+            seconds = firsts if left is right and row == column else of_samples(right, theirs)
             if is_block:
-                by_left = [torch.stack([product_of(a, b) for b in seconds], 3) for a in firsts]
+                by_left = [torch.stack([product_of([a], [b]) for b in seconds], 3) for a in firsts]
                 tile = torch.stack(by_left, 3)
             else:
-                tile = sum(map(product_of, firsts, seconds)) / self._gradients.outputs
+                tile = product_of(firsts, seconds) / self._gradients.outputs
             out[:, ours, theirs].add_(tile)
             if mirror is not None and not (left is right and row == column):
                 tile = tile.transpose(1, 2)

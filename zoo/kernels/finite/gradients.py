@@ -1,13 +1,15 @@
 """Each sample's gradient, in factors that come from each layer's inputs and output gradients.
 
-For a Linear layer it is the outer product of the two, which is never formed. A convolution's is
-formed for that layer alone. Parameters that no such layer accounts for take a backward pass for
-each sample. So do all, through the whole batch, where the samples of a batch affect each other.
+The two stay apart where they are fewer numbers than their product, as for a Linear layer or a
+convolution on few pixels. Otherwise it is formed, for that layer alone. Parameters that no such
+layer accounts for take a backward pass for each sample. So do all, through the whole batch, where
+the samples of a batch affect each other.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,14 +23,14 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.internals.autograd import is_view
 from zoo.internals.pytree import tree_leaves, tree_map
+from zoo.kernels.finite.contraction import Factors, products
 from zoo.kernels.inspecting import backward_nodes
 from zoo.kernels.program.filters import Filter
 from zoo.layers.functions.mixing import Mixing
 from zoo.layers.functions.pointwise import Pointwise
 from zoo.layers.gaussian import Gaussian, GaussianConv2d, GaussianLinear
 
-Factors = dict[int, tuple[Tensor, ...]]
-"""By each parameter's id: a matrix [samples, size], or the outer product of two such."""
+Pullback = Callable[[Tensor], Factors]
 Call = tuple[nn.Module, Tensor, GradientEdge]
 """A layer, its input, and its output's place in the graph."""
 
@@ -38,21 +40,6 @@ _LAYERS = (
     *(nn.LayerNorm, nn.GroupNorm, nn.Embedding),
 )
 _REORDERING = ("Index", "Gather", "Scatter", "Take", "Stack")  # names of backward steps
-
-
-def products(
-    left: Factors, right: Factors, weightings: Sequence[Mapping[int, float]], dtype: torch.dtype
-) -> Tensor:
-    """[weightings, n1, n2]: the inner products of two batches' gradients, weighted by parameter."""
-    first, second = (next(iter(side.values()))[0] for side in (left, right))
-    sums = first.new_zeros(len(weightings), len(first), len(second), dtype=dtype)
-    for key, ours in left.items():
-        pairs = zip(ours, right[key], strict=True)
-        term: Any = math.prod(a.to(dtype) @ b.to(dtype).T for a, b in pairs)
-        for total, weighting in zip(sums, weightings, strict=True):
-            if key in weighting:
-                total.add_(term, alpha=weighting[key])
-    return sums
 
 
 def of_samples(factors: list[Factors], samples: slice) -> list[Factors]:
@@ -103,7 +90,7 @@ class Gradients:
     def forget_layers(self) -> None:
         """From now on every parameter takes a backward pass for each sample."""
         self.layers: list[nn.Module] = []
-        self._used: list[nn.Module] | None = None
+        self._is_apart: dict[nn.Module, bool] = {}
         self.size = sum(weight.numel() for weight in self.weights)
         self.widest, self._shared = max(weight.numel() for weight in self.weights), 0
 
@@ -156,19 +143,17 @@ class Gradients:
         self.layers, count = list(_known_layers(self.model)), batches.count(example)
         readout = torch.linspace(1, 2, self.outputs)
         with suppress(Irregular):
-            (factors,) = self._by_output(example, [readout])
+            (factors,) = both = list(self._by_output(example, [readout]))
             y = _read(self._forward(example)[0].reshape(count, -1), readout)
             dtype = torch.promote_types(y.dtype, torch.float32)
             blend = torch.linspace(1, 3, count).to(y.device, dtype)  # tells the samples apart
             plain = _gradient((blend * y).sum(), self.weights)
             truth = sum(part.to(blend).square().sum() for part in plain)
-            ours = (
-                blend @ products(factors, factors, [dict.fromkeys(factors, 1.0)], dtype)[0] @ blend
-            )
+            ours = blend @ products(both, both, [dict.fromkeys(factors, 1.0)], dtype)[0] @ blend
             if (ours - truth).abs() <= torch.finfo(y.dtype).eps ** 0.6 * truth:
-                widths = [part.shape[1] for term in factors.values() for part in term]
+                widths = [part[0].numel() for term in factors.values() for part in term]
                 self.size, self.widest = sum(widths), max(widths)
-                self._shared = sum(term[1].shape[1] for term in factors.values() if len(term) > 1)
+                self._shared = sum(term[1][0].numel() for term in factors.values() if len(term) > 1)
                 return
         self.forget_layers()
 
@@ -187,24 +172,28 @@ class Gradients:
         singles = [self._forward(one)[0].flatten() for one in batches.split(x, 1)] if others else []
         if any(len(single) != self.outputs for single in singles):
             raise ValueError("Every sample must have the same number of outputs")
-        for output in outputs:
-            factors = self._of_layers(_read(y, output), calls) if self.layers else {}
+        known = self._of_layers(y, outputs, calls) if self.layers else ({} for _ in outputs)
+        for output, factors in zip(outputs, known, strict=True):
             if others:
                 factors |= _stacked([_read(one, output) for one in singles], others)
             yield factors
 
-    def _of_layers(self, y: Tensor, calls: list[Call]) -> Factors:
-        deltas = zip(calls, _deltas(y.sum(), calls), strict=True)
-        used = {layer: (inputs, delta) for (layer, inputs, _), delta in deltas if delta is not None}
-        self._used = self._used or list(used)
-        # As in a mixture of experts, whose factors would not line up.
-        if not used or self._used != list(used):
-            raise Irregular
-        return {
-            key: term
-            for layer, parts in used.items()
-            for key, term in _of_layer(layer, *parts).items()
-        }
+    def _of_layers(
+        self, y: Tensor, outputs: Sequence[int | Tensor], calls: list[Call]
+    ) -> Iterator[Factors]:
+        inputs, pullbacks = {layer: x for layer, x, _ in calls}, dict[nn.Module, Pullback]()
+        for output in outputs:
+            deltas = zip(inputs, _deltas(_read(y, output).sum(), calls), strict=True)
+            used = {layer: delta for layer, delta in deltas if delta is not None}
+            # Chosen once, so that the factors of all batches line up.
+            self._is_apart = self._is_apart or {
+                layer: _is_smaller_apart(layer, delta, self.outputs)
+                for layer, delta in used.items()
+            }
+            if not used or list(self._is_apart) != list(used):  # as in a mixture of experts
+                raise Irregular
+            pullbacks = pullbacks or {k: _pullback(k, inputs[k], self._is_apart[k]) for k in used}
+            yield dict(ChainMap(*(pullbacks[layer](delta) for layer, delta in used.items())))
 
     def _forward(self, x: Inputs) -> tuple[Tensor, list[Call]]:
         """The output, and each known layer with its input and its output's place in the graph."""
@@ -295,7 +284,7 @@ def _joined(parts: Iterable[list[Factors]], count: int) -> list[Factors]:
     """Join the factors of `count` samples in all, and hold only one part beside the result."""
     whole, start = list[Factors](), 0
     for part in parts:
-        whole = whole or tree_map(lambda rows: rows.new_empty(count, rows.shape[1]), part)
+        whole = whole or tree_map(lambda rows: rows.new_empty(count, *rows.shape[1:]), part)
         samples = slice(start, start := start + len(tree_leaves(part)[0]))
         tree_map(Tensor.copy_, of_samples(whole, samples), part)
         del part  # before the next is made
@@ -316,39 +305,66 @@ def _known_layers(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _of_layer(layer: Any, inputs: Tensor, delta: Tensor) -> Factors:
+def _pullback(layer: nn.Module, inputs: Tensor, is_apart: bool) -> Pullback:
+    """Return what turns the gradient of a layer's output into its parameters' factors."""
     if isinstance(layer, Pointwise):
-        layer, inputs, delta = layer.linear, inputs.movedim(1, -1), delta.movedim(1, -1)
+        of_linear = _pullback(layer.linear, inputs.movedim(1, -1), is_apart)
+        return lambda delta: of_linear(delta.movedim(1, -1))
     if not isinstance(layer, nn.Linear | nn.Conv2d):
-        return _by_vmap(layer, inputs, delta)
+        return partial(_by_vmap, layer, inputs)
     w_scale = b_scale = 1.0
     if isinstance(layer, Gaussian) and layer.prior.parameterization == "ntk":
         w_scale, b_scale = layer.deviations()
-    is_linear, factors = isinstance(layer, nn.Linear), Factors()
-    if is_linear:
-        inputs, delta = (part.reshape(len(part), -1, part.shape[-1]) for part in (inputs, delta))
-    if layer.weight.requires_grad and is_linear and delta.shape[1] == 1:
-        factors[id(layer.weight)] = w_scale * delta[:, 0], inputs[:, 0]
+    inputs, is_linear = inputs if w_scale == 1 else w_scale * inputs, isinstance(layer, nn.Linear)
+    if isinstance(layer, nn.Linear):
+        inputs = _by_position(inputs)
     elif layer.weight.requires_grad:
-        each = delta.mT @ inputs if is_linear else _filter_gradients(layer, inputs, delta)
-        factors[id(layer.weight)] = (
-            each.flatten(1) if w_scale == 1 else each.flatten(1).mul_(w_scale),
-        )
-    if layer.bias is not None and layer.bias.requires_grad:
-        factors[id(layer.bias)] = (b_scale * delta.sum(1 if is_linear else (2, 3)),)
+        mode = layer.padding_mode.replace("zeros", "constant")
+        inputs = F.pad(inputs, Filter.of(layer).sides, mode)
+        inputs = _patches(layer, inputs) if is_apart else inputs.contiguous()
+
+    def factors(delta: Tensor) -> Factors:
+        rows, found = _by_position(delta if is_linear else delta.movedim(1, -1)), Factors()
+        if layer.weight.requires_grad and is_apart:
+            found[id(layer.weight)] = rows, inputs
+        elif layer.weight.requires_grad:
+            each = rows.mT @ inputs if is_linear else _filter_gradients(layer, inputs, delta)
+            found[id(layer.weight)] = (each.flatten(1),)
+        if layer.bias is not None and layer.bias.requires_grad:
+            found[id(layer.bias)] = (b_scale * rows.sum(1),)
+        return found
+
     return factors
 
 
-def _filter_gradients(layer: Any, inputs: Tensor, delta: Tensor) -> Tensor:
-    """Each sample is a group of one convolution."""
-    count, (outputs, *filter_shape) = len(inputs), layer.weight.shape
+def _is_smaller_apart(layer: nn.Module, delta: Tensor, outputs: int) -> bool:
+    """Tell whether a layer's inputs and output gradients are fewer numbers than its gradients."""
+    layer = layer.linear if isinstance(layer, Pointwise) else layer
+    if not isinstance(layer, nn.Linear | nn.Conv2d) or getattr(layer, "groups", 1) > 1:
+        return False
+    outs, ins = layer.weight.flatten(1).shape
+    positions = delta[0].numel() // outs
+    return positions == 1 or positions * (outputs * outs + ins) < outputs * outs * ins
+
+
+def _by_position(x: Tensor) -> Tensor:
+    return x.reshape(len(x), -1, x.shape[-1])
+
+
+def _patches(layer: nn.Conv2d, padded: Tensor) -> Tensor:
+    """Return what each output pixel reads, `[samples, pixels, filter's entries]`."""
+    x, geometry = padded.movedim(1, -1), Filter.of(layer)
+    for axis, (size, stride, gap) in enumerate(zip(*geometry[:3], strict=True), 1):
+        x = x.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
+    return x.movedim(3, -1).flatten(3).flatten(1, 2)
+
+
+def _filter_gradients(layer: Any, padded: Tensor, delta: Tensor) -> Tensor:
+    """Return `[samples, weights]` from one convolution, in which each sample is a group."""
+    count, (outputs, *filter_shape) = len(padded), layer.weight.shape
     geometry = Filter.of(layer)
-    left, right, top, bottom = sides = geometry.sides
-    if layer.padding_mode != "zeros" or (left, top) != (right, bottom):
-        inputs = F.pad(inputs, sides, layer.padding_mode.replace("zeros", "constant"))
-        top = left = 0
-    inputs, delta = (part.contiguous().flatten(0, 1)[None] for part in (inputs, delta))
-    options = geometry.stride, (top, left), geometry.dilation, count * layer.groups
+    inputs, delta = (x.contiguous().flatten(0, 1)[None] for x in (padded, delta))
+    options = geometry.stride, 0, geometry.dilation, count * layer.groups
     return conv2d_weight(inputs, (count * outputs, *filter_shape), delta, *options).view(count, -1)
 
 
