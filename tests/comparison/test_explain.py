@@ -13,10 +13,11 @@ from torch_geometric.data import Batch, Data
 import zoo
 from datamodules import Tensors
 from zoo.comparison.explaining.descent import descend
-from zoo.comparison.explaining.network import Examples, Network
+from zoo.comparison.explaining.examples import Examples
 from zoo.comparison.explaining.scores import score, step_notes, summary
 from zoo.comparison.explaining.tangent import TangentRidge
 from zoo.comparison.probe import Probe
+from zoo.kernels.finite.jacobian import Network
 from zoo.models import MLP, ConvNet
 from zoo.report import pictures
 
@@ -42,7 +43,7 @@ def test_the_ridge_is_the_dense_block_kernels_best_on_validation():
     model.readout.bias.requires_grad_(False)
     x, y = noisy(50, 18)
     x, y[3, 1] = x.view(-1, 2, 3, 3), torch.nan
-    known, network = ~y[:30].isnan().flatten(), Network(model, CPU)
+    known, network = ~y[:30].isnan().flatten(), Network(model)
     kernel = zoo.empirical_ntk(model, x, x[:30], block=True).transpose(1, 2).reshape(100, 60)
     gram, cross = kernel[:60, known][known], kernel[60:, known]
     scale, validation = gram.diagonal().mean().item(), examples(x[30:], y[30:])
@@ -64,7 +65,7 @@ def test_the_ridge_is_the_dense_block_kernels_best_on_validation():
 @pytest.mark.parametrize(("steps", "converges"), [(12, False), (2000, True)])
 def test_plain_training_of_a_linear_model_ends_at_ridge_regression(steps, converges):
     x, y = noisy(40)
-    x, network = x * torch.logspace(-1, 1, 6), Network(nn.Linear(6, 2, bias=False).double(), CPU)
+    x, network = x * torch.logspace(-1, 1, 6), Network(nn.Linear(6, 2, bias=False).double())
     train, validation = examples(x[:30], y[:30]), examples(x[30:], y[30:])
     fit = TangentRidge(network, network.start, train, validation, 1.0, 0.1, 99)
     end = descend(network, fit, train, validation, steps, lambda *_: None)
@@ -79,7 +80,7 @@ def test_plain_training_of_a_linear_model_ends_at_ridge_regression(steps, conver
 def test_an_intercept_is_fitted_for_each_channel_without_a_penalty():
     x, y = noisy(40)
     x, y = x + 1, y + torch.tensor([30, -5])
-    network = Network(nn.Linear(6, 2, bias=False).double(), CPU)
+    network = Network(nn.Linear(6, 2, bias=False).double())
     train, validation = (
         Examples(zip(x[rows].split(7), y[rows].split(7), strict=True), torch.float64, True)
         for rows in (slice(30), slice(30, None))
@@ -126,7 +127,7 @@ def test_the_search_for_a_ridge_outlasts_noise_in_a_top_mode():
     x = torch.randn(60, 2, dtype=torch.float64) * torch.tensor([0, 0.002]) + torch.tensor([1, 0])
     x[:, 1] -= x[:, 1].view(2, 30).mean(1).repeat_interleave(30)
     y = 500 * x[:, 1:] + 0.1 * (torch.arange(60)[:, None] < 30)
-    network = Network(nn.Linear(2, 1, bias=False).double(), CPU)
+    network = Network(nn.Linear(2, 1, bias=False).double())
     train, validation = examples(x[:30], y[:30]), examples(x[30:], y[30:])
     fit = TangentRidge(network, network.start, train, validation, 1.0, None, 99)
     assert fit.error < 0.2 * validation.y.norm()

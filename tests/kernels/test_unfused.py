@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 import zoo
-from zoo.comparison.explaining.network import Examples, Network
+from zoo.comparison.explaining.examples import Examples
+from zoo.kernels.finite.jacobian import Network
 from zoo.kernels.finite.unfused import forward_mode
 
 switch = st.booleans()
@@ -85,10 +86,10 @@ def test_all_derivatives_agree_with_plain_gradients(name, monkeypatch):
     gradient = torch.autograd.grad(linear(x).sum(), list(linear.changes))
     torch.testing.assert_close(torch.cat([part.flatten() for part in gradient]), jacobian.sum(0))
 
-    network, examples = Network(model, x.device), Examples([(x, torch.ones(3, 1))], x.dtype)
+    network, examples = Network(model), Examples([(x, torch.ones(3, 1))], x.dtype)
     pushed = network.pushed(network.start, direction)(x)
     torch.testing.assert_close(pushed[:, 0], jacobian @ direction)
-    torch.testing.assert_close(network.pulled(network.start, examples, examples.y), jacobian.sum(0))
+    torch.testing.assert_close(examples.pulled(network, network.start, examples.y), jacobian.sum(0))
     assert torch.backends.cudnn.enabled
 
 

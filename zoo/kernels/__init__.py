@@ -2,6 +2,7 @@
 
 from zoo.kernels.api import infinite_width
 from zoo.kernels.finite.empirical import empirical_ntk
+from zoo.kernels.finite.tangent_operator import TangentOperator
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.kernels.parameterized import parameterize
@@ -15,6 +16,7 @@ __all__ = [
     "Kernels",
     "PositionMap",
     "SignKernel",
+    "TangentOperator",
     "empirical_ntk",
     "infinite_width",
     "kernel_rule",

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from zoo.comparison.explaining.network import Examples, Network
+from zoo.comparison.explaining.examples import Examples
 from zoo.comparison.explaining.tangent import TangentRidge
+from zoo.kernels.finite.jacobian import Network
 from zoo.runtime.progress import progress_bar
 
 # Of the validation error, or of the predictions if they are smaller.
@@ -83,7 +84,7 @@ def descend(
         def loss(output: Tensor, number: int) -> Tensor:
             return (output - parts[number]).double().square().sum() / 2
 
-        return network.gradient(weights, train, loss)
+        return train.gradient(network, weights, loss)
 
     goal = validation.outputs(ridge.predictor(ridge.solution))
     size = min(ridge.error, validation.less_intercept(goal).norm().item())

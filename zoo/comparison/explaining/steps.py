@@ -1,5 +1,6 @@
 """The five steps from the twin to the recipe's network, for one seed."""
 
+import copy
 import json
 import logging
 import shutil
@@ -9,11 +10,11 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from zoo.comparison.explaining.descent import descend
-from zoo.comparison.explaining.network import Examples, Function, Network
+from zoo.comparison.explaining.examples import Examples
 from zoo.comparison.explaining.scores import score
 from zoo.comparison.explaining.tangent import TangentRidge
 from zoo.comparison.predictions import save_predictions
@@ -22,6 +23,7 @@ from zoo.comparison.setups import Setup
 from zoo.comparison.study import OptionError
 from zoo.data.batches import Inputs
 from zoo.inference.scale import Scale
+from zoo.kernels.finite.jacobian import Function, Network
 from zoo.kernels.ieee import ieee_float32
 from zoo.report.results import Outcome
 from zoo.runtime import atomic
@@ -61,7 +63,7 @@ class Explainer:
                 "there are none. Pass --data.val_fraction 0.1."
             )
         try:
-            self.probe, network = Probe(setup), Network(setup.task.model, self.device)
+            self.probe, network = Probe(setup), self._network(setup.task.model)
             self.probe.ntk(network.model, 2)
             train = self._examples(setup, setup.task.twin_samples(setup.data.splits), network)
             network.pushed(network.start, network.start)(train.inputs[0])
@@ -95,7 +97,7 @@ class Explainer:
         self, setup: Setup, twin: Outcome, trained: Outcome, snapshots: Path, seed: int
     ) -> dict[str, Any]:
         task, data, probe = setup.task, setup.data, self.probe
-        network, test = Network(task.model, self.device), data.splits.tests["test"]
+        network, test = self._network(task.model), data.splits.tests["test"]
         train = self._examples(setup, task.twin_samples(data.splits), network)
         validation = self._examples(setup, data.splits.val, network)
         kernels = {0: probe.ntk(network.model)}
@@ -145,6 +147,10 @@ class Explainer:
                 for step in sorted(ntks)
             ],
         }
+
+    def _network(self, model: nn.Module) -> Network:
+        """Return a copy in eval mode, as the twin's is."""
+        return Network(copy.deepcopy(model).to(self.device).eval())
 
     def _examples(self, setup: Setup, samples: Dataset, network: Network) -> Examples:
         examples = map(setup.task.twin_example, setup.data.loader(samples))

@@ -60,7 +60,7 @@ class Linearized(nn.Module):
         ):
             if not self._has_run and (self.training or not self._following):
                 self._switch_off_noise(args, kwargs)
-            value, change = _jvp(output, start, tuple(self.changes))
+            value, change = value_and_change(output, start, tuple(self.changes))
         return value if change is None else value + change
 
     def _switch_off_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ class Linearized(nn.Module):
         self._has_run = True
 
 
-def _jvp(function: Callable[..., Tensor], start: Weights, changes: Weights) -> Any:
+def value_and_change(function: Callable[..., Tensor], start: Weights, changes: Weights) -> Any:
     """Return the value and its change, by whichever of torch's two forward modes takes the model.
 
     Only dual tensors allow `torch.autograd.grad` and updates of buffers. Only `torch.func` nests
