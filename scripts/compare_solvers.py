@@ -1,4 +1,7 @@
-"""Solves the depth-3 flatten CNTK of a part of CIFAR-10 by each solver, from one store."""
+"""Solves the depth-3 flatten CNTK of a part of CIFAR-10 by each solver.
+
+Those of a Gram matrix read it from one store. The time of "features" includes the features' own.
+"""
 
 import argparse
 import time
@@ -8,7 +11,7 @@ import torch
 import zoo
 from zoo.tasks.classification import centred_one_hot
 
-SAMPLES, LANDMARKS = 10_240, 2048
+SAMPLES, LANDMARKS, RANK = 10_240, 2048, 16_384
 
 
 def main(store: str) -> None:
@@ -19,10 +22,11 @@ def main(store: str) -> None:
     )
     kernel, exact = zoo.infinite_width(task.model), None
     zoo.GramStore(store).compute(kernel, x)
-    for solver in ("cholesky", "cg", "nystrom"):
-        gp = zoo.KernelRegressor(
-            kernel, ridge=0, fit_intercept=False, store=store, solver=solver, landmarks=LANDMARKS
-        )
+    for solver in ("cholesky", "cg", "nystrom", "features"):
+        gp = zoo.KernelRegressor(kernel, solver=solver, landmarks=LANDMARKS, n_components=RANK)
+        # Features are worst without a ridge, at a rank near the number of samples.
+        if solver != "features":
+            gp.set_params(ridge=0, fit_intercept=False, store=store)
         start = time.process_time()
         gp.fit(x, centred_one_hot(y, 10))
         seconds, outputs = time.process_time() - start, gp.predict(x_test)

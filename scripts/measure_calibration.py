@@ -4,6 +4,7 @@ Run `python scripts/measure_calibration.py`, with `uci-regression` in `$ZOO_DATA
 """
 
 import os
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy import stats
 
 import zoo
 
-SPLITS = 5
+SPLITS, RANK = 5, 512
 
 
 def scores(folder: Path, split: int, regressor: zoo.KernelRegressor) -> list[float]:
@@ -29,16 +30,16 @@ def scores(folder: Path, split: int, regressor: zoo.KernelRegressor) -> list[flo
 
 
 def main() -> None:
-    print("| data | twin | RMSE | log-likelihood | cover |\n|---|---|---|---|---|")
+    print("| data | twin | solver | RMSE | log-likelihood | cover |\n|---|---|---|---|---|---|")
     for name, features in (("concrete", 8), ("yacht", 6)):
         folder = Path(os.environ["ZOO_DATA"], "uci-regression", name, "data")
         kernel = zoo.infinite_width(zoo.models.MLP(features, 1, depth=3))
-        for kind in ("nngp", "ntk"):
-            regressor = zoo.KernelRegressor(kernel, kind)
+        for solver, kind in product(("cholesky", "features"), ("nngp", "ntk")):
+            regressor = zoo.KernelRegressor(kernel, kind, solver=solver, n_components=RANK)
             found = np.array([scores(folder, split, regressor) for split in range(SPLITS)])
             (rmse, likelihood, cover), errors = found.mean(0), stats.sem(found)
             print(
-                f"| {name} | {kind.upper()} | {rmse:.2f} ± {errors[0]:.2f} | "
+                f"| {name} | {kind.upper()} | {solver} | {rmse:.2f} ± {errors[0]:.2f} | "
                 f"{likelihood:.2f} ± {errors[1]:.2f} | {cover:.1%} |"
             )
 

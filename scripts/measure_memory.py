@@ -132,6 +132,14 @@ def cg(share: float) -> Call:
 
 
 @case
+def features(share: float) -> Call:
+    """the same on features of rank 2,048, 20,000 samples"""
+    x = samples(20_000 * share)
+    gp = KernelRegressor(twin(), "nngp", solver="features", n_components=round(2048 * share))
+    return lambda: gp.fit(x, x[:, 0])
+
+
+@case
 def dynamics_fit(share: float) -> Call:
     """`TrainingDynamics.fit`, 2,500 samples"""
     x = samples(2500 * share)

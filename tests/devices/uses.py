@@ -120,6 +120,10 @@ def regressors(device):
     yield gp.score(x, y.cpu().numpy(), sample_weight=x[:, 0].abs())
     gp = zoo.KernelRegressor(kernel, solver="nystrom", landmarks=4).fit(x, y)
     yield gp.predict(new)
+    gp = zoo.KernelRegressor(kernel, solver="features", n_components=8, store=store)
+    yield gp.fit(x, y.cpu()).predict(new, return_std=True), gp.predict(new, return_cov=True)
+    gp.fit(x, y, validation=data(device, 3), class_weights=[1, 2], copies=[-x])
+    yield gp.predict(new, return_std=True)
     gp = zoo.KernelRegressor("precomputed").fit(kernel(x), y)
     yield gp.predict(kernel(new, x), return_cov=True, prior=kernel(new).nngp.cpu())
 

@@ -41,12 +41,11 @@ def rank_of(rank, ranks, folder, mishap):
         log.write_text(str(error))
 
 
-def launch(ranks, folder, mishap=None):
+def launch(ranks, folder, mishap=None, name="tests.kernels.store.test_ranks"):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["zoo.kernels.gram.store", "zoo.models", "zoo.kernels.backends.numba.stack"]
     )
-    name = "tests.kernels.store.test_ranks"
     call = f"import {name}; {name}.rank_of(*given)"
     givens = [{"given": (rank, ranks, folder, mishap)} for rank in range(ranks)]
     processes = [context.Process(target=exec, args=(call, given), daemon=True) for given in givens]

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from zoo.inference.features.journal import Tally
-from zoo.kernels.backends.products import inner
+from zoo.kernels.backends.products import inner, normal_product
 from zoo.kernels.gram.structured import eigh
 
 PANEL = 1024
 """The width of a panel of the sums."""
 
 _DIRECTIONS = 64
-_BLOCK_ENTRIES = 2**21  # of stored rows that are converted at a time, which the cache should hold
 _BAND_ENTRIES = 2**25
 
 
@@ -187,7 +186,7 @@ class Rows(Form):
     """
 
     def add(self, key: str, rest: Tensor, side: Tensor) -> None:
-        largest = max(rest.amax().item(), -rest.amin().item())
+        largest = max(rest.amax().item(), -rest.amin().item(), 1e-30)
         scale = 2.0 ** (math.frexp(largest)[1] - 15)  # a power of two, which rounds nothing
         stored = {"rest": rest.div_(scale).to(self.dtype), "side": side}
         for field, part in (stored | {"scale": side.new_tensor([scale])}).items():
@@ -214,10 +213,9 @@ class Rows(Form):
     def times(self, v: Tensor) -> Tensor:
         # Columns of any size would leave the range of float32.
         sizes = v.abs().amax(0).clamp(min=torch.finfo(v.dtype).tiny)
-        out, rounded = torch.zeros_like(v), (v / sizes).to(self._arithmetic)
-        for stored, scale in self._stored():
-            out.add_(_normal_product(stored[:, : len(v)], rounded), alpha=scale**2)
-        return out.mul_(sizes)
+        unit = max(scale for _, scale in self._stored())
+        pieces = [(stored, (scale / unit) ** 2) for stored, scale in self._stored()]
+        return normal_product(pieces, (v / sizes).to(self._arithmetic)).to(v) * (sizes * unit**2)
 
     def sketched(self, sketch: Sketch) -> Tensor:
         pieces = [(stored[:, : sketch.size], scale) for stored, scale in self._stored()]
@@ -241,13 +239,3 @@ class Rows(Form):
 
     def _stored(self) -> Iterator[tuple[Tensor, float]]:
         return zip(self._parts("rest"), map(Tensor.item, self._parts("scale")), strict=True)
-
-
-def _normal_product(rows: Tensor, v: Tensor) -> Tensor:
-    """Return rows^T rows v, in the precision of v."""
-    transposed = v.T.contiguous()
-    out = torch.zeros_like(transposed)
-    for block in rows.split(max(_BLOCK_ENTRIES // rows.shape[1], 1)):
-        converted = block.to(v.dtype)
-        out.addmm_(transposed @ converted.T, converted)
-    return out.T

@@ -21,8 +21,9 @@ from zoo.runtime.versions import Format
 
 FORMAT = Format(1)
 PERIOD = 60.0
-"""The seconds of work that a kill may lose, unless writing would take over a tenth of the time."""
+"""The seconds of work that a kill may lose, unless the sums take long to write."""
 
+_WRITING = 10  # times as long as writing the sums took, the work goes on before the next
 _KEY = "continuum-zoo"
 
 _log = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ class Journal:
         summing = time.monotonic()
         self._write(self._name, self.tally.sums, {"pieces": self._pieces, "parts": self._files})
         end = time.monotonic()
-        self._is_saved, self._due = True, max(start + PERIOD, end + 10 * (end - summing))
+        self._is_saved, self._due = True, max(start + PERIOD, end + _WRITING * (end - summing))
 
     def finished(self) -> dict[str, list[int]]:
         """Return the pieces of the whole shares on the disk, of which no two have one in common."""

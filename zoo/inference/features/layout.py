@@ -18,9 +18,10 @@ LARGEST_BYTES = 16e9
 
 _TINY_RIDGE = 1e-6
 _PIECE_ENTRIES, _PROBE_ENTRIES = 2**25, 2**29
-# Operations a second of one core: products in float64, in float32, and with a few columns.
-_DOUBLE, _SINGLE, _NARROW = 6e10, 2.2e11, 6e10
-_STEPS = 250  # of conjugate gradients, for all ridges
+# Operations a second of one core. With only a few columns, products reach half of them.
+_DOUBLE, _SINGLE = 6e10, 2.2e11
+_STEPS = 120  # of conjugate gradients, for all ridges
+_GAIN = 1.5  # in time, for which rows are stored although their memory grows with the samples
 
 
 class Layout(NamedTuple):
@@ -71,20 +72,20 @@ def layout(
     rank = side if is_decomposed else min(equations.PRECONDITIONER, size)
     # The half rank adds about half to each.
     seconds = 1.5 * (10 * rank**3 + 6 * size * rank**2 * (rank < size)) / _DOUBLE
-    steps = 0.0 if is_decomposed else 1.5 * _STEPS * max(outputs, 4) / _NARROW
+    steps = 0.0 if is_decomposed else 1.5 * _STEPS * max(outputs, 5)
     probes = min(probe_rows(size), rows // 4) * size
     memory = 8 * rank * (size + 4 * rank) + 32 * min(piece_rows(size), rows) * size
     memory += probes * stored_dtype(probes).itemsize
 
     is_double = is_tiny(ridge) or rows * size**2 <= EXACT_OPERATIONS
     held = 4 * size * (size + min(PANEL, size)) * (1 + holds_out)
-    summing = rows * size**2 / (_DOUBLE if is_double else _SINGLE) + 4 * steps * size**2
+    summing = rows * size**2 / (_DOUBLE if is_double else _SINGLE) + 4 * steps * size**2 / _DOUBLE
     dtype = torch.float64 if is_double else torch.float32
     sums = Layout(Sums, dtype, is_decomposed, Estimate(seconds + summing, memory + held, held))
 
     dtype = torch.float64 if is_decomposed else stored_dtype(rows * size)
     held = rows * size * dtype.itemsize
-    iterating = (0 if is_decomposed else 3 * rank / _SINGLE + 4 * steps) * rows * size
+    iterating = (0 if is_decomposed else (3 * rank + 8 * steps) / _SINGLE) * rows * size
     cost = Estimate(seconds + iterating, memory + held + 8 * rows * rank, held)
     stored = Layout(Rows, dtype, is_decomposed, cost)
 
@@ -92,4 +93,5 @@ def layout(
         return sums if size <= rows else stored
     if max(sums.cost.memory, stored.cost.memory) > LARGEST_BYTES:
         return min(sums, stored, key=lambda found: found.cost.memory)
-    return sums if is_tiny(ridge) else min(sums, stored, key=lambda found: found.cost.seconds)
+    is_faster = _GAIN * stored.cost.seconds < sums.cost.seconds
+    return stored if is_faster and not is_tiny(ridge) else sums
