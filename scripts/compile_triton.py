@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 import zoo
 from zoo.kernels import Kernel
-from zoo.kernels.backends.matching import convolutions_up_to
+from zoo.kernels.backends.matching import segment_up_to
 from zoo.kernels.backends.triton import slabs, stack
 from zoo.kernels.tracing.compiled import Compiled
 
@@ -49,21 +49,40 @@ def layers(count: int, inputs: int = 4, padding: int = 1, activation: Any = nn.R
 def twin(name: str, backend: Any = "auto") -> tuple[Kernel, int]:
     """One of `NETWORKS`, and the side of its images."""
     blocks = [Residual(nn.ReLU(), *layers(2)[:-1]) for _ in range(4)]
+    norms = nn.Conv2d(4, 4, 2, 2), nn.Sigmoid(), nn.GroupNorm(1, 4), *layers(1)[:1]
+    norms += nn.LayerNorm((4, 4, 4)), nn.GELU()
     smooth = nn.Conv2d(4, 4, 1), Apply(torch.erf), *layers(1, activation=lambda: Apply(torch.sin))
     hidden = {
         "Myrtle": [*layers(3, 3), nn.AvgPool2d(2), *layers(3), nn.AvgPool2d(2), *layers(3)],
         "residual": [layers(1, 3)[0], *blocks, nn.ReLU()],
         "unpadded": layers(5, 3, padding=0),
         "GELU": layers(5, 3, activation=nn.GELU),
+        "tanh": layers(5, 3, activation=nn.Tanh),
+        "GroupNorm": layers(5, 3, activation=lambda: nn.Sequential(nn.GroupNorm(1, 4), nn.ReLU())),
+        "strided": [*layers(2, 3), nn.Conv2d(4, 4, 3, 2, 1), nn.ReLU(), *layers(2)],
+        "norms": [*layers(1, 3), *norms],
         "mixed": [*layers(2, 3, 0, nn.LeakyReLU)[:-1], blocks[0], nn.AvgPool2d(2), *smooth],
     }.get(name, layers(20, 3))
-    side = {"mixed": 8, "28x28": 28, "64x64": 64}.get(name, 32)
+    side = {"mixed": 8, "norms": 8, "28x28": 28, "64x64": 64}.get(name, 32)
     pool, features = (nn.Identity(), side**2) if name == "flatten" else (nn.AdaptiveAvgPool2d(1), 1)
     model = nn.Sequential(*hidden, pool, nn.Flatten(), nn.Linear(4 * features, 1))
     return zoo.infinite_width(model, "ntk", 2**0.5, 0.1, backend=backend, progress=False), side
 
 
-NETWORKS = "pooled", "flatten", "Myrtle", "residual", "unpadded", "GELU", "28x28", "64x64", "mixed"
+NETWORKS = (
+    *(
+        "pooled",
+        "flatten",
+        "Myrtle",
+        "residual",
+        "unpadded",
+        "GELU",
+        "tanh",
+        "GroupNorm",
+        "strided",
+    ),
+    *("28x28", "64x64", "mixed", "norms"),
+)
 
 
 class Launch(NamedTuple):
@@ -103,10 +122,10 @@ def launches(name: str, dtype: torch.dtype) -> dict[str, Launch]:
     kernel, side = twin(name)
     x = torch.ones(1, 3, side, side)
     steps = Compiled(kernel._trace, x).steps
-    source, stages, pooled = next(filter(None, map(convolutions_up_to, steps)))
-    dry = DryStack(source.shape[0], stages, pooled, dtype, x.device)
+    found = next(filter(None, map(segment_up_to, reversed(steps))))
+    dry = DryStack(found.convolutions, dtype, x.device)
     dry.launches = []
-    dry.own(dry.records(x.flatten(2)))
+    dry.own(dry.records(x.flatten(2)), None)
     return {launch.name: launch for launch in dry.launches}
 
 

@@ -68,7 +68,9 @@ def test_the_compiled_loops_change_to_float64(name):
     assert_holds_the_signal(kernel(x), exact)
 
 
-@pytest.mark.parametrize("function", [torch.erf, torch.sin, torch.abs, F.gelu, F.leaky_relu])
+@pytest.mark.parametrize(
+    "function", [torch.erf, torch.tanh, torch.sin, torch.abs, F.gelu, F.leaky_relu]
+)
 def test_each_dual_is_as_accurate_as_float64(function):
     """Large biases take the duals through all their branches, between the borders' pixels."""
     model = stock(2, 3, True, lambda: Net(lambda _, h: function(h)))
@@ -88,8 +90,8 @@ def test_the_polynomials_are_as_accurate_as_float64(u):
         np.pi * u**1.5 * np.polyval(FLOAT64.excess, u),
     )
     assert ours == pytest.approx((angle, np.sin(angle) - angle * (1 - u)), rel=0, abs=2e-15)
-    assert np.pi * u / 4 * np.polyval(FLOAT64.arcsine, u**2 / 16) == pytest.approx(
-        np.arcsin(u / 4), rel=1e-15, abs=0
+    assert np.pi * u * np.polyval(FLOAT64.arctangent, u**2) == pytest.approx(
+        np.arctan(u), rel=1e-15, abs=0
     )
     assert u / 2 * np.polyval(FLOAT64.sinh, u**2 / 4) == pytest.approx(
         np.sinh(u / 2), rel=1e-15, abs=0

@@ -133,7 +133,8 @@ def test_other_readouts(head):
 
 
 def test_what_cannot_be_fused_is_plain_or_refused():
-    model, x = ConvNet((1, 3, 3), 1, activation="tanh"), torch.randn(2, 1, 3, 3)
+    model, x = ConvNet((1, 3, 3), 1, depth=1), torch.randn(2, 1, 3, 3)
+    model.hidden[1] = nn.SiLU()
     assert zoo.infinite_width(model).backend(x) == "plain"
     with pytest.raises(ValueError, match="fused back end takes"):
         zoo.infinite_width(model, backend="fused")(x)

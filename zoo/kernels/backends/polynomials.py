@@ -7,6 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from zoo.kernels.program.duals import TANH_AS_ERFS
+
+# Mixtures of erf(a u), as each one's share and its blur 1 / (2 a^2).
+ERF_MIXTURE = ((1.0, 0.5),)
+TANH_MIXTURE = tuple((share, 0.5 / a**2) for share, a in TANH_AS_ERFS)
+
 Coefficients = tuple[float, ...]
 """The highest power's first."""
 
@@ -17,19 +23,26 @@ class Polynomials(NamedTuple):
     Attributes:
         angle: a / (pi u^0.5), for u from 0 to 1.
         excess: (sin a - a cos a) / (pi u^1.5), likewise.
-        arcsine: asin(z) / (pi z), in z^2, for |z| up to 1/4.
+        arctangent: atan(z) / (pi z), in z^2, for |z| up to 1.
         sinh: sinh(z) / z, in z^2, for |z| up to 1/2.
     """
 
     angle: Coefficients
     excess: Coefficients
-    arcsine: Coefficients
+    arctangent: Coefficients
     sinh: Coefficients
 
 
 def _arcsine(terms: int) -> np.ndarray:
     """The series of asin(z) / z in z^2."""
     return np.array([math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(terms)])
+
+
+def _arctangent(terms: int) -> np.ndarray:
+    """atan(z) / z in z^2, from the Chebyshev series of atan, whose terms are known."""
+    series = np.zeros(2 * terms)
+    series[1::2] = [2 * (-1) ** n * (2**0.5 - 1) ** (2 * n + 1) / (2 * n + 1) for n in range(terms)]
+    return Chebyshev(series).convert(kind=Polynomial).coef[1::2]
 
 
 def _interpolated(function: Callable[..., np.ndarray], degree: int) -> np.ndarray:
@@ -43,8 +56,8 @@ def _economised(series: np.ndarray, degree: int) -> np.ndarray:
     return fit.convert(kind=Polynomial).coef
 
 
-def _polynomials(angle: np.ndarray, excess: np.ndarray, arcsine: int, sinh: int) -> Polynomials:
-    over_pi = (series / math.pi for series in (angle, excess, _arcsine(arcsine)))
+def _polynomials(angle: np.ndarray, excess: np.ndarray, arctangent: int, sinh: int) -> Polynomials:
+    over_pi = (series / math.pi for series in (angle, excess, _arctangent(arctangent)))
     sinh_series = np.array([1 / math.factorial(2 * n + 1) for n in range(sinh)])
     return Polynomials(*(tuple(series[::-1].tolist()) for series in (*over_pi, sinh_series)))
 
@@ -52,7 +65,7 @@ def _polynomials(angle: np.ndarray, excess: np.ndarray, arcsine: int, sinh: int)
 FLOAT32 = _polynomials(
     _interpolated(lambda u, angle: angle / u**0.5, 5),
     _interpolated(lambda u, angle: (np.sin(angle) - angle * (1 - u)) / u**1.5, 4),
-    arcsine=5,
+    arctangent=10,
     sinh=4,
 )
 
@@ -60,5 +73,5 @@ FLOAT32 = _polynomials(
 _POWERS = np.arange(48)
 _ANGLE = 2**0.5 * _arcsine(len(_POWERS)) / 2.0**_POWERS
 FLOAT64 = _polynomials(
-    _economised(_ANGLE, 18), _economised(_ANGLE / (_POWERS + 1.5), 16), arcsine=12, sinh=7
+    _economised(_ANGLE, 18), _economised(_ANGLE / (_POWERS + 1.5), 16), arctangent=22, sinh=7
 )

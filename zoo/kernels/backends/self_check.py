@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from zoo.kernels.program import ops
+from zoo.kernels.program import maps, ops
 from zoo.kernels.program.plain import Interpreter
 from zoo.kernels.program.steps import Side, Step
 
@@ -35,20 +35,19 @@ def check(
 @torch.no_grad()
 def _compare(fused: Step, plain: Step, tolerances: Tensor, device: torch.device) -> None:
     """On images of its own, so that the outcome does not depend on a rank's share of the data."""
+    if plain.positions > 1:  # so that all pairs of pixels count
+        fused, plain = (Step(maps.GlobalMean(), (step,), 1) for step in (fused, plain))
     source = next(step.op for step in plain.in_order() if isinstance(step.op, ops.Input))
-    channels, rows, columns = source.shape
     seeded = torch.Generator().manual_seed(0)
-    shape = 2, channels * source.part[1], rows, columns
-    images = torch.randn(shape, generator=seeded, dtype=torch.float32, device="cpu")
-    images[1, :, : rows // 2] = 0
+    images = torch.randn(2, *source.shape, generator=seeded, dtype=torch.float32, device="cpu")
+    images[1, :, : source.shape[1] // 2] = 0
 
     def side(x: Tensor) -> Side:
-        known = x.to(device).movedim((0, 1), (source.batch_axis, source.axis))
-        return Side({source.name: known}, len(x), device)
+        return Side({source.name: x.to(device)}, len(x), device)
 
-    both = side(images)
-    ours = torch.stack(Interpreter(fused).plan.run(both, both)).flatten(1)
-    reference = Interpreter(plain)
+    compiled, reference = Interpreter(fused), Interpreter(plain)
+    both = compiled.prepare(side(images))
+    ours = torch.stack(compiled.plan.run(both, both)).flatten(1)
     sides = [reference.prepare(side(x)) for x in images.split(1)]  # a pair can take a gigabyte
     entries = [torch.stack(reference.plan.run(a, b)).flatten(1) for a in sides for b in sides]
     truth = torch.cat(entries, 1)

@@ -21,6 +21,7 @@ from zoo.runtime.memory import Growth, require_memory
 from zoo.runtime.progress import progress_bar
 
 _TILE_ENTRIES = 2**18  # of a covariance: it and its temporaries stay near the cache
+_MIXED_ENTRIES = 2**22  # likewise, at most, where plain steps and fused ones take turns
 _SIDE_NUMBERS = 2**23  # that a side holds for its samples
 _PANEL = 8  # row sides that are held at once, where a side is costly
 _SIDE_POINTS = 1024
@@ -72,7 +73,14 @@ class Tiling:
         self.matrix_count = 1 if pairs else program.positions
         fused = [step.op for step in self.plan.steps if isinstance(step.op, FusedConvolutions)]
         self.is_fused = bool(fused)
-        is_narrow = any(op.stack.dtype == torch.float32 for op in fused)
+        # Pairs of samples fill the compiled loops' vectors, if plain steps can hold that many.
+        side = (
+            16
+            if self.entries <= _TILE_ENTRIES // 16**2
+            else min(math.isqrt(_MIXED_ENTRIES // self.entries), 4)
+        )
+        self._least_side = max(side, 1) if fused else 1
+        is_narrow = any(op.dtype == torch.float32 for op in fused)
         self.dtype = torch.float32 if is_narrow else torch.float64
 
     def matrices(
@@ -108,7 +116,7 @@ class Tiling:
     def work(self, left: Samples, right: Samples) -> int:
         """For all pairs, in activations of the fused path: each is about a nanosecond of a core."""
         pair = sum(
-            step.op.work
+            step.op.work(self.plan.pairs[step])
             if isinstance(step.op, FusedConvolutions)
             else _PLAIN_WORK * step.positions ** (1 + self.plan.pairs[step])
             for step in self.plan.steps
@@ -156,7 +164,8 @@ class Tiling:
 
     def _workspace(self, left: Samples, right: Samples) -> int:
         pairs = len(left.rows) * len(right.rows)
-        return max(min(pairs * self.entries, _TILE_ENTRIES), self.entries) * 8 * _TEMPORARIES
+        tile = max(_TILE_ENTRIES, self._least_side**2 * self.entries)
+        return min(pairs * self.entries, tile) * 8 * _TEMPORARIES
 
     def _own_slices(self, x: Inputs) -> list[slice]:
         return self._slices(x)
@@ -164,15 +173,15 @@ class Tiling:
     def _slices(self, x: Inputs) -> list[slice]:
         size, steps = math.isqrt(_TILE_ENTRIES // self.entries), self.plan.steps
         numbers = sum(s.positions * (s.op.needs_variances + s.op.side_numbers) for s in steps)
-        for op in (step.op for step in steps):
-            if isinstance(op, Input):
+        for step in steps:
+            if isinstance(op := step.op, Input):
                 numbers += math.prod(op.shape)
             elif isinstance(op, FusedConvolutions):
-                numbers += op.stack.record_size
-                pairs = _FUSED_DUALS * op.cores // op.work
+                numbers += op.record_size
+                pairs = _FUSED_DUALS * op.cores // op.work(self.plan.pairs[step])
                 size = min(size, math.isqrt(pairs))
         size = min(size, _SIDE_NUMBERS // max(numbers, 1))
-        size = max(size - size % 16, 16) if self.is_fused else max(size, 1)  # whole vectors
+        size = max(size - size % self._least_side, self._least_side)
         count = batches.count(x)
         return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 

@@ -18,7 +18,7 @@ from zoo.kernels.program.steps import not_negative
 Dual = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # tanh(u) = sum of c erf(a u) to 3e-7, and its slope to 2e-6: a least-squares fit of (c, a).
-_TANH_AS_ERFS = (
+TANH_AS_ERFS = (
     (0.0115639625, 0.3887934313),
     (0.1238250764, 0.5306779345),
     (0.3308197546, 0.7177844023),
@@ -27,7 +27,7 @@ _TANH_AS_ERFS = (
     (0.0154299725, 1.7374363208),
 )
 # Variances t and weights w, for which the sums of w t^n are 1, 1, 1/3 and 1/15.
-_SIGN_AS_GAUSSIANS = (0, -1.8), (1 / 3, 2.4), (2 / 3, 0.6), (1, -0.2)
+SIGN_AS_GAUSSIANS = (0, -1.8), (1 / 3, 2.4), (2 / 3, 0.6), (1, -0.2)
 _SMALL_SHIFT = 0.2
 
 
@@ -69,10 +69,10 @@ def tanh(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     values, slopes = torch.zeros_like(k), torch.zeros_like(k)
     # 1/z^2 - K^2, written so that nothing cancels when the variances are large.
     determinant = not_negative(left * right - k * k)
-    for c1, a in _TANH_AS_ERFS:
+    for c1, a in TANH_AS_ERFS:
         blur = 0.5 / a**2
         partial = determinant + blur * right
-        for c2, b in _TANH_AS_ERFS:
+        for c2, b in TANH_AS_ERFS:
             slope = (partial + 0.5 / b**2 * (left + blur)).rsqrt()
             values.add_((k * slope).atan(), alpha=c1 * c2 * 2 / math.pi)
             slopes.add_(slope, alpha=c1 * c2 * 2 / math.pi)
@@ -174,7 +174,7 @@ class ShiftedOdd:
 
     def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         values, slopes = torch.zeros_like(k), torch.zeros_like(k)
-        for share, weight in _SIGN_AS_GAUSSIANS:
+        for share, weight in SIGN_AS_GAUSSIANS:
             bias = share * self.constant**2
             value, slope = self.dual(k + bias, left + bias, right + bias)
             values, slopes = values + weight * value, slopes + weight * slope
@@ -199,6 +199,17 @@ class Averaged:
             values.add_(value, alpha=weight)
             slopes.add_(slope, alpha=weight * between)
         return values, slopes
+
+
+@formula("mean_product")
+@dataclass(frozen=True)
+class MeanProduct:
+    """E[g(u)] E[g(v)] is the dual of independent u and v."""
+
+    dual: Dual
+
+    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return self.dual(torch.zeros_like(k), left, right)[0], torch.zeros_like(k)
 
 
 def shifted(dual: Dual | None, constant: float) -> Dual | None:

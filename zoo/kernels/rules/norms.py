@@ -1,17 +1,16 @@
 """Normalisation over many channels, which at infinite width divides by a known deviation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
 from zoo.kernels.program import maps, ops
-from zoo.kernels.program.duals import Dual
-from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.duals import MeanProduct
 from zoo.kernels.program.non_gaussian import NonGaussianActivation, NonGaussianMeans
 from zoo.kernels.program.priors import slots
 from zoo.kernels.program.registry import Call, kernel_rule, without_rule
@@ -92,17 +91,6 @@ def _divided(x: Signal, eps: float, over_positions: bool) -> Signal:
     return x.then(maps.Normalise(eps, over_positions), normalised=True, **facts)
 
 
-@formula("mean_product")
-@dataclass(frozen=True)
-class _MeanProduct:
-    """E[g(u)] E[g(v)] is the dual of independent u and v."""
-
-    dual: Dual
-
-    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        return self.dual(torch.zeros_like(k), left, right)[0], torch.zeros_like(k)
-
-
 def _centred(x: Signal, over_positions: bool) -> Signal:
     """Takes off the mean over channels, or over channels and positions."""
     step, count = x.step, x.step.positions
@@ -111,7 +99,7 @@ def _centred(x: Signal, over_positions: bool) -> Signal:
         if x.layout is None:
             return replace(x, centred=True)
         raise NoTwinError("its input must have mean zero, or come straight from an activation")
-    gaussian = ops.Activation(_MeanProduct(op.dual))
+    gaussian = ops.Activation(MeanProduct(op.dual))
     product = (
         NonGaussianMeans(gaussian, step.op)
         if isinstance(step.op, NonGaussianActivation)

@@ -19,10 +19,9 @@ from zoo.kernels.backends.features import loops
 from zoo.kernels.backends.features.blocks import Block, Features
 from zoo.kernels.backends.features.linear import Stacked
 from zoo.kernels.backends.features.stage import Stage
-from zoo.kernels.backends.matching import _activation as activation_kind
+from zoo.kernels.backends.matching import activation_kind
 from zoo.kernels.backends.tiles import COLUMNS, ROWS, in_panels, in_threads, whole, zeros
 from zoo.kernels.program import maps
-from zoo.kernels.program.duals import NormalisedGaussian
 from zoo.kernels.program.steps import Side
 from zoo.layers.simd import LANES
 
@@ -34,14 +33,9 @@ _FITS = polynomials.Polynomials(*(tuple(np.float32(fit)) for fit in polynomials.
 
 def formula_of(stage: Stage, rate: float) -> loops.Formula | None:
     """The loops' form of a stage whose NTK's head is T + rate K, if they have one."""
-    if (op := stage.activation) is None:
+    if (op := stage.activation) is None or (found := activation_kind(op.dual)) is None:
         return None
-    if isinstance(op.dual, NormalisedGaussian):
-        kind, parameter, eps = loops.GAUSSIAN, op.dual.gamma, op.dual.eps
-    elif found := activation_kind(op.dual):
-        (kind, parameter), eps = found, 0.0
-    else:
-        return None
+    kind, parameter, eps = found
     if op.gain and not stage.is_homogeneous(1.0, 1e-12):
         return None
     gain = op.gain_size**-2 if op.gain else 0.0  # its term of T is (F - Fdot K) / size^2
@@ -119,10 +113,12 @@ class CompiledActivation:
 
     def _records(self, variances: Tensor, multiple: int) -> np.ndarray:
         """[vectors, 2, LANES]."""
-        padded = F.pad(variances + float(self._formula.eps), (0, -len(variances) % multiple))
+        padded = F.pad(variances, (0, -len(variances) % multiple))
         vectors = padded.float().view(-1, LANES).numpy()
         records = zeros(len(vectors), 2, LANES)
-        loops.fill_records(self._formula.kind, vectors, records.reshape(-1, LANES))
+        loops.fill_records(
+            self._formula.kind, self._formula.eps, vectors, records.reshape(-1, LANES)
+        )
         return records
 
 

@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.kernels.backends.instructions import RELU
+from zoo.kernels.backends.instructions import GAUSSIAN, RELU
 from zoo.kernels.backends.numba import lanes
 from zoo.kernels.backends.polynomials import Polynomials
 from zoo.kernels.backends.tiles import COLUMNS, ROWS, VECTORS, multiply_tile
 from zoo.layers.jit import cached_njit
-from zoo.layers.simd import LANES, broadcast, exp, fma, load, load_flat, store, store_flat
-
-GAUSSIAN = -1
-"""The kind of `NormalisedGaussian`, beside those of `instructions`."""
+from zoo.layers.simd import LANES, broadcast, fma, load, load_flat, store, store_flat
 
 compiled = cached_njit(nogil=True, error_model="numpy")
 
@@ -55,10 +52,10 @@ class Pooling(NamedTuple):
 
 
 @compiled
-def fill_records(kind: int, variances: np.ndarray, records: np.ndarray) -> None:
+def fill_records(kind: int, eps: float, variances: np.ndarray, records: np.ndarray) -> None:
     """Set [2 n, LANES] to what a dual reads of the variances [n, LANES]."""
     for i in range(len(variances)):
-        first, second = lanes.pixel_record(RELU if kind == GAUSSIAN else kind, load(variances, i))
+        first, second = lanes.pixel_record(kind, eps, load(variances, i), broadcast(0))
         store(records, 2 * i, first)
         store(records, 2 * i + 1, second)
 
@@ -206,17 +203,10 @@ def _duals(
             products = fma(
                 load(k.row_means, row), load(k.landmark_means, column), load_flat(nngp, at)
             )
-            if kind == GAUSSIAN:
-                a, b = load(left, p + 1), load(right, q + 1)
-                halves = fma(fma(a, a, b * b), formula.eps * np.float32(0.5), -1)
-                decay = exp(fma(products * a, b, halves) * formula.parameter)
-                value, slope = decay * load(left, p) * load(right, q), decay * formula.parameter
-            else:
-                value, slope = lanes.dual(
-                    kind, formula.parameter, products, left, p, right, q, fits
-                )
-                if kind == RELU:  # which come doubled
-                    value, slope = value * 0.5, slope * 0.5
+            a, eps = formula.parameter, formula.eps
+            value, slope, _ = lanes.dual(kind, a, eps, products, left, p, right, q, fits)
+            if kind == RELU:  # which come doubled
+                value, slope = value * 0.5, slope * 0.5
             store_flat(nngp, at, value)
             if has_ntk:
                 rest = fma(

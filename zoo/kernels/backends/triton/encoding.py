@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
-from zoo.kernels.backends.instructions import NONE, RELU, Stage
+from zoo.kernels.backends.instructions import RELU, Instruction, Stage
 
 # The columns of the tables. A home is a slab in memory, and -1 stands for none.
-WINDOW, KIND, SOURCE_HOME, OTHER_HOME, KEPT_HOME, ROWS, COLUMNS, INTEGERS = range(8)
-W_VAR, B_VAR, W_RATE, B_RATE, OTHER_GAIN, SLOPE, REALS = range(7)
+WINDOW, KIND, SOURCE_HOME, OTHER_HOME, KEPT_HOME = range(5)
+ROWS, COLUMNS, SCALE_Y, SCALE_X, BY_ENTRY, INTEGERS = range(5, 11)
+W_VAR, B_VAR, W_RATE, B_RATE, OTHER_GAIN, SLOPE, EPS, COUPLING, GAIN_RATE, REALS = range(10)
 
 
 class Form(NamedTuple):
@@ -20,13 +21,25 @@ class Form(NamedTuple):
     threads: int
     """Of a block."""
     windows: tuple[tuple[int, ...], ...]
-    """The height, width and paddings of each kind of window."""
+    """Of each kind of window: its height and width, the taps before its centre, and their gaps."""
     kinds: tuple[int, ...]
     """Of activations."""
     shrinks: bool
     """Some values are smaller than the input, and so have zeros below and to the right."""
     homes: int
     """Slabs in memory, for the values that a later instruction than the next reads."""
+    scale: tuple[int, ...]
+    """The output's pixels lie this far apart, since a stride leaves them in place."""
+    steps: tuple[int, ...]
+    """Between the offsets that reach the output."""
+    has_gains: bool
+    """Some activation follows a trained gain or gives a product of means."""
+    by_entry: bool
+    """Some rates hold between matching pixels only."""
+
+    @property
+    def offsets(self) -> int:
+        return self.rows * self.columns // math.prod(self.steps)
 
 
 class Encoded(NamedTuple):
@@ -40,30 +53,47 @@ class Encoded(NamedTuple):
 def encode(stage: Stage, excess: float, threads: int) -> Encoded:
     """`excess` is that of the stage's input. Gains apply to sums, and ReLU's dual is doubled."""
     steps = stage.instructions
-    windows = tuple(sorted({(*step.size, *step.padding) for step in steps}))
+    windows = tuple(sorted({_window(stage, step) for step in steps}))
     homes, excesses, integers, reals = _homes(stage), [excess], [], []
     for index, step in enumerate(steps):
-        window = windows.index((*step.size, *step.padding))
+        window = windows.index(_window(stage, step))
         source = -1 if step.source == index else homes[step.source]
         other = -1 if step.other is None else homes[step.other]
-        integers.append([window, step.activation, source, other, homes.get(index, -1), *step.shape])
+        slabs = source, other, homes.get(index, -1)
+        integers.append(
+            [window, step.activation, *slabs, *_extent(step), *step.scale, step.by_entry]
+        )
         w_var, b_var, w_rate, b_rate = map(float, step.gains)
         terms = math.prod(step.size) * excesses[step.source]
         other_gain = step.other_weight / excesses[step.other or 0]
-        reals.append([w_var / terms, b_var, w_rate / terms, b_rate, other_gain, step.slope])
+        reals.append([w_var / terms, b_var, w_rate / terms, b_rate, other_gain])
+        reals[-1] += [step.slope, step.eps, step.coupling, step.gain_rate]
         excesses.append(2 if step.activation == RELU else 1)
     rows, columns = stage.shape
     form = Form(
         rows, columns, 1 << (columns - 1).bit_length(), threads, windows,
         kinds=tuple(sorted({step.activation for step in steps})),
-        shrinks=any(step.shape != stage.shape for step in steps),
+        shrinks=any(_extent(step) != stage.shape for step in steps),
         homes=len(set(homes.values())),
+        scale=stage.output.scale,
+        steps=tuple(map(math.gcd, stage.shape, stage.output.scale)),
+        has_gains=any(step.gain_rate != 0 or step.coupling != 1 for step in steps),
+        by_entry=any(step.by_entry for step in steps),
     )  # fmt: skip
     return Encoded(form, integers, reals, excesses[-1])
 
 
-def activations(stage: Stage) -> int:
-    return sum(step.activation != NONE for step in stage.instructions)
+def _window(stage: Stage, step: Instruction) -> tuple[int, ...]:
+    axes = list(
+        zip(step.size, step.padding, step.dilation, stage.value(step.source).scale, strict=True)
+    )
+    before = (padding[0] // gap for _, padding, gap, _ in axes)
+    return *step.size, *before, *(gap * scale if size > 1 else 1 for size, _, gap, scale in axes)
+
+
+def _extent(step: Instruction) -> tuple[int, ...]:
+    """The rows and columns of the stage's input that its result spans."""
+    return tuple((n - 1) * scale + 1 for n, scale in zip(step.shape, step.scale, strict=True))
 
 
 def _homes(stage: Stage) -> dict[int, int]:

@@ -1,8 +1,9 @@
 """Lays images and pairs of them out for the Triton kernels, and launches those."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from zoo.kernels.backends.instructions import OVERFLOW, UNDERFLOW, Instruction, Stage
+from zoo.kernels.backends.instructions import NONE, OVERFLOW, UNDERFLOW, Convolutions
 from zoo.kernels.backends.triton import encoding, slabs
 
 # Left to itself the compiler would fuse products and sums, not always alike in records and tiles.
@@ -20,7 +21,6 @@ OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
 # The interpreter pays for each block, and hardly for its size.
 _THREADS = 2**13 if triton.knobs.runtime.interpret else 128
 _SCRATCH_NUMBERS = 2**26  # of the slabs in memory, for one launch
-_SMALLEST_DEVIATION = 1e-15  # its square, and a millionth of that, are still normal float32
 
 
 class _Stage(NamedTuple):
@@ -35,47 +35,49 @@ class _Stage(NamedTuple):
 
 
 class Stack:
-    """Stages on images of one shape, then the mean over matching pixels or over all their pairs."""
+    """Runs `Convolutions` in Triton's kernels. A covariance is [2, pairs of images, entries]."""
 
     def __init__(
-        self,
-        channels: int,
-        stages: Sequence[Stage],
-        pooled: bool,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, convolutions: Convolutions, dtype: torch.dtype, device: torch.device
     ) -> None:
+        channels, stages, pairs, summed = self.convolutions = convolutions
         self.shape, self.dtype, self.device = (channels, *stages[0].shape), dtype, device
         self.record_size = 2 * math.prod(self.shape)
-        self.stages, self.duals, self._last_plane = [], 0, slice(0)
-        excess: float = channels  # the kernels' K and T are this many times the true ones
+        self.stages, self.duals = [], 0
+        self._last_activation = slice(1), 0.0  # its plane in a record, and the least size of that
+        excess: float = channels or 1  # the kernels' K and T are this many times the true ones
         for stage, after in zip(stages, [*stages[1:], None], strict=True):
-            stage = replace(stage, instructions=stage.instructions or [Instruction(0, stage.shape)])
+            stage = replace(stage, instructions=stage.instructions or [stage.output])
             form, integers, reals, excess = encoding.encode(stage, excess, _THREADS)
-            area, power = math.prod(stage.shape), 2 if pooled or after else 1
-            (rows, columns), cells = stage.output_shape, after.shape if after else (1, 1)
+            area, power = math.prod(stage.shape), 2 if pairs or after else 1
+            (rows, columns), cells = stage.output.shape, after.shape if after else (1, 1)
             blocks = rows // cells[0], columns // cells[1]
             tables = (
                 torch.tensor(integers, dtype=torch.int32, device=device),
                 torch.tensor(reals, dtype=dtype, device=device),
             )
-            self.stages.append(_Stage(form, *tables, self.record_size, area ** (power - 1), blocks))
-            if planes := encoding.activations(stage):
-                self.record_size += planes * 2 * area
-                self._last_plane = slice(self.record_size - area, self.record_size)
-            self.duals += area**power * len(integers)
-            excess *= math.prod(blocks) ** power
+            offsets = form.offsets ** (power - 1)
+            self.stages.append(_Stage(form, *tables, self.record_size, offsets, blocks))
+            for step in stage.instructions:
+                self.record_size += 0 if step.activation == NONE else 2 * area
+                if step.smallest_record:
+                    plane = slice(self.record_size - area, self.record_size)
+                    self._last_activation = plane, step.smallest_record
+                self.duals += area * offsets * step.cost
+            if after or summed:
+                excess *= math.prod(blocks) ** power
         self._excess = excess
         scratch = max(self._scratch(stage) for stage in self.stages)
         self._pairs_a_launch = max(_SCRATCH_NUMBERS // scratch, 1)
 
-    def records(self, images: Tensor) -> Tensor:
-        """[n, record] for images [n, channels, pixels]."""
-        records = self._empty(len(images), self.record_size)
-        pixels = images.to(self.dtype).repeat(1, 1, 2).flatten(1)
-        records[:, : pixels.shape[1]] = pixels
-        for pairs in self._launches(self._each_with_itself(records)):
-            before: Tensor | None = None
+    def records(self, inputs: Tensor) -> Tensor:
+        """[n, record] for images [n, channels, pixels], or else for each sample's covariance."""
+        given = None if self.shape[0] else inputs
+        values = inputs.to(self.dtype).repeat(1, 1, 2).flatten(1) if given is None else given[0]
+        records = self._empty(len(values), self.record_size)
+        if given is None:
+            records[:, : values.shape[1]] = values
+        for pairs, before in self._launches(self._each_with_itself(records), given):
             for index, stage in enumerate(self.stages):
                 matching = None if before is None else before[:, :1].contiguous()
                 self._run(stage, records, records, pairs, 1, matching)
@@ -83,35 +85,72 @@ class Stack:
                     before = self._pooled(index, records, records, pairs, before)
         if not records.isfinite().all():  # a maximum in a later dual could hide it
             raise OverflowError(OVERFLOW)
-        last = records[:, self._last_plane]
-        if last.numel() and pixels[last.amax(1) < _SMALLEST_DEVIATION].any():
+        last, smallest = self._last_activation
+        if smallest and values[records[:, last].amax(1) < smallest].any():
             raise FloatingPointError(UNDERFLOW)
         return records
 
-    def cross(self, left: Tensor, right: Tensor) -> Tensor:
-        """[2, n1, n2]. For one set of records, half is computed and mirrored."""
-        out = self._empty(2, len(left), len(right), dtype=torch.float64)
-        wanted = torch.ones(out.shape[1:], dtype=torch.bool, device=self.device)
-        pairs = (wanted.triu() if left is right else wanted).nonzero()
-        out[:, pairs[:, 0], pairs[:, 1]] = k = self._entries(left, right, pairs)
-        if left is right:
-            out[:, pairs[:, 1], pairs[:, 0]] = k
-        return out
+    def cross(self, left: Tensor, right: Tensor, given: Tensor | None) -> Tensor:
+        """All pairs, row by row. For one set of records, half of a sum is computed and mirrored."""
+        wanted = torch.ones(len(left), len(right), dtype=torch.bool, device=self.device)
+        if not (left is right and self.convolutions.summed):
+            return self._entries(left, right, wanted.nonzero(), given)
+        pairs, out = wanted.triu().nonzero(), self._empty(2, *wanted.shape, 1, dtype=torch.float64)
+        k = self._entries(
+            left, right, pairs, None if given is None else given[:, wanted.triu().flatten()]
+        )
+        out[:, pairs[:, 0], pairs[:, 1]] = out[:, pairs[:, 1], pairs[:, 0]] = k
+        return out.flatten(1, 2)
 
-    def own(self, records: Tensor) -> Tensor:
-        """[2, n]: each image with itself."""
-        return self._entries(records, records, self._each_with_itself(records))
+    def own(self, records: Tensor, given: Tensor | None) -> Tensor:
+        """Each image with itself."""
+        return self._entries(records, records, self._each_with_itself(records), given)
 
-    def _entries(self, left: Tensor, right: Tensor, all_pairs: Tensor) -> Tensor:
+    def _entries(
+        self, left: Tensor, right: Tensor, all_pairs: Tensor, given: Tensor | None
+    ) -> Tensor:
         last, parts = self.stages[-1], []
-        for pairs in self._launches(all_pairs):
-            before = None
+        for pairs, before in self._launches(all_pairs, given):
             for index in range(len(self.stages) - 1):
                 before = self._pooled(index, left, right, pairs, before)
-            totals = self._empty(len(pairs), last.offsets, 2)
-            self._run(last, left, right, pairs, last.offsets, before, totals=totals)
-            parts.append(_sum_by_halves(totals.double()))
-        return torch.cat(parts).T / self._excess
+            if self.convolutions.summed:
+                totals = self._empty(len(pairs), last.offsets, 2)
+                self._run(last, left, right, pairs, last.offsets, before, totals=totals)
+                parts.append(_sum_by_halves(totals.double()).T[..., None])
+            else:
+                after = self._slabs(last, len(pairs), last.offsets)
+                self._run(last, left, right, pairs, last.offsets, before, after=after)
+                parts.append(after.movedim(2, 0).flatten(2)[..., self._output_entries].double())
+        return torch.cat(parts, 1) / self._excess
+
+    @cached_property
+    def _input_entries(self) -> Tensor:
+        """For each number of the first stage's slabs, its place among all pairs of pixels."""
+        form = self.stages[0].form
+        sizes, steps = (form.rows, form.columns) * 2, (*form.steps, 1, 1)
+        dy, dx, y, x = self._grid(sizes, steps)
+        theirs = (y + dy) % form.rows * form.columns + (x + dx) % form.columns
+        return (y * form.columns + x) * form.rows * form.columns + theirs
+
+    @cached_property
+    def _output_entries(self) -> Tensor:
+        """For each entry of the result, its place among the last stage's slabs."""
+        form, shape = self.stages[-1].form, self.convolutions.stages[-1].output.shape
+        sizes, sides = (
+            [n * scale for n, scale in zip(shape, form.scale, strict=True)],
+            1 + self.convolutions.pairs,
+        )
+        y, x, *theirs = self._grid(sizes * sides, form.scale * sides)
+        their_y, their_x = theirs or (y, x)
+        dy = (their_y - y) % form.rows // form.steps[0]
+        slab = dy * (form.columns // form.steps[1]) + (their_x - x) % form.columns // form.steps[1]
+        return ((slab * form.rows + y) * form.columns + x).flatten()
+
+    def _grid(self, sizes: Sequence[int], steps: Sequence[int]) -> tuple[Tensor, ...]:
+        axes = zip(sizes, steps, strict=True)
+        return torch.meshgrid(
+            [torch.arange(0, *axis, device=self.device) for axis in axes], indexing="ij"
+        )
 
     def _pooled(
         self, index: int, left: Tensor, right: Tensor, pairs: Tensor, before: Tensor | None
@@ -143,11 +182,22 @@ class Stack:
 
     def _scratch(self, stage: _Stage) -> int:
         """Numbers in memory for one pair, at most."""
-        in_memory = stage.form.homes + (len(self.stages) > 1)
+        in_memory = stage.form.homes + (len(self.stages) > 1) + (not self.shape[0])
+        in_memory += not self.convolutions.summed
         return stage.offsets * (in_memory * 2 * stage.form.rows * stage.form.columns + 8)
 
-    def _launches(self, pairs: Tensor) -> tuple[Tensor, ...]:
-        return pairs.contiguous().split(self._pairs_a_launch)
+    def _launches(
+        self, all_pairs: Tensor, given: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yield the pairs of each launch, and their first slabs if a covariance is given."""
+        _, rows, columns = self.shape
+        for first in range(0, len(all_pairs), self._pairs_a_launch):
+            part, before = slice(first, first + self._pairs_a_launch), None
+            if given is not None:
+                k = given[:, part].to(self.dtype)
+                k = k if k.shape[2] == rows * columns else k[..., self._input_entries]
+                before = k.view(2, k.shape[1], -1, rows, columns).movedim(0, 2).contiguous()
+            yield all_pairs[part].contiguous(), before
 
     def _each_with_itself(self, records: Tensor) -> Tensor:
         return torch.arange(len(records), device=self.device)[:, None].expand(-1, 2)
