@@ -209,5 +209,6 @@ def test_the_form_is_chosen_by_cost():
     assert chosen(50_000, 4096, 10) == (forms.Sums, torch.float64, True)
     assert chosen(50_000, 100_000, 10) == (forms.Rows, torch.float16, True)
     assert chosen(10**7, 40_000, 10) == (forms.Sums, torch.float32, True)
+    assert chosen(10_000, 40_000, 10, 1e-8) == (forms.Rows, torch.float64, True)
     assert chosen(50_000, 40_000, 10, 1e-8) == (forms.Sums, torch.float64, True)
     assert layout.layout(10**6, 2048, 20).cost.memory == layout.layout(10**8, 2048, 20).cost.memory

@@ -83,7 +83,7 @@ def layout(
     dtype = torch.float64 if is_double else torch.float32
     sums = Layout(Sums, dtype, is_decomposed, Estimate(seconds + summing, memory + held, held))
 
-    dtype = torch.float64 if is_decomposed else stored_dtype(rows * size)
+    dtype = torch.float64 if is_decomposed or is_tiny(ridge) else stored_dtype(rows * size)
     held = rows * size * dtype.itemsize
     iterating = (0 if is_decomposed else (3 * rank + 8 * steps) / _SINGLE) * rows * size
     cost = Estimate(seconds + iterating, memory + held + 8 * rows * rank, held)
@@ -93,5 +93,6 @@ def layout(
         return sums if size <= rows else stored
     if max(sums.cost.memory, stored.cost.memory) > LARGEST_BYTES:
         return min(sums, stored, key=lambda found: found.cost.memory)
-    is_faster = _GAIN * stored.cost.seconds < sums.cost.seconds
-    return stored if is_faster and not is_tiny(ridge) else sums
+    if is_tiny(ridge) and 2 * rows > size:  # near singular, and only sums can be factored
+        return sums
+    return stored if _GAIN * stored.cost.seconds < sums.cost.seconds else sums
