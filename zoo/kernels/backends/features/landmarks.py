@@ -9,6 +9,7 @@ from zoo.kernels.backends.features.blocks import Features
 from zoo.kernels.backends.products import inner
 
 _ROUNDS = 4  # of k-means
+_WIDE = 256  # columns, from which rows themselves serve better than the centres of k-means
 _DISTANCES = 2**22  # that are held at once
 _SMALL = 256  # rows of a matrix that is inverted at once
 _JITTER = {torch.float32: 1e-6, torch.float64: 1e-11}
@@ -43,6 +44,9 @@ def centroids(rows: Tensor, weights: Tensor, count: int, on_sphere: bool) -> Ten
         return rows[:1]
     if on_sphere:
         live = (norms[:, 0] > 1e-6 * typical).nonzero()[:, 0]
+        # A row counts as much as its norm, so it comes early with a chance in proportion to that.
+        waits = torch.empty(len(live), device="cpu").exponential_(generator=torch.Generator())
+        live = live[(waits.to(norms) / norms[live, 0]).argsort()]
         rows, points = (part[live] * (typical / norms[live]) for part in (rows, points))
     # Centred and of unit size, so that float32 tells them apart.
     points = points - points.mean(0)
@@ -51,6 +55,8 @@ def centroids(rows: Tensor, weights: Tensor, count: int, on_sphere: bool) -> Ten
     if len(different) <= count:
         return rows[different]
     start = different[:count]
+    if on_sphere and len(used) >= _WIDE:
+        return rows[start]
     centres = points[start]
     for _ in range(_ROUNDS):
         nearest = _nearest(points, centres)
