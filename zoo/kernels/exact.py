@@ -29,6 +29,7 @@ from zoo.layers.fitted import fitted_state
 
 Backend = Literal["auto", "plain", "fused"]
 
+_PRODUCTS_A_NANOSECOND = 25
 _SMALL_ENTRIES = 2**22  # of a matrix that may as well be held in float64 for a moment
 
 _log = logging.getLogger(__name__)
@@ -124,7 +125,10 @@ class ExactKernel(Kernel):
 
     def cost(self, x: Inputs) -> Cost:
         job = self.job(x, None)
-        return Cost(sum(job.rows.rows), job.tiling.work(job.rows, job.rows), job.bases is not None)
+        count = batches.count(x)
+        inputs = batches.values_of(x).numel() // count // _PRODUCTS_A_NANOSECOND  # of a pair
+        work = job.tiling.work(job.rows, job.rows) + count**2 * inputs
+        return Cost(sum(job.rows.rows), work, job.bases is not None)
 
     def features(self, kinds: Sequence[Kind], n_components: int) -> FeatureMap:
         return ProgramFeatures(self._trace, kinds, n_components, self.progress)

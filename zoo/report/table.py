@@ -33,7 +33,8 @@ class Sheet(NamedTuple):
 
 
 def sheets(section: Section) -> Iterator[Sheet]:
-    shaded = [bool(row.get("matched")) for row in shown_rows(section)]
+    differ = not all(row["matched"] for row in section.rows)
+    shaded = [differ and bool(row.get("matched")) for row in shown_rows(section)]
     yield Sheet("results", f"Scores are the {caption(section)}.", cells(section), shaded)
     if further := details(section):
         yield Sheet("details", definitions(section), further)

@@ -195,8 +195,8 @@ class Twin(Predictor):
             notes.append(f"The twin's train score is that of {self._scored_samples:,} samples.")
         if regression.reused:
             notes.append(
-                f"The twin's seconds leave out the {regression.reused:.1%} of its entries that "
-                "were stored already."
+                f"The twin's seconds leave out the {regression.reused:.1%} of its work that "
+                "was stored already."
             )
         return notes
 
