@@ -11,9 +11,11 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.calibration import Calibration
+from zoo.inference.features.modes import ModalDesign, ModalVariance
 from zoo.inference.features.variance import Variance, unexplained
 from zoo.inference.posterior import Expansion, Posterior, Query, Solution, count_rows
 from zoo.inference.variance import DESIGN_ENTRIES
+from zoo.kernels.backends.features.by_mode import ModalFeatures
 from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.kernel import Kernels
@@ -46,22 +48,20 @@ class FeatureExpansion(Expansion):
     def predict(self, x: Inputs, query: Query) -> Posterior:
         if not (self.has_std and (query.return_std or query.return_cov)):
             return super().predict(x, query)
-        state, outputs = self._state["variance"], len(self.solution.intercept)
-        variance = Variance.from_state(state)
+        outputs = len(self.solution.intercept)
         ones = self.solution.intercept.new_ones(1)
         amplitude, noise = self.calibration(None) if query.calibrate else (ones, 0 * ones)
         if query.return_cov:
             rows = count_rows(x, self.kernel.output_positions(x))
-            size = 8 * rows * (rows * (3 + len(amplitude)) + 4 * len(state["order"]))
+            size = 8 * rows * (rows * (3 + len(amplitude)) + 4 * self._row_entries(x))
             remedy = "Predict fewer samples at a time, or ask for return_std."
             require_memory(size, ones.device, f"The covariance of {rows:,} rows", remedy)
         means, spreads = [], []
         for part in [x] if query.return_cov else self._parts(x):
             design = self.design(part)
             means.append(self.mean(part, design))
-            features = getattr(design, self.kind)
-            own = unexplained(features, self._prior(part))[:, None] * amplitude + noise
-            spread = variance(features[:, state["order"]], query.return_cov)[..., None] * amplitude
+            spread, missed = self._variances(part, getattr(design, self.kind), query.return_cov)
+            spread, own = spread[..., None] * amplitude, missed[:, None] * amplitude + noise
             if query.return_cov:
                 spread.diagonal().add_(own.T)
                 return Posterior(means[0], covariance=spread.to(query.dtype))
@@ -84,8 +84,18 @@ class FeatureExpansion(Expansion):
 
     def _parts(self, x: Inputs) -> Iterable[Inputs]:
         rows = count_rows(x, self.kernel.output_positions(x)) / batches.count(x)
-        size = DESIGN_ENTRIES / (rows * len(self.solution.coefficients))
+        size = DESIGN_ENTRIES / (rows * self._row_entries(x))
         return batches.split(x, max(int(size), 1))
+
+    def _row_entries(self, x: Inputs) -> float:
+        """The numbers that the design holds for each row."""
+        return len(self.solution.coefficients)
+
+    def _variances(self, x: Inputs, design: Any, is_whole: bool) -> tuple[Tensor, Tensor]:
+        """The posterior's variance or covariance, and the prior variance that features miss."""
+        state = self._state["variance"]
+        spread = Variance.from_state(state)(design[:, state["order"]], is_whole)
+        return spread, unexplained(design, self._prior(x))
 
     def _prior(self, x: Inputs) -> Tensor | None:
         if not self._state["has_prior"]:
@@ -98,6 +108,31 @@ class FeatureExpansion(Expansion):
             "This twin has only its means, since the matrix of its standard deviations was left "
             "out. Fit it again to have them. A file holds them up to n_components=4096."
         )
+
+
+class ModalExpansion(FeatureExpansion):
+    """Each mode of the output has coefficients of its own, so it answers at any queries."""
+
+    @cached_property
+    def features(self) -> ModalFeatures:
+        state = self._state
+        plain = self.kernel.features(state["kinds"], state["n_components"])
+        return ModalFeatures.of(plain).load(state["map"])
+
+    def design(self, x: Inputs) -> Kernels:
+        basis, shape = self.features.basis(x), (batches.count(x), -1)
+        rows = super().design(x)
+        return Kernels(
+            *(z if z is None else ModalDesign(z.unflatten(0, shape), basis) for z in rows)
+        )
+
+    def _row_entries(self, x: Inputs) -> float:
+        points, modes = self.features.basis(batches.take(x, slice(1))).shape[1:]
+        return modes + len(self.solution.coefficients) / points
+
+    def _variances(self, x: Inputs, design: Any, is_whole: bool) -> tuple[Tensor, Tensor]:
+        spread = ModalVariance.from_state(self._state["variance"])(design, is_whole)
+        return spread, spread.new_zeros(len(spread))
 
 
 def lightened(solution: Solution, most: int) -> Solution:

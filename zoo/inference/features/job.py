@@ -14,9 +14,11 @@ from zoo.inference.checks import require_signal
 from zoo.inference.features.expansion import SAVED_ENTRIES, lightened
 from zoo.inference.features.journal import FORMAT, Journal, Tensors
 from zoo.inference.features.layout import is_tiny
+from zoo.inference.features.modes import ModalRegression
 from zoo.inference.features.pieces import Piece, Survey
 from zoo.inference.features.regression import Regression, RowRegression, Solved
 from zoo.inference.posterior import count_rows
+from zoo.kernels.backends.features.by_mode import ModalFeatures
 from zoo.kernels.feature_error import measured_error
 from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store.keys import key_of
@@ -93,8 +95,11 @@ class Job:
 
         self.features.load(self.journal.kept("map", fitted, always=True))
         for kind, pilot in self._pilots().items():
-            given = self.survey, self.journal, pilot, self.features.half(kind)
-            self._regressions[kind] = RowRegression(kind, *given, outputs, tolerance)
+            given, half = (kind, self.survey, self.journal), self.features.half(kind)
+            if isinstance(self.features, ModalFeatures):
+                self._regressions[kind] = ModalRegression(*given, self.features, half)
+            else:
+                self._regressions[kind] = RowRegression(*given, pilot, half, outputs, tolerance)
 
     def _pilots(self) -> dict[Kind, Tensor]:
         """Return the features of some rows, and refuse stored work that they do not agree with."""
@@ -152,12 +157,12 @@ class Job:
             solved = regression.solve()
             solution = solved.solution
             require_signal(self.kernel, kind, solution.signal, first.x, first.targets)
-            rank = len(solution.coefficients)
+            rank, count = self.features.n_components, len(solution.coefficients)
             solution = solution._replace(
-                details={"n_components": rank, "centred_error": errors[kind]}
+                details={"n_components": rank, "features": count, "centred_error": errors[kind]}
                 | (solution.details or {}),
-                note=f"The {kind.upper()} is approximate: it has {rank:,} features. Their error is "
-                f"measured on {unseen}.",
+                note=f"The twin is approximate: it regresses on features of rank {rank:,}. Their "
+                f"error is measured on {unseen}.",
             )
             if self.problem.is_shared:
                 solution = lightened(solution, SAVED_ENTRIES)

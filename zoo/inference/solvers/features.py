@@ -8,14 +8,16 @@ import torch
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import cannot_pass, wants_gradient
-from zoo.inference.features import layout
-from zoo.inference.features.expansion import FeatureExpansion
+from zoo.inference.features import layout, modes
+from zoo.inference.features.expansion import FeatureExpansion, ModalExpansion
 from zoo.inference.features.job import Job
 from zoo.inference.features.pieces import Survey
-from zoo.inference.posterior import count_rows
+from zoo.inference.posterior import Expansion, Solution, count_rows
 from zoo.inference.problem import Estimate, Problem, Workload
 from zoo.inference.solvers.base import Fit, Solver
-from zoo.kernels.kernel import Kernel
+from zoo.kernels.backends.features.by_mode import ModalFeatures
+from zoo.kernels.feature_map import FeatureMap
+from zoo.kernels.kernel import Kernel, Kernels, Kind
 from zoo.runtime.memory import require_memory
 
 _REMEDY = "Lower n_components: in a recipe, twin.n_components."
@@ -29,24 +31,51 @@ class Features(Solver):
 
     name = "features"
     is_approximate = True
-    expansion_type = FeatureExpansion
+
+    def expansion(
+        self,
+        kernel: Kernel,
+        kind: Kind,
+        solution: Solution,
+        support: Inputs,
+        grams: Kernels | None = None,
+    ) -> Expansion:
+        is_modal = solution.state and solution.state.get("is_modal")
+        return (ModalExpansion if is_modal else FeatureExpansion)(kernel, kind, solution, support)
 
     def estimate(self, workload: Workload) -> Estimate:
+        return self._estimate(workload, self._features(workload))
+
+    def require(self, workload: Workload) -> None:
+        self._require(workload, self._features(workload))
+
+    def _features(self, workload: Workload) -> FeatureMap:
+        """Those of the output's coefficients, if each of its modes can be solved for alone."""
+        kernel, x = workload.kernel, workload.x
+        features = kernel.features(workload.kinds, self.options.n_components)
+        if workload.is_weighted or not ModalFeatures.applies(features, x):
+            return features
+        modal = ModalFeatures.of(features)
+        return modal if modes.separates(modal.basis(x), modal.rows_a_sample(x)) else features
+
+    def _estimate(self, workload: Workload, features: FeatureMap) -> Estimate:
         kernel, kinds, x = workload.kernel, workload.kinds, workload.x
-        cost = kernel.features(kinds, self.options.n_components).cost(x)
-        samples = workload.samples * (1 + workload.copies)
-        rows = math.ceil(samples * _rows_a_sample(kernel, x))
-        solving = layout.layout(rows, cost.width, workload.outputs).cost
+        cost, samples = features.cost(x), workload.samples * (1 + workload.copies)
+        if isinstance(features, ModalFeatures):
+            solving = modes.cost(samples, cost.width, features.rows_a_sample(x))
+        else:
+            rows = math.ceil(samples * _rows_a_sample(kernel, x))
+            solving = layout.layout(rows, cost.width, workload.outputs).cost
         fitting = cost.fit_work * min(workload.samples / cost.samples, 1)
         seconds = (fitting + cost.work * (samples + workload.others)) / 1e9
         # The kinds are solved in turn, but what they keep is held together.
         memory = max(cost.memory, solving.memory + (len(kinds) - 1) * solving.disk)
         return Estimate(seconds + len(kinds) * solving.seconds, memory, len(kinds) * solving.disk)
 
-    def require(self, workload: Workload) -> None:
+    def _require(self, workload: Workload, features: FeatureMap) -> None:
         rank, samples = self.options.n_components, workload.samples
         what = f"Solving {samples:,} samples with features of the rank {rank:,}"
-        require_memory(self.estimate(workload).memory, workload.device, what, _REMEDY)
+        require_memory(self._estimate(workload, features).memory, workload.device, what, _REMEDY)
 
     def fit(self, problem: Problem) -> Fit:
         x, y = next(iter(problem.train))
@@ -57,22 +86,34 @@ class Features(Solver):
 
     def _fitted(self, problem: Problem, x: Inputs, outputs: int) -> Fit:
         kernel, kinds = problem.kernel, problem.kinds
-        features = kernel.features(kinds, self.options.n_components)
-        cost = features.cost(x)
-        # A power of two, which hardly depends on the samples that the first batch happens to have.
-        size = max(layout.piece_rows(cost.width) / _rows_a_sample(kernel, x), 1)
-        is_ragged = kernel.output_positions(x) is None
-        survey = Survey(problem, 2 ** int(math.log2(size)), cost.samples, is_ragged)
-        workload = Workload(kernel, kinds, x, survey.samples, 0, outputs, len(problem.copies))
+        is_weighted = problem.class_weights is not None
+        workload = Workload(kernel, kinds, x, 0, 0, outputs, len(problem.copies), is_weighted)
+        survey = _survey(problem, features := self._features(workload), x)
+        if isinstance(features, ModalFeatures) and survey.rows < (
+            survey.samples * (1 + workload.copies) * _rows_a_sample(kernel, x)
+        ):  # points without a target would couple the modes
+            features = kernel.features(kinds, self.options.n_components)
+            survey = _survey(problem, features, x)
+        workload = workload._replace(samples=survey.samples)
         job = Job(survey, features, workload.device)
-        job.ranks.each(partial(self.require, workload))
-        solved = job.run(outputs, self.options.tolerance, self.estimate(workload).disk)
+        job.ranks.each(partial(self._require, workload, features))
+        solved = job.run(outputs, self.options.tolerance, self._estimate(workload, features).disk)
         expansions = {k: self.expansion(kernel, k, solved[k].solution, job.support) for k in kinds}
         means = {kind: mean for kind in kinds if (mean := solved[kind].means) is not None}
         halves = {kind: mean for kind in kinds if (mean := solved[kind].half_means) is not None}
         if len(means) < len(kinds):
             return Fit(expansions)
         return Fit(expansions, [None, means], halves)
+
+
+def _survey(problem: Problem, features: FeatureMap, x: Inputs) -> Survey:
+    cost, rows = features.cost(x), _rows_a_sample(problem.kernel, x)
+    size = max(layout.piece_rows(cost.width) / rows, 1)
+    if isinstance(features, ModalFeatures):
+        size = modes.piece_samples(cost.width, features.rows_a_sample(x), round(rows))
+    # A power of two, which hardly depends on the samples that the first batch happens to have.
+    is_ragged = problem.kernel.output_positions(x) is None
+    return Survey(problem, 2 ** int(math.log2(size)), cost.samples, is_ragged)
 
 
 def _rows_a_sample(kernel: Kernel, x: Inputs) -> float:

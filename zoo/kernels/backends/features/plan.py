@@ -114,7 +114,7 @@ class FeaturePlan:
             if set(stacks[stage]) == {None}
             and rank // stacks[stage][None] >= min(2 * rank**0.5, rank)
         }
-        base = max(last.values(), default=rank)
+        base = max(*last.values() or [rank], self.request.least_base)
 
         def components(rule: Rule) -> int:
             return max(

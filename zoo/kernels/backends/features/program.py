@@ -15,7 +15,7 @@ from zoo.kernels.backends.features.rule import Given, Request, only
 from zoo.kernels.feature_map import FeatureCost, FeatureMap, Kind
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.inputs import as_input, dtype_of
-from zoo.kernels.program.steps import Side
+from zoo.kernels.program.steps import Side, Step
 from zoo.kernels.tracing.compiled import Compiled
 from zoo.kernels.tracing.trace import Trace
 from zoo.runtime.progress import progress_bar
@@ -32,7 +32,7 @@ class ProgramFeatures(FeatureMap):
         self, trace: Trace, kinds: Sequence[Kind], n_components: int, progress: bool = False
     ) -> None:
         super().__init__(kinds, n_components)
-        self._trace, self.progress = trace, progress
+        self.trace, self.progress = trace, progress
         self._state: dict[str, Tensor] = {}
         self._plans: dict[Hashable, tuple[Compiled, FeaturePlan]] = {}
 
@@ -61,11 +61,11 @@ class ProgramFeatures(FeatureMap):
             for index, rule in enumerate(steps):
                 if rule.samples:  # only as many batches as it needs are brought up to it
                     wanted = parts[: math.ceil(rule.samples / batches.count(parts[0]))]
-                    runs += [_Run(plan, _side(compiled, part)) for part in wanted[len(runs) :]]
+                    runs += [_Run(plan, side_of(compiled, part)) for part in wanted[len(runs) :]]
                     rule.fit([run.until(index) for run in runs[: len(wanted)]], generator)
-            output = (runs or [_Run(plan, _side(compiled, parts[0]))])[0].output()
+            output = (runs or [_Run(plan, side_of(compiled, parts[0]))])[0].output()
         state = {"positions": torch.tensor(plan.positions)}
-        state |= {f"half.{only(kind, 'columns')}": self._half(output, kind) for kind in self.kinds}
+        state |= {f"half.{only(kind, 'columns')}": _half(output, kind, plan) for kind in self.kinds}
         for index, rule in enumerate(plan.rules):
             state |= {f"{index}.{name}": value.contiguous() for name, value in rule.state.items()}
         return self.load(state)
@@ -77,7 +77,7 @@ class ProgramFeatures(FeatureMap):
         found: dict[Kind, list[Tensor]] = {kind: [] for kind in self.kinds}
         with ieee_float32():
             for part in _parts(x, _batch_size(plan, batches.values_of(x).device)):
-                output = _Run(plan, _side(compiled, part)).output()
+                output = _Run(plan, side_of(compiled, part)).output()
                 for kind, rows in found.items():
                     rows.append(torch.cat(_columns(output, kind), 1))
         return {kind: torch.cat(rows) for kind, rows in found.items()}
@@ -101,9 +101,13 @@ class ProgramFeatures(FeatureMap):
         return self
 
     def _planned(self, x: Inputs, positions: list[int] | None) -> tuple[Compiled, FeaturePlan]:
-        compiled = Compiled(self._trace, first := batches.take(x, slice(1)))
-        request = Request(self.kinds, self.n_components)
-        return compiled, FeaturePlan(compiled.program, _side(compiled, first), request, positions)
+        compiled = Compiled(self.trace, first := batches.take(x, slice(1)))
+        program, request = self._wanted(compiled.program)
+        return compiled, FeaturePlan(program, side_of(compiled, first), request, positions)
+
+    def _wanted(self, program: Step) -> tuple[Step, Request]:
+        """The step whose features are given, and what is asked of it."""
+        return program, Request(self.kinds, self.n_components)
 
     def _fitted(self, x: Inputs) -> tuple[Compiled, FeaturePlan]:
         """The plan for samples of this shape, with the state on their device."""
@@ -138,12 +142,6 @@ class ProgramFeatures(FeatureMap):
         work = sum(rule.work for rule in rules)
         return FeatureCost(plan.width, samples, round(work), round(fitting), memory)
 
-    def _half(self, output: Features, kind: Kind) -> Tensor:
-        """The leading columns of each block, which come from its leading landmarks."""
-        widths = [columns.shape[1] for columns in _columns(output, kind)]
-        share = min(self.n_components / 2 / sum(widths), 1)
-        return torch.cat([torch.arange(n) < share * n for n in widths]).nonzero()[:, 0]
-
 
 class _Run:
     """A batch on its way through a plan."""
@@ -167,7 +165,7 @@ class _Run:
                 return end.value
 
 
-def _side(compiled: Compiled, x: Inputs) -> Side:
+def side_of(compiled: Compiled, x: Inputs) -> Side:
     dtype = torch.float64 if dtype_of(x) == torch.float64 else torch.float32
     count, device = batches.count(x), batches.values_of(x).device
     return Side(compiled.known(x), count, device, compiled.is_clouds, memos={"dtype": dtype})
@@ -190,6 +188,13 @@ def _random_samples(x: Inputs, count: int, generator: torch.Generator) -> Inputs
     groups = list(batches.split(x, _CLOUDS))
     places = (divmod(index, _CLOUDS) for index in chosen.tolist())
     return batches.join([batches.take(groups[group], slice(i, i + 1)) for group, i in places])
+
+
+def _half(output: Features, kind: Kind, plan: FeaturePlan) -> Tensor:
+    """The leading columns of each block, which come from its leading landmarks."""
+    widths = [columns.shape[1] for columns in _columns(output, kind)]
+    share = min(plan.request.n_components / 2 / sum(widths), 1)
+    return torch.cat([torch.arange(n) < share * n for n in widths]).nonzero()[:, 0]
 
 
 def _columns(output: Features, kind: Kind) -> list[Tensor]:

@@ -18,6 +18,8 @@ class Request(NamedTuple):
 
     kinds: tuple[Kind, ...]
     n_components: int
+    least_base: int = 0
+    """Hidden steps are at least as wide as for a last stage of so many landmarks."""
 
     @property
     def has_ntk(self) -> bool:
