@@ -6,6 +6,7 @@ A new rule adds a case to `CASES`, or to `HELD_OUT`, whose cases are held to bot
 import inspect
 import math
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -13,13 +14,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import zoo
-from tests.kernels import test_contract
+from tests.kernels import test_contract, test_function_twins
 from tests.kernels.test_contract import NTK, Net, W
 from zoo.data import batches
 from zoo.kernels.backends.features.rule import RULES
 from zoo.kernels.feature_error import centred_error
 from zoo.kernels.gram.structured import dense
 from zoo.kernels.program.steps import Op
+from zoo.layers import ContinuousHidden
 
 KINDS = "nngp", "ntk"
 
@@ -50,6 +52,31 @@ def layers(shape, build):
     return lambda: nn.Sequential(*build()), draw
 
 
+def functions(name):
+    """A function machine, and a surface of functions. On meshes, the nodes move along it too."""
+    build, inputs = test_function_twins.CASES[name]
+
+    def draw(count):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            corners = batches.take(batches.join([inputs(), inputs()]), slice(3))
+        shares = F.normalize(torch.rand(count, 3).double(), p=1)
+
+        def mixed(x):
+            return torch.tensordot(shares, x, 1)
+
+        if isinstance(corners, dict):
+            own = corners if inputs is test_function_twins.on_meshes else ["values"]
+            return corners | {key: mixed(corners[key]) for key in own}
+        return mixed(corners)
+
+    return lambda: build(W), draw
+
+
+FUNCTIONS = (
+    *("diagonal", "axial, with a decoder", "convolution", "meshes"),
+    *("functional after operator", "MLP functional and basis"),
+)
 HELD_OUT = {
     "MLP": layers(
         (3,),
@@ -89,6 +116,9 @@ HELD_OUT = {
         (1, 2, 2, 3),
         lambda: (nn.Conv3d(1, W, 2), nn.ReLU(), nn.Flatten(), nn.Linear(2 * W, 1)),
     ),
+    **{name: functions(name) for name in FUNCTIONS},
+    "constant pieces": layers((3,), lambda: [ContinuousHidden(3, 1, W, "constant")]),
+    "affine pieces": layers((3,), lambda: [ContinuousHidden(3, 1, W, activation="relu")]),
 }
 CASES = test_contract.CASES | {
     "no activation": (lambda: Net(lambda m, x: m.a(x), a=nn.Linear(5, W)), test_contract.vectors),
@@ -97,6 +127,10 @@ CASES = test_contract.CASES | {
         drop=nn.Dropout2d(0.4),
         second=nn.Conv2d(W, W, 1),
     ),
+    **{
+        name: (partial(build, W), inputs)
+        for name, (build, inputs) in test_function_twins.CASES.items()
+    },
     **{name: (build, lambda draw=draw: draw(3)) for name, (build, draw) in HELD_OUT.items()},
 }
 REFUSED = {

@@ -8,6 +8,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 import torch
@@ -151,6 +152,15 @@ class MappingBatch(Batch[Mapping[str, Any]]):
 
     def join(self, others: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Functions with points of their own are padded with zeros, to the most points of any."""
+        for key in filterfalse(self._is_by_sample, self.data):
+            ours = tensors_of(self.data[key])
+            for theirs in (tensors_of(other[key]) for other in others):
+                pairs = zip(ours, theirs, strict=False)
+                if len(ours) != len(theirs) or not all(a is b or a.equal(b) for a, b in pairs):
+                    raise ValueError(
+                        f"The samples of one batch share other {key} than those of the next. "
+                        "Give each sample its own, with a first axis for the samples."
+                    )
         return {
             k: join_padded([v, *(other[k] for other in others)]) if self._is_by_sample(k) else v
             for k, v in self.data.items()

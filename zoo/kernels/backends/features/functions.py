@@ -5,6 +5,7 @@ be as many as modes. That stack is never built. Landmarks take the place of the 
 they mix the coefficients c, and one synthesis follows.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +15,13 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.backends.features.blocks import Block, Features
+from zoo.kernels.backends.features.learned import Learned
 from zoo.kernels.backends.features.linear import Stacked
 from zoo.kernels.backends.features.rule import Rule, features_rule
-from zoo.kernels.program.function_ops import Mapped, MixedModes, Synthesis
+from zoo.kernels.program.function_ops import Integral, Mapped, MixedModes, Synthesis
 from zoo.kernels.program.steps import Side
+
+_FEWEST_FUNCTIONS = 8  # of a weight function's kernel
 
 
 class ModeMaps(NamedTuple):
@@ -201,3 +205,36 @@ class Transformed(Stacked):
         roots = x.weights()[0].sqrt().to(values)
         used = roots.nonzero()[:, 0]
         return Features(blocks, spreading.squared_norms(values[:, used] * roots[used, None]))
+
+
+@features_rule(Integral)
+class WeightedMoments(Learned):
+    """Under an MLP weight function: sum_s share(s) psi(t, s) (x) z(s).
+
+    As in the network, the cost is that of the points times the queries.
+    """
+
+    def survey(self, side: Side) -> None:
+        self.positions, points = self._edges(side)[0].shape[1:3]
+        self._last: tuple[Tensor, list[Tensor]] | None = None
+        functions = max(math.isqrt(self.request.n_components), _FEWEST_FUNCTIONS)
+        self.expect(side, self.positions * points, functions)
+
+    def arguments(self, side: Side) -> Tensor:
+        return self._edges(side)[0].flatten(0, 2)
+
+    def factors(self, side: Side, arguments: Tensor) -> list[Tensor]:
+        """On a shared grid, every batch has the same."""
+        if self._last is None or not self._last[0].equal(arguments):
+            self._last = arguments, super().factors(side, arguments)
+        return self._last[1]
+
+    def moments(self, side: Side, values: Tensor, factors: Tensor) -> Tensor:
+        arguments, shares = self._edges(side)
+        terms = values.to(factors) * shares.to(factors)[:, None]
+        factors = factors.unflatten(0, arguments.shape[:3])
+        return torch.einsum("ncs,ntsf->ntfc", terms, factors).flatten(2).mT
+
+    def _edges(self, side: Side) -> tuple[Tensor, Tensor]:
+        op = cast(Integral, self.step.op)
+        return side.memo(op, op.edges)

@@ -106,11 +106,15 @@ class Learned(Rule):
                 variances.append(block.nngp * block.squared_norms())
         return Features(tuple(blocks), reduce(torch.add, variances))
 
+    def factors(self, side: Side, arguments: Tensor) -> list[Tensor]:
+        """Return psi and, for an NTK, chi: each `[count, functions]`."""
+        self._mlp.state = self.state
+        inner, (given,) = self._given(side, arguments)
+        return [block.values[0].T for block in self._mlp(inner, given).blocks]
+
     def _blocks(self, side: Side, x: Features) -> Iterator[tuple[str, Block]]:
         """With all products of a function and a channel, by the name of their kept columns."""
-        self._mlp.state = self.state
-        inner, (arguments,) = self._given(side, self.arguments(side))
-        kappa, *theta = (block.values[0].T for block in self._mlp(inner, arguments).blocks)
+        kappa, *theta = self.factors(side, self.arguments(side))
         shared = (f"kept.{number}" for number in count())
         tangents = (only("ntk", f"kept.{number}") for number in count())
         for block, is_tangent in zip(x.blocks, x.are_tangents(), strict=True):
