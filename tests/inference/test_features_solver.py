@@ -13,6 +13,7 @@ from tests.inference.test_feature_equations import force
 from tests.kernels.store.test_ranks import launch
 from zoo.inference.features import equations, expansion, job, journal
 from zoo.inference.solvers import auto
+from zoo.serving.twin import Twin
 
 
 def regressor(kernel=None, kind="nngp", **options):
@@ -102,7 +103,7 @@ def test_auto_takes_features_only_where_the_exact_twin_costs_too_much(tmp_path, 
     monkeypatch.setattr(auto, "AFFORDABLE", 0)
     assert (gp.fit(x, y).solver_, gp.approximate_) == ("features", True)
     zoo.save(gp, tmp_path / "twin")
-    assert zoo.load(tmp_path / "twin").approximate_
+    assert Twin(zoo.load(tmp_path / "twin"), torch.nn.Identity()).method == "features"
     torch.testing.assert_close(zoo.load(tmp_path / "twin").predict(new), gp.predict(new))
     assert gp.fit(x, y.clone().requires_grad_()).solver_ == "cholesky"
     assert gp.set_params(store=tmp_path).fit(x, y).solver_ == "cholesky"

@@ -21,7 +21,7 @@ class Twin(nn.Module):
 
     def __init__(self, regressor: KernelRegressor, network: nn.Module) -> None:
         super().__init__()
-        self.regressor, self.has_std = regressor, regressor.expansion_.has_std
+        self.regressor, self.has_std = regressor, True  # until they are not wanted, or too large
         self._stds: list[Tensor] | None = None
         # Not as children: the network's random weights must be nowhere to be used.
         shared = (name for name in ("view", "transform") if hasattr(network, name))
@@ -30,11 +30,12 @@ class Twin(nn.Module):
     @property
     def method(self) -> str:
         """How its kernel is found: "exact", "features", "nystrom" or "low-rank"."""
-        return method_name(self.regressor.expansion_.kernel, self.regressor.chosen_solver())
+        regressor = self.regressor
+        return method_name(regressor.expansion_.kernel, regressor.chosen_solver(regressor.solver_))
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
         x = args[0] if args else kwargs
-        if self._stds is not None and self.has_std:
+        if self._stds is not None and self.has_std and self.regressor.expansion_.has_std:
             try:
                 mean, std = self.regressor.predict(x, return_std=True)
             except MemoryError as reason:
