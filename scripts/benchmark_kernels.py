@@ -2,6 +2,7 @@
 
 Convolutions of 3x3 with ReLU on 3x32x32 images, NNGP and NTK together, float32, all cores.
 Each side's best time of several rounds counts, and the peers' results are checked against ours.
+On one thread (OMP_NUM_THREADS=1) the times are CPU times.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,7 @@ from torch import nn
 
 import zoo
 from zoo.kernels import Kernel
+from zoo.layers.normalised_gaussian import NormalisedGaussian
 
 DEPTH, W_STD, B_STD, ROUNDS = 5, 2**0.5, 0.1, 5
 SIDES = {"flatten": 768, "residual": 32, "Myrtle": 48}  # of the Gram matrices that are timed
@@ -32,6 +35,39 @@ ALLOCATOR = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], 
 class Residual(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + super().forward(x)
+
+
+class ChannelNorm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(4)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.norm(x.movedim(1, -1)).movedim(-1, 1)
+
+
+# What follows each convolution in the networks of --steps, if it is not a ReLU.
+AFTER: dict[str, Callable[[], list[nn.Module]]] = {
+    "LayerNorm, ReLU": lambda: [ChannelNorm(), nn.ReLU()],
+    "ReLU, LayerNorm": lambda: [nn.ReLU(), ChannelNorm()],
+    "GroupNorm, ReLU": lambda: [nn.GroupNorm(1, 4), nn.ReLU()],
+    "tanh": lambda: [nn.Tanh()],
+    "sigmoid": lambda: [nn.Sigmoid()],
+    "normalised Gaussian": lambda: [NormalisedGaussian()],
+}
+STEPS = "ReLU", *AFTER, "two strides", "one overlapping pooling", "uniform first 1x1 filter"
+
+
+def network_with(step: str, x: torch.Tensor, pooled: bool) -> nn.Module:
+    layers: list[nn.Module] = []
+    for index in range(DEPTH):
+        size = 1 if step.startswith("uniform") and index == 0 else 3
+        stride = 2 if step == "two strides" and index % 2 else 1
+        layers.append(nn.Conv2d(4 if index else 3, 4, size, stride, size // 2))
+        layers += AFTER[step]() if step in AFTER else [nn.ReLU()]
+        layers += [nn.AvgPool2d(3, 1, 1)] * (step == "one overlapping pooling" and index == 1)
+    body = nn.Sequential(*layers, *[nn.AdaptiveAvgPool2d(1)] * pooled, nn.Flatten())
+    return nn.Sequential(body, nn.Linear(body(x[:1]).shape[1], 1))
 
 
 def twin(name: str, backend: str = "fused") -> Kernel:
@@ -54,9 +90,10 @@ def twin(name: str, backend: str = "fused") -> Kernel:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def report(name: str, ours: float, theirs: float, result: torch.Tensor, peer: torch.Tensor) -> None:
@@ -103,6 +140,32 @@ def against_others(
         report(f"{name}, neural-tangents", ours, theirs, result(fused, len(kernels[0])), kernels)
 
 
+def against_plain(step: str, x1: torch.Tensor, x2: torch.Tensor, pooled: bool) -> None:
+    model = network_with(step, x1, pooled)
+    priors = () if step.startswith("uniform") else ("ntk", W_STD, B_STD)
+    kernels = [
+        zoo.infinite_width(model, *priors, backend=backend, progress=False)  # type: ignore[misc]
+        for backend in ("fused", "plain")
+    ]
+
+    def time_of(kernel: Kernel) -> float:
+        """Of an entry, on a matrix so large that tracing and probing hardly count."""
+        for side in (2, 4, 8, 16, 32, 64, 128, 256, 512):
+            taken = seconds(partial(kernel, x1[:side], x2[:side], dtype=torch.float64))
+            if taken > 0.3:
+                break
+        return taken / side**2
+
+    ours, truth = (torch.stack(kernel(x1[:2], x2[:1], dtype=torch.float64)) for kernel in kernels)
+    report(
+        f"{step}, {'pooled' if pooled else 'flatten'}",
+        time_of(kernels[0]),
+        time_of(kernels[1]),
+        ours,
+        truth,
+    )
+
+
 def memory(name: str, kernel: Kernel, count: int) -> None:
     x, process, done = torch.randn(count, 3, 32, 32), psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
@@ -122,6 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", help="a Python with neural-tangents: see neural_tangents_peer.py")
     parser.add_argument("--memory", action="store_true", help="measure memory instead of speed")
+    parser.add_argument("--steps", nargs="*", choices=STEPS, help="time other layers than ReLU")
     options = parser.parse_args()
     if options.memory:
         for count in (1_000, 4_000):
@@ -130,10 +194,15 @@ def main() -> None:
         mlp = nn.Sequential(nn.Flatten(), zoo.models.MLP(3072, 1))
         memory("plain, MLP", zoo.infinite_width(mlp, progress=False), 10_000)
         return
+    x1, x2 = torch.randn(2, 768, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    if options.steps is not None:
+        for step in options.steps or STEPS:
+            against_plain(step, x1, x2, pooled=False)
+            against_plain(step, x1[..., :16, :16], x2[..., :16, :16], pooled=True)
+        return
     if not ALLOCATOR.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ALLOCATOR)
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
-    x1, x2 = torch.randn(2, 768, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     against_dense(x1, x2)
     peer = neural_tangents(x1, x2, options.peer) if options.peer else {}
     for name in SIDES:

@@ -136,6 +136,27 @@ def if_positive(_: Any, test: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def kept_if_positive(_: Any, test: Any, value: Any) -> Any:
+    """`if_positive(test, value, 0)`, for a test that is no NaN.
+
+    Without AVX-512's masks it compares the bits as integers, which have the floats' sign: floats
+    are compared by the units that multiply, and those bound the loops.
+    """
+
+    def emit(builder: Any, test: Any, value: Any) -> Any:
+        if LANES == 16:
+            zero = test.type(None)
+            return builder.select(builder.fcmp_ordered(">", test, zero), value, zero)
+        integers = ir.VectorType(ir.IntType(32 if test.type == _IR_VECTOR else 64), LANES)
+        bits, zero = builder.bitcast(test, integers), integers(None)
+        is_positive = builder.icmp_signed(">", bits, zero)
+        kept = builder.select(is_positive, builder.bitcast(value, integers), zero)
+        return builder.bitcast(kept, value.type)
+
+    return _lanewise(emit, test, value)
+
+
+@intrinsic
 def exp(_: Any, a: Any) -> Any:
     """For a <= 0, to 2e-7: 2^n, from its bits, times a polynomial. LLVM's own goes lane by lane.
 

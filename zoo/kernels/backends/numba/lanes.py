@@ -21,6 +21,7 @@ from zoo.layers.simd import (
     fma,
     full_like,
     if_positive,
+    kept_if_positive,
     load,
     magnitude,
     polynomial,
@@ -58,12 +59,12 @@ def relu(
     # K / s1 / s2 is within four roundings of 1 for equal patches, and in float32 each would add
     # 4e-4 to the angle. Float64 takes a cosine for 1 where the plain back end does.
     u = fma(minus_size, inverse, by_precision(k, 1 - 2.0**-22, 1.0))
-    u = if_positive(u - by_precision(k, 0.0, kinds.ALIGNED), u, 0)
+    u = kept_if_positive(by_precision(k, u, u - kinds.ALIGNED), u)
     root = sqrt(u)
-    turn = root * polynomial(fits.angle, u)
-    slope = if_positive(k, 1 - turn, turn)
+    # 1 - a / pi for a positive K, and a / pi otherwise.
+    slope = magnitude(fma(root * -1, polynomial(fits.angle, u), kept_if_positive(k, 1)))
     excess = fma(load(left, p), load(right, q), minus_size) * polynomial(fits.excess, u)
-    return fma(root, excess, if_positive(k, k, 0)), if_positive(inverse, t * slope, 0)
+    return fma(root, excess, kept_if_positive(k, k)), kept_if_positive(inverse, t) * slope
 
 
 @inlined

@@ -29,7 +29,7 @@ _INTEGERS = (
 )
 _REALS = "w_var b_var w_rate b_rate other_gain slope eps coupling gain_rate"
 
-_ONE_PASS = LANES == 16  # narrower machines lack the registers for a filter and a dual at once
+_ONE_PASS = LANES == 16  # AVX2's 16 registers cannot hold a filter and a dual at once
 
 _compiled = cached_njit(nogil=True, error_model="numpy", _nrt=False)
 
