@@ -18,5 +18,5 @@ task:
   warmup: 0.02
 trainer:
   precision: auto
-  max_epochs: 30
+  max_epochs: 25
   check_val_every_n_epoch: 5

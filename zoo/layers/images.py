@@ -57,7 +57,7 @@ class PatchWhitening(FittedLayer):
 
     filters: Tensor
 
-    def __init__(self, channels: int, size: int = 3, regularisation: float = 0.01) -> None:
+    def __init__(self, channels: int, size: int = 3, regularisation: float = 0.15) -> None:
         super().__init__()
         require_positive(channels=channels)
         _require_odd(size, least=3)

@@ -57,7 +57,7 @@ class BlurredConvNet(nn.Module):
         dilation: int | Sequence[int] = 1,
         activation: ImageActivation = "gaussian",
         patch_size: int = 3,
-        regularisation: float = 0.01,
+        regularisation: float = 0.15,
         mirror: bool = True,
         normalise: bool = True,
         parameterization: Parameterization = "ntk",
