@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 import zoo
 from zoo.data import batches
+from zoo.kernels.feature_error import centred_error
 
 ROOT = Path(__file__).parents[1]
 TARGET_MS = 0.1  # an entry of the pooled CNTK of depth 21, on an H100
@@ -83,6 +84,23 @@ def twins(device: str) -> Results:
         torch.set_float32_matmul_precision("highest")
         error = difference(ours, truths)
         yield error < 2e-5, f"{recipe}: NNGP, NTK and finite NTK differ by {error:.0e}"
+
+
+def features(device: str) -> Results:
+    """Each family's features against the CPU's, while TF32 and autocast are on."""
+    for recipe in FAMILIES:
+        task, data = zoo.from_recipe(recipe, data={"batch_size": 8})
+        x, _ = task.twin_example(next(iter(data.train_dataloader())))
+        kernel = zoo.infinite_width(task.model, progress=False)
+        on_cpu = kernel.features(["nngp", "ntk"], 256).fit(x)
+        truths, x = on_cpu.gram(x), batches.to_device(x, torch.device(device))
+        torch.set_float32_matmul_precision("medium")
+        with torch.autocast(device):
+            found = on_cpu.gram(x), kernel.features(["nngp", "ntk"], 256).fit(x).gram(x)
+        torch.set_float32_matmul_precision("highest")
+        moved, fitted = (max(centred_error(g[k].cpu(), truths[k]) for k in g) for g in found)
+        yield moved < 1e-3, f"{recipe}: with the CPU's landmarks they differ by {moved:.0e}"
+        yield fitted < 1e-2, f"{recipe}: with their own they differ by {fitted:.0e}"
 
 
 def float64_loops(device: str) -> Results:
@@ -228,7 +246,7 @@ def judged(name: str, ours: dict[str, float], truth: dict[str, float]) -> tuple[
     return agree and math.isfinite(ours["network"]), f"{name}: {figures}"
 
 
-KERNELS = backends, float64_loops, speed, twins, recurrent, store
+KERNELS = backends, float64_loops, speed, twins, features, recurrent, store
 CHECKS = {check.__name__: check for check in (*KERNELS, generators, training, ranks, tests)}
 
 

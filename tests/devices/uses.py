@@ -111,6 +111,25 @@ def twins(device):
 
 
 @on_both
+def features(device):
+    convolutions = nn.Conv2d(2, 16, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2), nn.Conv2d(16, 16, 2)
+    head = (
+        nn.GroupNorm(1, 16),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(64, 16),
+        nn.Tanh(),
+        nn.Linear(16, 1),
+    )
+    images, (x, _) = torch.randn(12, 2, 6, 6).double().to(device), data(device)
+    for model, samples in (nn.Sequential(*convolutions, *head), images), (mlp(), x):
+        fitted = zoo.KernelFeatures(zoo.infinite_width(model), n_components=8).fit(samples)
+        z = fitted.transform(samples)
+        yield z @ z.T, fitted.error(samples), fitted.transform(samples.cpu()).norm().item()
+    yield zoo.KernelFeatures(zoo.SignKernel(9), n_components=8).fit_transform(x)
+
+
+@on_both
 def regressors(device):
     (x, y), kernel = data(device), zoo.infinite_width(zoo.models.MLP(3, 2, depth=1))
     new, store = data(device, 3)[0], zoo.GramStore(f"store-{device}", block=8)

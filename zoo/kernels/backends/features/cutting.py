@@ -59,10 +59,18 @@ class _Cut:
         self._exact_terms: set[Step] = set()  # with small uniform weights since then, on the data
         self._data: set[Step] = set()
         rewritten: dict[Step, Step] = {}
-        for step in program.in_order():
+        order = program.in_order()
+        # The correction for a small filter's uniform weights must know that it reads patches.
+        filters = {
+            step.inputs[0]
+            for step in order
+            if isinstance(step.op, NonGaussianAffine) and not step.op.is_large
+        }
+        for step in order:
             rule_of(step, request)
             inputs = tuple(rewritten[source] for source in step.inputs)
-            rewritten[step] = inputs[0] if is_identity(step) else self._rewritten(step, inputs)
+            is_skipped = is_identity(step) and step not in filters
+            rewritten[step] = inputs[0] if is_skipped else self._rewritten(step, inputs)
         self.program = rewritten[program]
         self._readers: dict[Step, list[Step]] = defaultdict(list)
         for step in self.program.in_order():

@@ -21,7 +21,8 @@ from zoo.kernels.program.steps import Side, Step
 _ROWS_A_LANDMARK = 8  # for k-means
 _ROWS_A_SAMPLE = 32  # that count as different
 _CHUNK = 2**17  # responses whose temporaries stay in the cache
-_FAINT = 1e-3  # the share of the landmarks' variance that is not common to all, for float32
+_FAINT = 1e-3  # the least share of the variance that tells samples apart, for float32
+_COMPARED = 4  # samples, on which that is measured
 _PRODUCT = 0.02  # nanoseconds for a multiplication and an addition within a matrix product
 _DUAL = 8  # nanoseconds for a step of a stage, on one response
 
@@ -116,9 +117,8 @@ class Nystrom(Rule):
             random_rows(inputs, self._rows, generator), weights[0], self.landmarks, on_sphere
         ).double()
         variances = (landmarks.square() @ weights[0]).clamp(min=0)
-        is_faint = landmarks.mean(0).square() @ weights[0] >= (1 - _FAINT) * variances.mean()
         is_float32 = given[0].side.memos["dtype"] == torch.float32 and self._slowness == 1
-        is_float32 = is_float32 and 1e-12 < variance < 1e12 and not is_faint
+        is_float32 = is_float32 and 1e-12 < variance < 1e12 and not _is_faint(given)
         dtype = torch.float32 if is_float32 else torch.float64
         self.state = {"landmarks": landmarks.to(dtype), "variances": variances}
         if self.request.has_ntk:
@@ -230,6 +230,21 @@ class Nystrom(Rule):
     def _slowness(self) -> int:
         """A sample of one position is cheap, and takes float64."""
         return 2 if self.inputs[0].positions == 1 else 1
+
+
+def _is_faint(given: Sequence[Given]) -> bool:
+    """Whether a few samples hardly differ at matching positions or, for clouds, a few points do."""
+    parts = []
+    for side, (x,) in given[:_COMPARED]:
+        samples, positions = x.variances.shape
+        places = torch.linspace(0, positions - 1, 64, device=side.device).long()
+        starts = torch.arange(min(samples, _COMPARED), device=side.device)[:, None] * positions
+        parts.append(x.rows((starts + places).flatten()).double().unflatten(0, (-1, 64)))
+    rows, weights = torch.cat(parts)[:_COMPARED], given[0].inputs[0].weights()[0]
+    rows = rows[0] if given[0].side.is_clouds else rows
+    return bool(
+        ((rows - rows.mean(0)).square() @ weights).sum() < _FAINT * (rows.square() @ weights).sum()
+    )
 
 
 class Principal(Rule):

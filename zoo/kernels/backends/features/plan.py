@@ -38,6 +38,7 @@ class FeaturePlan:
 
     Attributes:
         width: The most features of one kind that it gives.
+        growth: The size of this sample, over that of those that were fitted.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class FeaturePlan:
         for rule in self.rules:
             rule.survey(side)
         self.positions = [rule.positions for rule in self.rules]
+        self.growth = max(self.positions) / max(positions or self.positions)
         if positions is not None:
             if len(positions) != len(self.rules):
                 raise ValueError("The features were fitted on samples of another shape")

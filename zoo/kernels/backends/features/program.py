@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -20,7 +21,7 @@ from zoo.kernels.tracing.compiled import Compiled
 from zoo.kernels.tracing.trace import Trace
 from zoo.runtime.progress import progress_bar
 
-_BATCH_NUMBERS = {"cpu": 2**22, "cuda": 2**26}  # in the largest tensor of a batch
+_BATCH_NUMBERS = {"cpu": 2**22, "cuda": 2**24}  # in the largest tensor of a batch
 _BATCH_COPIES = 6  # of that tensor, in float64, that the work on a batch may hold
 _CLOUDS = 64  # that are cut from a batch first, since each cut reads all its points
 
@@ -54,13 +55,21 @@ class ProgramFeatures(FeatureMap):
         cost = self._cost(plan, device, batches.count(x))
         self.require_room(cost.memory, device)
         x = _random_samples(x, cost.samples, generator)
-        parts = list(_parts(x, _batch_size(plan, device)))
+        # A batch ends where a rule's samples do, so that no landmark depends on the batches' size.
+        ends = sorted(
+            {0, batches.count(x)} | {min(r.samples, batches.count(x)) for r in plan.rules}
+        )
+        parts: list[Inputs] = []
+        needed: dict[int, int] = {}
+        for start, end in pairwise(ends):
+            parts += _parts(batches.take(x, slice(start, end)), _batch_size(plan, device))
+            needed[end] = len(parts)
         runs: list[_Run] = []
         steps = progress_bar("Landmarks", plan.rules, shown=self.progress, unit=" steps")
         with ieee_float32():
             for index, rule in enumerate(steps):
                 if rule.samples:  # only as many batches as it needs are brought up to it
-                    wanted = parts[: math.ceil(rule.samples / batches.count(parts[0]))]
+                    wanted = parts[: needed.get(rule.samples, len(parts))]
                     runs += [_Run(plan, side_of(compiled, part)) for part in wanted[len(runs) :]]
                     rule.fit([run.until(index) for run in runs[: len(wanted)]], generator)
             output = (runs or [_Run(plan, side_of(compiled, parts[0]))])[0].output()
@@ -91,7 +100,9 @@ class ProgramFeatures(FeatureMap):
             return state
         for path in self._state if kind == "nngp" else ():
             index, _, name = path.partition(".")
-            if name == only("ntk", "columns"):  # the landmarks' columns that T alone reads
+            if index.isdigit() and name == only(
+                "ntk", "columns"
+            ):  # the landmarks' columns that T alone reads
                 state[f"{index}.landmarks"] = state[f"{index}.landmarks"][:, ~state[path]]
         other = only("nngp" if kind == "ntk" else "ntk", "")
         return {path: value for path, value in state.items() if f".{other}" not in path}
@@ -137,7 +148,9 @@ class ProgramFeatures(FeatureMap):
         held = max(
             min(rule.samples, count or samples) * sum(s.held for s in rule.inputs) for rule in rules
         )
-        batch = _batch_size(plan, device) * max(rule.numbers for rule in rules)
+        batch = min(_batch_size(plan, device), count or samples) * max(
+            rule.numbers for rule in rules
+        )
         memory = sum(rule.fit_bytes for rule in rules) + 8 * (copies * held + _BATCH_COPIES * batch)
         work = sum(rule.work for rule in rules)
         return FeatureCost(plan.width, samples, round(work), round(fitting), memory)
@@ -173,7 +186,7 @@ def side_of(compiled: Compiled, x: Inputs) -> Side:
 
 def _batch_size(plan: FeaturePlan, device: torch.device) -> int:
     numbers = _BATCH_NUMBERS.get(device.type, _BATCH_NUMBERS["cpu"])
-    return max(numbers // max(rule.numbers for rule in plan.rules), 1)
+    return max(int(numbers / plan.growth / max(rule.numbers for rule in plan.rules)), 1)
 
 
 def _parts(x: Inputs, size: int) -> Iterator[Inputs]:
