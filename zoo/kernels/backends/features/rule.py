@@ -129,11 +129,11 @@ class Rule(ABC):
 
 RuleClass = TypeVar("RuleClass", bound=type[Rule])
 
-RULES: dict[type[Op], type[Rule] | str] = {}
+RULES: dict[type, type[Rule] | str] = {}
 """For a class of operations and its subclasses: their rule, or why they have none."""
 
 
-def features_rule(*operations: type[Op]) -> Callable[[RuleClass], RuleClass]:
+def features_rule(*operations: type) -> Callable[[RuleClass], RuleClass]:
     """Register a `Rule` for classes of operations."""
 
     def register(rule: RuleClass) -> RuleClass:
@@ -143,7 +143,7 @@ def features_rule(*operations: type[Op]) -> Callable[[RuleClass], RuleClass]:
     return register
 
 
-def without_features(*operations: type[Op], reason: str) -> None:
+def without_features(*operations: type, reason: str) -> None:
     """State why classes of operations have no features."""
     RULES.update(dict.fromkeys(operations, reason))
 
