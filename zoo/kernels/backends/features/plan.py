@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Generator
 
-from zoo.kernels.backends.features import functions, points  # noqa: F401
+from zoo.kernels.backends.features import functions  # noqa: F401
 from zoo.kernels.backends.features.blocks import Features
 from zoo.kernels.backends.features.cutting import staged
 from zoo.kernels.backends.features.hidden_functions import without_hidden_functions
@@ -15,6 +15,7 @@ from zoo.kernels.program.steps import Side, Step
 from zoo.kernels.program.weight_functions import LearnedMap
 
 _VECTOR = 16  # numbers in a processor's, of which hidden widths are multiples
+_FITTED_POINTS = 2**19  # of the clouds that a fit holds at once, before they are pooled
 
 
 def landmarks_for(base: int, positions: int) -> int:
@@ -35,6 +36,7 @@ class FeaturePlan:
         side: One sample, for its numbers of positions.
         request: The kinds and the rank.
         positions: Each rule's, from the plan that was fitted, where samples of another size follow.
+        points: Of that sample, if it is a cloud.
 
     Attributes:
         width: The most features of one kind that it gives.
@@ -42,11 +44,17 @@ class FeaturePlan:
     """
 
     def __init__(
-        self, program: Step, side: Side, request: Request, positions: list[int] | None = None
+        self,
+        program: Step,
+        side: Side,
+        request: Request,
+        positions: list[int] | None = None,
+        points: int = 0,
     ) -> None:
         self.request, self.rules = request, staged(without_hidden_functions(program, side), request)
         for rule in self.rules:
             rule.survey(side)
+        self._points = points
         self.positions = [rule.positions for rule in self.rules]
         self.growth = max(self.positions) / max(positions or self.positions)
         if positions is not None:
@@ -57,6 +65,15 @@ class FeaturePlan:
         self._pool_first()
         self._merge_kinds()
         self._choose_widths()
+
+    @property
+    def samples(self) -> list[int]:
+        """How many samples each rule is fitted on. A few large clouds have points enough."""
+        most = math.ceil(_FITTED_POINTS / self._points) if self._points else math.inf
+        return [
+            int(min(rule.samples, most if _largest_input(rule) > 1 else math.inf))
+            for rule in self.rules
+        ]
 
     def limit(self, samples: int) -> None:
         """Lower the widths to what so many samples can fill, which fitting them would too."""
@@ -180,6 +197,10 @@ class FeaturePlan:
 
 def _is_alike_on_both_kinds(rule: Rule) -> bool:
     return isinstance(rule, Weights | Stacked) and not isinstance(rule.step.op, LearnedMap)
+
+
+def _largest_input(rule: Rule) -> int:
+    return max((source.positions for source in rule.inputs), default=1)
 
 
 def _rounded(count: float) -> int:

@@ -17,7 +17,7 @@ from zoo.layers.points.blocks import mean_by
 
 def functions_for(rank: int) -> int:
     """The features of a convolution's kernel MLP, in whole blocks of the compiled loop."""
-    return 8 * max(round(rank**0.5 / 24), 1)
+    return 8 * max(round(rank**0.5 / 20), 1)
 
 
 @features_rule(Convolved)
@@ -100,3 +100,13 @@ class Choice(Rule):
         index = cast(Chosen, self.step.op).rows(side)
         blocks = (Repeated(b.dense(), b.nngp, b.ntk, index=index) for b in x.blocks)
         return Features(tuple(blocks), x.variances[:, index])
+
+
+def without_repeats(x: Features) -> tuple[Features, Tensor | None]:
+    """If the features only repeat those of fewer points, return these, and each point's place."""
+    blocks = [b for b in x.blocks if isinstance(b, Repeated) and b.factors is None]
+    if len(blocks) < len(x.blocks) or any(b.index is not blocks[0].index for b in blocks):
+        return x, None
+    index, points = blocks[0].index, blocks[0].values.shape[2]
+    variances = x.variances.new_zeros(1, points).index_copy_(1, index, x.variances)
+    return Features(tuple(block.distinct for block in blocks), variances), index

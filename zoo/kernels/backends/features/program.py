@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from statistics import median_high
 from typing import Self
 
 import torch
@@ -12,6 +13,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.kernels.backends.features.blocks import Features
 from zoo.kernels.backends.features.plan import FeaturePlan
+from zoo.kernels.backends.features.points import Choice, without_repeats
 from zoo.kernels.backends.features.rule import Given, Request, only
 from zoo.kernels.feature_map import FeatureCost, FeatureMap, Kind
 from zoo.kernels.ieee import ieee_float32
@@ -41,7 +43,7 @@ class ProgramFeatures(FeatureMap):
         return vars(self) | {"_plans": {}}
 
     def cost(self, x: Inputs) -> FeatureCost:
-        x = as_input(batches.take(x, slice(1)), "x")
+        x = as_input(_typical(x), "x")
         return self._cost(self._planned(x, None)[1], batches.values_of(x).device)
 
     @torch.no_grad()
@@ -56,40 +58,48 @@ class ProgramFeatures(FeatureMap):
         self.require_room(cost.memory, device)
         x = _random_samples(x, cost.samples, generator)
         # A batch ends where a rule's samples do, so that no landmark depends on the batches' size.
-        ends = sorted(
-            {0, batches.count(x)} | {min(r.samples, batches.count(x)) for r in plan.rules}
-        )
+        ends = sorted({0, batches.count(x)} | {min(n, batches.count(x)) for n in plan.samples})
         parts: list[Inputs] = []
         needed: dict[int, int] = {}
         for start, end in pairwise(ends):
-            parts += _parts(batches.take(x, slice(start, end)), _batch_size(plan, device))
+            parts += _parts(batches.take(x, slice(start, end)), plan)
             needed[end] = len(parts)
         runs: list[_Run] = []
         steps = progress_bar("Landmarks", plan.rules, shown=self.progress, unit=" steps")
         with ieee_float32():
-            for index, rule in enumerate(steps):
-                if rule.samples:  # only as many batches as it needs are brought up to it
-                    wanted = parts[: needed.get(rule.samples, len(parts))]
+            for index, (rule, samples) in enumerate(zip(steps, plan.samples, strict=True)):
+                if samples:  # only as many batches as it needs are brought up to it
+                    wanted = parts[: needed.get(samples, len(parts))]
                     runs += [_Run(plan, side_of(compiled, part)) for part in wanted[len(runs) :]]
                     rule.fit([run.until(index) for run in runs[: len(wanted)]], generator)
             output = (runs or [_Run(plan, side_of(compiled, parts[0]))])[0].output()
+        output = without_repeats(output)[0]
         state = {"positions": torch.tensor(plan.positions)}
         state |= {f"half.{only(kind, 'columns')}": _half(output, kind, plan) for kind in self.kinds}
         for index, rule in enumerate(plan.rules):
             state |= {f"{index}.{name}": value.contiguous() for name, value in rule.state.items()}
         return self.load(state)
 
-    @torch.no_grad()
     def __call__(self, x: Inputs) -> dict[Kind, Tensor]:
+        found, places = self.distinct(x)
+        return found if places is None else {kind: rows[places] for kind, rows in found.items()}
+
+    @torch.no_grad()
+    def distinct(self, x: Inputs) -> tuple[dict[Kind, Tensor], Tensor | None]:
         x = as_input(x, "x")
         compiled, plan = self._fitted(x)
         found: dict[Kind, list[Tensor]] = {kind: [] for kind in self.kinds}
+        places, start = [], 0
         with ieee_float32():
-            for part in _parts(x, _batch_size(plan, batches.values_of(x).device)):
-                output = _Run(plan, side_of(compiled, part)).output()
+            for part in _parts(x, plan):
+                output, index = without_repeats(_Run(plan, side_of(compiled, part)).output())
                 for kind, rows in found.items():
-                    rows.append(torch.cat(_columns(output, kind), 1))
-        return {kind: torch.cat(rows) for kind, rows in found.items()}
+                    rows.append(_joined(_columns(output, kind), 1))
+                if index is not None:
+                    places.append(start + index)
+                    start += output.variances.numel()
+        features = {kind: _joined(rows, 0) for kind, rows in found.items()}
+        return features, torch.cat(places) if places else None
 
     def half(self, kind: Kind) -> Tensor:
         return self._state[f"half.{only(kind, 'columns')}"]
@@ -112,9 +122,10 @@ class ProgramFeatures(FeatureMap):
         return self
 
     def _planned(self, x: Inputs, positions: list[int] | None) -> tuple[Compiled, FeaturePlan]:
-        compiled = Compiled(self.trace, first := batches.take(x, slice(1)))
+        compiled = Compiled(self.trace, first := _typical(x))
         program, request = self._wanted(compiled.program)
-        return compiled, FeaturePlan(program, side_of(compiled, first), request, positions)
+        points = len(batches.values_of(first)) if compiled.is_clouds else 0
+        return compiled, FeaturePlan(program, side_of(compiled, first), request, positions, points)
 
     def _wanted(self, program: Step) -> tuple[Step, Request]:
         """The step whose features are given, and what is asked of it."""
@@ -140,20 +151,20 @@ class ProgramFeatures(FeatureMap):
         self, plan: FeaturePlan, device: torch.device, count: int | None = None
     ) -> FeatureCost:
         rules, copies = plan.rules, 1 + plan.request.has_ntk
-        samples = max(max(rule.samples for rule in rules), 1)
-        later = [max(rule.samples for rule in rules[index:]) for index in range(len(rules))]
+        samples, wanted = max(*plan.samples, 1), dict(zip(rules, plan.samples, strict=True))
+        later = [max(plan.samples[index:]) for index in range(len(rules))]
         fitting = sum(
-            r.fit_work + r.work * (n + r.samples) for r, n in zip(rules, later, strict=True)
+            r.fit_work + r.work * (n + wanted[r]) for r, n in zip(rules, later, strict=True)
         )
-        held = max(
-            min(rule.samples, count or samples) * sum(s.held for s in rule.inputs) for rule in rules
-        )
+        held = max(min(wanted[r], count or samples) * sum(s.held for s in r.inputs) for r in rules)
         batch = min(_batch_size(plan, device), count or samples) * max(
             rule.numbers for rule in rules
         )
         memory = sum(rule.fit_bytes for rule in rules) + 8 * (copies * held + _BATCH_COPIES * batch)
         work = sum(rule.work for rule in rules)
-        return FeatureCost(plan.width, samples, round(work), round(fitting), memory)
+        last = rules[-1]
+        distinct = last.inputs[0].positions / last.positions if isinstance(last, Choice) else 1.0
+        return FeatureCost(plan.width, samples, round(work), round(fitting), memory, distinct)
 
 
 class _Run:
@@ -189,7 +200,17 @@ def _batch_size(plan: FeaturePlan, device: torch.device) -> int:
     return max(int(numbers / plan.growth / max(rule.numbers for rule in plan.rules)), 1)
 
 
-def _parts(x: Inputs, size: int) -> Iterator[Inputs]:
+def _typical(x: Inputs) -> Inputs:
+    """The sample that a plan is made for: the first, or the cloud of the median size."""
+    sizes = batches.cloud_sizes(x) if batches.of(x).is_ragged else [1]
+    index = sizes.index(median_high(sizes))
+    return batches.take(x, slice(index, index + 1))
+
+
+def _parts(x: Inputs, plan: FeaturePlan) -> Iterator[Inputs]:
+    size = _batch_size(plan, batches.values_of(x).device)
+    if batches.of(x).is_ragged:  # clouds may be far larger than the plan's
+        size = max(min(size * plan.rules[0].positions // max(batches.cloud_sizes(x)), size), 1)
     for large in batches.split(x, size * math.ceil(_CLOUDS / size)):
         yield from batches.split(large, size)
 
@@ -215,3 +236,7 @@ def _columns(output: Features, kind: Kind) -> list[Tensor]:
     weighted = [block for block in output.blocks if getattr(block, kind)] or output.blocks[:1]
     dtype = max(weighted, key=lambda block: block.width).values.dtype
     return [b.dense().mT.flatten(0, 1).to(dtype) * getattr(b, kind) ** 0.5 for b in weighted]
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
