@@ -1,5 +1,4 @@
 description: All of CIFAR-10 with pixels as points, for a GPU (not yet run)
-predictors: [network]
 model:
   class_path: PCCN
   width: 64
@@ -7,13 +6,20 @@ model:
   blocks: [1, 1, 1, 1]
   k: 9
   kernel_width: 16
+  norm: plain-layer
+  pooling: mean
 data:
   class_path: CIFAR10
   augment: true
   num_workers: 8
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
-  optimizer: {class_path: torch.optim.AdamW, lr: 0.003, weight_decay: 0.1, fused: true}
+  optimizer:
+    class_path: torch.optim.Muon
+    lr: 0.002
+    weight_decay: 0.1
+    momentum: 0.9
+    adjust_lr_fn: match_rms_adamw
 trainer:
   accelerator: gpu
   max_epochs: 100

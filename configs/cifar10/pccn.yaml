@@ -4,24 +4,19 @@ model:
   points: [192, 48, 12]
   k: 9
   pooled_levels: 2
+  norm: plain-layer
+  pooling: mean
 data:
   class_path: CIFAR10
   max_train_samples: 10000
   batch_size: 32
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
-  optimizer: {class_path: torch.optim.AdamW, lr: 0.006, weight_decay: 0.1, fused: true}
+  optimizer:
+    class_path: torch.optim.Muon
+    lr: 0.004
+    weight_decay: 0.1
+    momentum: 0.9
+    adjust_lr_fn: match_rms_adamw
 trainer:
   max_epochs: 5
-twin:
-  max_train_samples: 200
-  max_test_samples: 150
-  max_points: 64
-  rank: 16
-  network:  # BatchNorm and max pooling have no twin
-    model.norm: plain-layer
-    model.pooling: mean
-    model.points: [16, 4]
-    model.k: 8
-    model.pooled_levels: 1
-    trainer.max_epochs: 30

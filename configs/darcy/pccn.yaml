@@ -13,8 +13,3 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.03, weight_decay: 0.1, fused: true}
 trainer:
   max_epochs: 30
-twin:  # it needs a dense matrix over all samples and points
-  max_train_samples: 16
-  rank: 16
-  network:
-    trainer.max_epochs: 300

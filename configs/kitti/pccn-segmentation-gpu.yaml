@@ -1,5 +1,4 @@
 description: A finer and wider U-Net on all of SemanticKITTI, for a GPU (not yet run)
-predictors: [network]
 model:
   class_path: PCCNSegmentation
   width: 64

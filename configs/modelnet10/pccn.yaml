@@ -5,7 +5,8 @@ model:
   blocks: [0, 0, 1]
   k: 20
   pooled_levels: 3
-  dropout: 0.3
+  norm: plain-layer
+  pooling: mean
 data:
   class_path: ModelNet
   classes: 10
@@ -15,24 +16,11 @@ data:
   class_weights: inverse_sqrt
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
-  optimizer: {class_path: torch.optim.AdamW, lr: 0.006, weight_decay: 0.1, fused: true}
+  optimizer:
+    class_path: torch.optim.Muon
+    lr: 0.004
+    weight_decay: 0.1
+    momentum: 0.9
+    adjust_lr_fn: match_rms_adamw
 trainer:
-  max_epochs: 45
-twin:
-  max_train_samples: 300
-  max_test_samples: 200
-  max_points: 64
-  rank: 16
-  network:  # BatchNorm, max pooling and dropout have no twin, and the twin has no augmentation
-    model.norm: plain-layer
-    model.pooling: mean
-    model.dropout: 0
-    model.points: [16, 4]
-    model.blocks: [0, 0]
-    model.k: 8
-    model.pooled_levels: 1
-    data.stretch: 0
-    data.mirror: ""
-    data.class_weights: null
-    data.val_fraction: 0.1
-    trainer.max_epochs: 60
+  max_epochs: 30

@@ -1,5 +1,4 @@
 description: A wider and deeper network on ModelNet40, for a GPU (not yet run)
-predictors: [network]
 model:
   class_path: PCCN
   width: 64
@@ -8,7 +7,8 @@ model:
   k: 20
   kernel_width: 16
   pooled_levels: 3
-  dropout: 0.5
+  norm: plain-layer
+  pooling: mean
 data:
   class_path: ModelNet
   classes: 40
@@ -18,7 +18,12 @@ data:
   num_workers: 8
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
-  optimizer: {class_path: torch.optim.AdamW, lr: 0.003, weight_decay: 0.1, fused: true}
+  optimizer:
+    class_path: torch.optim.Muon
+    lr: 0.002
+    weight_decay: 0.1
+    momentum: 0.9
+    adjust_lr_fn: match_rms_adamw
 trainer:
   accelerator: gpu
   max_epochs: 200

@@ -22,17 +22,3 @@ trainer:
   max_epochs: 50
   max_steps: 4000
   gradient_clip_val: 1.0
-twin:
-  max_train_samples: 36
-  max_test_samples: 8
-  max_points: 128
-  rank: 32
-  network:  # two levels, for so few points; the twin has neither augmentation nor class weights
-    model.voxels: [1, 4]
-    model.k: 8
-    data.batch_size: 4
-    data.yaw: 0
-    data.mirror: ""
-    data.scale: 0
-    data.class_weights: null
-    trainer.max_epochs: 20
