@@ -102,8 +102,8 @@ HELD_OUT = {
     "a norm between pooling and flatten": layers(
         (1, 4, 4),
         lambda: (
-            *(conv(1), nn.ReLU(), nn.AvgPool2d(2), nn.Conv2d(W, W, 1), nn.GroupNorm(1, W)),
-            *(nn.Flatten(), nn.Linear(4 * W, 1)),
+            *(conv(1), nn.ReLU(), nn.AvgPool2d((2, 4)), nn.Conv2d(W, W, 1), nn.GroupNorm(1, W)),
+            *(nn.Flatten(), nn.Linear(2 * W, 1)),
         ),
     ),
     "residual stream": layers(
@@ -189,12 +189,11 @@ def test_every_operation_has_features_or_says_why_not():
     operations = {
         definition
         for home, module in list(sys.modules.items())
-        if home.startswith("zoo.kernels")
+        if home.startswith("zoo.kernels") and not home.startswith("zoo.kernels.backends")
         for definition in vars(module).values()
         if inspect.isclass(definition) and issubclass(definition, Op)
         if not inspect.isabstract(definition) and definition.__module__ == home
     }
     without = {op.__name__ for op in operations if not RULES.keys() & set(op.__mro__)}
     assert len(operations) > 25
-    # No rule makes these: they take the place of steps within an exact kernel's call.
-    assert without <= {"ByLength", "FusedConvolutions", "TritonConvolutions"}
+    assert without == {"ByLength"}  # it joins two programs within an exact kernel's call
