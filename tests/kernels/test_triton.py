@@ -18,6 +18,10 @@ INTERPRETED = {
         *(f"::test_random_architectures[{seed}]" for seed in (2, 8, 9)),
         "::test_blank_regions_and_duplicates[False-gap]",
     ],
+    "fused_steps": [
+        "::test_whole_models[float32-stride, norm]",
+        "::test_a_plain_step_leaves_the_others_fused[last-flatten]",
+    ],
     "faint_signals": ["::test_each_dual_is_as_accurate_as_float64[gelu]"],
     "fused_graphs": [
         f"::test_small_and_unscaled_images[1-{name}]"

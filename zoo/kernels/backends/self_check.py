@@ -9,8 +9,9 @@ from zoo.kernels.program import maps, ops
 from zoo.kernels.program.plain import Interpreter
 from zoo.kernels.program.steps import Side, Step
 
-# Of the NNGP's and the NTK's largest entry. ReLU's slope has the root of a cosine's rounding.
-_TOLERANCES_A_LAYER = {torch.float32: (2e-5, 2e-5), torch.float64: (1e-13, 1e-8)}
+# Of the NNGP's and the NTK's largest entry. ReLU's slope has the root of a cosine's rounding,
+# and the plain back end takes a gain's term by differences.
+_TOLERANCES_A_LAYER = {torch.float32: (2e-5, 2e-5), torch.float64: (1e-13, 5e-8)}
 _faults: dict[Hashable, Exception | None] = {}
 
 
