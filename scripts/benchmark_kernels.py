@@ -144,7 +144,7 @@ def against_plain(step: str, x1: torch.Tensor, x2: torch.Tensor, pooled: bool) -
     model = network_with(step, x1, pooled)
     priors = () if step.startswith("uniform") else ("ntk", W_STD, B_STD)
     kernels = [
-        zoo.infinite_width(model, *priors, backend=backend, progress=False)  # type: ignore[misc]
+        zoo.infinite_width(model, *priors, backend=backend, progress=False)
         for backend in ("fused", "plain")
     ]
 
@@ -152,7 +152,7 @@ def against_plain(step: str, x1: torch.Tensor, x2: torch.Tensor, pooled: bool) -
         """Of an entry, on a matrix so large that tracing and probing hardly count."""
         for side in (2, 4, 8, 16, 32, 64, 128, 256, 512):
             taken = seconds(partial(kernel, x1[:side], x2[:side], dtype=torch.float64))
-            if taken > 0.3:
+            if taken > (0.3 if step in STEPS[:-2] else 1.5):
                 break
         return taken / side**2
 

@@ -53,7 +53,7 @@ def images(count: int, side: int, device: str) -> Tensor:
 
 def tests(device: str) -> Results:
     """The fused back ends' tests, each of which compiles its own kernels."""
-    names = "fused", "fused_graphs", "stored_cases", "triton_guards"
+    names = "fused", "fused_graphs", "fused_steps", "stored_cases", "triton_guards"
     command = [sys.executable, "-m", "pytest", "-q", *(f"tests/kernels/test_{n}.py" for n in names)]
     environment = os.environ | {"ZOO_TEST_DEVICE": device}
     yield not subprocess.call(command, cwd=ROOT, env=environment), "pytest"

@@ -50,7 +50,7 @@ def twin(name: str, backend: Any = "auto") -> tuple[Kernel, int]:
     """One of `NETWORKS`, and the side of its images."""
     blocks = [Residual(nn.ReLU(), *layers(2)[:-1]) for _ in range(4)]
     norms = nn.Conv2d(4, 4, 2, 2), nn.Sigmoid(), nn.GroupNorm(1, 4), *layers(1)[:1]
-    norms += nn.LayerNorm((4, 4, 4)), nn.GELU()
+    norms += nn.LayerNorm([4, 4, 4]), nn.GELU()
     smooth = nn.Conv2d(4, 4, 1), Apply(torch.erf), *layers(1, activation=lambda: Apply(torch.sin))
     hidden = {
         "Myrtle": [*layers(3, 3), nn.AvgPool2d(2), *layers(3), nn.AvgPool2d(2), *layers(3)],

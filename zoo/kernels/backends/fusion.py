@@ -114,7 +114,8 @@ def fuse(
     Args:
         program: Its last step.
         device: The inputs' device, which decides between Numba and Triton.
-        fits_float32: Whether float32 holds the signal of a step. A segment runs in float64 if not.
+        fits_float32: Whether float32 holds the signal of a step. A segment runs in float64 if not,
+            and always if it follows plain steps.
         insist: Raise what fails the self-check.
     """
     order = program.in_order()
@@ -126,17 +127,23 @@ def fuse(
             found = segments[step] = segment_up_to(step, kept)
             needed.update([found.first] if found else step.inputs)
 
-    rewritten: dict[Step, Step] = {}
-    for step in order:
-        fused = None
-        if (found := segments.get(step)) and _is_sound(found, torch.float32, device, insist):
-            first, dtype = rewritten[found.first], torch.float32
+    def compiled(found: Segment, first: Step) -> Step | None:
+        dtype = torch.float64
+        if found.convolutions.channels:  # after plain steps, a probe would cost more than it saves
+            if not _is_sound(found, torch.float32, device, insist):
+                return None
             # Pooling averages the roundings as it does the signal, so matching pixels decide.
             matching = found.convolutions._replace(pairs=False, summed=True)
-            if not fits_float32(_fused(matching, first, 1, dtype, device)):
-                dtype = torch.float64
-            if _is_sound(found, dtype, device, insist):
-                fused = _fused(found.convolutions, first, step.positions, dtype, device)
+            if fits_float32(_fused(matching, first, 1, torch.float32, device)):
+                dtype = torch.float32
+        if not _is_sound(found, dtype, device, insist):
+            return None
+        return _fused(found.convolutions, first, found.last.positions, dtype, device)
+
+    rewritten: dict[Step, Step] = {}
+    for step in order:
+        found = segments.get(step)
+        fused = compiled(found, rewritten[found.first]) if found else None
         inputs = tuple(rewritten[source] for source in step.inputs)
         rewritten[step] = fused or Step(step.op, inputs, step.positions)
     return rewritten[program]
@@ -168,6 +175,7 @@ def _fused(
     device: torch.device,
 ) -> Step:
     """The step that runs `convolutions` on the result of `first`."""
+    build: Callable[[instructions.Convolutions], object]
     if _takes_numba(device):
         from zoo.kernels.backends.numba.stack import Stack
 

@@ -158,8 +158,8 @@ def _stages(steps: list[Step]) -> tuple[int, list[Stage]]:
             builders.append(_Builder(step, step.op.output_shape, readers))
         else:
             raise _Unfusable
-    are_images = type(first.op) is ops.Input and first.op.shape[1:] == shape
-    return first.op.shape[0] if are_images else 0, [builder.stage for builder in builders]
+    images = first.op.shape if type(first.op) is ops.Input else ()
+    return images[0] if images[1:] == shape else 0, [builder.stage for builder in builders]
 
 
 class _Builder:
