@@ -101,3 +101,11 @@ def test_batches_on_other_grids_are_refused():
         gp.fit([pairs(4), pairs(4, UNEVEN)])
     with pytest.raises(ValueError, match="share other points"):
         batches.join([pairs(4)[0], pairs(4, points=UNEVEN)[0]])
+
+
+def test_no_step_takes_the_square_of_the_points(tmp_path):
+    points = (torch.arange(50_000).double() + 0.5) / 50_000  # whose pairs would need 20 GB
+    x, y = pairs(6, points, points)
+    gp = zoo.KernelRegressor(twin("diagonal", depth=1), "nngp", solver="features", n_components=16)
+    zoo.save(gp.fit(x, y), tmp_path / "twin.safetensors")
+    torch.testing.assert_close(zoo.load(tmp_path / "twin.safetensors").predict(x), gp.predict(x))

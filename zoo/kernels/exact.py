@@ -16,7 +16,7 @@ from zoo.kernels.feature_map import FeatureMap, Kind
 from zoo.kernels.gram import precision
 from zoo.kernels.gram.structured import dense
 from zoo.kernels.gram.tiling import CloudTiling, Samples, SparseTiling, Tiling, narrowed
-from zoo.kernels.inputs import as_input, as_inputs, dtype_of
+from zoo.kernels.inputs import as_input, as_inputs, coarser_functions, dtype_of
 from zoo.kernels.kernel import Cost, Job, Kernel, Kernels
 from zoo.kernels.program import ops
 from zoo.kernels.program.non_gaussian import for_dense_samples, large_filters
@@ -31,6 +31,7 @@ Backend = Literal["auto", "plain", "fused"]
 
 _PRODUCTS_A_NANOSECOND = 25
 _SMALL_ENTRIES = 2**22  # of a matrix that may as well be held in float64 for a moment
+_PROBED_POINTS = 512
 
 _log = logging.getLogger(__name__)
 
@@ -151,7 +152,8 @@ class ExactKernel(Kernel):
             "training": model.training,
             "frozen": [name for name, w in model.named_parameters() if not w.requires_grad],
             "fitted": fitted_state(model),
-            "probe": self._probe(x),
+            "probe": self._probe(x, _PROBED_POINTS),
+            "probed_points": _PROBED_POINTS,
         }
 
     @classmethod
@@ -165,7 +167,7 @@ class ExactKernel(Kernel):
         weights = state.get("weights", {})
         trace = Trace(model, Priors(*state["priors"]), state["rank"], weights=weights)
         kernel = cls(trace, state["backend"], progress=True)
-        found, expected = kernel._probe(x), state["probe"]
+        found, expected = kernel._probe(x, state.get("probed_points")), state["probe"]
         if found.shape != expected.shape or not found.allclose(expected, rtol=1e-4, atol=0):
             raise ValueError(
                 f"The twin was fitted with another kernel than this {type(model).__name__}'s. "
@@ -174,9 +176,15 @@ class ExactKernel(Kernel):
         return kernel
 
     @torch.no_grad()
-    def _probe(self, x: Inputs) -> Tensor:
-        """A twin has no weights whose shapes would tell a wrong model. A few of its entries do."""
-        return torch.stack(self.diagonal(batches.take(x, slice(2)), dtype=torch.float64))
+    def _probe(self, x: Inputs, points: int | None) -> Tensor:
+        """A twin has no weights whose shapes would tell a wrong model. A few of its entries do.
+
+        Functions are cut to so many points, since an entry costs the square of those.
+        """
+        x = batches.take(x, slice(2))
+        for coarser in coarser_functions(x) if points else ():
+            x = coarser if batches.values_of(x)[0, 0].numel() > points else x
+        return torch.stack(self.diagonal(x, dtype=torch.float64))
 
     def _reference(self, columns: Compiled, against: Inputs | None) -> Compiled:
         """The samples that decide the precision, which the columns' program must be able to run."""

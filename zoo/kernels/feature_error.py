@@ -1,5 +1,6 @@
 """How far features are from their kernel, measured against its exact entries."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
 from zoo.kernels.feature_map import FeatureMap, Kind
 from zoo.kernels.gram.structured import dense
-from zoo.kernels.inputs import as_input
+from zoo.kernels.inputs import as_input, coarser_functions
 from zoo.kernels.kernel import Kernel
 
 MOST_SAMPLES = 64
@@ -83,12 +84,14 @@ def _affordable(kernel: Kernel, x: Inputs, work: float) -> int:
     """The most of the samples whose exact Gram matrix takes no more work."""
     one = kernel.cost(batches.take(x, slice(1)))
     by_work = (2 * work / max(one.work, 1)) ** 0.5  # it is symmetric
-    by_rows = max(_MOST_ROWS / one.rows, _ENOUGH_SAMPLES * (one.rows <= _MOST_ROWS / 4))
+    rows = math.prod(kernel.output_positions(x) or ()) if one.is_modal else one.rows
+    by_rows = max(_MOST_ROWS / rows, _ENOUGH_SAMPLES * (rows <= _MOST_ROWS / 4))
     return int(min(by_work, by_rows, batches.count(x)))
 
 
 def _smaller(x: Inputs) -> Iterator[Inputs]:
-    """The middles of images or sequences, at half the length each time."""
+    """The middles of images or sequences, at half the length each time, or coarser functions."""
+    yield from coarser_functions(x)
     while isinstance(x, Tensor) and max(x.shape[2:], default=0) >= 8:
         middles = (slice(n // 4, n // 4 + n // 2) if n >= 8 else slice(n) for n in x.shape[2:])
         yield (x := x[(..., *middles)])

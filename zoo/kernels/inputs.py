@@ -1,5 +1,6 @@
 """Checks what a kernel is given."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
+
+_FEWEST_POINTS = 8  # along an axis that is halved
 
 
 def as_tensor(x: object, name: str) -> Tensor:
@@ -86,3 +89,23 @@ def _require_same_columns(x1: object, x2: object) -> None:
 def dtype_of(x: Inputs) -> torch.dtype:
     values = batches.values_of(x)
     return values.dtype if values.is_floating_point() else torch.get_default_dtype()
+
+
+def coarser_functions(x: Inputs) -> Iterator[Inputs]:
+    """Yield sampled functions at every second point each time. Other inputs have none."""
+    if not isinstance(x, Mapping) or "values" not in x or x.get("points") is None:
+        return
+    axes = 1 if isinstance(x["points"], Tensor) else len(x["points"])
+
+    def halved(name: str, value: Any) -> Any:
+        factor = 2 if name == "weights" else 1
+        if value is None or name not in ("values", "points", "queries", "weights"):
+            return value
+        if not isinstance(value, Tensor):
+            return tuple(factor * axis[::2] for axis in value)
+        if name in ("points", "queries"):
+            return value[..., ::2, :]
+        return factor**axes * value[(..., *[slice(None, None, 2)] * axes)]
+
+    while max(x["values"].shape[-axes:]) >= _FEWEST_POINTS:
+        yield (x := {name: halved(name, value) for name, value in x.items()})

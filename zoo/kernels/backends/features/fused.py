@@ -16,6 +16,7 @@ from zoo.layers.simd import HAS_BFLOAT16
 
 _WORTHWHILE = 2**15  # responses of a sample; for fewer the loops are not worth compiling
 _WIDE = 64  # channels, below which the dual costs more than the product
+_STACKED = 1024  # products that an operator layer's stack may add, for a plain dual's time
 _ROUNDING = 0.02  # the most that bfloat16 may lose, as a share of what half the rank loses
 _TRIED = 512  # positions of a sample, on which that is measured
 _PRODUCT = 0.008  # nanoseconds for a multiplication and an addition in float32
@@ -111,4 +112,5 @@ class FusedNystrom(Nystrom):
         is_float32 = not self.state or self.state["landmarks"].dtype == torch.float32
         is_large = self.inputs[0].positions * self.landmarks >= _WORTHWHILE
         is_usable = self._is_on_cpu and self.inputs[0].positions > 1 and self._formula is not None
-        return is_float32 and is_large and is_usable
+        is_stackable = self.inputs[0].width - self.inputs[0].products <= _STACKED
+        return is_float32 and is_large and is_usable and is_stackable

@@ -135,16 +135,23 @@ class FeaturePlan:
         }
         base = max(*last.values() or [rank], self.request.least_base)
 
+        resolution = max(rule.resolution for rule in self.rules)
+
+        def places(rule: Rule) -> int:
+            return min(rule.positions, resolution or rule.positions)
+
         def components(rule: Rule) -> int:
             return max(
-                components_for(base, groups, (stage.inputs[0] if stage else output).positions)
+                components_for(base, groups, places(stage.inputs[0]))
+                if stage
+                else components_for(min(base, rank), groups, places(output))
                 for stage, groups in stacks[rule].items()
             )
 
         planned: set[Rule] = set(last)  # whose widths already give the rank
         for rule in list(self.rules):
             if isinstance(rule, Nystrom):
-                rule.landmarks = last.get(rule) or landmarks_for(base, rule.inputs[0].positions)
+                rule.landmarks = last.get(rule) or landmarks_for(base, places(rule.inputs[0]))
                 is_whole = rule in last or 1.5 * components(rule) > rule.landmarks
                 rule.kept = rule.landmarks if is_whole else components(rule)
             rule.width = rule.planned_width()
@@ -153,7 +160,8 @@ class FeaturePlan:
                 continue
             is_stacked = rule.inputs and any(reader.groups > 1 for reader in readers[rule])
             if is_stacked or (isinstance(rule, Joined) and any(stacks[rule])):
-                kept = min(components(rule) * (1 if is_stacked else 4), max(base, _VECTOR))
+                most = max(min(base, rank), _VECTOR)
+                kept = min(components(rule) * (1 if is_stacked else 4), most)
                 if rule.width > 2 * kept:
                     self._insert(Principal(rule, kept))
         output = self.rules[-1]

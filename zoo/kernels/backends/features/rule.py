@@ -49,12 +49,14 @@ class Rule(ABC):
         positions: Of one sample's result.
         groups: The copies of its input's channels that it stacks.
         width: About the channels of its result, for one kind.
+        resolution: For a sampled function, the positions beyond which a finer grid adds nothing
+            new, so that the program's widths do not fall further. Otherwise it is 0.
         state: What `fit` has found, which is saved. The rule may keep nothing else of the data.
     """
 
     def __init__(self, step: Step, inputs: Sequence["Rule"], request: Request) -> None:
         self.step, self.inputs, self.request = step, list(inputs), request
-        self.positions, self.groups, self.width = 1, 1, 0
+        self.positions, self.groups, self.width, self.resolution = 1, 1, 0, 0
         self.state: dict[str, Tensor] = {}
 
     @classmethod
