@@ -15,6 +15,7 @@ from zoo.kernels.backends.fusion import FusedConvolutions
 from zoo.kernels.program.non_gaussian import large_filters
 from zoo.kernels.program.ops import Input
 from zoo.kernels.program.plain import Interpreter
+from zoo.kernels.program.point_ops import Convolved, PointMap
 from zoo.kernels.program.steps import Covariance, Side, Step
 from zoo.kernels.program.terms import sparsity
 from zoo.runtime.memory import Growth, require_memory
@@ -28,6 +29,7 @@ _SIDE_POINTS = 1024
 _FUSED_DUALS = 2**33  # of a tile, for each thread: a second or two between updates of the bar
 _SCANNED_NUMBERS = 2**17  # of the inputs that are searched for sparse samples at a time
 _TEMPORARIES = 16
+_SURVEYED_POINTS = 4096
 _PLAIN_WORK = 16  # of a plain step on one number
 _WITHOUT_GRAPH = "Use fewer samples, or work under torch.no_grad()."
 
@@ -192,8 +194,23 @@ class CloudTiling(Tiling):
     panel = _PANEL
 
     def work(self, left: Samples, right: Samples) -> int:
-        points = (sum(batches.cloud_sizes(side.x)) for side in (left, right))
-        return _PLAIN_WORK * len(self.plan.steps) * math.prod(points)
+        ours = self._terms(left.x)
+        theirs = ours if right is left else self._terms(right.x)
+        return round(_PLAIN_WORK * sum(a * b for a, b in zip(ours, theirs, strict=True)))
+
+    def _terms(self, x: Inputs) -> list[float]:
+        """What each step pairs with the other side's, in the proportions of the first cloud."""
+        first = batches.cut_clouds(batches.take(x, slice(1)), _SURVEYED_POINTS, is_compact=True)
+        side, size = self._bare_side(first, slice(0, 1)), len(batches.values_of(first))
+        points: dict[Step, int] = {}
+        terms: list[float] = []
+        for step in self.plan.steps:
+            if isinstance(op := step.op, PointMap):
+                points[step] = op.points(side)
+            else:
+                points[step] = points[step.inputs[0]] if step.inputs else op.values(side).shape[2]  # type: ignore[attr-defined]
+            terms.append(op.terms(side) if isinstance(op, Convolved) else points[step])
+        return [count * len(batches.values_of(x)) / size for count in terms]
 
     def _side(self, x: Inputs, samples: slice) -> Side:
         side = self._bare_side(x, samples)

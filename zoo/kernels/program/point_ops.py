@@ -103,6 +103,13 @@ class Convolved(PointMap, LearnedMap):
     def points(self, side: Side) -> int:
         return self.outputs(side)
 
+    def terms(self, side: Side) -> float:
+        """Count the points on which a plain step would take as long."""
+        windows, rank = self.windows(side), self.features.rank
+        if rank is None:
+            return 1.5 * windows.rows.numel()
+        return (windows.rows.numel() * windows.support * rank / 64) ** 0.5
+
     def moments(self, values: Tensor, side: Side) -> Tensor:
         windows, factors = side.memo((self, "factors"), self._factored)
         return torch.einsum("...ow,owr->...ro", values[..., windows.rows], factors)
