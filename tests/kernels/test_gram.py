@@ -118,4 +118,4 @@ def test_what_cannot_fit_in_memory_is_refused_with_its_size(kernel):
     with pytest.raises(MemoryError, match="GB"):
         zoo.empirical_ntk(MLP(3, 1), x)
     with pytest.raises(MemoryError, match="GB"):
-        zoo.KernelRegressor(kernel).fit(x, x[:, 0])
+        zoo.KernelRegressor(kernel, solver="cholesky").fit(x, x[:, 0])

@@ -154,7 +154,7 @@ class ModalRegression(Regression):
         self.modes = Modes.of(features.basis(x)[0], features.rows_a_sample(x))
         self.held = survey.held_out(_PROBES)
 
-    def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor] | None) -> None:
+    def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor | None]) -> None:
         basis, count = self._features.basis(piece.x), batches.count(piece.x)
         if basis.shape != (1, *self.modes.basis.shape) or not basis.allclose(self.modes.basis):
             raise ValueError("All training and validation batches must have the same queries")

@@ -80,7 +80,8 @@ class Probes:
                 variances = model.penalty * leverages / (1 - self._group_weights * leverages)
                 variances = variances[picked, 0]
             else:
-                variances = torch.cat([*map(Variance.of(model), self._features(picked))])
+                variance = Variance.of(model)
+                variances = torch.cat([variance(part) for part in self._features(picked)])
             variances = (variances + self._unexplained[picked]).clamp(min=0)
             if (variances > 0).any():
                 return expected((self.targets - predictions)[picked], variances)

@@ -103,12 +103,8 @@ class Solver(ABC):
         """Return the time, the memory and the disk that the work is expected to take."""
         return Estimate()
 
-    def require(self, workload: Workload) -> None:
-        """Refuse now what would fail later."""
-        self.check(workload.kernel, workload.x, workload.samples, workload.device)
-
-    def check(self, kernel: Kernel, x: Inputs, count: int, device: torch.device) -> None:  # noqa: B027
-        """Refuse now what would fail on `count` samples like x, even with a store."""
+    def require(self, workload: Workload) -> None:  # noqa: B027
+        """Refuse now what would fail later, even with a store."""
 
     def entries(self, count: int, others: int) -> int:
         """Return the entries that a store would hold, to fit so many samples and predict others."""

@@ -148,11 +148,8 @@ class GramSolver(Solver):
     def require(self, workload: Workload) -> None:
         if workload.is_weighted or workload.copies:
             raise ValueError(_WEIGHTS.format(self.name))
-        super().require(workload)
-
-    def check(self, kernel: Kernel, x: Inputs, count: int, device: torch.device) -> None:
-        self.support(kernel, x)
-        self.fitting(count, device)
+        self.support(workload.kernel, workload.x)
+        self.fitting(workload.samples, workload.device)
 
     def fits_without_store(self, rows: int, device: torch.device, leave_one_out: bool) -> bool:
         return self.held_bytes(rows, leave_one_out) <= free_bytes(device)
