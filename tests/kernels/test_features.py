@@ -12,9 +12,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch_geometric.data import Data
 
 import zoo
-from tests.kernels import test_contract, test_function_twins
+from tests.kernels import test_contract, test_function_twins, test_point_twins
 from tests.kernels.test_contract import NTK, Net, W
 from zoo.data import batches
 from zoo.kernels.backends.features.rule import RULES
@@ -77,6 +78,17 @@ FUNCTIONS = (
     *("diagonal", "axial, with a decoder", "convolution", "meshes"),
     *("functional after operator", "MLP functional and basis"),
 )
+def clouds(build):
+    """Clouds of 3, 1 and 2 points in turn, on a curve. Some are smaller than a window."""
+
+    def draw(count):
+        batch = torch.repeat_interleave(torch.tensor([3, 1, 2]).repeat(count)[:count])
+        t = torch.rand(len(batch), 1).double()
+        return Data(x=torch.cat([t, t.cos()], 1), pos=torch.cat([t, t * t, -t], 1), batch=batch)
+
+    return build, draw
+
+
 HELD_OUT = {
     "MLP": layers(
         (3,),
@@ -117,6 +129,9 @@ HELD_OUT = {
         lambda: (nn.Conv3d(1, W, 2), nn.ReLU(), nn.Flatten(), nn.Linear(2 * W, 1)),
     ),
     **{name: functions(name) for name in FUNCTIONS},
+    "continuous convolutions and pooling": clouds(test_point_twins.UsersNetwork),
+    "PCCN": clouds(partial(test_point_twins.classifier, points=(3, 2), k=2, pooled_levels=2)),
+    "a U-Net with outputs at points": clouds(test_point_twins.segmenter),
     "constant pieces": layers((3,), lambda: [ContinuousHidden(3, 1, W, "constant")]),
     "affine pieces": layers((3,), lambda: [ContinuousHidden(3, 1, W, activation="relu")]),
 }
