@@ -78,6 +78,8 @@ FUNCTIONS = (
     *("diagonal", "axial, with a decoder", "convolution", "meshes"),
     *("functional after operator", "MLP functional and basis"),
 )
+
+
 def clouds(build):
     """Clouds of 3, 1 and 2 points in turn, on a curve. Some are smaller than a window."""
 

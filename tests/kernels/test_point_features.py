@@ -38,7 +38,9 @@ def test_a_convolution_converges_as_its_kernel_gets_more_features():
 @pytest.mark.parametrize("build", [classifier, segmenter])
 def test_duplicate_points_and_clouds_smaller_than_a_window_have_their_exact_kernel(build):
     pair, single = clouds(2), clouds(1)
-    repeated = [Data(x=c.x.repeat(n, 1), pos=c.pos.repeat(n, 1)) for c, n in ((pair, 2), (single, 5))]
+    repeated = [
+        Data(x=c.x.repeat(n, 1), pos=c.pos.repeat(n, 1)) for c, n in ((pair, 2), (single, 5))
+    ]
     x = Batch.from_data_list([*repeated, clouds(1)[0], clouds(2)[0]])
     kernel = zoo.infinite_width(build())
     assert errors(kernel, kernel.features(KINDS, 2048).fit(x), x).max() < 1e-4
@@ -46,7 +48,10 @@ def test_duplicate_points_and_clouds_smaller_than_a_window_have_their_exact_kern
 
 @pytest.mark.parametrize("build", [classifier, segmenter])
 def test_a_clouds_features_depend_neither_on_its_batch_nor_on_the_other_kind(build):
-    kernel, x = zoo.infinite_width(build()), clouds(2, 30, 9, 14).apply(torch.Tensor.float, "x", "pos")
+    kernel, x = (
+        zoo.infinite_width(build()),
+        clouds(2, 30, 9, 14).apply(torch.Tensor.float, "x", "pos"),
+    )
     features = kernel.features(KINDS, 32).fit(x)
     for kind, together in features(x).items():
         loaded = kernel.features([kind], 32).load(features.state(kind))

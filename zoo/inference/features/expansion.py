@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,20 @@ SAVED_ENTRIES = 2**24 + 2**20
 """The most entries of the variance's matrix that a file holds: a rank of 4,096, in 70 MB."""
 
 
+class Repeated(NamedTuple):
+    """The design `rows[places]`, which is never formed."""
+
+    rows: Tensor
+    places: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.rows.device
+
+    def __matmul__(self, coefficients: Tensor) -> Tensor:
+        return (self.rows @ coefficients)[self.places]
+
+
 @dataclass(eq=False)
 class FeatureExpansion(Expansion):
     """The design is the features. The solution's state has their map, and `variance` or none."""
@@ -39,8 +53,10 @@ class FeatureExpansion(Expansion):
         return "variance" in self._state
 
     def design(self, x: Inputs) -> Kernels:
-        found = self.features(x)
-        return Kernels(*(found[k].double() if k in found else None for k in ("nngp", "ntk")))
+        found, places = self.features.distinct(x)
+        rows = {kind: z.double() for kind, z in found.items()}
+        designs = rows if places is None else {k: Repeated(z, places) for k, z in rows.items()}
+        return Kernels(designs.get("nngp"), designs.get("ntk"))
 
     def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
         return map(self.design, self._parts(x))
@@ -93,6 +109,10 @@ class FeatureExpansion(Expansion):
 
     def _variances(self, x: Inputs, design: Any, is_whole: bool) -> tuple[Tensor, Tensor]:
         """The posterior's variance or covariance, and the prior variance that features miss."""
+        if isinstance(design, Repeated):
+            spread, missed = self._variances(x, design.rows, is_whole)
+            spread = spread[design.places]
+            return spread[:, design.places] if is_whole else spread, missed[design.places]
         state = self._state["variance"]
         spread = Variance.from_state(state)(design[:, state["order"]], is_whole)
         return spread, unexplained(design, self._prior(x))

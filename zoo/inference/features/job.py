@@ -105,8 +105,8 @@ class Job:
         """Return the features of some rows, and refuse stored work that they do not agree with."""
         x = self.survey.landmarks
         rows = count_rows(x, self.kernel.output_positions(x)) / batches.count(x)
-        found = self.features(batches.take(x, slice(math.ceil(_PILOT / rows))))
-        pilots = {kind: own[:: math.ceil(len(own) / _PILOT)] for kind, own in found.items()}
+        found, _ = self.features.distinct(batches.take(x, slice(math.ceil(_PILOT / rows))))
+        pilots = {kind: own[:: math.ceil(len(own) / _PILOT)].clone() for kind, own in found.items()}
         firsts: Tensors = {kind: pilot[:_CHECKED] for kind, pilot in pilots.items()}
         for kind, before in self.journal.kept("first-rows", lambda: firsts, always=True).items():
             now = firsts[kind]
@@ -144,15 +144,18 @@ class Job:
         def prior(kind: Kind) -> Tensor | None:
             return getattr(diagonals(), kind) if self._has_prior else None
 
-        for kind, features in self.features(piece.x).items():
-            self._regressions[kind].add(piece, features, partial(prior, kind))
+        found, places = self.features.distinct(piece.x)
+        for kind, features in found.items():
+            self._regressions[kind].add(
+                piece._replace(places=places), features, partial(prior, kind)
+            )
 
     def _solved(self, shares: list[str]) -> dict[Kind, Solved]:
         """Solve for each kind, from the work of all processes."""
         self.journal.collect(shares)
         first, found = next(self.survey.pieces()), {}
         errors, count, is_cut = measured_error(self.kernel, self.features, self.survey.unseen)
-        unseen = f"{'the middles of ' if is_cut else ''}{count} samples that are not landmarks"
+        unseen = f"{'smaller versions of ' if is_cut else ''}{count} samples that are not landmarks"
         for kind, regression in self._regressions.items():
             solved = regression.solve()
             solution = solved.solution

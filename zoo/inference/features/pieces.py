@@ -34,6 +34,8 @@ class Piece(NamedTuple):
     """The targets, shaped as the model's output."""
     original: Inputs | None
     """The training samples that x is, or is an augmented copy of. None for validation samples."""
+    places: Tensor | None = None
+    """Where rows share their features, as `FeatureMap.distinct` gives them: each row's place."""
 
     @property
     def targets(self) -> Tensor:

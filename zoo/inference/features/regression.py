@@ -111,7 +111,7 @@ class RowRegression(Regression):
         if not survey.problem.validation:
             if survey.has_single_rows and self.layout.is_decomposed:
                 self.held = survey.held_out(_LEFT_OUT, share=1)
-                self.leaves_out = 0 < torch.isin(survey.marks, self.held).sum() <= most
+                self.leaves_out = bool(0 < torch.isin(survey.marks, self.held).sum() <= most)
             if not self.leaves_out:
                 self.held = survey.held_out(max(most * survey.samples // survey.rows, _FEWEST_HELD))
             share = torch.isin(survey.marks, self.held).double().mean().item()
@@ -123,9 +123,12 @@ class RowRegression(Regression):
 
     def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor | None]) -> None:
         targets, generator = piece.targets, torch.Generator().manual_seed(piece.number)
-        if len(targets) != len(features):
-            raise ValueError(f"y has {len(targets)} rows for {len(features)} output points")
         weights, device = self.survey.weights(targets), features.device
+        places = (
+            torch.arange(len(features), device=device) if piece.places is None else piece.places
+        )
+        if len(targets) != len(places):
+            raise ValueError(f"y has {len(targets)} rows for {len(places)} output points")
         marks, is_held = torch.zeros(len(targets)), torch.ones(len(targets), dtype=torch.bool)
         if piece.original is not None and self.survey.problem.validation:
             is_held = ~is_held
@@ -142,15 +145,16 @@ class RowRegression(Regression):
             for at, part in enumerate(
                 rows.split(layout.piece_rows(self.size)) if len(rows) else ()
             ):
-                rest, side = self.frame.split(features[part[:, None], self.order], beside[part])
+                rest, side = self.frame.split(features[places[part]][:, self.order], beside[part])
                 roots = weights[part, None].sqrt()
                 form.add(f"{piece.number:09}.{at:06}", rest.mul_(roots.to(rest)), side * roots)
 
         if piece.original is not None:
-            keep(self.form, ~is_held, targets, weights)
-            keep(self.held_form, is_held, targets, weights)
+            merged = weights if piece.places is None else _merged(weights, places, is_held, targets)
+            keep(self.form, ~is_held, targets, merged)
+            keep(self.held_form, is_held, targets, merged)
         if is_probe.any() and (piece.original is None or piece.original is piece.x):
-            missed = unexplained(features, prior())
+            missed = unexplained(features, prior())[places]
             keep(
                 self.probes,
                 is_probe,
@@ -267,3 +271,13 @@ class RowRegression(Regression):
             has_intercept=equations.has_intercept,
             signal=equations.scale.signal,
         )
+
+
+def _merged(weights: Tensor, places: Tensor, is_held: Tensor, targets: Tensor) -> Tensor:
+    """Move the weights of rows that are alike in features, set and targets to the first of them."""
+    direction = torch.randn(targets.shape[1], dtype=torch.float64, generator=torch.Generator())
+    kinds = (targets.nan_to_num() * direction.to(targets)).sum(1).unique(return_inverse=True)[1]
+    keys = ((2 * places + is_held) * len(kinds) + kinds).where(weights > 0, -1)
+    groups, rows = keys.unique(return_inverse=True)[1], torch.arange(len(keys), device=keys.device)
+    firsts = torch.full_like(rows, len(rows)).scatter_reduce_(0, groups, rows, "amin")
+    return torch.zeros_like(weights).index_add_(0, firsts[groups], weights)

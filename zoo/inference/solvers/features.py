@@ -64,7 +64,7 @@ class Features(Solver):
         if isinstance(features, ModalFeatures):
             solving = modes.cost(samples, cost.width, features.rows_a_sample(x))
         else:
-            rows = math.ceil(samples * _rows_a_sample(kernel, x))
+            rows = math.ceil(samples * _rows_a_sample(kernel, x) * cost.distinct)
             solving = layout.layout(rows, cost.width, workload.outputs).cost
         fitting = cost.fit_work * min(workload.samples / cost.samples, 1)
         seconds = (fitting + cost.work * (samples + workload.others)) / 1e9
