@@ -21,9 +21,8 @@ def pairs(count, queries=CENTRES, points=CENTRES):
 
 def twin(out_mixing, depth=0, **options):
     options = {"modes": 4, "degree": 3, "decoder": False, "b_std": 0.5} | options
-    return zoo.infinite_width(
-        models.OperatorNetwork(1, 2, depth=depth, out_mixing=out_mixing, **options)
-    )
+    model = models.OperatorNetwork(1, 2, depth=depth, out_mixing=out_mixing, **options)
+    return zoo.infinite_width(model, assume_wide=True)
 
 
 def both(kernel, kind="nngp", ridge=1e-3, **options):
@@ -104,8 +103,9 @@ def test_batches_on_other_grids_are_refused():
 
 
 def test_no_step_takes_the_square_of_the_points(tmp_path):
-    points = (torch.arange(50_000).double() + 0.5) / 50_000  # whose pairs would need 20 GB
-    x, y = pairs(6, points, points)
-    gp = zoo.KernelRegressor(twin("diagonal", depth=1), "nngp", solver="features", n_components=16)
-    zoo.save(gp.fit(x, y), tmp_path / "twin.safetensors")
+    axes = (torch.arange(256) / 256,) * 2  # whose pairs of points would take 34 GB
+    x = {"values": torch.randn(2, 1, 256, 256).double(), "points": axes, "queries": axes}
+    kernel = twin("diagonal", depth=1, width=2, domain=((0, 1), (0, 1)), modes=2)
+    gp = zoo.KernelRegressor(kernel, "nngp", 1e-3, solver="features", n_components=8)
+    zoo.save(gp.fit(x, x["values"].expand(-1, 2, -1, -1)), tmp_path / "twin.safetensors")
     torch.testing.assert_close(zoo.load(tmp_path / "twin.safetensors").predict(x), gp.predict(x))

@@ -36,12 +36,14 @@ class Layout:
     samples: int
     channels: int
     positions: int
+    is_plain: bool = False
+    """It is known to be [samples, channels, *positions] in order, without a look at `ids`."""
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Layout":
         """For a tensor shaped [samples, channels, *positions]."""
         ids = torch.arange(math.prod(shape)).view(shape)
-        return cls(ids, shape[0], shape[1], math.prod(shape[2:]))
+        return cls(ids, shape[0], shape[1], math.prod(shape[2:]), is_plain=True)
 
     def channels_in(self, ids: Tensor) -> int:
         """How many different channels these entries come from."""
@@ -108,7 +110,7 @@ class Signal:
 
     def along(self, axis: int) -> "Signal":
         """The same, with `axis` taken for the channels and moved to axis 1."""
-        if self.layout is None:
+        if self.layout is None or (axis == 1 and self.layout.is_plain):
             return self
         shape, gather = self.layout.gathering(axis)
         if gather is None:
@@ -129,7 +131,8 @@ class Signal:
         """After a reshape, a permutation or a choice of entries."""
         if self.layout is None:
             return self
-        return replace(self, layout=replace(self.layout, ids=function(self.layout.ids)))
+        layout = replace(self.layout, ids=function(self.layout.ids), is_plain=False)
+        return replace(self, layout=layout)
 
     def mapped(self, function: Function) -> "Signal":
         """After a linear function of [samples, channels, *positions] that treats channels alike."""

@@ -37,7 +37,7 @@ def mean(
     groups, group = positions.reshape(-1, ids.shape[-1]).unique(dim=0, return_inverse=True)
     pooled = ids[..., 0] // layout.positions * len(groups) + group.view(ids.shape[1:-1])
     pooled = pooled.view(layout.ids.amin(dims, keepdim).shape)
-    after = replace(layout, ids=pooled, positions=len(groups))
+    after = replace(layout, ids=pooled, positions=len(groups), is_plain=False)
     if layout.positions == 1:
         return replace(input, layout=after)
     input, constant = input.unshifted()
