@@ -229,10 +229,8 @@ class ExactKernel(Kernel):
         if self._backend == "fused" and not tiling.is_fused:
             raise ValueError(
                 "The fused back end takes float32 inputs without gradients, and "
-                "stride-1 2-D convolutions with closed-form activations, sums and average "
-                "pooling, up to a flatten or a global pooling readout. On CUDA, an image has "
-                "at most 64 rows and columns. A first filter of under 9 inputs needs Gaussian "
-                "weights, which parameterization='standard' gives it."
+                "2-D convolutions with an activation in closed form. On CUDA, an image has "
+                "at most 64 rows and columns."
             )
         _log.info("Using the %s back end, in %s", backend_of(tiling.plan.steps), tiling.dtype)
         return tiling
