@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch_geometric.data import Batch, Data
 
 import zoo
-from zoo.kernels.backends.features import fused
+from zoo.kernels.backends.features import fused, loops
 from zoo.layers import fit_layers, gaussian
 
 GaussianConv2d = partial(gaussian.GaussianConv2d, prior=gaussian.Prior())
@@ -74,7 +75,7 @@ def distance(found, expected):
     return (found - expected).norm() / (expected - expected.mean(0)).norm()
 
 
-@pytest.mark.parametrize("kinds", [("nngp",), ("ntk",), ("nngp", "ntk")], ids="+".join)
+@pytest.mark.parametrize("kinds", [("nngp",), ("nngp", "ntk")], ids="+".join)
 @pytest.mark.parametrize("name", MODELS)
 def test_they_are_the_plain_features(name, kinds, images, monkeypatch):
     monkeypatch.setattr(fused, "HAS_BFLOAT16", False)
@@ -83,6 +84,29 @@ def test_they_are_the_plain_features(name, kinds, images, monkeypatch):
     monkeypatch.delattr(fused.Nystrom, "projected")
     for kind, found in features(images[30:]).items():
         assert distance(found, expected[kind]) < 2e-3
+
+
+@pytest.mark.parametrize("side", [6, 70], ids=["smaller", "too large to pool in the loops"])
+def test_images_of_another_size(side, images, monkeypatch):
+    monkeypatch.setattr(fused, "HAS_BFLOAT16", False)
+    features, x = (
+        fitted(MODELS["relu"](), ("ntk",), images, monkeypatch),
+        torch.randn(2, 3, side, side),
+    )
+    expected = plainly(features, x, monkeypatch)["ntk"]
+    assert (features(x)["ntk"] - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_a_continuous_convolution(monkeypatch):
+    monkeypatch.setattr(fused, "HAS_BFLOAT16", False)
+    model = zoo.models.PCCN(0, 2, points=(8,), k=4, norm="layer", pooling="mean")
+    clouds = Batch.from_data_list([Data(pos=torch.randn(12 + i, 3)) for i in range(6)])
+    monkeypatch.setattr(fused, "_WORTHWHILE", 0)
+    features = zoo.infinite_width(model.eval(), assume_wide=True).features(("ntk",), 16).fit(clouds)
+    expected, calls, respond = plainly(features, clouds, monkeypatch)["ntk"], [], loops.respond
+    monkeypatch.setattr(loops, "respond", lambda *given: calls.append(respond(*given)))
+    assert distance(features(clouds)["ntk"], expected) < 2e-3
+    assert calls
 
 
 def test_threads_and_batches_change_nothing(images, monkeypatch):

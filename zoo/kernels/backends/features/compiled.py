@@ -42,6 +42,12 @@ def formula_of(stage: Stage, rate: float) -> loops.Formula | None:
     return loops.Formula(kind, *np.float32([parameter, eps, -gain, rate + gain]))
 
 
+def takes_pooling(rule: Stacked) -> bool:
+    """Whether a map on grids is one matrix for all samples, and small enough for the loops."""
+    is_shared = rule.step.op.fixed_shape or isinstance(rule.step.op, maps.GlobalMean)
+    return is_shared and rule.step.inputs[0].positions <= _POOLED
+
+
 class CompiledActivation:
     """An activation's responses to its landmarks, pooled and projected.
 
@@ -51,7 +57,7 @@ class CompiledActivation:
         landmarks: [landmarks, width].
         variances: Theirs.
         projections: For each head, [landmarks, kept], or none.
-        pooling: The maps that follow. It applies the first `pooled` of them.
+        pooling: Maps that follow, for all of which `takes_pooling` holds.
         example: An input, for its blocks' weights and windows.
         side: That input's.
         in_bfloat16: Whether the products with the landmarks take that precision.
@@ -79,9 +85,11 @@ class CompiledActivation:
         stacked = torch.stack([*projections] or [landmarks[:, :0]] * len(heads))
         padding = 0, -stacked.shape[2] % COLUMNS, 0, -len(landmarks) % COLUMNS
         self._projections = F.pad(stacked.float(), padding).contiguous().numpy()
-        matrices = _matrices(pooling, example.variances.shape[1], side)
-        self.pooled = len(matrices)
-        self._pooling = _as_one([factor for factors in matrices for factor in factors])
+        factors: list[sparse.csr_array] = []
+        for rule in pooling:
+            positions = factors[-1].shape[0] if factors else example.variances.shape[1]
+            factors += _factors(rule, positions, side)
+        self._pooling = _as_one(factors)
 
     def __call__(self, x: Features) -> list[Tensor]:
         """Each head's result, [samples, kept or landmarks, positions]."""
@@ -195,26 +203,15 @@ def _taps(window: maps.Window) -> np.ndarray:
     return (shifted.round().long() - 1).T.contiguous().numpy()
 
 
-def _matrices(rules: Sequence[Stacked], positions: int, side: Side) -> list[list[sparse.csr_array]]:
-    """The sparse factors of the leading maps that all samples share."""
-    found = []
-    for rule in rules:
-        op = rule.step.op
-        is_shared = op.fixed_shape or isinstance(op, maps.GlobalMean)
-        if side.is_clouds or positions > _POOLED or not is_shared:
-            break
-        if isinstance(op, maps.Separable):
-            planes, (rows, columns) = math.prod(op.shape[:-2]), map(_sparse, (op.rows, op.columns))
-            factors = [
-                sparse.kron(sparse.eye(planes * op.shape[-2]), columns),
-                sparse.kron(sparse.kron(sparse.eye(planes), rows), sparse.eye(len(op.columns))),
-            ]
-        else:
-            identity = torch.eye(positions, dtype=torch.float32, device="cpu")
-            factors = [_sparse(rule.apply(identity[None], side)[0].T)]
-        found.append([sparse.csr_array(factor) for factor in factors])
-        positions = factors[-1].shape[0]
-    return found
+def _factors(rule: Stacked, positions: int, side: Side) -> list[sparse.csr_array]:
+    """Sparse matrices which, applied in turn, are a rule's map."""
+    if not isinstance(op := rule.step.op, maps.Separable):
+        identity = torch.eye(positions, dtype=torch.float32, device="cpu")
+        return [_sparse(rule.apply(identity[None], side)[0].T)]
+    planes, (rows, columns) = math.prod(op.shape[:-2]), map(_sparse, (op.rows, op.columns))
+    along_columns = sparse.kron(sparse.eye(planes * op.shape[-2]), columns)
+    along_rows = sparse.kron(sparse.kron(sparse.eye(planes), rows), sparse.eye(len(op.columns)))
+    return [sparse.csr_array(along_columns), sparse.csr_array(along_rows)]
 
 
 def _sparse(matrix: Tensor) -> sparse.csr_array:

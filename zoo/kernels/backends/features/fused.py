@@ -1,12 +1,13 @@
 """Nystrom's method by the compiled loops, wherever they apply."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from zoo.kernels.backends.features.blocks import Features
-from zoo.kernels.backends.features.compiled import CompiledActivation, formula_of
+from zoo.kernels.backends.features.compiled import CompiledActivation, formula_of, takes_pooling
 from zoo.kernels.backends.features.linear import Stacked
 from zoo.kernels.backends.features.loops import Formula
 from zoo.kernels.backends.features.nystrom import Nystrom
@@ -21,6 +22,7 @@ _ROUNDING = 0.02  # the most that bfloat16 may lose, as a share of what half the
 _TRIED = 512  # positions of a sample, on which that is measured
 _PRODUCT = 0.008  # nanoseconds for a multiplication and an addition in float32
 _DUAL = 0.5  # nanoseconds for a response, with its pooling
+_ROW = 60  # nanoseconds to lay a position out for the loops
 
 
 class FusedNystrom(Nystrom):
@@ -31,12 +33,12 @@ class FusedNystrom(Nystrom):
 
     def __init__(self, step: Step, inputs: Sequence[Rule], request: Request) -> None:
         super().__init__(step, inputs, request)
-        self._is_on_cpu = True
+        self._is_on_cpu, self._is_clouds = True, False
         self._loops: CompiledActivation | None = None
 
     def survey(self, side: Side) -> None:
         super().survey(side)
-        self._is_on_cpu = side.device.type == "cpu"
+        self._is_on_cpu, self._is_clouds = side.device.type == "cpu", side.is_clouds
 
     @property
     def work(self) -> float:
@@ -46,13 +48,14 @@ class FusedNystrom(Nystrom):
         width = source.width / (2 if HAS_BFLOAT16 and source.width >= _WIDE else 1)
         projected = self.positions * self.kept / (2 if self.kept == self.landmarks else 1)
         products = source.positions * width * kinds + projected * len(self.heads)
-        return self.landmarks * (_PRODUCT * products + _DUAL * source.positions * kinds)
+        duals = _DUAL * source.positions * kinds
+        return self.landmarks * (_PRODUCT * products + duals) + _ROW * source.positions * kinds
 
     @property
     def numbers(self) -> int:
         if not (self.state and self._is_fused):  # fitting may still take the plain path
             return super().numbers
-        return self.positions * self.kept
+        return [self.inputs[0], *self._pooled][-1].positions * self.kept
 
     def fit(self, given: Sequence[Given], generator: torch.Generator) -> None:
         self._loops = None
@@ -66,9 +69,9 @@ class FusedNystrom(Nystrom):
             return super().projected(side, x)
         if self._loops is None:
             in_bfloat16 = HAS_BFLOAT16 and bool(self.state.get("bfloat16", False))
-            self._loops = self._compiled(side, x, self.pooling, in_bfloat16)
+            self._loops = self._compiled(side, x, self._pooled, in_bfloat16)
         found = self._loops(x)
-        for rule in self.pooling[self._loops.pooled :]:
+        for rule in self.pooling[len(self._pooled) :]:
             found = [rule.apply(values, side) for values in found]
         return self._completed(found)
 
@@ -98,6 +101,11 @@ class FusedNystrom(Nystrom):
         pairs = zip(exact, rounded, strict=True)
         errors = [(a - b).square().mean() / a.chunk(2, 1)[-1].square().mean() * 2 for a, b in pairs]
         return float(torch.stack(errors).max())
+
+    @property
+    def _pooled(self) -> list[Stacked]:
+        """The first maps of `pooling`, which the loops apply themselves."""
+        return [] if self._is_clouds else list(takewhile(takes_pooling, self.pooling))
 
     @property
     def _keeps_all(self) -> bool:

@@ -173,10 +173,8 @@ def respond(
 @lanes.inlined
 def _multiply(product: Product, row: int, panel: int, out: np.ndarray) -> None:
     depth = product.rows.shape[1]
-    rows, panels = (
-        (product.rows, row * depth, depth),
-        (product.panels, panel * depth * COLUMNS, COLUMNS),
-    )
+    rows = product.rows, row * depth, depth
+    panels = product.panels, panel * depth * COLUMNS, COLUMNS
     multiply_tile((out, row * COLUMNS, COLUMNS), rows, panels, depth, False)
 
 
