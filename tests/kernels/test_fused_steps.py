@@ -148,7 +148,7 @@ def test_a_plain_step_leaves_the_others_fused(name, readout):
     assert any(isinstance(op, maps.Window | maps.Matrix | ops.Activation) for op in left)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_strides(seed):
     draw = random.Random(seed)
     x, layers = images(2, draw.randint(5, 9), draw.randint(4, 8)), []

@@ -170,7 +170,8 @@ def _tanh(k: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _gelu(k: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tuple:
-    gap, square, a, b = _gap(k, left, right), k * k, 1 / (left + 1), 1 / (right + 1)
+    r1, r2 = tl.rsqrt(left + 1), tl.rsqrt(right + 1)  # cheaper than a division
+    gap, square, a, b = _gap(k, left, right), k * k, r1 * r1, r2 * r2
     turn, inverse_root = _arcsine(k, gap + (left + right + 1))
     both, density = tl.fma(turn, 0.5, 0.25), inverse_root * (1 / math.tau)
     inverse, numerator = inverse_root * inverse_root, tl.fma(square, a + b, gap)
