@@ -45,6 +45,7 @@ class ExactKernel(Kernel):
         if backend not in ("auto", "plain", "fused"):
             raise ValueError(f"backend must be 'auto', 'plain' or 'fused', not {backend!r}")
         self._trace, self._backend, self.progress = trace, backend, progress
+        self._positions: dict[torch.Size, tuple[int, ...] | None] = {}
 
     @looped_under_vmap
     def __call__(
@@ -87,7 +88,11 @@ class ExactKernel(Kernel):
         return max(map(Tensor.item, errors))
 
     def output_positions(self, x: Inputs) -> tuple[int, ...] | None:
-        return Compiled(self._trace, as_input(x, "x")).positions
+        if not isinstance(x := as_input(x, "x"), Tensor):
+            return Compiled(self._trace, x).positions
+        if (shape := x.shape[1:]) not in self._positions:  # a stream asks for each of its batches
+            self._positions[shape] = Compiled(self._trace, x).positions
+        return self._positions[shape]
 
     def resolves_angles(self, x: Inputs) -> bool:
         """Tell whether float64 tells the samples apart at the last activation.
