@@ -33,7 +33,7 @@ class Sheet(NamedTuple):
 
 
 def sheets(section: Section) -> Iterator[Sheet]:
-    differ = not all(row["matched"] for row in section.rows)
+    differ = not all(row.get("matched") for row in section.rows)
     shaded = [differ and bool(row.get("matched")) for row in shown_rows(section)]
     yield Sheet("results", f"Scores are the {caption(section)}.", cells(section), shaded)
     if further := details(section):

@@ -186,9 +186,7 @@ class Twin(Predictor):
             )
         notes += regression.notes()
         if copies := self._module.copies:
-            notes.append(
-                f"The twin is fitted on each sample and on {copies} augmented copies of it."
-            )
+            notes.append(f"The twin is fitted on augmented copies too: {copies} of each sample.")
         if self._module.weights is not None and not regression.takes_weights:
             notes.append("The twin has none of the loss's class weights. Only features take them.")
         if self._scored_samples < self.setup.samples[0]:
