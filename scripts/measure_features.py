@@ -34,7 +34,7 @@ def images(zca: float | None, count: int) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[512, 2048, 4096])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[512, 2048])
     parser.add_argument("--samples", type=int, default=3000, help="of the longer timing")
     args = parser.parse_args()
     print("| images | network |", " | ".join(f"rank {rank:,}" for rank in args.ranks), "|")
