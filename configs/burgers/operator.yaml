@@ -17,6 +17,5 @@ task:
 trainer:
   max_epochs: 60
 twin:
-  network:  # this twin splits by output mode
-    model.decoder: false
-    model.out_mixing: diagonal
+  solver: features  # the exact one takes some minutes
+  n_components: 2048

@@ -19,11 +19,4 @@ task:
 trainer:
   max_epochs: 20
 twin:
-  max_train_samples: 320  # windows, of 40 trajectories
-  max_test_samples: 40
-  network:  # this twin splits by output mode, and learns from single steps
-    model.decoder: false
-    model.out_mixing: diagonal
-    data.rollout: 1
-    data.window_stride: 2
-    trainer.max_epochs: 80
+  n_components: 1024

@@ -13,9 +13,5 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.02, weight_decay: 0.05, betas: [0.9, 0.95], fused: true}
 trainer:
   max_epochs: 40
-twin:  # meshes that differ need a dense matrix over all samples and nodes
-  max_train_samples: 80
-  max_test_samples: 30
-  max_points: 64
-  network:
-    trainer.max_epochs: 150
+twin:
+  n_components: 2048

@@ -13,9 +13,4 @@ task:
 trainer:
   max_epochs: 50
 twin:
-  max_train_samples: 1000
-  max_test_samples: 1000
-  network:  # its twin costs as little on a fine grid as on a coarse one
-    model.class_path: BasisAfterFunctional
-    model.smoothness: 1
-    task.optimizer.lr: 0.01
+  n_components: 1024

@@ -18,10 +18,4 @@ task:
 trainer:
   max_epochs: 150
 twin:
-  network:  # a pointwise decoder's twin needs a dense matrix over all samples and points
-    model.class_path: BasisAfterFunctional
-    model.modes: 32
-    model.out_modes: 48
-    model.degree: 3
-    model.smoothness: 1
-    trainer.max_epochs: 100
+  n_components: 2048
