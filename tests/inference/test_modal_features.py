@@ -109,3 +109,13 @@ def test_no_step_takes_the_square_of_the_points(tmp_path):
     gp = zoo.KernelRegressor(kernel, "nngp", 1e-3, solver="features", n_components=8)
     zoo.save(gp.fit(x, x["values"].expand(-1, 2, -1, -1)), tmp_path / "twin.safetensors")
     torch.testing.assert_close(zoo.load(tmp_path / "twin.safetensors").predict(x), gp.predict(x))
+
+
+def test_float32_inputs_keep_the_faint_curvature_of_a_nearly_linear_network():
+    """In float32 the error is 1e-6, which is as large as the terms that such a twin learns by."""
+    x = batches.map_tensors(torch.Tensor.float, pairs(40)[0])
+    kernel = twin("diagonal", decoder=True, modes=3, w_std=0.3, b_std=0.01)
+    exact = kernel(x, dtype=torch.float64).nngp.dense()
+    assert (
+        kernel.features(["nngp"], 128).fit(x).gram(x)["nngp"] - exact
+    ).norm() < 1e-9 * exact.norm()

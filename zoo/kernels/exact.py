@@ -1,7 +1,7 @@
 """The exact twin of a model: its NNGP and NTK at infinite width, from its kernel program."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -45,7 +45,7 @@ class ExactKernel(Kernel):
         if backend not in ("auto", "plain", "fused"):
             raise ValueError(f"backend must be 'auto', 'plain' or 'fused', not {backend!r}")
         self._trace, self._backend, self.progress = trace, backend, progress
-        self._positions: dict[torch.Size, tuple[int, ...] | None] = {}
+        self._positions: dict[Hashable, tuple[int, ...] | None] = {}
 
     @looped_under_vmap
     def __call__(
@@ -88,9 +88,10 @@ class ExactKernel(Kernel):
         return max(map(Tensor.item, errors))
 
     def output_positions(self, x: Inputs) -> tuple[int, ...] | None:
-        if not isinstance(x := as_input(x, "x"), Tensor):
+        if batches.of(x := as_input(x, "x")).is_ragged:
             return Compiled(self._trace, x).positions
-        if (shape := x.shape[1:]) not in self._positions:  # a stream asks for each of its batches
+        shape = *(x if isinstance(x, Mapping) else ()), *_shapes(x)
+        if shape not in self._positions:  # a stream asks for each of its batches
             self._positions[shape] = Compiled(self._trace, x).positions
         return self._positions[shape]
 

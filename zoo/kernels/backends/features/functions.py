@@ -158,8 +158,8 @@ class Transformed(Stacked):
             self.maps = ModeMaps.diagonal(source.positions, self.groups, side.device)
         else:
             super().survey(side)
-        if isinstance(op, Mapped) and op.transform and self.maps is None:
-            self.resolution = 2 * self.positions  # of an analysis
+        if cast(Mapped | Synthesis, op).transform and not isinstance(source, Mixed):
+            self.resolution = 2 * (self.groups if self.maps else self.positions)
 
     @property
     def held(self) -> int:

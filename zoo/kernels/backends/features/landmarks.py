@@ -87,6 +87,14 @@ def whitening(gram: Tensor, dtype: torch.dtype) -> Tensor:
         jitter *= 10
 
 
+def exhausts_float32(gram: Tensor) -> bool:
+    """Whether most of the landmarks add less than `whitening` keeps of float32 responses."""
+    jittered = gram + torch.diag(_JITTER[torch.float32] * gram.diagonal())
+    factor, failed = torch.linalg.cholesky_ex(jittered)
+    shares = factor.diagonal().square() / gram.diagonal()
+    return not failed and bool(shares.median() < 3 * _JITTER[torch.float32])
+
+
 def _invert(upper: Tensor) -> Tensor:
     """Invert an upper triangular matrix in place, half by half."""
     if len(upper) <= _SMALL:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.backends.features.blocks import Block, Features
-from zoo.kernels.backends.features.landmarks import centroids, principal, random_rows, whitening
+from zoo.kernels.backends.features.landmarks import (
+    centroids,
+    exhausts_float32,
+    principal,
+    random_rows,
+    whitening,
+)
 from zoo.kernels.backends.features.linear import BY_ENTRY, Stacked
 from zoo.kernels.backends.features.rule import Given, Request, Rule, features_rule, only
 from zoo.kernels.backends.features.stage import Stage
@@ -41,6 +47,8 @@ class Nystrom(Rule):
         rate: Where the output's NTK reads T + rate K of this step and nothing else, that rate.
             The sum then has features of its own.
         is_normalised: A later step reads its variances, so that even the NTK alone needs K.
+        is_precise: It takes float64 where float32 would waste most of its landmarks. That pays
+            for functions, whose targets are often known to many digits.
     """
 
     def __init__(self, step: Step, inputs: Sequence[Rule], request: Request) -> None:
@@ -49,7 +57,7 @@ class Nystrom(Rule):
         self.landmarks = self.kept = request.n_components
         self.pooling: list[Stacked] = []
         self.rate: float | None = None
-        self.is_normalised = False
+        self.is_normalised = self.is_precise = False
 
     @classmethod
     def is_pointwise(cls, step: Step) -> bool:
@@ -126,6 +134,8 @@ class Nystrom(Rule):
             columns = torch.cat([torch.full([block.width], flag) for block, flag in blocks])
             self.state[only("ntk", "columns")] = columns.to(landmarks.device)
         grams = self._grams(landmarks, weights)
+        if is_float32 and self.is_precise and exhausts_float32(grams[0]):
+            self.state["landmarks"], dtype = landmarks, torch.float64
         samples = self._some_responses(given, generator) if self.kept < len(landmarks) else None
         for head in self.heads:
             projection = whitening(grams.pop(0), dtype)

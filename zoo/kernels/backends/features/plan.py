@@ -152,6 +152,7 @@ class FeaturePlan:
         for rule in list(self.rules):
             if isinstance(rule, Nystrom):
                 rule.landmarks = last.get(rule) or landmarks_for(base, places(rule.inputs[0]))
+                rule.is_precise = resolution > 0
                 is_whole = rule in last or 1.5 * components(rule) > rule.landmarks
                 rule.kept = rule.landmarks if is_whole else components(rule)
             rule.width = rule.planned_width()
