@@ -19,6 +19,7 @@ def compare(tmp_path):
     torch.save({"u": torch.cat([u.roll(step, 2) for step in range(5)], 1)}, tmp_path / "u.pt")
     settings = {"data.path": str(tmp_path / "u.pt"), "data.trajectories": "u:ntx"}
     settings |= {"trainer.max_steps": 1, "model.depth": 1, "twin.max_train_samples": 41}
+    settings |= {"twin.network.model.class_path": "BasisAfterFunctional"}
     return lambda **more: zoo.compare("pairs/operator", **settings, **more)
 
 
