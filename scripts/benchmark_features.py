@@ -33,7 +33,7 @@ from zoo.report.pictures.canvas import STYLE, label_log_axis, panels
 from zoo.tasks.classification import centred_one_hot
 
 RECIPE = "cifar10/blurred-convnet"
-RANKS = 2304, 9216, 36864, 110592
+RANKS = 1152, 9216, 73728
 Point = dict[str, Any]
 
 
@@ -81,7 +81,7 @@ class ConvKernel(NamedTuple):
 
     def scored(self, nystrom: bool, seconds: float, is_test: bool) -> Point:
         """With as many samples or landmarks as the final run's entries take `seconds` for."""
-        data = images(0.1)
+        data = images(1e-4)
         train, val, test = (Split(F.adaptive_avg_pool2d(x, self.side), y) for x, y in data)
         kernel = zoo.infinite_width(
             zoo.models.ConvNet(train.x.shape[1:], 10, 64, self.depth, 3, self.readout)
@@ -126,7 +126,7 @@ class RandomNetwork(NamedTuple):
         network.eval().readout = nn.Identity()
         with torch.autocast("cpu", enabled=HAS_BFLOAT16):
             x, new = (torch.cat([network(x).float() for x in s.x.split(8)]) for s in (train, split))
-        linear = zoo.infinite_width(zoo.parameterize(nn.Linear(x.shape[1], 10, bias=False)))
+        linear = zoo.infinite_width(nn.Linear(x.shape[1], 10, bias=False))
         regressor = zoo.KernelRegressor(linear, "nngp", solver="features", n_components=x.shape[1])
         regressor.fit(x, centred_one_hot(train.y, 10))
         return {

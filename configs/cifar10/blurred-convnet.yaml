@@ -20,3 +20,5 @@ trainer:
   precision: auto
   max_epochs: 25
   check_val_every_n_epoch: 5
+twin:
+  n_components: 9216  # 1,024 landmarks in each of the 9 cells
