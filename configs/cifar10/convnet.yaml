@@ -11,3 +11,5 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.005, weight_decay: 0.05}
 trainer:
   max_epochs: 6
+twin:
+  n_components: 1024  # ten minutes of a core; twice the rank takes about three times as long
