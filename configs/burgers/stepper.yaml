@@ -19,4 +19,4 @@ task:
 trainer:
   max_epochs: 20
 twin:
-  n_components: 1024
+  n_components: 512

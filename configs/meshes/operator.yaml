@@ -14,4 +14,4 @@ task:
 trainer:
   max_epochs: 40
 twin:
-  n_components: 2048
+  n_components: 1024

@@ -18,4 +18,4 @@ task:
 trainer:
   max_epochs: 150
 twin:
-  n_components: 2048
+  n_components: 1024
