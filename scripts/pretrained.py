@@ -65,6 +65,7 @@ def pack(folder: Path, twin: str | None = None) -> None:
         file, run = catalog.file_of(f"{name}-{twin}" if twin else name), folder / part
         if twin:
             trained = zoo.load(run / f"{twin}{format.SUFFIX}")
+            trained.model.regressor.drop_std()
             rows.sort(key=lambda row: row["predictor"] != twin)
         elif rows[0]["predictor"] == "network":
             task, data = zoo.from_recipe(run / "network/config.yaml")

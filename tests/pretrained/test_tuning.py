@@ -273,3 +273,13 @@ def test_a_network_that_is_all_ends_does_not_pass_for_pretrained():
 def test_what_does_not_fit_is_refused(classifier, overrides, message):
     with pytest.raises(ValueError, match=message):
         zoo.from_recipe("shapes/pccn", **{"pretrained": FILE} | overrides)
+
+
+@pytest.mark.parametrize(("given", "edge"), [({}, 0), ({"task.target_mean": 2.0}, 2)])
+def test_a_network_that_ends_in_sines_keeps_its_edge(given, edge, tmp_path):
+    torch.save({"x": torch.rand(8, 16, 16), "y": torch.rand(8, 16, 16) + 5}, tmp_path / "u.pt")
+    data = {"path": str(tmp_path / "u.pt"), "inputs": "x:nxy", "targets": "y:nxy"}
+    task, _ = zoo.from_recipe("pairs/operator", pretrained="darcy/operator", data=data, **given)
+    assert task(torch.rand(1, 1, 16, 16), queries=torch.zeros(1, 2)).item() == pytest.approx(
+        edge, abs=1e-5
+    )

@@ -26,6 +26,7 @@ from zoo.saving.sources import locate
 from zoo.saving.spec import ModelSpec
 from zoo.saving.weights import prefix_of
 from zoo.serving.loading import read
+from zoo.tasks.operator import OperatorRegression
 from zoo.tasks.scored import describe_data
 from zoo.tasks.task import Task
 from zoo.training.assembly import FineTuning
@@ -82,6 +83,12 @@ class Source:
     def side(self) -> Side:
         return Side(self.arguments, self.spec.data)
 
+    @property
+    def is_zero_on_the_edge(self) -> bool:
+        """Whether it ends in sines about 0. About the new data's mean, its edges would be wrong."""
+        mean, ending = self.statistics.get("target_mean"), self.arguments.get("out_basis")
+        return ending == "sine" and mean is not None and not mean.any()
+
     def digest(self) -> str:
         digest = hashlib.sha256()
         for name in sorted(self.weights):
@@ -115,6 +122,8 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
         if class_of(asked, "model") is cls:  # another spelling would count as another class
             section["class_path"] = asked.config["model"]["class_path"]
         settings = merged({**settings, "model": section}, written)
+    if source.is_zero_on_the_edge and class_of(recipe, "task") is OperatorRegression:
+        settings = {**settings, "task": {"target_mean": 0.0, **settings.get("task", {})}}
     # A twin knows no pretraining, so the network that is matched with it has none either.
     changes = {"twin.network.pretrained": None, "twin.network.freeze_body": False}
     overrides = {**recipe.overrides, "pretrained": source.name, **changes}

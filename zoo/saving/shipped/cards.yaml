@@ -65,14 +65,22 @@ burgers/stepper:
     score is not comparable with those of papers, which use finer grids.
 
 darcy/operator:
+  <<: &darcy
+    data: >-
+      The small Darcy set of the neuraloperator package, made by its authors. It trains at 16 by 16,
+      and is tested there and at 32 by 32.
+    terms: *neuraloperator
+    limits: >-
+      The medium is 0 or 1, and not a permeability in physical units. The forcing is fixed, and the
+      answer has one value on the whole edge, since it is a sum of sines. The score is not comparable
+      with those of papers, which use finer grids.
   summary: From a two-phase medium on the unit square to the pressure of its Darcy flow.
-  data: >-
-    The small Darcy set of the neuraloperator package, made by its authors. It trains at 16 by 16, and
-    is tested there and at 32 by 32.
-  terms: *neuraloperator
-  limits: >-
-    The medium is 0 or 1, and not a permeability in physical units. The forcing and the boundary
-    condition are fixed. The score is not comparable with those of papers, which use finer grids.
+
+darcy/operator-nngp:
+  <<: *darcy
+  summary: >-
+    The NNGP of the Darcy network, on 204 features for each of its 225 output modes. The file holds no
+    standard deviations.
 
 cifar10/continuous-mlp:
   <<: &cifar10
