@@ -1,13 +1,18 @@
 """Write the table of docs/families.md from the `results.json` of the nine recipes.
 
 python scripts/tabulate_families.py runs/nine/results.json [MORE.json ...]
+
+A network that none of them has trained is the shipped one, with the score of its card.
 """
 
 import argparse
 import json
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from zoo.saving import catalog
 
 PAGE = Path(__file__).parents[1] / "docs/families.md"
 COLUMNS = ("CIFAR-10, accuracy", "ModelNet10, accuracy", "Darcy, relative L2 error")
@@ -76,6 +81,9 @@ def main() -> None:
     rows = [
         row for file in parser.parse_args().results for row in json.loads(file.read_text())["rows"]
     ]
+    trained = {row["recipe"] for row in rows if row["predictor"] == "network"}
+    shipped = set(catalog.names()).intersection(chain(*FAMILIES.values())) - trained
+    rows += [catalog.card(name)["rows"][0] for name in shipped]
     before, after = re.split(
         r"(?<=<!-- table -->\n\n).*(?=\n<!-- end -->)", PAGE.read_text(), flags=re.S
     )

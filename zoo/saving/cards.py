@@ -102,6 +102,8 @@ def _how(card: Mapping[str, Any], twin: Row) -> str:
     caps = ["a simpler net"] * any(key.startswith("model.") for key in card["twin_changes"])
     caps += ["{:,} of {:,} samples".format(*counts)] * (counts[0] != counts[1])
     caps += [f"{points:,} points"] if (points := card["twin_points"]) else []
+    if "method" not in twin:  # the first release has solved it
+        caps.append("no intercept")
     rank = twin.get("n_components") or twin.get("landmarks") or twin.get("rank")
     method = twin.get("method", "low-rank" if rank else "exact")
     return ", ".join([f"{method}, rank {rank:,}" if rank else method, *caps])
