@@ -12,11 +12,8 @@ data:
   batch_size: 32
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
-  optimizer:
-    class_path: torch.optim.Muon
-    lr: 0.004
-    weight_decay: 0.1
-    momentum: 0.9
-    adjust_lr_fn: match_rms_adamw
+  optimizer: {class_path: zoo.tasks.Muon, lr: 0.004, weight_decay: 0.1}
 trainer:
   max_epochs: 5
+twin:
+  n_components: 2048

@@ -14,12 +14,9 @@ data:
   batch_size: 16
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
-  optimizer:
-    class_path: torch.optim.Muon
-    lr: 0.004
-    weight_decay: 0.1
-    momentum: 0.9
-    adjust_lr_fn: match_rms_adamw
+  optimizer: {class_path: zoo.tasks.Muon, lr: 0.004, weight_decay: 0.1}
 trainer:
   max_epochs: 60
   max_steps: 10000
+twin:
+  n_components: 2048

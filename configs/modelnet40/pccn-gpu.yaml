@@ -18,12 +18,7 @@ data:
   num_workers: 8
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
-  optimizer:
-    class_path: torch.optim.Muon
-    lr: 0.002
-    weight_decay: 0.1
-    momentum: 0.9
-    adjust_lr_fn: match_rms_adamw
+  optimizer: {class_path: zoo.tasks.Muon, lr: 0.002, weight_decay: 0.1}
 trainer:
   accelerator: gpu
   max_epochs: 200

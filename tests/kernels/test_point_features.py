@@ -66,6 +66,7 @@ def test_the_points_of_a_voxel_count_once_and_give_the_regression_on_all_of_them
     gp = zoo.KernelRegressor(kernel, "nngp", 0.1, solver="features", n_components=16)
     expansion = gp.fit(x, y, class_weights=weights).expansion_
     distinct, places = expansion.features.distinct(x)
+    assert max(batches.cloud_sizes(gp.x_)) <= 64  # whose exact kernel a file checks
     assert len(distinct["nngp"]) < len(places) / 2
 
     known = ~y[:, 0].isnan()

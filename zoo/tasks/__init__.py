@@ -4,6 +4,7 @@ from zoo.tasks.classification import Classification
 from zoo.tasks.flow import Flow
 from zoo.tasks.kernel_baseline import KernelBaseline
 from zoo.tasks.operator import OperatorRegression
+from zoo.tasks.optimizers import Muon
 from zoo.tasks.regression import Regression
 from zoo.tasks.segmentation import Segmentation
 from zoo.tasks.task import Task
@@ -12,6 +13,7 @@ __all__ = [
     "Classification",
     "Flow",
     "KernelBaseline",
+    "Muon",
     "OperatorRegression",
     "Regression",
     "Segmentation",

@@ -29,6 +29,7 @@ from zoo.runtime.ranks import Ranks
 
 _PILOT = 512  # rows, whose mean and main directions are taken off all others
 _CHECKED = 4  # of those, which a later run computes again
+_SUPPORT_POINTS = 64
 _CHEAP_DIAGONAL = 1e5  # nanoseconds a sample
 
 
@@ -45,6 +46,8 @@ class Job:
         self.kernel, store = self.problem.kernel, self.problem.store
         self.ranks = Ranks(store is not None and store.distributed)
         self.support = batches.map_tensors(Tensor.clone, batches.take(survey.landmarks, slice(2)))
+        if batches.of(self.support).is_ragged:  # their exact kernel costs the square of the points
+            self.support = batches.cut_clouds(self.support, _SUPPORT_POINTS, is_compact=False)
         self.journal = Journal(None if store is None else self._folder(store.path), device)
         self._has_prior = _has_cheap_diagonal(self.kernel, self.support)
         self._regressions: dict[Kind, Regression] = {}

@@ -16,6 +16,7 @@ from zoo.kernels.program.weight_functions import LearnedMap
 
 _VECTOR = 16  # numbers in a processor's, of which hidden widths are multiples
 _FITTED_POINTS = 2**19  # of the clouds that a fit holds at once, before they are pooled
+_LARGE_CLOUD = 2048  # points, beyond which a step's widths do not shrink
 
 
 def landmarks_for(base: int, positions: int) -> int:
@@ -138,7 +139,8 @@ class FeaturePlan:
         resolution = max(rule.resolution for rule in self.rules)
 
         def places(rule: Rule) -> int:
-            return min(rule.positions, resolution or rule.positions)
+            most = _LARGE_CLOUD if self._points else resolution
+            return min(rule.positions, most or rule.positions)
 
         def components(rule: Rule) -> int:
             return max(
