@@ -13,3 +13,5 @@ task:
   optimizer: {class_path: torch.optim.AdamW, lr: 0.03, weight_decay: 0.1, fused: true}
 trainer:
   max_epochs: 30
+twin:
+  n_components: 1024

@@ -25,3 +25,5 @@ task:
 trainer:
   max_epochs: 24
   gradient_clip_val: 1.0
+twin:
+  n_components: 1024

@@ -23,3 +23,4 @@ trainer:
   max_epochs: 8
 twin:
   n_components: 2048
+  copies: 1

@@ -22,3 +22,5 @@ trainer:
   max_epochs: 50
   max_steps: 4000
   gradient_clip_val: 1.0
+twin:
+  n_components: 1024
