@@ -16,4 +16,4 @@ task:
 trainer:
   max_epochs: 5
 twin:
-  n_components: 2048
+  n_components: 1024
