@@ -18,7 +18,9 @@ from scripts.pretrained import with_earlier
 from tests.training.mishaps import zoo as command
 from zoo.comparison import experiment, widths
 from zoo.comparison.predictors import twin as twin_module
-from zoo.inference.solvers import auto
+from zoo.inference.features import expansion
+from zoo.inference.predictor import TwinPredictor
+from zoo.inference.solvers import SolverOptions, auto
 from zoo.tasks import Classification, KernelBaseline
 from zoo.tasks.twin_examples import Examples, examples_of
 
@@ -132,6 +134,47 @@ def test_class_weights_move_the_twin_to_the_rare_class_or_are_said_to_be_left_ou
     assert rare["a"] > 2 * rare["b"] == 2 * rare["c"]
 
 
+def test_a_weighted_model_without_features_keeps_its_exact_twin():
+    class Recurrent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = torch.nn.RNN(2, 64, batch_first=True), torch.nn.Linear(64, 2)
+
+        def forward(self, x):
+            return self.head(self.cell(x)[0][:, -1])
+
+    x, task = torch.randn(30, 2, 2), Classification(Recurrent(), 2, class_weights=[1, 3])
+    rows = zoo.compare(task, (x, (x[:, 1, 0] > 0).long()), out="a", predictors="ntk")
+    assert rows.method.tolist() == ["exact"]
+    assert "none of the loss's class weights" in json.dumps(results()["notes"])
+
+
+def test_the_first_step_is_unweighted_as_those_that_it_is_compared_with():
+    x = torch.randn(200, 2)
+    data, model = (x, (x[:, 0] + torch.randn(200) > 1).long()), zoo.models.MLP(2, 2, width=32)
+    task, options = Classification(model, 2, class_weights=[1, 20]), {"twin.n_components": 16}
+    plain = zoo.compare(task, data, predictors="ntk", **{"twin.class_weights": False})
+    options |= {"trainer.max_epochs": 1, "predictors": "network,ntk"}
+    rows = zoo.compare(task, data, out="a", explain=True, iterations=2, **options)
+    step = results()["steps"][0]
+    assert (step["label"], step["test"]) == ("infinite NTK", pytest.approx(plain.test[0]))
+    assert rows.test[1] < plain.test[0]
+
+
+def test_a_batch_is_predicted_in_parts(monkeypatch):
+    x, sizes = torch.randn(40, 3), []
+    options = SolverOptions("features", n_components=8)
+    twin = TwinPredictor(zoo.infinite_width(zoo.models.MLP(3, 1)), ["ntk"], 0.1, options)
+    twin.fit([(x, x[:, :1])], [])
+    expected, design = twin.regressor("ntk").predict(x), expansion.FeatureExpansion.design
+    monkeypatch.setattr(expansion, "DESIGN_ENTRIES", 100)
+    monkeypatch.setattr(
+        expansion.FeatureExpansion, "design", lambda e, x: sizes.append(len(x)) or design(e, x)
+    )
+    torch.testing.assert_close(twin.predict("ntk", x), expected)
+    assert max(sizes) <= 100 / 8
+
+
 def test_copies_are_the_datas_own_augmentation_and_the_same_at_every_reading():
     x, y = torch.randn(50, 3), torch.randint(2, (50,))
     data = datamodules.Tensors((x, y), batch_size=8, train_transform=lambda x: x + torch.rand(()))
@@ -142,6 +185,8 @@ def test_copies_are_the_datas_own_augmentation_and_the_same_at_every_reading():
     assert torch.equal(splits.copies[1][1::2][1][0], second[24:32])
     with pytest.raises(ValueError, match="draws none"):
         KernelBaseline(task, copies=1).plan(datamodules.Tensors((x, y)))
+    with pytest.raises(ValueError, match="takes no copies"):
+        KernelBaseline(task, copies=1, exact=True)
 
 
 def test_a_fit_holds_few_batches_at_a_time(monkeypatch):

@@ -85,7 +85,7 @@ def test_a_study_continues_and_writes_its_files(monkeypatch, capsys):
     scored, solve = counted(monkeypatch, Network, "details"), Twin.fit
 
     def solve_twin(twin):
-        if twin.width:
+        if twin.variant:
             PLAN[1] = sends(signal.SIGTERM)
         return solve(twin)
 

@@ -12,7 +12,7 @@ from tests.inference.problems import problem, twin
 from tests.inference.test_feature_equations import force
 from tests.kernels.store.test_ranks import launch
 from zoo.inference.features import equations, expansion, job, journal
-from zoo.inference.solvers import auto
+from zoo.inference.solvers import Problem, auto
 from zoo.serving.twin import Twin
 
 
@@ -74,6 +74,52 @@ def test_a_loader_gives_what_its_tensors_give_and_may_shuffle(tmp_path):
     assert regressor().fit(shuffled).score(x, y) == pytest.approx(expected.score(x, y), abs=0.03)
     with pytest.raises(ValueError, match="Switch shuffling off"):
         regressor(store=tmp_path).fit(shuffled)
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 1e-6 * torch.randn(3), y
+
+
+@pytest.mark.parametrize("copies", [0, 1])
+def test_a_loader_that_augments_anew_holds_the_same_samples_out(copies):
+    x, y = problem(100, noise=0.5)
+    loader = DataLoader(Jittered(x, y), 32)
+    expected = regressor().fit(x, y, copies=[x] * copies)
+    found = regressor().fit(loader, copies=[loader] * copies)
+    assert found.ridge_ == expected.ridge_
+    assert found.details_ == pytest.approx(expected.details_, rel=1e-3)
+
+
+def test_copies_that_shuffle_cannot_be_held_out_with_their_samples():
+    x, y = problem(40)
+    ordered, shuffled = (DataLoader(TensorDataset(x, y), 32, shuffle) for shuffle in (False, True))
+    with pytest.raises(ValueError, match="held out with its copies"):
+        regressor().fit(ordered, copies=[shuffled])
+    assert regressor().fit(ordered, copies=[shuffled], validation=problem(9)).score(x, y) > 0.8
+
+
+def test_the_error_is_measured_on_all_of_a_sorted_validation_split():
+    kernel, x = zoo.infinite_width(zoo.models.MLP(1, 1)), torch.randn(500, 1)
+    gp = regressor(kernel, "ntk", n_components=16)
+    errors = [
+        gp.fit(x[:100], x[:100], validation=(rest, rest)).details_["centred_error"]
+        for rest in (x[100:], x[100:].sort(0).values)
+    ]
+    assert errors[1] < 4 * errors[0]  # on the first 32 it is about 20 times as large
+
+
+def test_the_estimate_counts_a_tiny_ridge_and_the_samples_that_are_summed_apart():
+    x, y = problem(2)
+
+    def memory(rank, samples, **settings):
+        workload = Problem(twin(), ["nngp"], [(x, y)], **settings).workload(x, samples, 2)
+        return regressor(n_components=rank).chosen_solver().estimate(workload).disk
+
+    held = {"validation": [(x, y)]}
+    assert memory(40_000, 10_000, ridge=1e-8, **held) == 4 * memory(40_000, 10_000, **held)
+    assert memory(2000, 10**6) == 2 * memory(2000, 10**6, **held)
 
 
 def test_a_file_needs_no_samples_and_may_hold_only_means(tmp_path, monkeypatch):

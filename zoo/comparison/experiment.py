@@ -126,14 +126,14 @@ class Experiment:
         return outcome
 
     def _twin(self, twin: Twin) -> list[Outcome]:
-        """Solve the table's twin, or the one at another width. Each kernel has an outcome."""
+        """Solve the table's twin, or a variant of it. Each kernel has an outcome."""
         part = _file_name(f"twin{twin.suffix}")
         if done := self._progress.outcomes(part, twin.setup):
             return done
         _log.info("%s: solving the twin%s: %s", self._name, twin.suffix, twin.forecast)
-        if not twin.width:
+        if not twin.variant:
             self._progress.begin_twin(twin.uses_features)
-        run = self._run.part(part) if twin.width else self._run
+        run = self._run.part(part) if twin.variant else self._run
         ranks.from_first(partial(run.path.mkdir, exist_ok=True))
         try:
             outcomes = evaluate(twin, run.path / twin.kind, matched=True)
@@ -143,7 +143,7 @@ class Experiment:
                 raise
             ranks.require_shared(reason)
             outcomes, notes = [], [f"The twin is left out. {reason}"]
-        self._section.notes += [f"At width {twin.width}: {n}" if twin.width else n for n in notes]
+        self._section.notes += [f"At {twin.variant}: {n}" if twin.variant else n for n in notes]
         for outcome in outcomes:
             self._save_predictions(outcome, _file_name(outcome.row.predictor + twin.suffix))
         self._group.log_twins(outcomes, self._outcomes, twin.setup, run)
@@ -157,7 +157,8 @@ class Experiment:
         ranks.from_first(save_predictions, outcome.predictions, outcome.data, file, method)
 
     def _explain(self, explainer: Explainer) -> None:
-        section, seeds, twin = self._section, [], self._twins[0]
+        section, seeds, plain = self._section, [], self._plan.plain_twin
+        twin = (self._twin(plain) if plain else self._twins)[0]
         for untrained, trained, folder in self._matched.values():
             seeds.append(ranks.from_first(explainer.explain, untrained, twin, trained, folder))
             section.steps, section.drift = step_rows(seeds, twin.row.columns()), drift_rows(seeds)

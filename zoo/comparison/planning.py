@@ -37,6 +37,8 @@ class Plan:
     """The twin's own network: `full` itself, unless something differs."""
     twin: Twin | None
     explainer: Explainer | None = None
+    plain_twin: Twin | None = None
+    """For the explainer, whose other steps have neither class weights nor copies, if `twin` has."""
     probe: Probe | None = None
     """For the kernels' distance at each width."""
 
@@ -130,7 +132,7 @@ class Planner:
         options = self.config.values.twin.clone()
         options.assume_wide = True  # the recipe's own width has shown that nothing stays narrow
         folder = folder / f"twin-width-{width}"
-        return Twin(setup, options, self.kinds, folder, self.uses_features, width)
+        return Twin(setup, options, self.kinds, folder, self.uses_features, f"width {width}")
 
     def _check_seeds(self, base: Setup) -> None:
         try:
@@ -180,6 +182,15 @@ class Planner:
         section.notes += self._notes(plan)
         if self.study.explain:
             plan.explainer = Explainer(matched, self.study.iterations, folder)
+            if not twin.is_plain:
+                options = self.config.values.twin.clone()
+                options.class_weights, options.copies = False, 0
+                own = folder / "twin-step-1"
+                plan.plain_twin = Twin(matched, options, ["ntk"], own, variant="step 1")
+                section.notes.append(
+                    "Steps 1 to 4 have neither class weights nor augmented copies, so the twin of "
+                    "step 1 is not the table's."
+                )
         if self.study.widths and "ntk" in self.kinds:
             try:
                 plan.probe = Probe(matched)

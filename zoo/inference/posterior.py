@@ -108,12 +108,15 @@ class Expansion:
         """Return the matrices that the coefficients of each kind multiply, in float64."""
         return self.kernel(x, self.support, dtype=torch.float64)
 
-    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
-        """Return the design's rows in parts that fit in memory."""
+    def parts(self, x: Inputs) -> Iterable[Inputs]:
+        """Cut samples into parts whose designs fit in memory."""
         columns = len(self.solution.coefficients)
         rows_a_sample = math.ceil(columns / batches.count(self.support))
-        size = max(DESIGN_ENTRIES // (columns * rows_a_sample), 16)
-        return map(self.design, batches.split(x, size))
+        return batches.split(x, max(DESIGN_ENTRIES // (columns * rows_a_sample), 16))
+
+    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
+        """Return the design's rows, part by part."""
+        return map(self.design, self.parts(x))
 
     def predict(self, x: Inputs, query: Query) -> Posterior:
         """Predict the targets of samples that are on the solution's device."""

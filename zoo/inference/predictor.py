@@ -8,13 +8,14 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
+from zoo.errors import NoTwinError
 from zoo.inference.posterior import Expansion, Solution, means_of
 from zoo.inference.regressor import KernelRegressor
 from zoo.inference.solvers import Estimate, Example, Problem, Solver, SolverOptions, Workload
 from zoo.inference.solvers.gram import GramSolver
 from zoo.kernels import GramStore
 from zoo.kernels.inputs import dtype_of
-from zoo.kernels.kernel import Kernel, Kind
+from zoo.kernels.kernel import Kernel, Kernels, Kind
 from zoo.runtime.hashing import tensor_digest
 
 _LONG_SECONDS = 60
@@ -61,11 +62,16 @@ class TwinPredictor:
     def plan(self, workload: Workload) -> Estimate:
         """Choose the solver, refuse what would fail, and return what the work is expected to take.
 
-        Class weights are left out where the solver takes none.
+        Class weights are left out where the solver takes none, or the kernel has no features.
         """
         self.solver = Solver.of(self.options).resolved(workload)
         workload = workload._replace(is_weighted=workload.is_weighted and self.takes_weights)
-        self.solver.require(workload)
+        try:
+            self.solver.require(workload)
+        except NoTwinError:
+            if not workload.is_weighted:
+                raise
+            return self.plan(workload._replace(is_weighted=False))
         return self.solver.estimate(workload)
 
     @property
@@ -140,10 +146,14 @@ class TwinPredictor:
         return outputs[name].to(batches.values_of(x).device, dtype_of(x))
 
     def _outputs(self, x: Inputs) -> _Outputs:
-        design = self._expansions[self.kinds[0]].design(x)
-        positions = self.kernel.output_positions(x)
+        expansion, positions = self._expansions[self.kinds[0]], self.kernel.output_positions(x)
         halves = {kind: found.half for kind, found in self.solutions.items() if found.half}
-        return _both(*(means_of(each, design, positions) for each in (self.solutions, halves)))
+
+        def outputs(design: Kernels) -> _Outputs:
+            return _both(*(means_of(each, design, positions) for each in (self.solutions, halves)))
+
+        parts = list(map(outputs, expansion.designs(x, None)))
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def notes(self) -> list[str]:
         """Return what the solver has to tell a reader of the results."""

@@ -32,6 +32,8 @@ class Workload(NamedTuple):
         wants_exact: Whether the user has asked for something that only an exact solver gives, such
             as stored Gram matrices or gradients.
         chooses_ridge: Whether the ridge is searched for, which takes several solves.
+        ridge: The one that is given, if any. A tiny one takes float64.
+        has_validation: Whether there is such a split. Otherwise some samples are summed apart.
     """
 
     kernel: Kernel
@@ -45,6 +47,8 @@ class Workload(NamedTuple):
     has_store: bool = True
     wants_exact: bool = False
     chooses_ridge: bool = True
+    ridge: Number | None = None
+    has_validation: bool = True
 
     @property
     def device(self) -> torch.device:
@@ -111,6 +115,22 @@ class Problem:
     def splits(self) -> list[Iterable[Example]]:
         """Those that have samples, the training split first."""
         return [split for split in (self.train, self.validation, *self.tests) if split]
+
+    def workload(self, x: Inputs, samples: int, outputs: int) -> Workload:
+        """Return its size, from some training samples, the number of all, and that of outputs."""
+        return Workload(
+            self.kernel,
+            self.kinds,
+            x,
+            samples,
+            outputs=outputs,
+            copies=len(self.copies),
+            is_weighted=self.class_weights is not None,
+            has_store=self.store is not None,
+            chooses_ridge=self.chooses_ridge,
+            ridge=self.ridge,
+            has_validation=bool(self.validation),
+        )
 
 
 def joined(examples: Iterable[Example]) -> Example:

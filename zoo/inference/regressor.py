@@ -325,18 +325,8 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         has_gradients = wants_gradient(
             [*batches.tensors_of(x), y, *settings, self.ridge, self.noise]
         )
-        return Workload(
-            self.kernel,
-            problem.kinds,
-            batches.take(x, slice(_PROBED)),
-            train.count(),
-            outputs=y.shape[1],
-            copies=len(problem.copies),
-            is_weighted=problem.class_weights is not None,
-            has_store=self.store is not None,
-            wants_exact=self.store is not None or has_gradients,
-            chooses_ridge=problem.chooses_ridge,
-        )
+        workload = problem.workload(batches.take(x, slice(_PROBED)), train.count(), y.shape[1])
+        return workload._replace(wants_exact=self.store is not None or has_gradients)
 
     def _fit_precomputed(self, solver: Solver, x: Any, y: Tensor) -> tuple[Expansion, bool]:
         if not isinstance(solver, ExactSolver):

@@ -52,6 +52,11 @@ class Scale:
         """The ridges that a search tries: the powers of ten above the smallest, up to 10."""
         return [10.0**power for power in range(-16, 2) if 10.0**power > 1.01 * self.smallest]
 
+    @property
+    def half_decades(self) -> list[float]:
+        """The candidates and those halfway between them, for a search whose steps cost little."""
+        return [ridge * step for ridge in self.candidates for step in (10**-0.5, 1)][1:]
+
     def ridge_and_penalty(self, ridge: Any, noise: Any) -> tuple[float, Any]:
         """Return the relative and the absolute ridge, from either, but at least the smallest."""
         relative = ridge if noise is None else noise / self.unit

@@ -79,6 +79,8 @@ class KernelBaseline(Scored):
             raise ValueError(f"kind must be 'ntk' or 'nngp', and among the kinds, not {kind!r}")
         if copies < 0:
             raise ValueError(f"copies must not be negative, not {copies}")
+        if copies and exact and solver_options.get("solver", "auto") == "auto":
+            raise ValueError("An exact twin takes no copies. Leave twin.exact or twin.copies out.")
         self.task, self.kind, self.store = task, kind, store
         self.exact, self.is_weighted, self.copies = exact, class_weights, copies
         self.default_store: Path | None = None
@@ -192,4 +194,6 @@ class KernelBaseline(Scored):
             is_weighted=self.weights is not None and not wants_exact,
             wants_exact=wants_exact,
             chooses_ridge=self.predictor.ridge is None,
+            ridge=self.predictor.ridge,
+            has_validation=bool(splits.validation),
         )

@@ -44,7 +44,7 @@ class Twin(Predictor):
         kinds: The kernels, of which each is a variant.
         folder: For its model files, and for its Gram matrices unless `options` names a store.
         uses_features: What the solver "auto" has chosen before. By default it chooses now.
-        width: That of `--widths` at which it is solved, unless it is the table's twin.
+        variant: What sets it apart from the table's twin, such as "width 64".
     """
 
     kind: Kind
@@ -56,11 +56,11 @@ class Twin(Predictor):
         kinds: Sequence[Kind],
         folder: Path,
         uses_features: bool | None = None,
-        width: int | None = None,
+        variant: str = "",
     ) -> None:
         super().__init__(setup)
-        self.kind, self.folder, self.width, self._rank = kinds[0], folder, width, options.rank
-        self.suffix = f", width {width}" if width else ""
+        self.kind, self.folder, self._rank = kinds[0], folder, options.rank
+        self.variant, self.suffix = variant, variant and f", {variant}"
         self._notes: list[str] = []
         names = [
             "ridge",
@@ -99,6 +99,12 @@ class Twin(Predictor):
     @property
     def uses_features(self) -> bool:
         return self._regression.solver.name == "features"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is fitted without class weights and copies."""
+        is_weighted = self._module.weights is not None and self._regression.takes_weights
+        return not (is_weighted or self._module.copies)
 
     @property
     def method(self) -> str:

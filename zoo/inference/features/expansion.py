@@ -58,8 +58,10 @@ class FeatureExpansion(Expansion):
         designs = rows if places is None else {k: Repeated(z, places) for k, z in rows.items()}
         return Kernels(designs.get("nngp"), designs.get("ntk"))
 
-    def designs(self, x: Inputs, store: GramStore | None) -> Iterable[Kernels]:
-        return map(self.design, self._parts(x))
+    def parts(self, x: Inputs) -> Iterable[Inputs]:
+        rows = count_rows(x, self.kernel.output_positions(x)) / batches.count(x)
+        size = DESIGN_ENTRIES / (rows * self._row_entries(x))
+        return batches.split(x, max(int(size), 1))
 
     def predict(self, x: Inputs, query: Query) -> Posterior:
         if not (self.has_std and (query.return_std or query.return_cov)):
@@ -73,7 +75,7 @@ class FeatureExpansion(Expansion):
             remedy = "Predict fewer samples at a time, or ask for return_std."
             require_memory(size, ones.device, f"The covariance of {rows:,} rows", remedy)
         means, spreads = [], []
-        for part in [x] if query.return_cov else self._parts(x):
+        for part in [x] if query.return_cov else self.parts(x):
             design = self.design(part)
             means.append(self.mean(part, design))
             spread, missed = self._variances(part, getattr(design, self.kind), query.return_cov)
@@ -97,11 +99,6 @@ class FeatureExpansion(Expansion):
     def _state(self) -> dict[str, Any]:
         assert self.solution.state is not None
         return self.solution.state
-
-    def _parts(self, x: Inputs) -> Iterable[Inputs]:
-        rows = count_rows(x, self.kernel.output_positions(x)) / batches.count(x)
-        size = DESIGN_ENTRIES / (rows * self._row_entries(x))
-        return batches.split(x, max(int(size), 1))
 
     def _row_entries(self, x: Inputs) -> float:
         """The numbers that the design holds for each row."""

@@ -20,7 +20,8 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.inference.calibration import Calibration, expected
 from zoo.inference.features.journal import Journal, Tensors
-from zoo.inference.features.pieces import Piece, Survey, marks_of
+from zoo.inference.features.pieces import Piece, Survey
+from zoo.inference.features.probes import CALIBRATING, held_out_scores
 from zoo.inference.features.regression import Regression, Solved
 from zoo.inference.landmarks import landmarks_among
 from zoo.inference.posterior import Solution
@@ -31,7 +32,6 @@ from zoo.kernels.gram.structured import eigh
 
 _PIECE_ENTRIES = 2**22
 _PROBES = 256  # samples
-_CALIBRATING = 2048  # rows
 _LEAST_INDEPENDENT = 0.03  # singular value of a basis whose functions have norm 1 on the points
 _OPERATIONS = 6e10  # in a second of one core, in float64
 
@@ -165,7 +165,7 @@ class ModalRegression(Regression):
             draws = torch.rand(count, generator=torch.Generator().manual_seed(piece.number))
             is_held = (draws < _PROBES / self.survey.validation_samples).to(z.device)
         else:
-            is_held = torch.isin(marks_of(piece.original), self.held).to(z.device)
+            is_held = torch.isin(self.survey.marks_of(piece), self.held).to(z.device)
             self._sum("train", z[~is_held], y[~is_held])
             self._sum("held", z[is_held], y[is_held])
         if is_held.any() and (piece.original is None or piece.original is piece.x):
@@ -203,13 +203,10 @@ class ModalRegression(Regression):
         half, model = (
             self._fitted(sums, kept, probes) for kept in (self.half.to(columns), columns)
         )
-        details, calibration = (
-            {},
-            Calibration(torch.ones_like(model.intercept), 0 * model.intercept),
-        )
+        details: dict[str, float] = {}
+        calibration = Calibration(torch.ones_like(model.intercept), 0 * model.intercept)
         if probes:
-            scores = {"held_out_r2": probes.score(model), "half_rank_r2": probes.score(half)}
-            details = {key: score for key, score in scores.items() if score is not None}
+            details = held_out_scores(probes.score(model), probes.score(half))
             calibration = probes.calibration(model) or calibration
         if len(self.held):
             equations = _Equations(
@@ -225,7 +222,7 @@ class ModalRegression(Regression):
         equations = _Equations(sums, columns, self.modes, problem.fit_intercept)
         if not problem.chooses_ridge:
             return equations.solved(problem.ridge, problem.noise)
-        ridges = [r * step for r in equations.scale.candidates for step in (10**-0.5, 1)][1:]
+        ridges = equations.scale.half_decades
         if probes is None:
             return equations.solved(ridges[0], None)
         return min((equations.solved(ridge, None) for ridge in ridges), key=probes.error)
@@ -341,7 +338,7 @@ class _Probes:
         return 1 - self.error(model) / total if total else None
 
     def calibration(self, model: _Model) -> Calibration | None:
-        picked = landmarks_among(len(self._targets), _CALIBRATING).to(self._targets.device)
+        picked = landmarks_among(len(self._targets), CALIBRATING).to(self._targets.device)
         variances = model.variance()(self._design)[self._kept][picked]
         return expected(self.residuals(model)[picked], variances) if (variances > 0).any() else None
 

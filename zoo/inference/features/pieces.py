@@ -64,7 +64,7 @@ class Survey:
         validation_rows: The number of their rows with targets.
         has_single_rows: Whether each sample is one row, and has no augmented copies.
         landmarks: Training samples in random order.
-        unseen: A few other samples.
+        unseen: A few other samples, at random.
         marks: Without a validation split, a number for each training sample that has a target.
             Equal samples have the same.
     """
@@ -75,12 +75,15 @@ class Survey:
         self.samples = self.rows = self.validation_samples = self.validation_rows = 0
         self.has_single_rows = not problem.copies
         self._weight = 0.0
-        draw, marks, unseen = _Draw(landmarks + _UNSEEN), [], None
+        self._target_digests: dict[int, bytes] = {}
+        draw, unseen = _Draw(landmarks + _UNSEEN), _Draw(_UNSEEN)
+        none = torch.zeros(0, dtype=torch.int64)
+        marks, labelled = [none], [none]
         for piece in self.pieces():
             self.digests.append(piece.digest)
             count, weights = batches.count(piece.x), self._class_weights(piece.targets)
             if piece.original is None:
-                unseen = next(batches.split(piece.x, _UNSEEN)) if unseen is None else unseen
+                unseen.offer(piece.x)
                 self.validation_samples += count
                 self.validation_rows += int(weights.count_nonzero())
                 continue
@@ -92,15 +95,17 @@ class Survey:
                 draw.offer(piece.x)
                 if not problem.validation:
                     owners = torch.repeat_interleave(self.sizes(piece))
-                    marks.append(marks_of(piece.x)[owners[weights.cpu() > 0].unique()])
+                    marks.append(_marks_of(piece.x))
+                    labelled.append(marks[-1][owners[weights.cpu() > 0].unique()])
         if not self.rows:
             raise ValueError("No training sample has a target")
-        drawn = draw.samples()
-        if unseen is None:
+        drawn, others = draw.samples(), unseen.samples()
+        if not others:
             kept = len(drawn) - min(_UNSEEN, math.floor(HELD_OUT * len(drawn)))
-            drawn, unseen = drawn[:kept], batches.join(drawn[kept:] or drawn)
-        self.landmarks, self.unseen = batches.join(drawn[:landmarks]), unseen
-        self.marks = torch.cat(marks or [torch.zeros(0, dtype=torch.int64)])
+            drawn, others = drawn[:kept], drawn[kept:] or drawn
+        self.landmarks, self.unseen = batches.join(drawn[:landmarks]), batches.join(others)
+        self.marks, self._by_place = torch.cat(labelled), torch.cat(marks)
+        self._sorted = self._by_place.unique()
 
     def pieces(self) -> Iterator[Piece]:
         """Read the batches again: each training piece with its copies, and then the validation."""
@@ -110,9 +115,25 @@ class Survey:
             if None in group or len({batches.count(x) for x, _ in group}) > 1:
                 raise ValueError("Each augmented copy must have all training samples, in order")
             for x, y in group:
-                yield Piece(number := number + 1, x, y, group[0][0])
+                number += 1
+                if problem.copies and not problem.validation:
+                    self._require_order(number, y)
+                yield Piece(number, x, y, group[0][0])
         for x, y in cut(problem.validation):
             yield Piece(number := number + 1, x, y, None)
+
+    def marks_of(self, piece: Piece) -> Tensor:
+        """Return those of a training piece's samples, or zeros if there is a validation split.
+
+        An augmenting loader gives new samples at each reading, which take their places' marks.
+        """
+        count, known = batches.count(piece.x), self._sorted
+        if not len(known):
+            return known.new_zeros(count)
+        marks = _marks_of(piece.original)
+        is_known = known[torch.searchsorted(known, marks).clamp(max=len(known) - 1)] == marks
+        places = piece.number // (1 + len(self.problem.copies)) * self.size + torch.arange(count)
+        return marks.where(is_known, self._by_place[places % len(self._by_place)])
 
     def weights(self, targets: Tensor) -> Tensor:
         """Return the rows' weights. Their mean is 1 over the training rows, copies aside."""
@@ -138,6 +159,15 @@ class Survey:
         chosen = landmarks_among(len(marks), min(most, math.ceil(share * len(marks))))
         return marks[firsts.argsort()[chosen]]
 
+    def _require_order(self, number: int, y: Tensor) -> None:
+        """Only its place ties a copy to its sample. Targets that move show that places do."""
+        digest = tensor_digest([y])
+        if self._target_digests.setdefault(number, digest) != digest:
+            raise ValueError(
+                "The targets differ from one reading of the batches to the next, so no sample can "
+                "be held out with its copies. Switch shuffling off, or give a validation split."
+            )
+
     def _class_weights(self, targets: Tensor) -> Tensor:
         has_target, weights = ~targets.isnan().any(1), self.problem.class_weights
         if weights is None:
@@ -150,7 +180,7 @@ class Survey:
         return weights.to(targets)[targets.nan_to_num().argmax(1)] * has_target
 
 
-def marks_of(x: Inputs) -> Tensor:
+def _marks_of(x: Inputs) -> Tensor:
     """Return a hash of each sample, of 48 bits so that float64 holds it."""
     contents: Iterable[bytes | memoryview]
     if isinstance(x, Tensor):

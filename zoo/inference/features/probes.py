@@ -11,12 +11,18 @@ from zoo.inference.features.forms import Frame, Rows
 from zoo.inference.features.variance import Variance
 from zoo.inference.landmarks import landmarks_among
 
-_CALIBRATING = 2048  # rows
+CALIBRATING = 2048
+"""The most rows that a variance is calibrated on."""
 
 
 def beside_probes(weights: Tensor, unexplained: Tensor, marks: Tensor, targets: Tensor) -> Tensor:
     """Return what is stored with the features of each probe."""
     return torch.cat([torch.stack([weights, unexplained, marks.to(weights)], 1), targets], 1)
+
+
+def held_out_scores(whole: float | None, half: float | None) -> dict[str, float]:
+    """Return the details of a solution, from its R^2 and that at half the rank."""
+    return {} if whole is None or half is None else {"held_out_r2": whole, "half_rank_r2": half}
 
 
 class Probes:
@@ -74,7 +80,7 @@ class Probes:
         """Fit each output's amplitude and noise, as the exact solvers do."""
         spread = model.equations.squares / model.equations.weight
         if len(self):
-            picked = landmarks_among(len(self), _CALIBRATING).to(spread.device)
+            picked = landmarks_among(len(self), CALIBRATING).to(spread.device)
             if self._are_left_out:
                 leverages = self._leverages([model])
                 variances = model.penalty * leverages / (1 - self._group_weights * leverages)

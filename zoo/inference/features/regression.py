@@ -21,8 +21,8 @@ from zoo.inference.features import layout
 from zoo.inference.features.equations import Equations, Model
 from zoo.inference.features.forms import Form, Frame, Rows, Sums
 from zoo.inference.features.journal import Journal, Tensors
-from zoo.inference.features.pieces import Piece, Survey, marks_of
-from zoo.inference.features.probes import Probes, beside_probes
+from zoo.inference.features.pieces import Piece, Survey
+from zoo.inference.features.probes import Probes, beside_probes, held_out_scores
 from zoo.inference.features.spectrum import Spectrum
 from zoo.inference.features.variance import Variance, unexplained
 from zoo.inference.posterior import Solution
@@ -106,7 +106,7 @@ class RowRegression(Regression):
 
     def _choose_probes(self) -> None:
         survey, most = self.survey, layout.probe_rows(self.size)
-        self.held, self.leaves_out = survey.marks[:0], False
+        self.held, self.leaves_out, self._held_rows = survey.marks[:0], False, 0.0
         rows = survey.validation_rows
         if not survey.problem.validation:
             if survey.has_single_rows and self.layout.is_decomposed:
@@ -130,10 +130,8 @@ class RowRegression(Regression):
         if len(targets) != len(places):
             raise ValueError(f"y has {len(targets)} rows for {len(places)} output points")
         marks, is_held = torch.zeros(len(targets)), torch.ones(len(targets), dtype=torch.bool)
-        if piece.original is not None and self.survey.problem.validation:
-            is_held = ~is_held
-        elif piece.original is not None:
-            marks = marks_of(piece.original).repeat_interleave(self.survey.sizes(piece))
+        if piece.original is not None:
+            marks = self.survey.marks_of(piece).repeat_interleave(self.survey.sizes(piece))
             is_held = torch.isin(marks, self.held)
             if self._held_rows:
                 is_held = (torch.arange(len(marks)) + 1) % round(1 / self._held_rows) == 0
@@ -179,7 +177,7 @@ class RowRegression(Regression):
         model = model if is_apart else self._finished(model, model.equations)
         (means,) = probes.predictions([model])
         amplitude, noise = probes.calibration(model, means)
-        scores = {"held_out_r2": probes.score(means), "half_rank_r2": probes.score(half_means)}
+        details = held_out_scores(probes.score(means), probes.score(half_means))
         if is_apart:
             form = self.layout.form(
                 self.journal.tally, [*self.form.names, *self.held_form.names], self.layout.dtype
@@ -190,9 +188,7 @@ class RowRegression(Regression):
         variance = Variance.of(model).state() | {"order": self.order}
         variance |= {"amplitude": amplitude, "noise": noise}
         solution = self._solution(model)._replace(
-            state={"variance": variance},
-            details={key: score for key, score in scores.items() if score is not None},
-            half=half_solution,
+            state={"variance": variance}, details=details, half=half_solution
         )
         survey = self.survey
         if survey.has_single_rows and 0 < len(probes) == survey.validation_samples:
@@ -216,8 +212,9 @@ class RowRegression(Regression):
 
         if not problem.chooses_ridge:
             return at(None if problem.ridge is None else float(problem.ridge))
-        ridges = [ridge * step for ridge in scale.candidates for step in (10**-0.5, 1)][1:]
-        ridges = [ridge for ridge in ridges if ridge * scale.unit >= 2 * spectrum.rounding]
+        ridges = [
+            ridge for ridge in scale.half_decades if ridge * scale.unit >= 2 * spectrum.rounding
+        ]
         if not len(probes):
             return at(ridges[0])
 

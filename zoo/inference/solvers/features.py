@@ -21,6 +21,7 @@ from zoo.kernels.kernel import Kernel, Kernels, Kind
 from zoo.runtime.memory import require_memory
 
 _REMEDY = "Lower n_components: in a recipe, twin.n_components."
+_PIECE_NUMBERS = 2**26  # of the inputs
 
 
 class Features(Solver):
@@ -65,7 +66,8 @@ class Features(Solver):
             solving = modes.cost(samples, cost.width, features.rows_a_sample(x))
         else:
             rows = math.ceil(samples * _rows_a_sample(kernel, x) * cost.distinct)
-            solving = layout.layout(rows, cost.width, workload.outputs).cost
+            settings = workload.outputs, workload.ridge, not workload.has_validation
+            solving = layout.layout(rows, cost.width, *settings).cost
         fitting = cost.fit_work * min(workload.samples / cost.samples, 1)
         seconds = (fitting + cost.work * (samples + workload.others)) / 1e9
         # The kinds are solved in turn, but what they keep is held together.
@@ -85,9 +87,7 @@ class Features(Solver):
             return self._fitted(problem, x, y.shape[1])
 
     def _fitted(self, problem: Problem, x: Inputs, outputs: int) -> Fit:
-        kernel, kinds = problem.kernel, problem.kinds
-        is_weighted = problem.class_weights is not None
-        workload = Workload(kernel, kinds, x, 0, 0, outputs, len(problem.copies), is_weighted)
+        kernel, kinds, workload = problem.kernel, problem.kinds, problem.workload(x, 0, outputs)
         survey = _survey(problem, features := self._features(workload), x)
         if isinstance(features, ModalFeatures) and survey.rows < (
             survey.samples * (1 + workload.copies) * _rows_a_sample(kernel, x)
@@ -101,7 +101,7 @@ class Features(Solver):
         expansions = {k: self.expansion(kernel, k, solved[k].solution, job.support) for k in kinds}
         means = {kind: mean for kind in kinds if (mean := solved[kind].means) is not None}
         halves = {kind: mean for kind in kinds if (mean := solved[kind].half_means) is not None}
-        if len(means) < len(kinds):
+        if len(means) < len(kinds) or kernel.output_positions(x) != ():
             return Fit(expansions)
         return Fit(expansions, [None, means], halves)
 
@@ -111,6 +111,7 @@ def _survey(problem: Problem, features: FeatureMap, x: Inputs) -> Survey:
     size = max(layout.piece_rows(cost.width) / rows, 1)
     if isinstance(features, ModalFeatures):
         size = modes.piece_samples(cost.width, features.rows_a_sample(x), round(rows))
+    size = min(size, max(_PIECE_NUMBERS * batches.count(x) / batches.values_of(x).numel(), 1))
     # A power of two, which hardly depends on the samples that the first batch happens to have.
     is_ragged = problem.kernel.output_positions(x) is None
     return Survey(problem, 2 ** int(math.log2(size)), cost.samples, is_ragged)
