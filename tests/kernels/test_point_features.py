@@ -82,7 +82,9 @@ def test_the_points_of_a_voxel_count_once_and_give_the_regression_on_all_of_them
 def test_a_few_large_clouds_are_enough_for_the_landmarks(monkeypatch):
     monkeypatch.setattr(plan, "_FITTED_POINTS", 100)
     x = clouds(3, 50, 50)
-    assert zoo.infinite_width(segmenter()).features(KINDS, 256).cost(x).samples == 2
+    cost = zoo.infinite_width(segmenter()).features(KINDS, 256).cost(x)
+    assert cost.samples == 2
+    assert cost.distinct < 1  # also with both kinds
     # A pooled cloud is one row, so the last stage still needs many.
     assert zoo.infinite_width(classifier()).features(KINDS, 256).cost(x).samples >= 256
 

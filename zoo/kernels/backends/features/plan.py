@@ -10,6 +10,7 @@ from zoo.kernels.backends.features.cutting import staged
 from zoo.kernels.backends.features.hidden_functions import without_hidden_functions
 from zoo.kernels.backends.features.linear import Joined, Stacked, Weights
 from zoo.kernels.backends.features.nystrom import Nystrom, Principal
+from zoo.kernels.backends.features.points import Choice
 from zoo.kernels.backends.features.rule import Given, Request, Rule
 from zoo.kernels.program.steps import Side, Step
 from zoo.kernels.program.weight_functions import LearnedMap
@@ -171,7 +172,8 @@ class FeaturePlan:
         is_merged = any(stage.rate is not None for stage in last)
         widths = {"nngp": output.width, "ntk": output.width * (1 if is_merged else 2)}
         if wide := [kind for kind in self.request.kinds if widths[kind] > 1.25 * rank + 16]:
-            self._insert(Principal(output, rank, wide))
+            distinct = output.inputs[0] if isinstance(output, Choice) else output
+            self._insert(Principal(distinct, rank, wide))
         self.width = max(rank if kind in wide else widths[kind] for kind in self.request.kinds)
 
     def _insert(self, rule: Principal) -> None:
@@ -207,7 +209,7 @@ class FeaturePlan:
 
 
 def _is_alike_on_both_kinds(rule: Rule) -> bool:
-    return isinstance(rule, Weights | Stacked) and not isinstance(rule.step.op, LearnedMap)
+    return isinstance(rule, Weights | Stacked | Choice) and not isinstance(rule.step.op, LearnedMap)
 
 
 def _largest_input(rule: Rule) -> int:
