@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch_geometric.data import Data
 
 import zoo
-from tests.kernels import test_contract, test_function_twins, test_point_twins
+from tests.kernels import test_contract, test_function_twins, test_point_twins, written_by_hand
 from tests.kernels.test_contract import NTK, Net, W
 from zoo.data import batches
 from zoo.kernels.backends.features.rule import RULES
@@ -134,10 +134,16 @@ HELD_OUT = {
     "continuous convolutions and pooling": clouds(test_point_twins.UsersNetwork),
     "PCCN": clouds(partial(test_point_twins.classifier, points=(3, 2), k=2, pooled_levels=2)),
     "a U-Net with outputs at points": clouds(test_point_twins.segmenter),
+    **{
+        name: (written_by_hand.CASES[name][0], layers(shape, list)[1])
+        for name, shape in {"a gated unit": (2,), "branch and trunk": (4,)}.items()
+    },
     "constant pieces": layers((3,), lambda: [ContinuousHidden(3, 1, W, "constant")]),
     "affine pieces": layers((3,), lambda: [ContinuousHidden(3, 1, W, activation="relu")]),
 }
 CASES = test_contract.CASES | {
+    # The tests state priors, which reach no bare matrix.
+    **{name: case for name, case in written_by_hand.CASES.items() if name != "a bare matrix"},
     "no activation": (lambda: Net(lambda m, x: m.a(x), a=nn.Linear(5, W)), test_contract.vectors),
     "dropout, pooling and an activation": test_contract.after_conv(
         lambda m, h: m.second(F.avg_pool2d(m.drop(h.relu()), 2)).relu(),

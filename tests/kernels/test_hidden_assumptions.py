@@ -146,7 +146,7 @@ REFUSED = {
         lambda: net(
             lambda m, x: m.head(torch.cat([h := hidden(m, x)], 1) * torch.cat([h.flip(1)], 1))
         ),
-        "constant",
+        "correlated",
     ),
     "scaled by the batch size": (after_hidden(lambda m, h: h.relu() / h.size(0)), "other samples"),
     "rolled by two samples": (after_hidden(lambda m, h: h.roll(2, 0).relu()), "other samples"),

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 import zoo
-from tests.kernels import test_contract, test_function_twins, test_point_twins
+from tests.kernels import test_contract, test_function_twins, test_point_twins, written_by_hand
 from tests.kernels.wide_copies import assert_wide_copies_converge, dense
 from zoo.kernels.program import function_ops, maps, point_ops
 from zoo.kernels.program.weight_functions import FeatureKernel
 from zoo.kernels.rules.attention import Attended
+from zoo.kernels.rules.graphs import Counted
+from zoo.kernels.rules.linear_maps import BySample
 from zoo.kernels.rules.sums import Masked
 from zoo.kernels.tracing.lengths import Unchanged
 
@@ -50,6 +52,8 @@ CASES = {
     maps.GlobalMean: [stock("Dropout2d")],
     maps.Normalise: [stock("GroupNorm"), stock("LayerNorm, then ReLU")],
     Masked: [stock("masked pixels"), stock("masked mean")],
+    BySample: [written_by_hand.CASES["nearest neighbours"]],
+    Counted: [written_by_hand.CASES["GraphConv and GINConv"]],
     Attended: [stock("transformer")],
     function_ops.Mapped: [functions("meshes"), stock("RNN, packed")],
     function_ops.Synthesis: [functions("basis after functional"), functions("convolution")],

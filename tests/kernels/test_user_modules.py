@@ -279,7 +279,7 @@ def test_what_tracing_can_miss_is_right_or_refused(name):
 
 
 def test_a_flattened_image_and_a_vector_add_in_either_order(monkeypatch):
-    monkeypatch.setattr("zoo.kernels.tracing.trace._NARROW", 0)  # both layers widen
+    monkeypatch.setattr("zoo.kernels.tracing.bottlenecks.NARROW", 0)  # both layers widen
     long = nn.Linear(24, 12 * WIDTH)
 
     def build(order):
@@ -320,7 +320,7 @@ def gradient_hooked():
 
 
 REFUSED = {
-    "subclassed Linear": (lambda: between(Masked(WIDTH, WIDTH)), "layer.weight"),
+    "subclassed Linear": (lambda: between(Masked(WIDTH, WIDTH)), "tril in the layer 'layer'"),
     "weight norm": (
         lambda: between(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))),
         "'layer'",
@@ -333,7 +333,6 @@ REFUSED = {
     "lazy": (lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(1)), "LazyLinear"),
     "BatchNorm": (lambda: between(nn.BatchNorm1d(WIDTH)), "BatchNorm1d"),
     "final activation": (lambda: net(lambda m, x: mlp(m, x).tanh()), "last activation"),
-    "softmax": (lambda: net(lambda m, x: F.log_softmax(mlp(m, x), 1)), "log_softmax"),
     "two outputs": (lambda: net(lambda m, x: (mlp(m, x), x)), "one tensor"),
     "branch on data": (lambda: net(lambda m, x: mlp(m, x if x.sum() > 0 else -x)), "traced"),
     "noise": (lambda: net(lambda m, x: mlp(m, x + torch.randn_like(x))), "random"),
@@ -358,7 +357,6 @@ REFUSED = {
         lambda: net(lambda m, x: m.head(hidden(m, x) + x.flatten(1)[:, :WIDTH])),
         "no weights",
     ),
-    "gate": (lambda: net(lambda m, x: m.head(hidden(m, x) * m.other(x.flatten(1)))), "constant"),
     "part of a concatenation": (
         lambda: net(lambda m, x: m.head(torch.cat([h := hidden(m, x), h.relu()], 1)[:, :WIDTH])),
         "getitem",

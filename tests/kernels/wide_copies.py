@@ -4,6 +4,7 @@ import torch
 
 import zoo
 from zoo.data import batches
+from zoo.kernels.links import Logits
 from zoo.layers.gaussian import Gaussian
 
 
@@ -44,3 +45,44 @@ def _last_layer(model, x):
             layer.weight.register_hook(lambda _, path=path: reached.append(path))
     batches.call(model, x).sum().backward()
     return reached[0]
+
+
+def assert_new_networks_agree(build, x, last, copies, bias=0.03):
+    """The twin is the mean of networks that `build` draws, by plain autograd and in eval mode.
+
+    The matrices' terms of an NTK, and the last bias's, hide the others. So a twin with those
+    frozen is held to the terms of the remaining parameters. The output is linear in the layer
+    `last`, whose weights and bias the NNGP is the exact mean over.
+    """
+    seen = torch.stack([_plain_kernels(build().double().eval(), x, last) for _ in range(copies)], 1)
+    model = build().eval()
+    whole = zoo.infinite_width(model)(x)
+    for weight in _large_terms(model, last):
+        weight.requires_grad_(False)
+    twins = map(dense, (*whole, zoo.infinite_width(model)(x).ntk))
+    for kind, kernels, twin in zip(("NNGP", "NTK", "NTK's rest"), seen, twins, strict=True):
+        noise, error = kernels.std(0) / copies**0.5, (kernels.mean(0) - twin).abs()
+        assert noise.max() <= 0.1 * twin.max(), f"the {kind} is too noisy to tell"
+        assert (error <= 3 * noise + bias * twin.max()).all(), (kind, kernels.mean(0), twin)
+
+
+def _large_terms(model, last):
+    layers = [m for m in model.modules() if type(m).__name__ in ("Linear", "Conv2d")]
+    return {m.weight for m in layers if getattr(m, "groups", 1) == 1} | {
+        model.get_submodule(last).bias
+    }
+
+
+def _plain_kernels(model, x, last):
+    weights, large = [w for w in model.parameters() if w.requires_grad], _large_terms(model, last)
+    last = model.get_submodule(last)
+    outputs = batches.call(Logits(model), x)
+    outputs = outputs[:, 0] if outputs.shape[1] == len(last.weight) else outputs.flatten()
+    rows = [
+        torch.autograd.grad(y, weights, retain_graph=True, materialize_grads=True) for y in outputs
+    ]
+    jacobians = (torch.stack(parts).reshape(len(rows), -1) for parts in zip(*rows, strict=True))
+    products = {weight: j @ j.T for weight, j in zip(weights, jacobians, strict=True)}
+    nngp = sum(w.detach().square().mean() * products[w] for w in last.parameters())
+    rest = sum(products[w] for w in set(products) - large)
+    return torch.stack([nngp, sum(products.values()), rest])

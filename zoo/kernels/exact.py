@@ -23,6 +23,7 @@ from zoo.kernels.program.non_gaussian import for_dense_samples, large_filters
 from zoo.kernels.program.priors import Priors
 from zoo.kernels.program.steps import Step
 from zoo.kernels.tracing.compiled import Compiled
+from zoo.kernels.tracing.recording import fixed
 from zoo.kernels.tracing.trace import Trace
 from zoo.kernels.transforms import looped_under_vmap
 from zoo.layers.fitted import fitted_state
@@ -45,6 +46,7 @@ class ExactKernel(Kernel):
         if backend not in ("auto", "plain", "fused"):
             raise ValueError(f"backend must be 'auto', 'plain' or 'fused', not {backend!r}")
         self._trace, self._backend, self.progress = trace, backend, progress
+        self.link = trace.link
         self._positions: dict[Hashable, tuple[int, ...] | None] = {}
 
     @looped_under_vmap
@@ -127,6 +129,12 @@ class ExactKernel(Kernel):
         )
 
     @property
+    def notes(self) -> list[str]:
+        if self._trace.recording.drops_depth:
+            return [*super().notes, "Stochastic depth is off in the twin."]
+        return super().notes
+
+    @property
     def rank(self) -> int | None:
         return self._trace.rank
 
@@ -158,6 +166,12 @@ class ExactKernel(Kernel):
             "training": model.training,
             "frozen": [name for name, w in model.named_parameters() if not w.requires_grad],
             "fitted": fitted_state(model),
+            "fixed": {path: values.detach().cpu() for path, values in fixed(model).items()},
+            "modes": {
+                path: layer.training
+                for path, layer in model.named_modules()
+                if layer.training != model.training
+            },
             "probe": self._probe(x, _PROBED_POINTS),
             "probed_points": _PROBED_POINTS,
         }
@@ -169,6 +183,11 @@ class ExactKernel(Kernel):
         for name, weight in model.named_parameters():
             weight.requires_grad_(name not in state["frozen"])
         model.load_state_dict(state.get("fitted", {}), strict=False)
+        for path, layer in model.named_modules():
+            layer.training = state.get("modes", {}).get(path, layer.training)
+        for path, values in fixed(model).items():  # a new model has drawn other random buffers
+            if (saved := state.get("fixed", {}).get(path, values)).shape == values.shape:
+                values.data = saved.to(values)
         # The model's values are not read. Version 1 took all weights for default and Gaussian.
         weights = state.get("weights", {})
         trace = Trace(model, Priors(*state["priors"]), state["rank"], weights=weights)

@@ -18,6 +18,7 @@ _CONCLUSIVE = 2**14  # entries: training shows in a matrix of that size
 _ODDS_OF_FRESH = math.log(1e5)  # that a model is untrained, before its weights are seen
 _ODDS_IF_STEPPED = math.log(30)  # the same for one that an optimiser seems to have stepped
 _ODDS_OF_NEW_DRAW = math.log(1 / 30)  # and for one whose layers carry another prior
+_FEWEST = 16  # entries, from which a parameter without a default shows its distribution
 _WRITES = 16  # in place, which is more than an initialisation makes
 
 
@@ -80,7 +81,10 @@ def initial_slots(
     Raises:
         NoTwinError: No initialisation explains a parameter, and nothing states its prior.
     """
-    parameters = list(_parameters(model, "", False, set()))
+    by_path: dict[str, _Parameter] = {}
+    for each in _parameters(model, "", False, set()):  # a layer may speak for its child's
+        by_path.setdefault(each.path, each)
+    parameters = list(by_path.values())
     found = {parameter.path: parameter.slot for parameter in parameters}
     unstated = [
         p
@@ -103,6 +107,30 @@ def initial_slots(
             "zoo.infinite_width or zoo.parameterize."
         ) from None
     return found | _drawn_again([p for p in unstated if p.is_carried])
+
+
+def bare_slot(values: Tensor, name: str) -> Slot:
+    """The distribution of a parameter that no layer has drawn, from its values alone.
+
+    Raises:
+        NoTwinError: They are neither constant nor independent draws, or too few to tell. The
+            message is a clause whose subject is `name`.
+    """
+    entries = values.detach().flatten()
+    if not entries.is_complex() and (entries == entries[0]).all():
+        return Slot(0.0, None, "constant", float(entries[0]))
+    if len(entries) < _FEWEST:
+        raise NoTwinError(f"{name} has too few entries to tell how they were drawn")
+    if not entries.is_complex() and entries.isfinite().all():
+        matrix = values if values.ndim == 2 else entries
+        draw = Draw(matrix, Distribution("normal", 0.0), (matrix.shape[-1], len(matrix)))
+        found = draw.evident() or Pool([draw]).distributions()[0]
+        if draw.fits(found):
+            return Slot(found.variance, None, found.family)
+    raise NoTwinError(
+        f"{name} is neither constant, nor independent normal, uniform or truncated normal draws "
+        "of mean zero"
+    )
 
 
 def _parameters(

@@ -15,6 +15,7 @@ from zoo.kernels.feature_map import FeatureMap, Kind
 from zoo.kernels.gram import precision
 from zoo.kernels.gram.structured import DenseGram, ModalGram
 from zoo.kernels.gram.tiling import Samples, Tiling
+from zoo.kernels.links import Link
 from zoo.kernels.program.steps import Step
 
 Method = Literal["exact", "monte_carlo"]
@@ -82,10 +83,13 @@ class Kernel(ABC):
     Attributes:
         method: How the entries are found: "exact", or "monte_carlo" for an estimate.
         progress: Whether work that takes more than two seconds shows a bar.
+        link: The model's last "softmax", "log_softmax" or "sigmoid", or None. The kernels are then
+            those of the logits before it.
     """
 
     method: ClassVar[Method]
     progress = False
+    link: Link | None = None
 
     @abstractmethod
     def __call__(
@@ -121,6 +125,14 @@ class Kernel(ABC):
     @abstractmethod
     def approximation_error(self, x: Inputs) -> float:
         """Return the largest error on the first two samples, over the largest entry."""
+
+    @property
+    def notes(self) -> list[str]:
+        """In what the kernels' network differs from the model as it was given, in sentences."""
+        if self.link is None:
+            return []
+        name = self.link.replace("_", "-")
+        return [f"The model ends with a {name}. Its twin is that of the logits before it."]
 
     @property
     def rank(self) -> int | None:

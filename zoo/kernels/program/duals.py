@@ -276,6 +276,24 @@ def sine(k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return (rising - falling) / 2, (rising + falling) / 2
 
 
+@formula("sine_after_uniform")
+@dataclass(frozen=True)
+class SineAfterUniform:
+    """g(u) = sin(u), where u holds a uniform bias of this variance s^2, as in a SIREN.
+
+    F and Fdot are (E cos(u - v) -+ E cos(u + v)) / 2. The bias cancels in the first, and gives the
+    second a factor of sinc(2 sqrt(3) s) in place of exp(-2 s^2).
+    """
+
+    variance: float
+
+    def __call__(self, k: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        mean, reach = (left + right) / 2, (12 * self.variance) ** 0.5
+        rising, rest = (k - mean).exp(), not_negative(k + mean - 2 * self.variance)
+        falling = math.sin(reach) / reach * (-rest).exp()
+        return (rising - falling) / 2, (rising + falling) / 2
+
+
 @formula("normalised_gaussian")
 @dataclass(frozen=True)
 class NormalisedGaussian:

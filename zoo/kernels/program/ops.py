@@ -7,9 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from zoo.errors import NoTwinError
 from zoo.kernels.program.duals import Dual
 from zoo.kernels.program.formulas import formula
-from zoo.kernels.program.steps import Context, Covariance, Op, Side
+from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
 
 Scalar = float | Tensor
 """A float, or a tensor of one number where `w_std` or `b_std` has a gradient."""
@@ -56,6 +57,25 @@ class Input(Op):
         k = torch.einsum(equation, left, right).contiguous() / left.shape[1]
         k = k[:, None] if context.own else k
         return Covariance(k, k.new_zeros(()).expand_as(k))
+
+
+@formula("fixed")
+@dataclass(frozen=True, eq=False)
+class Fixed(Input):
+    """Values that all samples share, such as a positional encoding or a grid's coordinates."""
+
+    shared: Tensor
+    """[channels, positions]."""
+    fixed_shape = True
+
+    @classmethod
+    def step(cls, values: Tensor) -> Step:
+        return Step(cls("", 1, tuple(values.shape), values), (), values.shape[1])
+
+    def raw(self, side: Side) -> Tensor:
+        if side.is_clouds:
+            raise NoTwinError("The model has no twin: it gives its points fixed values by number.")
+        return self.shared.to(side.device).expand(side.samples, -1, -1)
 
 
 @formula("affine")
@@ -156,3 +176,12 @@ class Sum(Op):
             return reduce(torch.add, (w * k for w, k in zip(self.weights, parts, strict=True)))
 
         return Covariance(*map(total, zip(*terms, strict=True)))
+
+
+@formula("product")
+@dataclass(frozen=True)
+class Product(Op):
+    """The product of two independent layers: K' = K_a K_b and T' = T_a K_b + K_a T_b."""
+
+    def __call__(self, context: Context, a: Covariance, b: Covariance) -> Covariance:
+        return Covariance(a.nngp * b.nngp, a.ntk * b.nngp + a.nngp * b.ntk)

@@ -14,6 +14,7 @@ from zoo.layers.gaussian import Gaussian, GaussianRNN, Parameterization, Prior
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 GCN_CONV = "torch_geometric.nn.conv.gcn_conv.GCNConv"
+PYG_LINEAR = "torch_geometric.nn.dense.linear.Linear"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def slots(layer: Any) -> dict[str, Slot]:
 def carry(model: nn.Module, found: dict[str, Slot]) -> None:
     """Let the model's layers remember these slots, which go by their parameters' paths."""
     for path, layer in model.named_modules():
-        paths = {name: f"{path}.{name}".lstrip(".") for name in slots(layer)}
+        names = *slots(layer), *dict(layer.named_parameters(recurse=False))
+        paths = {name: f"{path}.{name}".lstrip(".") for name in names}
         if own := {name: found[path] for name, path in paths.items() if path in found}:
             vars(layer)["initial"] = slots(layer) | own
 
@@ -101,6 +103,13 @@ def _default_slots(layer: Any) -> dict[str, Slot]:
         fan_out, fan_in = layer.lin.weight.shape
         weight = Slot(2 / (fan_in + fan_out), fan_in, "uniform")
         found = {"lin.weight": weight, "bias": Slot(0.0, None, "constant")}
+    elif f"{kind.__module__}.{kind.__name__}" == PYG_LINEAR:
+        fan_out, fan_in = layer.weight.shape
+        default = 1 / (3 * fan_in)
+        variance = 2 / (fan_in + fan_out) if layer.weight_initializer == "glorot" else default
+        drawn, zeros = Slot(default, None, "uniform"), Slot(0.0, None, "constant")
+        weight = Slot(variance, fan_in, "uniform")
+        found = {"weight": weight, "bias": zeros if layer.bias_initializer else drawn}
     elif kind in (nn.LayerNorm, nn.GroupNorm) and layer.weight is not None:
         found = {"weight": Slot(0.0, None, "constant", 1.0), "bias": Slot(0.0, None, "constant")}
     else:

@@ -1,6 +1,7 @@
 """Rules by the layer or function that they describe."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -16,8 +17,20 @@ Target = Callable[..., object] | str
 """A module class, a function or a tensor method, or the dotted name of one."""
 
 RULES: dict[object, Callable[..., Any]] = {}
+NARROW = 16
+"""Fewer channels than this are taken not to widen."""
 NEVER_KNOWN: set[object] = set()
 """Calls whose rule applies even to values that no weight has touched."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A trained parameter that the forward pass uses outside any layer, or a view of it."""
+
+    parameter: Tensor
+    slot: Slot
+    ids: Tensor
+    """Which of its entries each of the view's is."""
 
 
 class Call(NamedTuple):
@@ -28,6 +41,8 @@ class Call(NamedTuple):
     priors: Priors
     rank: int | None = None
     """Of the approximation to a continuous convolution's kernel MLP. None is exact."""
+    assume_wide: bool = True
+    """A narrow layer is not refused."""
 
     def apply(self, layer: nn.Module, *args: object, **kwargs: object) -> Any:
         """Apply the rule of another layer, such as one inside this one."""
@@ -42,7 +57,8 @@ class Call(NamedTuple):
         affine = self.priors.centred(layer, weight)
         weights, bias = (self.priors.slot(layer, name) for name in (weight, "bias"))
         affine = as_drawn(affine, x.step, weights, [bias])
-        return x.mixed(affine, layer, channels).shifted(bias.mean)
+        uniform = float(bias.variance) if bias.family == "uniform" else 0.0
+        return replace(x.mixed(affine, layer, channels), uniform_bias=uniform).shifted(bias.mean)
 
     def linear(
         self,

@@ -20,6 +20,7 @@ BOUNDS = {"normal": math.inf, "uniform": 3**0.5, "truncated": 2 / TRUNCATED_VARI
 
 # Squared gains and fixed scales, each with how usual it is.
 _GAINS = {2: 1, 1: 1, 25 / 9: 0.1, 1 / 3: 0.1, 9 / 16: 0.02, 2 / 1.04: 0.01, 2 / 1.01: 0.01}
+_GAINS |= {2 / 30**2: 0.01, 1 / 9: 0.01}  # a SIREN's hidden layers, and its first on three inputs
 _SCALES = {1: 0.3, 0.1: 0.3, 0.02: 0.3, 0.01: 0.3, 0.5: 0.1, 0.2: 0.1, 0.05: 0.1, 0.001: 0.1}
 _NO_FAN, _FAN_IN, _FAN_OUT, _MEAN_FAN = range(4)
 _DEFAULT, _NAMED, _OTHER = 0.9, 0.08, 0.02  # prior probabilities of a model's scheme

@@ -21,6 +21,7 @@ Function = Callable[[Tensor], Tensor]
 Mixture = tuple[tuple[float, Step], ...]
 
 _PROBED_CHANNELS = 16
+_SMALL_BIAS = 0.01  # a variance below which a uniform bias changes a sine's dual by under 1e-4
 _MIXES_SAMPLES = "it mixes the samples of a batch, which must lie along axis 0"
 
 
@@ -34,6 +35,7 @@ class Layout:
     ids: Tensor
     """(sample * channels + channel) * positions + position, shaped as the tensor is."""
     samples: int
+    """It is 1 where all samples share the tensor, which then needs no axis for them."""
     channels: int
     positions: int
     is_plain: bool = False
@@ -45,9 +47,9 @@ class Layout:
         ids = torch.arange(math.prod(shape)).view(shape)
         return cls(ids, shape[0], shape[1], math.prod(shape[2:]), is_plain=True)
 
-    def channels_in(self, ids: Tensor) -> int:
-        """How many different channels these entries come from."""
-        return int((ids.flatten() // self.positions % self.channels).bincount().count_nonzero())
+    def channels_in(self, ids: Tensor) -> list[int]:
+        """The different channels that these entries come from."""
+        return (ids.flatten() // self.positions % self.channels).bincount().nonzero()[:, 0].tolist()
 
     def fibres(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The channels and the positions of one sample of `ids`, which must have samples first."""
@@ -73,6 +75,29 @@ class Layout:
         else:
             groups, counts = positions.unique(dim=0, return_counts=True)
         return ids.shape, maps.Gather(groups, counts.double() / counts.sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some of a source's channels, by their numbers in one layout."""
+
+    whole: object
+    layout: Layout
+    channels: frozenset[int]
+
+    def is_apart_from(self, other: "Part") -> bool:
+        is_comparable = self.whole is other.whole and self.layout is other.layout
+        return is_comparable and not self.channels & other.channels
+
+
+def _overlap(first: object, second: object) -> bool:
+    """Whether two sources may have a channel in common."""
+    chains: list[list[Any]] = [[first], [second]]
+    for chain in chains:
+        while isinstance(chain[-1], Part):
+            chain.append(chain[-1].whole)
+    (*ours, whole), (*theirs, other) = chains
+    return len({whole, other}) == 1 and not any(a.is_apart_from(b) for a in ours for b in theirs)
 
 
 @dataclass(frozen=True)
@@ -103,6 +128,10 @@ class Signal:
     """This signal is a centred one plus a constant, as after a constant bias."""
     width: int | None = None
     """The channels of the last weights, or those of them that a slice has kept."""
+    uniform_bias: float = 0.0
+    """The variance of a uniform bias that `gaussians` count as Gaussian."""
+    is_final: bool = False
+    """Its channels are no independent draws at any width, so it can only be the output."""
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -119,6 +148,29 @@ class Signal:
             return self.then(gather, shape)
         # Channels that were different positions are neither alike nor independent.
         return self.then(gather, shape, alike=False, gaussians=())
+
+    def channel_axis(self) -> int:
+        """The axis along which the channels change. A single channel has one of length 1."""
+        assert self.layout is not None
+        layout, shape = self.layout, self.layout.ids.shape
+        if layout.is_plain:
+            return 1
+        channels = layout.ids[:1] // layout.positions % layout.channels
+        axes = [axis for axis in range(1, len(shape)) if channels.diff(dim=axis).any()]
+        axes = axes or [axis for axis in range(1, len(shape)) if shape[axis] == 1][-1:]
+        if len(axes) != 1:
+            raise NoTwinError("its input must have the channels on one axis, after the samples")
+        return axes[0]
+
+    def with_channels(self, channels: list[int]) -> "Signal":
+        """The signal of which only these channels are kept, as its layout numbers them."""
+        assert self.layout is not None
+        parts = (Part(source, self.layout, frozenset(channels)) for source in self.sources)
+        return replace(self, sources=frozenset(parts), width=len(channels))
+
+    def depends_on(self, other: "Signal") -> bool:
+        """Whether a channel of each may come from the same weights."""
+        return any(_overlap(ours, theirs) for ours in self.sources for theirs in other.sources)
 
     def has_channels_on(self, axis: int) -> bool:
         try:
@@ -192,16 +244,20 @@ class Signal:
         """The signal without its constant, and that constant."""
         if self.offset is None:
             return self, 0.0
-        return replace(self.offset[0], layout=self.layout, width=self.width), self.offset[1]
+        return self.in_place_of(self.offset[0]), self.offset[1]
+
+    def in_place_of(self, earlier: "Signal") -> "Signal":
+        """An earlier signal, after the slices and reshapes that this one has been through."""
+        kept: dict[str, Any] = {"width": self.width, "sources": self.sources, "alike": self.alike}
+        return replace(earlier, layout=self.layout, is_final=self.is_final, **kept)
 
     def scaled(self, factor: float) -> "Signal":
         if self.offset:
             base, constant = self.unshifted()
             return base.scaled(factor).shifted(factor * constant)
         root, inner = self.root
-        return replace(
-            self.then(ops.Scale(factor**2)), pointwise=(root, lambda u: factor * inner(u))
-        )
+        scaled = self.then(ops.Scale(factor**2), uniform_bias=factor**2 * self.uniform_bias)
+        return replace(scaled, pointwise=(root, lambda u: factor * inner(u)))
 
     def activated(self, function: Function, dual: Dual | None = None) -> "Signal":
         """After a pointwise function. Without its dual in closed form, quadrature gives one."""
@@ -213,9 +269,11 @@ class Signal:
         def composed(u: Tensor) -> Tensor:
             return function(inner(u).clone())
 
+        if dual is duals.sine and self.uniform_bias > _SMALL_BIAS and not self.has_terms:
+            dual = duals.SineAfterUniform(self.uniform_bias)
         if self.gaussians:
             return self._activated(function, dual, (root, composed))
-        return replace(root._activated(composed, None, (root, composed)), layout=self.layout)
+        return self.in_place_of(root._activated(composed, None, (root, composed)))
 
     @property
     def root(self) -> tuple["Signal", Function]:
@@ -249,6 +307,7 @@ class Signal:
             "gain": self.gain and "further back",
             "pointwise": None,
             "offset": None,
+            "uniform_bias": 0.0,
         }
         return replace(self, step=step, layout=layout, **(linear | facts))
 
@@ -283,7 +342,13 @@ class Signal:
         is_odd = torch.allclose(function(-probe), -function(probe.clone()), atol=0)
         gain: Literal["further back"] | None = "further back" if self.gain else None
         return replace(
-            self, step=step, centred=is_odd, gaussians=(), gain=gain, pointwise=pointwise
+            self,
+            step=step,
+            centred=is_odd,
+            gaussians=(),
+            gain=gain,
+            pointwise=pointwise,
+            uniform_bias=0.0,
         )
 
 
@@ -310,7 +375,19 @@ class Known:
     example: Any
     """Its value for a small batch, or None while a model is checked without an input."""
     is_constant: bool = False
-    """It does not depend on the input either."""
+    """It does not depend on the input's values either. One without a name is only its example."""
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is a constant tensor, such as a buffer."""
+        return self.is_constant and isinstance(self.example, Tensor)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is a constant whose rows are not copies, one for each sample."""
+        if not (self.is_fixed and self.example.ndim):
+            return False
+        return len(self.example) == 1 or not (self.example == self.example[:1]).all()
 
     def along(self, axis: int, batch_axis: int = 0, part: tuple[int, int] = (0, 1)) -> Signal:
         """With `axis` taken for the channels: all of them, or one of several equal parts."""
@@ -319,6 +396,8 @@ class Known:
         if self.example.ndim < 2 or axis % self.example.ndim == batch_axis:
             given = list(self.example.shape)
             raise ValueError(f"it takes a batch of samples, not a tensor {given}")
+        if not self.name:
+            raise NoTwinError("its input is a constant that a hidden layer's size has shaped")
         samples, channels, *positions = self.example.movedim((batch_axis, axis), (0, 1)).shape
         layout = Layout.of(shape := (samples, channels // part[1], *positions))
         op = ops.Input(self.name, axis, shape[1:], batch_axis=batch_axis, part=part)
@@ -334,6 +413,13 @@ Argument = Known | Tensor | Sequence["Argument"] | None
 """What a rule is given for an argument that no weight may touch, such as points or edges."""
 
 
+def flat(arguments: Any) -> list[object]:
+    """The values within nested tuples, lists, dicts and slices."""
+    values: list[object] = []
+    map_aggregate(arguments, values.append)
+    return values
+
+
 def resolved(arguments: Any, side: Side | None = None) -> Any:
     """The arguments with each `Known` as its value for a side, or else for the example."""
 
@@ -342,6 +428,6 @@ def resolved(arguments: Any, side: Side | None = None) -> Any:
             raise NoTwinError("an argument that must be fixed depends on trained weights")
         if not isinstance(argument, Known):
             return argument
-        return argument.example if side is None else side.known[argument.name]
+        return argument.example if side is None or not argument.name else side.known[argument.name]
 
     return map_aggregate(arguments, value)

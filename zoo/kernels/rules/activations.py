@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zoo.errors import NoTwinError
+from zoo.kernels.links import LINKS
 from zoo.kernels.program import duals
-from zoo.kernels.program.registry import Call, Target, kernel_rule
+from zoo.kernels.program.registry import Call, Target, kernel_rule, without_rule
 from zoo.kernels.program.signal import Known, Signal
 
 
@@ -25,7 +26,7 @@ _CLOSED_FORMS: dict[Target, duals.Dual] = {
     for dual, targets in {
         duals.relu: [nn.ReLU, *_spellings("relu")],
         duals.tanh: [nn.Tanh, *_spellings("tanh")],
-        duals.sigmoid: [nn.Sigmoid, *_spellings("sigmoid")],
+        duals.sigmoid: [nn.Sigmoid, torch.special.expit, *_spellings("sigmoid")],
         duals.absolute: [operator.abs, *_spellings("abs")],
         duals.erf: [torch.special.erf, *_spellings("erf")],
         duals.sine: _spellings("sin"),
@@ -41,6 +42,11 @@ _FUNCTIONS = _spellings(
     *("celu", "elu", "hardsigmoid", "hardswish", "hardtanh", "logsigmoid", "mish", "relu6", "selu"),
     *("silu", "softplus", "softshrink", "softsign", "tanhshrink"),
     *("atan", "clamp", "clip", "cos", "exp", "pow", "square"),
+)
+
+without_rule(
+    *(target for target, link in LINKS.items() if link != "sigmoid"),
+    reason="a softmax has a rule only as a model's last step, where it is a link",
 )
 
 

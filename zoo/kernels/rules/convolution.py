@@ -9,7 +9,7 @@ from zoo.internals.modules import Convolution
 from zoo.kernels.program import maps
 from zoo.kernels.program.filters import Filter
 from zoo.kernels.program.priors import CONVOLUTIONS, TRANSPOSED
-from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.registry import NARROW, Call, kernel_rule
 from zoo.kernels.program.signal import Known, Signal, require_channels, resolved
 from zoo.kernels.rules.sums import concatenated
 from zoo.layers.gaussian import GaussianConv2d
@@ -29,10 +29,30 @@ def convolution(call: Call, input: Signal | Known, output_size: object = None) -
         outputs = [call.weighted(x, layer, layer.out_channels // groups) for x in parts]
         return replace(concatenated(outputs), width=layer.out_channels)
     if groups > 1 and layer.in_channels // groups < max(groups, 2):
-        raise NoTwinError(f"with groups={groups}, each group has too few channels to count as wide")
+        return _depthwise(call, whole)
     if groups > 1 and not whole.alike:
         raise NoTwinError("its groups see channels of different kinds")
     return call.weighted(_windowed(layer, whole), layer, layer.out_channels)
+
+
+def _depthwise(call: Call, x: Signal) -> Signal:
+    """With few channels in a group, it is the groups that widen.
+
+    The kernels are a full convolution's, of the filter's own fan-in. But a channel is a sum of
+    few products, so it is not Gaussian, and it still depends on its input's weights.
+    """
+    layer = call.target
+    if layer.groups < NARROW and not call.assume_wide:
+        raise NoTwinError(
+            f"with groups={layer.groups}, neither the groups nor their channels are so many that "
+            "they count as wide. If the groups widen, pass assume_wide=True"
+        )
+    if not x.sources:
+        raise NoTwinError("its groups are the data's own channels, which do not widen")
+    y = _windowed(layer, x).mixed(call.priors.centred(layer), layer, layer.out_channels)
+    alike = x.alike and layer.out_channels == layer.groups
+    y = replace(y, gaussians=(), sources=y.sources | x.sources, alike=alike)
+    return y.shifted(call.priors.slot(layer, "bias").mean)
 
 
 def _windowed(layer: Convolution, x: Signal) -> Signal:

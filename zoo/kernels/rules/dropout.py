@@ -35,6 +35,16 @@ class Dropped(Op):
         return k.map(lambda k: k * (1 + same * self.p / (1 - self.p)))
 
 
+@kernel_rule("torchvision.ops.stochastic_depth.stochastic_depth")
+def stochastic_depth(
+    call: Call, input: Signal, p: float, mode: str, training: bool = True
+) -> Signal:
+    """A recording switches the layers off that call it. A direct call keeps its mode."""
+    if training and p:
+        raise NoTwinError("all channels share its mask, so the kernels stay random at any width")
+    return input
+
+
 @kernel_rule(*_BY_ENTRY, *_BY_CHANNEL)
 def dropout(
     call: Call, input: Signal, p: float = 0.5, training: bool = True, inplace: bool = False

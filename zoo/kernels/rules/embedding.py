@@ -11,6 +11,7 @@ from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.registry import Call, kernel_rule
 from zoo.kernels.program.signal import Known, Layout, Signal
 from zoo.kernels.program.steps import Context, Covariance, Side, Step
+from zoo.kernels.rules.parameters import one_hot
 
 
 @formula("tokens")
@@ -53,6 +54,12 @@ def embedding(call: Call, input: Signal | Known) -> Signal:
         raise NoTwinError("its tokens depend on trained weights")
     if input.example is not None and input.example.is_floating_point():
         raise ValueError("it takes integer tokens")
+    if input.is_shared and layer.padding_idx is None:  # as the positions of a sequence are
+        tokens = input.example.cpu()
+        step = ops.Fixed.step(values := one_hot(tokens.flatten()))
+        x = Signal(step, Layout.of((1, len(values), *tokens.shape)))
+        x = call.weighted(x, layer, layer.embedding_dim)
+        return x.rearranged(lambda ids: ids[0].movedim(0, -1))
     shape = () if input.example is None else (len(input.example), 1, *input.example.shape[1:])
     layout = Layout.of(shape) if shape else None
     op = Tokens(input.name, 1, shape[1:], layer.num_embeddings, layer.padding_idx)

@@ -13,14 +13,29 @@ from zoo.kernels.program import maps, ops
 from zoo.kernels.program.duals import MeanProduct
 from zoo.kernels.program.non_gaussian import NonGaussianActivation, NonGaussianMeans
 from zoo.kernels.program.priors import slots
-from zoo.kernels.program.registry import Call, kernel_rule, without_rule
-from zoo.kernels.program.signal import Signal, require_channels
+from zoo.kernels.program.registry import Call, kernel_rule
+from zoo.kernels.program.signal import Known, Signal, require_channels
 from zoo.kernels.program.steps import Step
+from zoo.kernels.rules.parameters import gained
+from zoo.kernels.rules.sums import Operand, add, multiply
 
-without_rule(
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-    reason="a sample's output depends on its batch. LayerNorm and GroupNorm have rules",
-)
+
+@kernel_rule(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+def batch_norm(call: Call, input: Signal | Known) -> Signal:
+    """In eval mode and with the statistics that it starts with, it is a gain and a bias."""
+    layer = call.target
+    if layer.training or layer.running_var is None:
+        raise NoTwinError(
+            "a sample's output depends on its batch. LayerNorm and GroupNorm have rules, and so "
+            "has BatchNorm in eval mode"
+        )
+    if layer.running_mean.any() or (layer.running_var != layer.running_var[0]).any():
+        raise NoTwinError("its statistics have seen data, so they depend on the weights before it")
+    require_channels(x := input.along(1), layer.num_features)
+    base, constant = x.unshifted()
+    factor = (float(layer.running_var[0]) + layer.eps) ** -0.5
+    x = base.then(ops.Scale(factor**2)).shifted(factor * constant)
+    return _with_gain(x, layer, "by channel")
 
 
 @kernel_rule(nn.LayerNorm)
@@ -34,23 +49,24 @@ def plain_layer_norm(
     call: Call,
     input: Signal,
     normalized_shape: Sequence[int],
-    weight: object = None,
-    bias: object = None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Signal:
-    if weight is not None or bias is not None:
-        raise NoTwinError("a gain or a bias has a rule only inside nn.LayerNorm")
-    return _over_last_axes(input, normalized_shape if input.shape else (1,), eps, None)
+    x = _over_last_axes(input, normalized_shape if input.shape else (1,), eps, None)
+    x = x if weight is None else multiply(call._replace(target=torch.mul), x, weight)
+    return x if bias is None else add(call._replace(target=torch.add), x, bias)
 
 
 @kernel_rule(nn.RMSNorm)
 def rms_norm(call: Call, x: Signal) -> Signal:
     layer, x = call.target, x.along(-1)
-    if len(layer.normalized_shape) > 1 or layer.weight is not None:
-        raise NoTwinError("it has a rule only over the channels, with elementwise_affine=False")
+    if len(layer.normalized_shape) > 1:
+        raise NoTwinError("it has a rule only over the channels")
     require_channels(x, layer.normalized_shape[0])
     eps = torch.finfo(torch.float32).eps if layer.eps is None else layer.eps
-    return _divided(x, eps, False).rearranged(lambda ids: ids.movedim(1, -1))
+    x = _with_gain(divided(x, eps, False), layer, "by channel")
+    return x.rearranged(lambda ids: ids.movedim(1, -1))
 
 
 @kernel_rule(nn.GroupNorm)
@@ -81,10 +97,10 @@ def _normalised(x: Signal, eps: float, over_positions: bool) -> Signal:
     x, _ = x.unshifted()
     if not x.centred:
         x = _centred(x, over_positions)
-    return _divided(x, eps, over_positions)
+    return divided(x, eps, over_positions)
 
 
-def _divided(x: Signal, eps: float, over_positions: bool) -> Signal:
+def divided(x: Signal, eps: float, over_positions: bool) -> Signal:
     """By the root mean square."""
     # Channels of several kinds share one deviation, which none of their own steps knows.
     facts: dict[str, Any] = {} if len(x.gaussians) == 1 else {"gaussians": ()}
@@ -114,14 +130,11 @@ def _centred(x: Signal, over_positions: bool) -> Signal:
     return replace(x, step=step, centred=len(terms) == 2, pointwise=None)
 
 
-def _with_gain(x: Signal, layer: nn.LayerNorm | nn.GroupNorm | None, kind: ops.Gain) -> Signal:
+def _with_gain(x: Signal, layer: nn.Module | None, kind: ops.Gain) -> Signal:
     if layer is None or not (found := slots(layer)):
         return x
-    gain, shift = (part is not None and part.requires_grad for part in (layer.weight, layer.bias))
-    size = found["weight"].mean
-    if gain or shift or size != 1:
-        # Two gains on one path would each need their own term in an activation. A gain of zero
-        # lets no value through for it to be correlated with.
-        flag = None if size == 0 else "further back" if x.gain else kind if gain else None
-        x = x.then(ops.Gained(gain, shift, kind, size), gain=flag, gain_size=size)
+    if any(slot.variance for slot in found.values()):
+        raise NoTwinError("a normalisation's gain and bias must start as constants")
+    trained = {name for name, values in layer.named_parameters() if values.requires_grad}
+    x = gained(x, found["weight"].mean, "weight" in trained, "bias" in trained, kind)
     return x.shifted(found["bias"].mean if "bias" in found else 0.0)

@@ -79,6 +79,14 @@ def _by_point(x: Signal | Known) -> Signal:
     return x
 
 
+def adjacency_matrix(edges: Tensor, weights: Tensor | None, nodes: int, flow: str) -> Tensor:
+    """Row i holds the weights of the messages that node i gets."""
+    matrix = torch.zeros(nodes, nodes, dtype=torch.float64, device=edges.device)
+    weights = matrix.new_ones(edges.shape[1]) if weights is None else weights.to(matrix)
+    matrix.index_put_(tuple(edges), weights, accumulate=True)
+    return matrix.T if flow == "source_to_target" else matrix
+
+
 @kernel_rule(GCN_CONV)
 def gcn_conv(
     call: Call, x: Signal | Known, edge_index: Argument, edge_weight: Argument = None
@@ -97,9 +105,6 @@ def gcn_conv(
         if layer.normalize:
             options = layer.improved, layer.add_self_loops, layer.flow, torch.float64
             edges, weights = gcn_norm(edges, weights, nodes, *options)
-        matrix = torch.zeros(nodes, nodes, dtype=torch.float64, device=side.device)
-        weights = matrix.new_ones(edges.shape[1]) if weights is None else weights.to(matrix)
-        matrix.index_put_(tuple(edges), weights, accumulate=True)
-        return matrix.T if layer.flow == "source_to_target" else matrix
+        return adjacency_matrix(edges, weights, nodes, layer.flow)
 
     return call.weighted(x.through(Propagated(adjacency)), layer, layer.out_channels, "lin.weight")

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from zoo.errors import NoTwinError
 from zoo.internals.pytree import tree_leaves
 from zoo.kernels.program import maps, ops
-from zoo.kernels.program.registry import Call, kernel_rule, without_rule
+from zoo.kernels.program.registry import NARROW, Call, kernel_rule, without_rule
 from zoo.kernels.program.signal import Function, Known, Signal
-from zoo.kernels.program.steps import Op
+from zoo.kernels.program.steps import Op, Step
 
 Axes = int | Sequence[int] | None
 
@@ -27,13 +27,19 @@ def mean(
     call: Call, input: Signal, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None
 ) -> Signal:
     if (layout := input.layout) is None:
-        return input.then(ops.Affine(1))
+        x = input.then(ops.Affine(1))
+        at_best = replace(x, gaussians=((1.0, x.step),), normalised=False)
+        return at_best if _is_product(input) else x
     dim = axis if dim is None else dim
     dims = [dim] if isinstance(dim, int) else list(dim or range(layout.ids.ndim))
     ids = layout.ids.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
     channels, positions = layout.fibres(ids)
+    if len(dims) == 1 and _is_product(input) and (channels != channels[..., :1]).any():
+        return _over_channels(call, input, dims[0], keepdim)
     if ids.ndim < 2 or (channels != channels[..., :1]).any():
-        raise NoTwinError("a mean over channels or samples has no rule")
+        raise NoTwinError(
+            "a mean over samples has no rule, and one over channels only for a product of layers"
+        )
     groups, group = positions.reshape(-1, ids.shape[-1]).unique(dim=0, return_inverse=True)
     pooled = ids[..., 0] // layout.positions * len(groups) + group.view(ids.shape[1:-1])
     pooled = pooled.view(layout.ids.amin(dims, keepdim).shape)
@@ -52,6 +58,34 @@ def mean(
     return input.then(_simplest(matrix), layout=after).shifted(constant)
 
 
+def _is_product(x: Signal) -> bool:
+    step = x.step
+    while isinstance(step.op, ops.Scale):
+        step = step.inputs[0]
+    return isinstance(step.op, ops.Product)
+
+
+def _over_channels(call: Call, x: Signal, axis: int, keepdim: bool) -> Signal:
+    """The mean of n independent products with random signs is Gaussian, with K / n and T / n."""
+    x = x.along(axis)
+    assert x.shape is not None
+    samples, channels, *positions = x.shape
+    if channels < NARROW and not call.assume_wide:
+        raise NoTwinError(
+            f"it sums {channels} channels, a bottleneck that does not widen. If it does, pass "
+            "assume_wide=True"
+        )
+    if not (x.centred and x.alike) or x.normalised:
+        raise NoTwinError(
+            "its terms are not independent with mean zero: one factor must come straight from "
+            "weights or from an odd activation, and neither from a normalisation or a gain"
+        )
+    step = Step(ops.Affine(1 / channels), (x.step,), x.step.positions)
+    y = Signal.of_weights(step, None, 1, (samples, 1, *positions))
+    y = replace(y, sources=x.sources, width=None, is_final=True)
+    return y.rearranged(lambda ids: ids.movedim(1, axis) if keepdim else ids[:, 0])
+
+
 @kernel_rule(torch.sum, Tensor.sum)
 def total(
     call: Call, input: Signal, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None
@@ -60,6 +94,8 @@ def total(
     terms = input.layout.ids.numel() // x.layout.ids.numel() if input.layout and x.layout else 1
     if terms == 1 and input.layout:
         return x
+    if x.is_final and not input.is_final:
+        return x.scaled(terms)
     # Unlike a plain gain, a Gather ties the program to this number of positions.
     same = torch.arange(x.step.positions)[None]
     x, constant = x.unshifted()

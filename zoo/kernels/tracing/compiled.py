@@ -42,7 +42,9 @@ class Compiled:
         example, output = self._applied()
         self._shapes = {k: v.shape[1:] for k, v in example.items() if isinstance(v, Tensor)}
         assert output.shape is not None
-        output = output if len(output.shape) > 1 else output.rearranged(lambda t: t[:, None])
+        assert output.layout is not None
+        if len(output.shape) == 1 or (output.layout.channels == 1 != output.shape[1]):
+            output = output.rearranged(lambda t: t[:, None])
         try:
             output = output.along(1)
         except NoTwinError as reason:

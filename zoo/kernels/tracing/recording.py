@@ -19,6 +19,7 @@ from zoo.internals.modules import BatchNorm, has_hooks
 from zoo.kernels.inspecting import TRACING, InFloat64, doubled, is_wrapper, unwrapped_copy, watched
 from zoo.kernels.program.priors import Slot, carry
 from zoo.kernels.program.registry import NEVER_KNOWN, RULES, key_of
+from zoo.kernels.program.signal import flat
 
 _BATCH_KEYS = ("values", "points", "queries", "weights", "x", "pos", "batch", "lengths")
 _META = torch.device("meta")
@@ -46,11 +47,23 @@ class _Tracer(LocalTracer):
             raise _untraceable(_label(self.path_of_module(module), module), error) from error
 
 
+class _Slicing(InFloat64):
+    """Records `buffer[:, : x.size(1)]`, for which torch would ask the size for its value."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        index = flat(args[1:]) if func is Tensor.__getitem__ else ()
+        if proxies := [part for part in index if isinstance(part, fx.Proxy)]:
+            return proxies[0].tracer.create_proxy("call_function", operator.getitem, args, {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 class Recording:
     """It keeps a copy of the model in float64, without the weights' values.
 
     Attributes:
         weighted: The nodes that depend on weights. The others are *known* from the input alone.
+        drops_depth: The model has stochastic depth in training mode, which the copy has off. All
+            channels share its mask, so with it the kernels would stay random at any width.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -59,11 +72,17 @@ class Recording:
             id(weight): nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
             for weight in model.parameters()
         }
+        for weight in filter(lambda value: isinstance(value, nn.Parameter), fixed(model).values()):
+            shells[id(weight)] = nn.Parameter(weight.detach().clone(), requires_grad=False)
         for module in model.modules():  # `double` misses plain attributes
             for tensor in batches.tensors_of(vars(module)):
                 if id(tensor) not in shells and tensor.is_floating_point():
                     shells[id(tensor)] = tensor.detach().to(torch.float64, copy=True)
         self.model = unwrapped_copy(model, shells).double()
+        self.drops_depth = False
+        for module in filter(_is_stochastic_depth, self.model.modules()):
+            self.drops_depth |= module.training
+            module.training = False
         with TRACING:
             self._root, self.graph, self._flags = _trace(self.model)
         self._is_one_layer = type(self._root) is nn.ModuleDict
@@ -111,6 +130,18 @@ class Recording:
     def called_paths(self) -> tuple[str, ...]:
         """What the paths of the parameters that the forward pass uses start with."""
         return tuple(self.path(node) for node in self.weighted if node.op == "call_module")
+
+    def bare_paths(self) -> list[str]:
+        """Those of the parameters in use that no layer's default describes."""
+        paths = []
+        for node in filter(self.has_weights, self.graph.nodes):
+            if node.op == "get_attr":
+                paths.append(str(node.target))
+            else:
+                for path, layer in self.target(node).named_modules(prefix=self.path(node)[:-1]):
+                    if isinstance(layer, BatchNorm | nn.RMSNorm):
+                        paths += dict(layer.named_parameters(path))
+        return paths
 
     def carry(self, found: dict[str, Slot]) -> None:
         """Let the layers remember how their weights were drawn."""
@@ -167,7 +198,7 @@ class Recording:
         target = self.target(node) if node.op in ("call_module", "get_attr") else None
         if isinstance(target, nn.Module):
             return next(target.parameters(), None) is not None
-        return isinstance(target, nn.Parameter)
+        return isinstance(target, nn.Parameter) and target.is_meta
 
     def name(self, node: fx.Node) -> str:
         """For a message: what the node is, and where in the model."""
@@ -178,6 +209,25 @@ class Recording:
         inside = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
         place = _label(inside[-1], self._root.get_submodule(inside[-1]))
         return f"the call of {getattr(node.target, '__name__', node.target)} in {place}"
+
+
+def fixed(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers and frozen parameters of a user's own modules, whose values a twin reads."""
+    found = {}
+    for path, module in model.named_modules():
+        is_own = not type(module).__module__.startswith(("zoo.", "torch.", "torch_geometric."))
+        is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
+        if (is_own or is_list or type(module) is nn.Module) and key_of(module) not in RULES:
+            tensors = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+            for name, value in (*tensors, *vars(module).items()):
+                if isinstance(value, Tensor) and not (value.requires_grad or value.is_meta):
+                    found[f"{path}.{name}".lstrip(".")] = value
+    return found
+
+
+def _is_stochastic_depth(module: nn.Module) -> bool:
+    """Repositories copy the layer under these names. Its eval mode is traced as any layer is."""
+    return type(module).__name__ in ("StochasticDepth", "DropPath")
 
 
 def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, object]]:
@@ -202,7 +252,7 @@ def _trace(model: nn.Module) -> tuple[nn.Module, fx.Graph, dict[str, object]]:
     @torch.enable_grad()
     def traced(wraps: bool) -> tuple[nn.Module, fx.Graph]:
         root = copy.deepcopy(model)  # forward may keep proxies
-        with InFloat64():
+        with _Slicing():
             return root, _Tracer(whole, wraps).trace(root, flags or None)
 
     def either_way() -> tuple[nn.Module, fx.Graph]:

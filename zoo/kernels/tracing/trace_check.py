@@ -55,7 +55,11 @@ def check_trace(recording: Recording, batch: Inputs) -> None:
     def refusal(reason: str) -> NoTwinError:
         return NoTwinError(f"No twin for {type(model).__name__}: {reason}.")
 
-    weights = {name: drawn(weight.shape) for name, weight in model.named_parameters()}
+    weights = {
+        name: drawn(weight.shape) if weight.is_meta else weight.to(device)
+        for name, weight in model.named_parameters()
+    }
+    weights |= {path: weights[path].contiguous() for path in recording.bare_paths()}  # for `view`
     with torch.set_grad_enabled(not recording.is_ours):
         expected = _output(_copy_of(model), weights, batch)
         seen = _replayed(recording, weights, batch)
@@ -106,7 +110,10 @@ def _replayed(recording: Recording, weights: Weights, batch: Inputs) -> Tensor:
             if node.op == "call_module":
                 module, path = _copy_of(recording.target(node)), recording.path(node)
                 own = {name: weights[path + name] for name, _ in module.named_parameters()}
+                own |= {name: buffer.to(device) for name, buffer in module.named_buffers()}
                 values[node.name] = torch.func.functional_call(module, own, args, kwargs)
+            elif node.op == "get_attr":
+                values[node.name] = weights[str(node.target)]
             else:
                 values[node.name] = recording.run(node, args, kwargs, device)
     return values[node.name]

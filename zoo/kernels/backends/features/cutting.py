@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from zoo.kernels.backends.features import multiplied  # noqa: F401 (registers its rule)
 from zoo.kernels.backends.features.fused import FusedNystrom
 from zoo.kernels.backends.features.linear import Stacked, Weights, is_identity
 from zoo.kernels.backends.features.nystrom import Nystrom
