@@ -1,6 +1,6 @@
 """Fine-tuning on a few shapes of ModelNet10 classes that the network has never seen.
 
-It pretrains `modelnet10/pccn` on the other seven classes. Then it trains on a few shapes of each
+It pretrains a `PCCN` on the other seven classes. Then it trains on a few shapes of each
 held-out class: from scratch, from those weights, and from them with a frozen body. Each way gets
 the same search of learning rates, on validation shapes from the training split, and is then tested.
 """
@@ -23,6 +23,8 @@ from zoo.data.points.shapes import Shapes
 from zoo.recipes import load_recipe
 
 RECIPE = "modelnet10/pccn"
+MODEL = {"width": 32, "kernel_width": 8, "norm": "batch", "pooling": "max-mean", "dropout": 0.3}
+ADAMW = {"class_path": "torch.optim.AdamW", "lr": 0.006, "weight_decay": 0.1, "fused": True}
 HELD_OUT = ("desk", "dresser", "night_stand")
 PRETRAINING_EPOCHS, STEPS = 20, 80
 RATES = (4e-4, 2e-3, 1e-2, 5e-2)
@@ -69,11 +71,14 @@ def of_classes(shapes: Shapes, names: list[str]) -> Shapes:
     )
 
 
-def built(cls: type, data: dict[str, Any], **overrides: Any) -> tuple[Any, Any]:
-    """The recipe, on other shapes."""
+def built(
+    cls: type, data: dict[str, Any], rate: float | None = None, **overrides: Any
+) -> tuple[Any, Any]:
+    """The recipe with BatchNorm, whose statistics a frozen body keeps too, on other shapes."""
     section = load_recipe(RECIPE).config["data"] | data
     section["class_path"] = f"{cls.__module__}.{cls.__name__}"
-    return zoo.from_recipe(RECIPE, data=section, **overrides)
+    task = {"optimizer": ADAMW | ({"lr": rate} if rate else {})}
+    return zoo.from_recipe(RECIPE, model=MODEL, data=section, task=task, **overrides)
 
 
 def fit(task: Any, data: Any, epochs: int) -> None:
@@ -91,7 +96,7 @@ def accuracy(task: Any, data: Any, samples: Any) -> float:
 def few_shot(start: dict[str, Any], shots: int, rate: float, seed: int, split: str) -> float:
     """Every step sees all the shapes. The seed draws them, and the new weights."""
     few = {"shots": shots, "seed": seed, "val_fraction": 0.1, "batch_size": max(32, 3 * shots)}
-    task, data = built(Few, few, seed_everything=seed, **{"task.optimizer.lr": rate}, **start)
+    task, data = built(Few, few, rate, seed_everything=seed, **start)
     fit(task, data, STEPS)
     return accuracy(task, data, data.splits.val if split == "val" else data.splits.tests["test"])
 

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
+from torch_geometric.data import Data
 
 import zoo as package
 from datamodules import Tensors
@@ -126,6 +127,10 @@ def features(device):
         fitted = zoo.KernelFeatures(zoo.infinite_width(model), n_components=8).fit(samples)
         z = fitted.transform(samples)
         yield z @ z.T, fitted.error(samples), fitted.transform(samples.cpu()).norm().item()
+    clouds = Data(pos=torch.rand(40, 3).double(), batch=torch.arange(40) // 20).to(device)
+    unet = zoo.infinite_width(zoo.models.PCCNSegmentation(0, 1, voxels=(0.5,), k=3))
+    twin = zoo.KernelRegressor(unet, "nngp", 0.1, solver="features", n_components=8)
+    yield twin.fit(clouds, clouds.pos[:, 2]).predict(clouds)
     yield zoo.KernelFeatures(zoo.SignKernel(9), n_components=8).fit_transform(x)
 
 
