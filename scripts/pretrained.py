@@ -36,7 +36,8 @@ INTRODUCTION = """\
 `zoo list` prints this table, and `zoo list NAME` a card. Each score is from a run of
 `zoo compare NAME`, on the test set, and ± is its standard error over the test samples.
 A twin is that of the network itself, on the same samples, unless the last column says otherwise.
-There `features` is an [approximation](features.md), and `--twin.fit_intercept false` repeats a twin without an intercept.
+There `features` is an [approximation](features.md). `--twin.fit_intercept false` repeats a twin
+that has no intercept.
 [Pretrained models](pretrained.md) tells how to load them."""
 
 
