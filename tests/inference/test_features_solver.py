@@ -1,10 +1,12 @@
 """`solver="features"` as a user meets it: with twins, loaders, files, kills and ranks."""
 
+import math
 import os
 
 import pytest
 import torch
 from torch import distributed as dist
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import zoo
@@ -13,6 +15,9 @@ from tests.inference.test_feature_equations import force
 from tests.kernels.store.test_ranks import launch
 from zoo.inference.features import equations, expansion, job, journal
 from zoo.inference.solvers import Problem, auto
+from zoo.kernels import feature_error
+from zoo.kernels.gram.tiling import Tiling
+from zoo.runtime import memory
 from zoo.serving.twin import Twin
 
 
@@ -113,13 +118,13 @@ def test_the_error_is_measured_on_all_of_a_sorted_validation_split():
 def test_the_estimate_counts_a_tiny_ridge_and_the_samples_that_are_summed_apart():
     x, y = problem(2)
 
-    def memory(rank, samples, **settings):
+    def held(rank, samples, **settings):
         workload = Problem(twin(), ["nngp"], [(x, y)], **settings).workload(x, samples, 2)
         return regressor(n_components=rank).chosen_solver().estimate(workload).disk
 
-    held = {"validation": [(x, y)]}
-    assert memory(40_000, 10_000, ridge=1e-8, **held) == 4 * memory(40_000, 10_000, **held)
-    assert memory(2000, 10**6) == 2 * memory(2000, 10**6, **held)
+    given = {"validation": [(x, y)]}
+    assert held(40_000, 10_000, ridge=1e-8, **given) == 4 * held(40_000, 10_000, **given)
+    assert held(2000, 10**6) == 2 * held(2000, 10**6, **given)
 
 
 def test_a_file_needs_no_samples_and_may_hold_only_means(tmp_path, monkeypatch):
@@ -139,6 +144,34 @@ def test_a_file_needs_no_samples_and_may_hold_only_means(tmp_path, monkeypatch):
         torch.testing.assert_close(zoo.load(file).predict(new), expected[0])
         with pytest.raises(ValueError, match="only its means"):
             zoo.load(file).predict(new, return_std=True)
+
+
+def test_large_images_need_no_exact_entry_from_the_choice_to_the_file(tmp_path, monkeypatch):
+    def network(activation):
+        first = nn.Conv2d(3, 32, 3, padding=1), activation, nn.AvgPool2d(2)
+        second = nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.AvgPool2d(8)
+        return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(32 * 4, 1))
+
+    # At a side of 224 one entry takes 19 GB. Smaller images stand in, under lower limits.
+    monkeypatch.setattr("zoo.kernels.exact._PROBED_WORK", 0)
+    monkeypatch.setattr(expansion, "_PROBED_WORK", 0)
+    monkeypatch.setattr(feature_error, "_LEAST_WORK", 1)
+    monkeypatch.setattr(feature_error, "_SHARE", 0)
+    for name in "matrices", "diagonals":
+        monkeypatch.setattr(Tiling, name, lambda *_, **__: pytest.fail("An exact entry"))
+    x, kernel = torch.randn(3, 3, 32, 32), zoo.infinite_width(network(nn.ReLU()), "standard")
+    gp = regressor(kernel, n_components=4, store=tmp_path).fit(x, torch.randn(3))
+    assert math.isnan(gp.details_["centred_error"])
+    zoo.save(gp, file := tmp_path / "twin")
+    torch.testing.assert_close(zoo.load(file, network(nn.ReLU())).predict(x[:1]), gp.predict(x[:1]))
+    with pytest.raises(ValueError, match="another kernel"):
+        zoo.load(file, network(nn.LeakyReLU(0.5))).predict(x[:1])
+
+    monkeypatch.undo()
+    monkeypatch.setattr("zoo.kernels.backends.numba.stack._LARGE_SCRATCH", 0)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 10**6)
+    with pytest.raises(MemoryError, match="such large images"):
+        kernel(x)
 
 
 def test_auto_takes_features_only_where_the_exact_twin_costs_too_much(tmp_path, monkeypatch):

@@ -104,6 +104,11 @@ class Expansion:
     def has_std(self) -> bool:
         return False
 
+    @property
+    def probed(self) -> Inputs | None:
+        """The samples on whose exact entries a file checks its kernel, if it does."""
+        return self.support
+
     def design(self, x: Inputs) -> Kernels:
         """Return the matrices that the coefficients of each kind multiply, in float64."""
         return self.kernel(x, self.support, dtype=torch.float64)

@@ -55,7 +55,7 @@ def describe(regressor: KernelRegressor) -> dict[str, Any]:
     x = batches.map_tensors(Tensor.detach, regressor.x_)
     options = regressor.get_params(deep=False)
     return {
-        "kernel": expansion.kernel.state(x),
+        "kernel": expansion.kernel.state(None if expansion.probed is None else x),
         "options": {k: _plain(v) for k, v in options.items() if k not in ("kernel", "store")},
         "fitted": {k: _plain(v) for k, v in fitted.items() if k not in _OPTIONAL or v is not None},
         "samples": batches.of(x).plain(),

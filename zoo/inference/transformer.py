@@ -93,7 +93,8 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 exact entries allows, and cuts them down if even a few cost too much.
 
         Returns:
-            |H (Z Z^T - K) H| / |H K H|, where H takes off the mean over the samples.
+            |H (Z Z^T - K) H| / |H K H|, where H takes off the mean over the samples. It is
+            NaN if the exact entries cost too much at every size that the model takes.
         """
         self._require_fit_for(x)
         return measured_error(self.kernel, self.map_, as_input(x, "x")).errors[self.kind]

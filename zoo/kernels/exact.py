@@ -32,6 +32,7 @@ Backend = Literal["auto", "plain", "fused"]
 
 _PRODUCTS_A_NANOSECOND = 25
 _SMALL_ENTRIES = 2**22  # of a matrix that may as well be held in float64 for a moment
+_PROBED_WORK = 3e7  # nanoseconds of an entry, beyond which a cost is told without computing any
 _PROBED_POINTS = 512
 
 _log = logging.getLogger(__name__)
@@ -110,7 +111,9 @@ class ExactKernel(Kernel):
         tiling = Tiling(activations[-1].inputs[0], compiled.known, pairs=False)
         return precision.signal(tiling, compiled.samples(by_mode=True)) >= precision.LEAST_IN_ANGLES
 
-    def job(self, x1: Inputs, x2: Inputs | None, against: Inputs | None = None) -> Job:
+    def job(
+        self, x1: Inputs, x2: Inputs | None, against: Inputs | None = None, *, probes: bool = True
+    ) -> Job:
         x1, x2 = as_inputs(x1, x2)
         left = Compiled(self._trace, x1)
         right = left if x2 is None else Compiled(self._trace, x2)
@@ -120,7 +123,7 @@ class ExactKernel(Kernel):
         samples = {side: side.samples(by_mode) for side in {left, right, reference}}
         return Job(
             program.inputs[0] if by_mode else program,
-            self._tiling(left, right, reference, by_mode),
+            self._tiling(left, right, reference if probes else None, by_mode),
             samples[left],
             None if x2 is None else samples[right],
             samples[reference],
@@ -139,8 +142,9 @@ class ExactKernel(Kernel):
         return self._trace.rank
 
     def cost(self, x: Inputs) -> Cost:
-        job = self.job(x, None)
-        count = batches.count(x)
+        job, count = self.job(x, None, probes=False), batches.count(x)
+        if job.tiling.is_fused and job.tiling.work(job.rows, job.rows) <= _PROBED_WORK * count**2:
+            job = self.job(x, None)  # its loops may need float64
         inputs = batches.values_of(x).numel() // count // _PRODUCTS_A_NANOSECOND  # of a pair
         work = job.tiling.work(job.rows, job.rows) + count**2 * inputs
         return Cost(sum(job.rows.rows), work, job.bases is not None)
@@ -155,7 +159,7 @@ class ExactKernel(Kernel):
     def network(self) -> nn.Module:
         return self._trace.recording.model
 
-    def state(self, x: Inputs) -> dict[str, Any]:
+    def state(self, x: Inputs | None) -> dict[str, Any]:
         priors, model = self._trace.priors, self.network()
         stds = (None if std is None else float(std) for std in (priors.w_std, priors.b_std))
         return {
@@ -172,7 +176,7 @@ class ExactKernel(Kernel):
                 for path, layer in model.named_modules()
                 if layer.training != model.training
             },
-            "probe": self._probe(x, _PROBED_POINTS),
+            "probe": None if x is None else self._probe(x, _PROBED_POINTS),
             "probed_points": _PROBED_POINTS,
         }
 
@@ -192,6 +196,8 @@ class ExactKernel(Kernel):
         weights = state.get("weights", {})
         trace = Trace(model, Priors(*state["priors"]), state["rank"], weights=weights)
         kernel = cls(trace, state["backend"], progress=True)
+        if state["probe"] is None:
+            return kernel
         found, expected = kernel._probe(x, state.get("probed_points")), state["probe"]
         if found.shape != expected.shape or not found.allclose(expected, rtol=1e-4, atol=0):
             raise ValueError(

@@ -25,6 +25,7 @@ _FEWEST_POINTS = 32
 _MOST_ROWS = 2048
 _SHARE = 0.1  # of the work of fitting the features
 _LEAST_WORK = 10**9
+_OVERRUN = 10  # times the work, which the fewest samples may take
 
 
 class FeatureError(NamedTuple):
@@ -32,7 +33,7 @@ class FeatureError(NamedTuple):
 
     errors: dict[Kind, float]
     samples: int
-    """That it was measured on."""
+    """That it was measured on. If even a few cost too much there are none, and errors are NaN."""
     is_cut: bool
     """They were cut down, since their exact entries at full size cost too much."""
 
@@ -63,9 +64,14 @@ def measured_error(
             features(batches.take(smaller, slice(1)))
             chosen, count = smaller, _affordable(kernel, smaller, work)
     samples = batches.take(chosen, slice(max(count, _FEWEST_SAMPLES)))
-    exact, found = kernel(samples, dtype=torch.float64), features.gram(samples)
-    errors = {kind: centred_error(k, dense(getattr(exact, kind))) for kind, k in found.items()}
-    return FeatureError(errors, batches.count(samples), chosen is not x)
+    if count or kernel.cost(samples).work <= 2 * _OVERRUN * work:
+        with suppress(MemoryError):
+            exact, found = kernel(samples, dtype=torch.float64), features.gram(samples)
+            errors = {
+                kind: centred_error(found[kind], dense(getattr(exact, kind))) for kind in found
+            }
+            return FeatureError(errors, batches.count(samples), chosen is not x)
+    return FeatureError(dict.fromkeys(features.kinds, math.nan), 0, False)
 
 
 def centred_error(found: Tensor, exact: Tensor) -> float:

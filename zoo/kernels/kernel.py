@@ -155,8 +155,11 @@ class Kernel(ABC):
         """Return a map, still to be fitted, to about `n_components` features of each kind."""
         raise NoTwinError(f"A {type(self).__name__} has no features.")
 
-    def job(self, x1: Inputs, x2: Inputs | None) -> Job:
-        """Return `kernel(x1, x2)` as work that a store can cut into tiles."""
+    def job(self, x1: Inputs, x2: Inputs | None, *, probes: bool = True) -> Job:
+        """Return `kernel(x1, x2)` as work that a store can cut into tiles.
+
+        Without `probes`, no entry is computed to choose its precision, so it must not be run.
+        """
         raise TypeError("A store takes an exact twin, as `infinite_width(model)` gives it")
 
     def resolves_angles(self, x: Inputs) -> bool:
@@ -171,8 +174,8 @@ class Kernel(ABC):
         """Return the model that `state` must be restored with, or None if it needs none."""
         return None
 
-    def state(self, x: Inputs) -> dict[str, Any]:
-        """Return the plain values that a file holds of the kernel, which was fitted on x."""
+    def state(self, x: Inputs | None) -> dict[str, Any]:
+        """Return the plain values that a file holds of the kernel, to be checked on any x."""
         raise ValueError(
             "Only a regressor with an exact twin or a SignKernel can be saved, and this one's "
             f"kernel is a {type(self).__name__}"

@@ -72,7 +72,7 @@ class SignKernel(Kernel):
     def settings(self) -> dict[str, float | Tensor]:
         return {"delta": self.delta}
 
-    def state(self, x: Inputs) -> dict[str, Any]:
+    def state(self, x: Inputs | None) -> dict[str, Any]:
         return self.settings() if type(self) is SignKernel else super().state(x)
 
     def _vectors(self, x: Tensor) -> Tensor:

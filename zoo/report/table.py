@@ -157,7 +157,7 @@ def _approximation(rows: Sequence[Columns]) -> Sheet:
     lines = [["predictor", "rank", "kernel error", *scores.values()]]
     for row in rows:
         rank, error = f"{row.get('n_components') or row['landmarks']:,}", row["centred_error"]
-        shown = "" if error is None or math.isnan(error) else f"{error:.1%}"
+        shown = "not measured" if error is None or math.isnan(error) else f"{error:.1%}"
         lines.append([row["label"], rank, shown, *(_score(row, key) for key in scores)])
     text = "The kernel error is relative to exact entries on held-out samples, with both centred."
     if scores:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from zoo.runtime.memory import require_memory
 
 SAVED_ENTRIES = 2**24 + 2**20
 """The most entries of the variance's matrix that a file holds: a rank of 4,096, in 70 MB."""
+
+_PROBED_WORK = 10**8  # nanoseconds of an exact entry
 
 
 class Repeated(NamedTuple):
@@ -46,7 +48,18 @@ class FeatureExpansion(Expansion):
     @cached_property
     def features(self) -> FeatureMap:
         state = self._state
-        return self.kernel.features(state["kinds"], state["n_components"]).load(state["map"])
+        features = self._unfitted().load(state["map"])
+        if "first_row" in state and not are_alike(self._first_row(features), state["first_row"]):
+            raise ValueError(
+                "The twin was fitted with another kernel. Pass the model that it was made of."
+            )
+        return features
+
+    @property
+    def probed(self) -> Inputs | None:
+        """Where exact entries cost too much, a file checks a row of its features instead."""
+        is_cheap = self.kernel.cost(batches.take(self.support, slice(1))).work <= _PROBED_WORK
+        return self.support if is_cheap else None
 
     @property
     def has_std(self) -> bool:
@@ -93,12 +106,20 @@ class FeatureExpansion(Expansion):
 
     def saved(self, has_std: bool = True) -> Solution:
         state = self._state | {"kinds": [self.kind], "map": self.features.state(self.kind)}
+        if self.probed is None:
+            state["first_row"] = self._first_row(self.features)
         return lightened(self.solution._replace(state=state), SAVED_ENTRIES if has_std else 0)
 
     @property
     def _state(self) -> dict[str, Any]:
         assert self.solution.state is not None
         return self.solution.state
+
+    def _unfitted(self) -> FeatureMap:
+        return self.kernel.features(self._state["kinds"], self._state["n_components"])
+
+    def _first_row(self, features: FeatureMap) -> Tensor:
+        return features.distinct(batches.take(self.support, slice(1)))[0][self.kind][0].clone()
 
     def _row_entries(self, x: Inputs) -> float:
         """The numbers that the design holds for each row."""
@@ -130,26 +151,31 @@ class FeatureExpansion(Expansion):
 class ModalExpansion(FeatureExpansion):
     """Each mode of the output has coefficients of its own, so it answers at any queries."""
 
-    @cached_property
-    def features(self) -> ModalFeatures:
-        state = self._state
-        plain = self.kernel.features(state["kinds"], state["n_components"])
-        return ModalFeatures.of(plain).load(state["map"])
-
     def design(self, x: Inputs) -> Kernels:
-        basis, shape = self.features.basis(x), (batches.count(x), -1)
+        basis, shape = self._basis(x), (batches.count(x), -1)
         rows = super().design(x)
         return Kernels(
             *(z if z is None else ModalDesign(z.unflatten(0, shape), basis) for z in rows)
         )
 
+    def _unfitted(self) -> FeatureMap:
+        return ModalFeatures.of(super()._unfitted())
+
+    def _basis(self, x: Inputs) -> Tensor:
+        return cast(ModalFeatures, self.features).basis(x)
+
     def _row_entries(self, x: Inputs) -> float:
-        points, modes = self.features.basis(batches.take(x, slice(1))).shape[1:]
+        points, modes = self._basis(batches.take(x, slice(1))).shape[1:]
         return modes + len(self.solution.coefficients) / points
 
     def _variances(self, x: Inputs, design: Any, is_whole: bool) -> tuple[Tensor, Tensor]:
         spread = ModalVariance.from_state(self._state["variance"])(design, is_whole)
         return spread, spread.new_zeros(len(spread))
+
+
+def are_alike(now: Tensor, before: Tensor) -> bool:
+    """Tell whether features are those that were stored, but for another processor's rounding."""
+    return now.shape == before.shape and bool((now - before.to(now)).norm() <= 1e-2 * before.norm())
 
 
 def lightened(solution: Solution, most: int) -> Solution:

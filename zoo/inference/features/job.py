@@ -11,7 +11,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import require_signal
-from zoo.inference.features.expansion import SAVED_ENTRIES, lightened
+from zoo.inference.features.expansion import SAVED_ENTRIES, are_alike, lightened
 from zoo.inference.features.journal import FORMAT, Journal, Tensors
 from zoo.inference.features.layout import is_tiny
 from zoo.inference.features.modes import ModalRegression
@@ -112,8 +112,7 @@ class Job:
         pilots = {kind: own[:: math.ceil(len(own) / _PILOT)].clone() for kind, own in found.items()}
         firsts: Tensors = {kind: pilot[:_CHECKED] for kind, pilot in pilots.items()}
         for kind, before in self.journal.kept("first-rows", lambda: firsts, always=True).items():
-            now = firsts[kind]
-            if now.shape != before.shape or (now - before).norm() > 1e-2 * before.norm():
+            if not are_alike(firsts[kind], before):
                 raise ValueError(
                     f"The features in {self.journal.folder} differ from what their kernel gives "
                     "now, so a rule has changed. Delete that folder."
@@ -159,6 +158,7 @@ class Job:
         first, found = next(self.survey.pieces()), {}
         errors, count, is_cut = measured_error(self.kernel, self.features, self.survey.unseen)
         unseen = f"{'smaller versions of ' if is_cut else ''}{count} samples that are not landmarks"
+        measured = f"measured on {unseen}" if count else "unknown, as exact entries cost too much"
         for kind, regression in self._regressions.items():
             solved = regression.solve()
             solution = solved.solution
@@ -168,7 +168,7 @@ class Job:
                 details={"n_components": rank, "features": count, "centred_error": errors[kind]}
                 | (solution.details or {}),
                 note=f"The twin is approximate: it regresses on features of rank {rank:,}. Their "
-                f"error is measured on {unseen}.",
+                f"error is {measured}.",
             )
             if self.problem.is_shared:
                 solution = lightened(solution, SAVED_ENTRIES)
@@ -192,6 +192,6 @@ def _has_cheap_diagonal(kernel: Kernel, x: Inputs) -> bool:
 
 
 def _program_of(kernel: Kernel, x: Inputs) -> object:
-    steps = kernel.job(batches.take(x, slice(1)), None).program.in_order()
+    steps = kernel.job(batches.take(x, slice(1)), None, probes=False).program.in_order()
     places = {step: place for place, step in enumerate(steps)}
     return [(s.op, s.positions, [places[source] for source in s.inputs]) for s in steps]

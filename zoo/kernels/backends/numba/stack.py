@@ -16,9 +16,11 @@ from zoo.kernels.backends import polynomials
 from zoo.kernels.backends.instructions import NONE, RELU, UNDERFLOW, Convolutions, Stage
 from zoo.kernels.backends.numba import slabs
 from zoo.layers.simd import LANES
+from zoo.runtime.memory import free_bytes, require_memory
 
 _DUALS_A_JOB = 2**22  # some tens of milliseconds
 _PACKED_COST = 1.25  # of a run whose lanes have left images of their own
+_LARGE_SCRATCH = 2**27  # bytes of a thread, which holds pooled covariances for all its lanes
 _NOTHING = np.empty((2, 0, 0))
 
 
@@ -214,15 +216,19 @@ class Stack:
 
     def _share(self, work: Callable[..., Any], jobs: Iterable[Any]) -> None:
         # Numba's own thread pool would clash with torch's OpenMP and with forked loader workers.
-        local = threading.local()
+        local, threads = threading.local(), torch.get_num_threads()
+        sizes = [0, *(2 * math.prod(stage.shape[1:]) ** 2 for stage in self.stages[1:]), 0]
+        if (size := sum(sizes) * LANES * self._real.itemsize) > _LARGE_SCRATCH:
+            what, device = "The exact kernel of such large images", torch.device("cpu")
+            require_memory(size, device, what, "Use smaller images, or solver='features'.")
+            threads = min(threads, max(free_bytes(device) // size, 1))
 
         def allocate() -> None:
-            sizes = [0, *(2 * math.prod(stage.shape[1:]) ** 2 for stage in self.stages[1:]), 0]
             space = self._aligned_empty(self.frame[1] + self._slab_count * self._slab_size, LANES)
             space[:] = 0
             local.scratch = _Scratch(space, [self._aligned_empty(size, LANES) for size in sizes])
 
-        with ThreadPoolExecutor(torch.get_num_threads(), initializer=allocate) as pool:
+        with ThreadPoolExecutor(threads, initializer=allocate) as pool:
             list(pool.map(lambda job: work(job, local.scratch), jobs))
 
     def _aligned_empty(self, *shape: int) -> np.ndarray:
