@@ -3,6 +3,7 @@
 import math
 import os
 
+import pandas as pd
 import pytest
 import torch
 from torch import distributed as dist
@@ -200,6 +201,7 @@ def test_few_or_equal_samples_give_finite_predictions(count, are_alike):
 
 def test_bad_input_is_refused(monkeypatch):
     x, y = problem(20)
+    frame = pd.DataFrame(x.numpy(), columns=["a", "b", "c"])
     monkeypatch.setattr(job.Job, "run", lambda *_: pytest.fail("Work began"))
     for error, words, gp, given, options in [
         (
@@ -216,6 +218,14 @@ def test_bad_input_is_refused(monkeypatch):
         (ValueError, "Gradients", regressor(), (x, y.clone().requires_grad_()), {}),
         (ValueError, "each class", regressor(), (x, y), {"class_weights": [1]}),
         (ValueError, "not negative", regressor(), (x, y), {"class_weights": [1, -1]}),
+        (ValueError, "have 1 outputs", regressor(), (x, y), {"validation": (x, y[:, 0])}),
+        (
+            ValueError,
+            "another order",
+            regressor(),
+            (frame, y),
+            {"copies": [frame[["c", "b", "a"]]]},
+        ),
         (ValueError, "all training", regressor(), ([(x, y)],), {"copies": [[(x[:5], y[:5])]]}),
         (ValueError, "solver='features'", regressor(solver="cg"), (x, y), {"copies": [x]}),
     ]:

@@ -119,3 +119,12 @@ def test_float32_inputs_keep_the_faint_curvature_of_a_nearly_linear_network():
     assert (
         kernel.features(["nngp"], 128).fit(x).gram(x)["nngp"] - exact
     ).norm() < 1e-9 * exact.norm()
+
+
+@pytest.mark.parametrize("change", [{"out_basis": "legendre"}, {"out_domain": ((0, 2),)}])
+def test_a_store_keeps_the_sums_of_each_output_basis_apart(change, tmp_path):
+    x, y = pairs(12)
+    for options in {}, change:
+        gp, _ = both(twin("dense", **options))
+        expected = gp.fit(x, y).predict(x)
+        torch.testing.assert_close(gp.set_params(store=tmp_path).fit(x, y).predict(x), expected)

@@ -21,6 +21,7 @@ class Examples:
     Args:
         kernel: Whose outputs the targets are shaped as.
         source: Batches as a `DataLoader` gives them: `(x, y)`, or PyG's with their `y`.
+        outputs: The number of channels that all targets must have. By default, the first batch's.
 
     Attributes:
         first: The first batch.
@@ -28,7 +29,7 @@ class Examples:
         is_float64: Whether they need predictions in float64.
     """
 
-    def __init__(self, kernel: Kernel, source: Any) -> None:
+    def __init__(self, kernel: Kernel, source: Any, outputs: int | None = None) -> None:
         if hasattr(source, "shape") or batches.of(source).is_ragged:
             raise ValueError("Give the targets y, or batches (x, y) such as a DataLoader's")
         if not isinstance(source, Iterable) or isinstance(source, Iterator):
@@ -42,18 +43,26 @@ class Examples:
         x, y = _unpacked(first)
         self._positions = kernel.output_positions
         targets, self.has_channels = shaped_targets(y, x, self._positions(x))
-        self.first, self.is_float64 = (x, targets), needs_float64(y)
+        self.outputs = outputs or targets.shape[1]
+        self.first, self.is_float64 = (x, self._checked(targets)), needs_float64(y)
 
     def __iter__(self) -> Iterator[Example]:
         if self._is_single:
             yield self.first
             return
         for x, y in map(_unpacked, self._source):
-            yield x, shaped_targets(y, x, self._positions(x))[0]
+            yield x, self._checked(shaped_targets(y, x, self._positions(x))[0])
 
     def count(self) -> int:
         """Return the number of samples, for which the batches are read."""
         return sum(batches.count(x) for x, _ in self)
+
+    def _checked(self, y: Tensor) -> Tensor:
+        if y.shape[1] != self.outputs:
+            raise ValueError(
+                f"Some targets have {y.shape[1]} outputs, and the first of fit {self.outputs}"
+            )
+        return y
 
 
 def _unpacked(batch: Any) -> tuple[Inputs, Tensor]:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -141,9 +142,12 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             y = as_tensor(y, "y")
             return self.adopt(*self._fit_precomputed(solver, x, y), needs_float64(y), columns)
         if y is not None:
+            for copy in copies:
+                require_columns(copy, columns)
             x = batches.map_tensors(Tensor.clone, as_input(x, "x"))
             x, copies = [(x, y)], [[(copy, y)] for copy in copies]
-        train, *copies = (Examples(self.kernel, source) for source in (x, *copies))
+        train = Examples(self.kernel, x)
+        alike = partial(Examples, self.kernel, outputs=train.outputs)
         if isinstance(validation, tuple):
             require_columns(validation[0], columns)
             validation = [validation]
@@ -151,9 +155,9 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             class_weights = as_tensor(class_weights, "class_weights")
         problem = replace(
             self._problem(train),
-            validation=() if validation is None else Examples(self.kernel, validation),
+            validation=() if validation is None else alike(validation),
             class_weights=class_weights,
-            copies=copies,
+            copies=list(map(alike, copies)),
         )
         if self.solver == "auto":
             solver = solver.resolved(self._workload(problem, train))

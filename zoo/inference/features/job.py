@@ -192,6 +192,8 @@ def _has_cheap_diagonal(kernel: Kernel, x: Inputs) -> bool:
 
 
 def _program_of(kernel: Kernel, x: Inputs) -> object:
-    steps = kernel.job(batches.take(x, slice(1)), None, probes=False).program.in_order()
-    places = {step: place for place, step in enumerate(steps)}
-    return [(s.op, s.positions, [places[source] for source in s.inputs]) for s in steps]
+    job = kernel.job(batches.take(x, slice(1)), None, probes=False)
+    places = {step: place for place, step in enumerate(job.program.in_order())}
+    steps = [(s.op, s.positions, [places[source] for source in s.inputs]) for s in places]
+    # The program of a function ends at its coefficients, before their basis.
+    return steps if job.bases is None else (steps, job.bases[0].float())
