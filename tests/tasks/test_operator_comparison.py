@@ -28,6 +28,9 @@ def test_a_twins_cap_counts_windows_and_the_twin_is_rolled_out(compare):
     assert rows["train_samples"].tolist() == [21, 10, 10, 10]
     assert rows["test"]["NTK"] < rows["test"]["matched network"] / 3
 
+    by_features = compare(predictors=["ntk"], **{"twin.solver": "features"})
+    assert by_features["test"].item() == pytest.approx(rows["test"]["NTK"], rel=0.1)
+
 
 def test_a_twin_that_does_not_fit_leaves_the_networks_report(compare, monkeypatch, tmp_path):
     def refuse(*_):

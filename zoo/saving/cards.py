@@ -22,7 +22,7 @@ def overview(cards: Mapping[str, Mapping[str, Any]]) -> str:
         found |= {} if own["predictor"] == "network" else {own["predictor"]: own}
         scores = [_score(found.get(kind), "test") for kind in ("network", "ntk", "nngp")]
         twins = [found[kind] for kind in ("ntk", "nngp") if kind in found]
-        how = "; ".join(dict.fromkeys(_how(card, twin) for twin in twins)) or "none"
+        how = "; ".join(dict.fromkeys(_how(card, twin) for twin in twins)) or "none scored"
         lines.append([name, _label(own["metric"]), _score(own, "test"), *scores, how])
     return _table([header, *lines])
 
