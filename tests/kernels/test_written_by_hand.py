@@ -37,6 +37,13 @@ def test_the_twin_is_the_mean_of_new_networks(name):
     assert_new_networks_agree(build, inputs(), "head", copies=48 if is_noisy else 24)
 
 
+def test_taking_a_large_uniform_bias_for_gaussian_is_caught(monkeypatch):
+    monkeypatch.setattr("zoo.kernels.program.signal._SMALL_BIAS", torch.inf)
+    build, inputs = CASES["a sine after a large uniform bias"]
+    with pytest.raises(AssertionError, match="NNGP'"):
+        assert_new_networks_agree(build, inputs(), "head", copies=24)
+
+
 def summed(factor, parts=dict, outputs=W):
     def body(m, x):
         return factor(m, m.first(x), nn.functional.relu(m.trunk(x)))
@@ -185,6 +192,13 @@ NEAR_MISSES = {
     "a maximum of neighbours": (
         on_graphs(lambda: SAGEConv(3, W), lambda: SAGEConv(W, W, aggr="max")),
         "'second'.*linear",
+    ),
+    "dropout of what the samples share": (
+        over_time(
+            lambda m, h, x: h + F.dropout(m.places(torch.arange(4))),
+            lambda: {"places": nn.Embedding(4, W)},
+        ),
+        "dropout.*all samples share",
     ),
     "a wide bottleneck": (sizes(2, 512, 64, 512, 1), "'2'.*64 channels.*bottleneck"),
 }

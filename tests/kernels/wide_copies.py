@@ -47,14 +47,15 @@ def _last_layer(model, x):
     return reached[0]
 
 
-def assert_new_networks_agree(build, x, last, copies, bias=0.03):
+def assert_new_networks_agree(build, x, last, copies):
     """The twin is the mean of networks that `build` draws, by plain autograd and in eval mode.
 
     The matrices' terms of an NTK, and the last bias's, hide the others. So a twin with those
     frozen is held to the terms of the remaining parameters. The output is linear in the layer
     `last`, whose weights and bias the NNGP is the exact mean over.
     """
-    seen = torch.stack([_plain_kernels(build().double().eval(), x, last) for _ in range(copies)], 1)
+    single = batches.map_tensors(lambda t: t.float() if t.is_floating_point() else t, x)
+    seen = torch.stack([_plain_kernels(build().eval(), single, last) for _ in range(copies)], 1)
     model = build().eval()
     whole = zoo.infinite_width(model)(x)
     for weight in _large_terms(model, last):
@@ -63,7 +64,7 @@ def assert_new_networks_agree(build, x, last, copies, bias=0.03):
     for kind, kernels, twin in zip(("NNGP", "NTK", "NTK's rest"), seen, twins, strict=True):
         noise, error = kernels.std(0) / copies**0.5, (kernels.mean(0) - twin).abs()
         assert noise.max() <= 0.1 * twin.max(), f"the {kind} is too noisy to tell"
-        assert (error <= 3 * noise + bias * twin.max()).all(), (kind, kernels.mean(0), twin)
+        assert (error <= 3 * noise + 0.03 * twin.max()).all(), (kind, kernels.mean(0), twin)
 
 
 def _large_terms(model, last):

@@ -142,12 +142,15 @@ CASES = {
         lambda: {"norm": nn.BatchNorm2d(W, eps=1).eval(), "after": nn.BatchNorm2d(W).eval()},
     ),
     "RMSNorm with a gain": mlp(lambda m, h: m.norm(h).tanh(), lambda: {"norm": nn.RMSNorm(W)}),
+    "a sine after a large uniform bias": mlp(
+        lambda m, h: (16 * m.a(h.relu() / 16)).sin(), linears("a")
+    ),
     "depthwise": convolutional(lambda m, h: m.each(h.relu()), lambda: {"each": depthwise()}),
     "groups of two, then a norm": convolutional(
         lambda m, h: m.norm(m.each(h.relu())),
         lambda: {"each": depthwise(groups=W // 2), "norm": nn.GroupNorm(1, W)},
     ),
-    "a gated unit": mlp(lambda m, h: m.a(h := h.relu()) * F.silu(m.b(h)), linears("a", "b")),
+    "a gated unit": mlp(lambda m, h: m.a(h := h.relu()) * F.gelu(m.b(h)), linears("a", "b")),
     "a gate from half of the channels": mlp(halves, linears("both", outputs=2 * W)),
     "GLU": mlp(lambda m, h: F.glu(m.both(4 * h)), linears("both", outputs=2 * W)),
     "a gate on the data": (

@@ -202,6 +202,7 @@ class Planner:
 
     def _notes(self, plan: Plan) -> Iterator[str]:
         matched, splits = plan.matched, plan.matched.data.splits
+        yield from plan.twin.kernel.notes if plan.twin else ()
         if plan.twin and list(plan.twin.kinds) != self.kinds:
             yield (
                 "The NNGP is left out, since it is the same for all samples but for rounding. That "

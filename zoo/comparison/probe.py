@@ -11,6 +11,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.kernels import Kernel, empirical_ntk
 from zoo.kernels.finite.modes import sharing_copy
+from zoo.kernels.links import without_link
 
 _SAMPLES, _CLOUDS = 100, 32  # a cloud takes a backward pass of its own for each output
 _OUTPUTS = 16
@@ -48,12 +49,13 @@ class Probe:
         self._ideal = _centred(labels @ labels.T)
 
     def ntk(self, model: nn.Module, samples: int | None = None) -> Tensor:
-        """In eval mode, which the twin describes. It is in float64, on the CPU."""
+        """In eval mode and before any link, as the twin's is. It is in float64, on the CPU."""
         device = next(model.parameters()).device
         x = batches.to_device(batches.take(self.x, slice(samples)), device)
+        model = without_link(sharing_copy(model).eval(), x)
         if len(self._picked) < self._outputs:
             model = _SomeOutputs(model, self._outputs, self._picked.to(device))
-        return empirical_ntk(sharing_copy(model).eval(), x).double().cpu()
+        return empirical_ntk(model.eval(), x).double().cpu()
 
     def movement(self, ntk: Tensor, initial: Tensor) -> dict[str, float]:
         """The alignment is the cosine of the kernel and y y^T, both centred over the samples."""

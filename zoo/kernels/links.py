@@ -80,3 +80,8 @@ def link_of(model: nn.Module, x: batches.Inputs) -> Link | None:
     logits = Logits(model)
     batches.call(logits, x)
     return logits.link
+
+
+def without_link(model: nn.Module, x: batches.Inputs) -> nn.Module:
+    """Return the model's `Logits` if it has a link on these samples, and otherwise the model."""
+    return Logits(model) if link_of(model, batches.take(x, slice(2))) else model

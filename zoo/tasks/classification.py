@@ -151,6 +151,8 @@ class Classification(ClassTask):
             return self.loss(
                 prediction, centred_one_hot(labels, prediction.shape[1]).to(prediction)
             )
+        if self.link == "softmax":
+            prediction = prediction.clamp(min=torch.finfo(prediction.dtype).tiny).log()
         return self.loss(prediction, labels)
 
     def loss_weight(self, prediction: Tensor, batch: LoaderBatch) -> Tensor | int:

@@ -15,6 +15,7 @@ from zoo.data.base import DataModule
 from zoo.data.batches import LoaderBatch
 from zoo.inference.predictor import TwinPredictor
 from zoo.inference.solvers import Estimate, Example, SolverOptions, Workload
+from zoo.internals.modules import BatchNorm
 from zoo.kernels import GramStore, infinite_width
 from zoo.kernels.kernel import Kernel, Kind
 from zoo.layers.fitted import unfitted_layers
@@ -149,8 +150,14 @@ class KernelBaseline(Scored):
         checkpoint["is_twin"] = True  # its network's weights are random, and must not be loaded
 
     def _kernel(self) -> Kernel:
-        """The network is scored in eval mode, so its twin has no dropout either."""
-        return self._twin_of(copy.deepcopy(self.task.model).eval())
+        """The network is scored in eval mode, so its twin has no dropout either.
+
+        A BatchNorm is trained on batches, and in eval mode a new one would not normalise at all.
+        """
+        model = copy.deepcopy(self.task.model)
+        for layer in model.eval().modules():
+            layer.training = isinstance(layer, BatchNorm)
+        return self._twin_of(model)
 
     def _fit_layers(self, data: object) -> None:
         if self._awaits_data:

@@ -79,6 +79,9 @@ class Task(WithMetadata, Scored):
             after each step, and all others after each epoch.
         warmup: Share of the steps over which the learning rate rises from zero.
         compile: Train through `torch.compile`. Scores and checkpoints are the plain network's.
+        link: The "softmax" or "sigmoid" that the network ends with. Cross-entropy then takes the
+            logarithm of a softmax. With "auto" the commands find it, unless the network has a loss
+            of its own, and a regression on such outputs keeps the targets' own units.
     """
 
     raw_units = False
@@ -105,6 +108,7 @@ class Task(WithMetadata, Scored):
         schedule_interval: Literal["epoch", "step"] | None = None,
         warmup: float = 0.05,
         compile: bool = False,
+        link: Literal["auto", "softmax", "sigmoid"] | None = "auto",
     ) -> None:
         super().__init__()
         if not (callable(schedule) or schedule in ("cosine", "constant")):
@@ -113,7 +117,7 @@ class Task(WithMetadata, Scored):
             raise ValueError(f"warmup must be at least 0 and below 1, not {warmup}")
         self.model, self.loss, self.optimizer = model, loss or self.default_loss(), optimizer
         self.schedule, self.schedule_interval, self.warmup = schedule, schedule_interval, warmup
-        self.compiles = compile
+        self.compiles, self.link = compile, link
         self._compiled: Callable[..., Tensor] | None = None
         self.origin: Document = {}
         """The run's id and its recipe, as plain values. Checkpoints hold them."""
@@ -213,7 +217,13 @@ class Task(WithMetadata, Scored):
     def arguments(self) -> Keywords:
         """Return the constructor's plain arguments, except those that the weights hold."""
         schedule = {} if callable(self.schedule) else {"schedule": self.schedule}
-        return {**schedule, "schedule_interval": self.schedule_interval, "warmup": self.warmup}
+        link = {} if self.link in ("auto", None) else {"link": self.link}
+        return {
+            **schedule,
+            **link,
+            "schedule_interval": self.schedule_interval,
+            "warmup": self.warmup,
+        }
 
     def objects(self) -> list[str]:
         """The names of the constructor's other arguments that were given, which are objects."""

@@ -24,7 +24,7 @@ from zoo.tasks.task import TASKS, Task
 from zoo.training.data_sets import is_ours
 from zoo.training.given import as_datamodule
 from zoo.training.linking import link, sized
-from zoo.training.outputs import settle_task
+from zoo.training.outputs import follow_link, settle_task
 from zoo.training.schema import class_of
 
 Start = Callable[[Task, Document, DataModule, bool], None]
@@ -80,6 +80,8 @@ def assemble(
         recipe.start(task, arguments, data, values.freeze_body)
     fit_to_data(task, data)
     _require_fit(task, hooked(data, task))
+    if not (isinstance(model, Task) or values.pretrained):
+        follow_link(task, hooked(data, task), recipe.config["task"].keys())
     return task, data
 
 

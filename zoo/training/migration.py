@@ -27,7 +27,7 @@ _OLD_DEFAULTS: dict[str, dict[str, Document]] = {
         "CloudFolder": {"convert_units": False, "seed_by_name": True},
         "ModelNet": {"seed_by_name": True},
     },
-    "task": {"Segmentation": {"mean_over": "all"}},
+    "task": {"Task": {"link": None}, "Segmentation": {"mean_over": "all"}},
     "twin": {"Twin": {"fit_intercept": False, "exact": True, "class_weights": False}},
 }
 """By section, and by the name of a class of ours that the section's class is or derives from."""

@@ -6,7 +6,7 @@ be any code, so it is asked: the last layer's output is set, and the loss shows 
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -18,11 +18,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from zoo.data.base import DataModule
-from zoo.data.batches import LoaderBatch
+from zoo.data.batches import LoaderBatch, unpack
 from zoo.data.in_memory import InMemory
+from zoo.kernels.links import link_of
 from zoo.runtime.seeding import kept_generators
-from zoo.tasks.classification import SingleOutput
+from zoo.tasks.classification import Classification, SingleOutput
 from zoo.tasks.hooks import hooked, hooks_of, idle_trainer
+from zoo.tasks.regression import Regression
+from zoo.tasks.scored import evaluating
+from zoo.tasks.task import Task
 from zoo.training.quiet import quiet_lightning
 
 Loss = Callable[..., Tensor]
@@ -72,6 +76,25 @@ def settle_task(
             "forward returns probabilities."
         )
     return data, None
+
+
+def follow_link(task: Task, data: DataModule, stated: Collection[str]) -> None:
+    """Have our own losses read a network's last softmax or sigmoid as the probabilities it gives.
+
+    Cross-entropy would take a softmax twice, and no sigmoid reaches standardised targets.
+    `stated` has the task's arguments that the recipe gives, which stay.
+    """
+    has_own_loss = "loss" in task.objects() or "training_step" in task.handed_over
+    is_ours = type(task.model).__module__.startswith("zoo.models")
+    if type(task) not in (Classification, Regression) or has_own_loss or is_ours:
+        return
+    if task.link == "auto":
+        with kept_generators(), evaluating(task):
+            found = link_of(task.model, unpack(_first_batch(data)).inputs)
+        task.link = None if found == "log_softmax" else found
+    if task.link and isinstance(task, Regression):
+        units = {"target_mean": 0.0, "target_std": 1.0}
+        task.take(**{name: value for name, value in units.items() if name not in stated})
 
 
 def _with_task(data: DataModule, task: str) -> DataModule:

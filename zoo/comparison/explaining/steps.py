@@ -25,6 +25,7 @@ from zoo.data.batches import Inputs
 from zoo.inference.scale import Scale
 from zoo.kernels.finite.jacobian import Function, Network
 from zoo.kernels.ieee import ieee_float32
+from zoo.kernels.links import without_link
 from zoo.report.results import Outcome
 from zoo.runtime import atomic
 from zoo.runtime.memory import require_memory
@@ -63,7 +64,8 @@ class Explainer:
                 "there are none. Pass --data.val_fraction 0.1."
             )
         try:
-            self.probe, network = Probe(setup), self._network(setup.task.model)
+            self.probe = Probe(setup)
+            network = self._network(setup.task.model)
             self.probe.ntk(network.model, 2)
             train = self._examples(setup, setup.task.twin_samples(setup.data.splits), network)
             network.pushed(network.start, network.start)(train.inputs[0])
@@ -133,7 +135,7 @@ class Explainer:
         del fit  # its basis, before the next is made
         after = by_kernel("trained-ntk", end.weights, kernels[end.steps])[1]
 
-        model, recipes = network.module(network.start), {0: kernels[0]}
+        model, recipes = copy.deepcopy(task.model).to(self.device), {0: kernels[0]}
         for file in snapshots.glob("*.pt"):
             model.load_state_dict(load_state(file))
             recipes[int(file.stem)] = probe.ntk(model)
@@ -149,8 +151,9 @@ class Explainer:
         }
 
     def _network(self, model: nn.Module) -> Network:
-        """Return a copy in eval mode, as the twin's is."""
-        return Network(copy.deepcopy(model).to(self.device).eval())
+        """Return a copy in eval mode and without any link, as the twin's is."""
+        x = move_data_to_device(self.probe.x, self.device)
+        return Network(without_link(copy.deepcopy(model).to(self.device).eval(), x))
 
     def _examples(self, setup: Setup, samples: Dataset, network: Network) -> Examples:
         examples = map(setup.task.twin_example, setup.data.loader(samples))

@@ -54,6 +54,8 @@ def dropout(
         return input
     if p == 1:
         raise NoTwinError("it drops everything")
+    if input.layout and input.layout.samples == 1:
+        raise NoTwinError("all samples share its input, and so its mask")
     if type(call.target) in _BY_CHANNEL or call.target in _BY_CHANNEL:
         is_3d = isinstance(call.target, nn.Dropout3d) or call.target is F.dropout3d
         if input.shape and len(input.shape) < (5 if is_3d else 3):

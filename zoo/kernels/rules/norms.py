@@ -31,6 +31,8 @@ def batch_norm(call: Call, input: Signal | Known) -> Signal:
         )
     if layer.running_mean.any() or (layer.running_var != layer.running_var[0]).any():
         raise NoTwinError("its statistics have seen data, so they depend on the weights before it")
+    if not isinstance(input, Signal):
+        raise NoTwinError("it acts on the data's own channels, which do not widen")
     require_channels(x := input.along(1), layer.num_features)
     base, constant = x.unshifted()
     factor = (float(layer.running_var[0]) + layer.eps) ** -0.5

@@ -52,7 +52,8 @@ def with_constant(x: Signal, weight: Weight, is_gain: bool) -> Signal | None:
     axis = x.channel_axis()
     y, ids = x.along(axis), _by_channel(weight.ids, x.shape, axis)
     kind: ops.Gain = "by channel" if (ids == ids[:, :1]).all() else "by entry"
-    if ids.unique().numel() < (len(ids) if kind == "by channel" else ids.numel()):
+    own = ids.numel() if is_gain and kind == "by entry" else len(ids)
+    if ids.unique().numel() != own or not (is_gain or kind == "by channel"):
         return None
     if is_gain:
         y = gained(y, weight.slot.mean, True, False, kind)
