@@ -213,8 +213,8 @@ class ExactKernel(Kernel):
         Functions are cut to so many points, since an entry costs the square of those.
         """
         x = batches.take(x, slice(2))
-        for coarser in coarser_functions(x) if points else ():
-            x = coarser if batches.values_of(x)[0, 0].numel() > points else x
+        for coarser in coarser_functions(x):
+            x = coarser if points and batches.values_of(x)[0, 0].numel() > points else x
         return torch.stack(self.diagonal(x, dtype=torch.float64))
 
     def _reference(self, columns: Compiled, against: Inputs | None) -> Compiled:

@@ -105,7 +105,8 @@ def coarser_functions(x: Inputs) -> Iterator[Inputs]:
             return tuple(factor * axis[::2] for axis in value)
         if name in ("points", "queries"):
             return value[..., ::2, :]
-        return factor**axes * value[(..., *[slice(None, None, 2)] * axes)]
+        whole, every_second = [slice(None)] * (value.ndim - axes), [slice(None, None, 2)] * axes
+        return factor**axes * value[tuple(whole + every_second)]
 
     while max(x["values"].shape[-axes:]) >= _FEWEST_POINTS:
         yield (x := {name: halved(name, value) for name, value in x.items()})

@@ -8,7 +8,6 @@ they mix the coefficients c, and one synthesis follows.
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -194,9 +193,10 @@ class Transformed(Stacked):
         if self.maps is None:
             parts = self.apply(values, side).split(widths, 1)
             return Features.of(list(map(Block.holding, x.blocks, parts)))
-        assert op.transform is not None
+        transform = op.transform
+        assert transform is not None
         basis = side.memo(op, op.basis if isinstance(op, Synthesis) else op.matrix)
-        spreading = Spreading(self.maps, basis, partial(op.transform, side=side))
+        spreading = Spreading(self.maps, basis, lambda coefficients: transform(coefficients, side))
         parts = values.split(widths, 1)
         blocks = tuple(
             SpreadBlock(part, block.nngp, block.ntk, spreading=spreading)
