@@ -33,7 +33,7 @@ from zoo.kernels.links import Logits, link_of
 @pytest.mark.parametrize("name", CASES)
 def test_the_twin_is_the_mean_of_new_networks(name):
     build, inputs = CASES[name]
-    is_noisy = name.startswith(("a gate from", "a random bias", "GraphConv"))
+    is_noisy = name.startswith(("a gate", "a random bias", "GraphConv"))
     assert_new_networks_agree(build, inputs(), "head", copies=48 if is_noisy else 24)
 
 

@@ -68,7 +68,7 @@ def einsum(call: Call, equation: str, *operands: Operand) -> object:
     y = product(*map(spread, operands, terms))  # type: ignore[arg-type]
     for axis in sorted(range(len(result), len(result + summed)), key=y.has_channels_on)[::-1]:
         y = total(call, y, axis, keepdim=True)  # the channels first, while they are a product's
-    return y.rearranged(lambda ids: ids[(..., *[0] * len(summed))])
+    return y.rearranged(lambda ids: ids.reshape(ids.shape[: len(result)]))
 
 
 @kernel_rule(torch.nn.GLU, F.glu)

@@ -73,7 +73,7 @@ def position_map(call: Call, *args: object, **kwargs: object) -> Signal | Spectr
     source, *others = (a for a in arguments if isinstance(a, Signal | Spectrum | Weight))
     if others or isinstance(source, Weight):
         raise NoTwinError("weights decide its map of the positions")
-    template: Any = map_aggregate((args, kwargs), lambda a: _Values if a is source else a)
+    template = _without(source, (args, kwargs))
     if isinstance(source, Signal):
         if source.layout is None:
             return source.then(ops.Affine(1))
@@ -95,6 +95,13 @@ def position_map(call: Call, *args: object, **kwargs: object) -> Signal | Spectr
     if isinstance(example, Tensor) and example.is_complex():
         return Spectrum(x, function, known, example)
     return _mapped(x, function, all(k.is_constant for k in known), example)
+
+
+def _without(source: object, arguments: Any) -> Any:
+    def marked(argument: Any) -> Any:
+        return _Values if argument is source else argument
+
+    return map_aggregate(arguments, marked)
 
 
 def _mapped(x: Signal, function: Function, is_fixed: bool, example: object) -> Signal:

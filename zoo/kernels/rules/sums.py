@@ -100,8 +100,8 @@ def product(a: Signal, b: Signal) -> Signal:
     if a.layout and not (a.alike or b.alike):
         raise NoTwinError("both its factors have channels of different kinds")
     step = Step(ops.Product(), (a.step, b.step), a.step.positions)
-    facts = _shared([a, b]) | {"centred": a.centred or b.centred, "has_terms": False}
-    return Signal(step, a.layout, alike=a.alike and b.alike, **facts)
+    x = Signal(step, a.layout, alike=a.alike and b.alike, **_shared([a, b]))
+    return replace(x, centred=a.centred or b.centred, has_terms=False)
 
 
 @kernel_rule(operator.truediv, torch.div, Tensor.div, Tensor.div_)

@@ -56,7 +56,7 @@ class Trace:
         self._assume_wide = assume_wide or self.recording.is_ours
         self._require_rules()
         last = self._link_node()
-        self.link: Link | None = last and LINKS[key_of(self.recording.target(last))]
+        self.link: Link | None = LINKS[key_of(self.recording.target(last))] if last else None
         if weights is None:
             with untransformed():
                 self._slots = initial_slots(model, priors, self.recording.called_paths())
@@ -105,7 +105,7 @@ class Trace:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
                 return values | {node: args[0]}
-            if node is link:
+            if link and node is link:
                 values[node] = values[node.all_input_nodes[0]]
                 continue
             try:
