@@ -28,7 +28,7 @@ from zoo.layers.simd import LANES
 _ROWS = 512  # of a job, unless a pooled sample has more
 _POOLED = 4096  # positions, whose responses to one panel fill the second-level cache
 _NEGLIGIBLE = 2.0**-24  # of a cell's largest weight, as in the tails of a blur
-_FITS = polynomials.Polynomials(*(tuple(np.float32(fit)) for fit in polynomials.FLOAT32))
+_FITS = polynomials.Polynomials(*(tuple(np.array(fit, np.float32)) for fit in polynomials.FLOAT32))
 
 
 def formula_of(stage: Stage, rate: float) -> loops.Formula | None:
@@ -39,7 +39,7 @@ def formula_of(stage: Stage, rate: float) -> loops.Formula | None:
     if op.gain and not stage.is_homogeneous(1.0, 1e-12):
         return None
     gain = op.gain_size**-2 if op.gain else 0.0  # its term of T is (F - Fdot K) / size^2
-    return loops.Formula(kind, *np.float32([parameter, eps, -gain, rate + gain]))
+    return loops.Formula(kind, *np.array([parameter, eps, -gain, rate + gain], np.float32))
 
 
 def takes_pooling(rule: Stacked) -> bool:
@@ -230,5 +230,5 @@ def _as_one(factors: Sequence[sparse.csr_array]) -> loops.Pooling:
         matrix = sparse.csr_array(sparse.block_diag(blocks))
         matrix.eliminate_zeros()
         rows, cells = blocks[0].shape[1], blocks[-1].shape[0]
-    indices = (part.astype(np.int32) for part in (matrix.indptr, matrix.indices))
-    return loops.Pooling(*indices, matrix.data.astype(np.float32), rows, cells)
+    starts, sources = (part.astype(np.int32) for part in (matrix.indptr, matrix.indices))
+    return loops.Pooling(starts, sources, matrix.data.astype(np.float32), rows, cells)

@@ -41,7 +41,7 @@ class Learned(Rule):
         program = cast(LearnedMap, step.op).features.program
         data, *others = program.in_order()
         self._data = Data(data, [], request)
-        self._weights = [
+        self._weights: list[Rule] = [
             Weights(each, [self._data], request)
             for each in others[:1]
             if type(each.op) is ops.Affine
@@ -98,7 +98,7 @@ class Learned(Rule):
             self.state[name] = sums.argsort(descending=True, stable=True)[: self.width]
 
     def __call__(self, side: Side, x: Features) -> Features:  # type: ignore[override]
-        blocks, variances = [], []
+        blocks, variances = [], list[Tensor]()
         for name, block in self._blocks(side, x):
             rows = block.values.mT.flatten(0, 1).index_select(1, self.state[name])
             blocks.append(block.holding(rows.unflatten(0, (len(block.values), -1)).mT))
