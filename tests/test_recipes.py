@@ -57,7 +57,10 @@ def test_a_recipe_runs(name, request, tmp_path):
     data = {"root": root, **data_options(kind, root, tmp_path)}
     if "uncapped_statistics" in config["data"]:
         data["uncapped_statistics"] = False
-    rows = zoo.compare(name, **BRIEFLY, **{f"data.{key}": value for key, value in data.items()})
+    options = BRIEFLY | {f"data.{key}": value for key, value in data.items()}
+    if "pccn" in name and kind not in GENERATED:  # on so few samples, "auto" would pair all edges
+        options |= {"twin.solver": "features", "twin.n_components": 16}
+    rows = zoo.compare(name, **options)
 
     assert all(map(math.isfinite, rows["test"]))
     expected = {"network"} if kind == "KITTIFlow" else {"network", "ntk", "nngp"}
