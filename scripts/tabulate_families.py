@@ -26,6 +26,7 @@ FAMILIES = {
     "function machine": ("cifar10/functional", "modelnet10/functional", "darcy/operator"),
 }
 LINES = ("network", "NTK", "NNGP", "their method", "samples")
+NOT_RUN = "not run"
 
 Row = dict[str, Any]
 
@@ -54,13 +55,15 @@ def cell(recipe: str, rows: list[Row]) -> tuple[str, ...]:
     """One entry for each of `LINES`."""
     own = [row for row in rows if row["recipe"] == recipe]
     found = {row["predictor"]: row for row in own}
-    if len(own) != 3 or len(found) != 3:
-        raise SystemExit(f"{recipe} needs one network, one NTK and one NNGP among the results")
+    if len(found) < len(own):
+        raise SystemExit(f"{recipe} has a predictor twice among the results")
     if len({(row["model"], samples(row)) for row in own}) > 1:
         raise SystemExit(f"The twins of {recipe} differ from its network in their model or samples")
-    network, twins = found["network"], (found["ntk"], found["nngp"])
-    methods = "; ".join(dict.fromkeys(map(method, twins)))
-    return f"**{score(network)}**", *map(twin_score, twins), methods, samples(network)
+    network = f"**{score(found['network'])}**" if "network" in found else NOT_RUN
+    twins = [found.get(kind) for kind in ("ntk", "nngp")]
+    scores = [twin_score(twin) if twin else NOT_RUN for twin in twins]
+    methods = "; ".join(dict.fromkeys(map(method, filter(None, twins))))
+    return network, *scores, methods, samples(own[0]) if own else ""
 
 
 def table(rows: list[Row]) -> str:

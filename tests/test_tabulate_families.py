@@ -27,8 +27,12 @@ def test_each_score_is_in_its_cell():
     ]
 
 
-def test_missing_repeated_and_incomparable_rows_are_refused():
+def test_a_missing_row_is_said_to_be_not_run():
+    assert table(rows()[1:]).splitlines()[3].startswith("| network | not run | **51.0%")
+
+
+def test_repeated_and_incomparable_rows_are_refused():
     first, *others = rows()
-    for wrong in others, [first, first, *others], [first | {"test_samples": 49}, *others]:
+    for wrong in [first, first, *others], [first | {"test_samples": 49}, *others]:
         with pytest.raises(SystemExit, match="cifar10/continuous-mlp"):
             table(wrong)
