@@ -252,6 +252,7 @@ def test_a_users_class_without_a_twin_is_a_row_by_itself(tmp_path):
         "model: {class_path: pooled_nets.Net, init_args: {width: 5}}\n"
         "data: Digits\n"
         "task: {optimizer: {class_path: SGD, lr: 1e-2}}\n"
+        "twin: {method: exact}\n"
     )
     assert main(["compare", "lab/mine.yaml", *QUICK, "--out", "a"]) == 0
     (row,), (note,) = (results(tmp_path / "a")[key] for key in ("rows", "notes"))

@@ -18,3 +18,6 @@ task:
 trainer:
   max_epochs: 3
   gradient_clip_val: 1.0
+twin:  # by Monte Carlo: a pass over a pair of scans gives three features
+  samples: 4
+  n_components: 12

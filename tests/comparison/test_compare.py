@@ -111,7 +111,8 @@ def test_batch_norm_trains_from_eval_mode_and_with_a_sample_left_over():
     model = nn.Sequential(nn.BatchNorm1d(12), network())
     data = Tensors(pairs(17), pairs(9), val_fraction=0, batch_size=8)
     trained, from_eval = (
-        zoo.compare(model.train(mode), data, trainer=ONE_EPOCH) for mode in (True, False)
+        zoo.compare(model.train(mode), data, trainer=ONE_EPOCH, predictors=["network"])
+        for mode in (True, False)
     )
     assert trained["test"].equals(from_eval["test"])
     assert trained[["train_samples", "test_samples"]].values.tolist() == [[17, 9]]

@@ -34,7 +34,9 @@ def root(tmp_path_factory):
 
 def run(recipe, out, predictors, **data):
     options = {f"data.{key}": value for key, value in data.items()}
-    zoo.compare(recipe, out=out, predictors=predictors, **QUICK, **options)
+    zoo.compare(
+        recipe, out=out, predictors=predictors, **QUICK, **options, **{"twin.method": "exact"}
+    )
     (row,) = json.loads((out / "results.json").read_text())["rows"]
     return row, (out / "report.html").read_text()
 

@@ -33,7 +33,8 @@ from zoo.report.table import Sheet, number
 pytestmark = pytest.mark.usefixtures("in_scratch")
 
 FEW = "--data.max_train_samples 30 --data.max_test_samples 20 --trainer.max_epochs 1"
-NO_TWIN = "{model: PCCN, data: {class_path: GeneratedShapes, train_samples: 30, max_points: 16}}"
+NO_TWIN = """{model: PCCN, twin: {method: exact},
+    data: {class_path: GeneratedShapes, train_samples: 30, max_points: 16}}"""
 
 
 def results(folder):

@@ -80,8 +80,6 @@ def test_monte_carlo_covers_the_exact_twin_and_repeats_its_networks():
 
 def test_monte_carlo_needs_new_weights_at_each_call():
     model = mlp()
-    with pytest.raises(TypeError, match="function that builds"):
-        zoo.infinite_width(model, method="monte_carlo")
     with pytest.raises(ValueError, match="new weights"):
         zoo.infinite_width(lambda: model, method="monte_carlo")(torch.randn(2, 4))
 

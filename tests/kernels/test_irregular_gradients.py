@@ -136,7 +136,6 @@ def test_monte_carlo_repeats_networks_that_are_not_drawn_by_torch(draw):
 
 def test_monte_carlo_refuses_networks_that_it_cannot_repeat():
     kernel = estimated(drawn_by(np.random.default_rng(0).normal))
-    kernel(X)
     with pytest.raises(ValueError, match="another network from the same seed"):
         kernel(X)
 

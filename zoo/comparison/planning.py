@@ -112,6 +112,8 @@ class Planner:
         plan = self._prepare(section, run.path)
         if self.kinds and plan.twin is None:
             _log.warning("%s has no twin, so only its network runs. %s", self.name, self._refusal)
+        for note in plan.twin.kernel.notes if plan.twin else ():
+            _log.info("%s: %s", self.name, note)
         if plan.twin and "network" in self.predictors:
             _log.info("%s: the twin will be %s", self.name, plan.twin.forecast)
         if self.study.seeds > 1:

@@ -10,7 +10,7 @@ from zoo.comparison.setups import Setup
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.kernels import Kernel, empirical_ntk
-from zoo.kernels.finite.modes import sharing_copy
+from zoo.kernels.finite.modes import sharing_copy, without_noise
 from zoo.kernels.links import without_link
 
 _SAMPLES, _CLOUDS = 100, 32  # a cloud takes a backward pass of its own for each output
@@ -48,14 +48,14 @@ class Probe:
         labels = y[:most].nan_to_num().double()
         self._ideal = _centred(labels @ labels.T)
 
-    def ntk(self, model: nn.Module, samples: int | None = None) -> Tensor:
-        """In eval mode and before any link, as the twin's is. It is in float64, on the CPU."""
+    def ntk(self, model: nn.Module, samples: int | None = None, as_twin: bool = False) -> Tensor:
+        """Before any link, in float64 on the CPU. In eval mode, but `as_twin` BatchNorm trains."""
         device = next(model.parameters()).device
         x = batches.to_device(batches.take(self.x, slice(samples)), device)
-        model = without_link(sharing_copy(model).eval(), x)
+        model = without_link(without_noise(model) if as_twin else sharing_copy(model).eval(), x)
         if len(self._picked) < self._outputs:
             model = _SomeOutputs(model, self._outputs, self._picked.to(device))
-        return empirical_ntk(model.eval(), x).double().cpu()
+        return empirical_ntk(model, x).double().cpu()
 
     def movement(self, ntk: Tensor, initial: Tensor) -> dict[str, float]:
         """The alignment is the cosine of the kernel and y y^T, both centred over the samples."""
@@ -69,12 +69,14 @@ class Probe:
         """What `ntk` tends to, on as many samples as are affordable. None if that is under two."""
         positions = self._outputs // self._channels
         count = min(batches.count(self.x), _TWIN_SAMPLES, _TWIN_ROWS // positions)
-        if (
+        while (
             count > 1
             and (work := kernel.cost(batches.take(self.x, slice(count))).work) > _TWIN_WORK
         ):
             count = int(count * math.sqrt(_TWIN_WORK / work))
-        if count < 2:
+        # An estimate is a mean over all outputs, and the probe has only some of the positions.
+        is_mean = kernel.method == "monte_carlo" and not self._is_by_point
+        if count < 2 or (is_mean and positions > 1 and len(self._picked) < self._outputs):
             return None
         ntk = kernel(batches.take(self.x, slice(count)), dtype=torch.float64).ntk
         if isinstance(ntk, Tensor):
@@ -84,7 +86,7 @@ class Probe:
         return by_place[..., places].mean(2)
 
     def distance(self, model: nn.Module, twins_ntk: Tensor) -> float:
-        return _distance(self.ntk(model, len(twins_ntk)), twins_ntk)
+        return _distance(self.ntk(model, len(twins_ntk), as_twin=True), twins_ntk)
 
 
 class _SomeOutputs(nn.Module):

@@ -37,6 +37,8 @@ def prediction_distance(network: Outcome, twin: Outcome) -> float:
 def signature(twin: Twin) -> Tensor:
     """Both kernels on a few samples, without their scale, which a relative ridge ignores."""
     kernel, setup = twin.kernel, twin.setup
+    if kernel.method == "monte_carlo":  # whose networks have that width
+        return torch.tensor(float(sum(map(Tensor.numel, setup.task.model.parameters()))))
     batch = next(iter(setup.data.loader(setup.task.twin_samples(setup.data.splits))))
     x = batches.take(setup.task.twin_example(batch)[0], slice(4))
     if not twin.uses_features or kernel.cost(x).work <= _EXACT_WORK:
@@ -57,4 +59,4 @@ def _through(features: Tensor, vectors: Tensor) -> Tensor:
 
 
 def is_same_twin(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).norm() < 1e-6)
+    return first.shape == second.shape and bool((first - second).norm() < 1e-6)

@@ -231,7 +231,7 @@ class CloudBatch(Batch[PyGData]):
             inside = (edges["edge_index"][:, 0] >= start) & (edges["edge_index"][:, 0] < rows.stop)
             columns |= {key: value[inside] for key, value in edges.items()}
             columns["edge_index"] = columns["edge_index"] - start
-        return _clouds(columns, sizes[samples])
+        return self._beside_next(_clouds(columns, sizes[samples]), lambda n: n.take(samples))
 
     def join(self, others: Sequence[PyGData]) -> PyGData:
         parts = [self, *map(CloudBatch, others)]
@@ -241,7 +241,9 @@ class CloudBatch(Batch[PyGData]):
             edges.append(part._by_edge() | {"edge_index": part.data.edge_index.T + start})
             start += len(part.values)
         columns |= {key: torch.cat([own[key] for own in edges]) for key in self._by_edge()}
-        return _clouds(columns, [size for part in parts for size in part.sizes])
+        joined = _clouds(columns, [size for part in parts for size in part.sizes])
+        nexts = [second.data for part in parts[1:] if (second := part._next())]
+        return self._beside_next(joined, lambda n: n.join(nexts))
 
     def cut(self, most: int, is_compact: bool) -> PyGData:
         """Keep at most so many points of each cloud: those around one, or a sample of all.
@@ -257,7 +259,8 @@ class CloudBatch(Batch[PyGData]):
             kept.append(start + order[:most].sort().values)
             start += len(pos)
         columns = {key: value[torch.cat(kept)] for key, value in self._by_point().items()}
-        return _clouds(columns, list(map(len, kept)))
+        cut = _clouds(columns, list(map(len, kept)))
+        return self._beside_next(cut, lambda n: n.cut(most, is_compact))
 
     def map_values(self, function: Function) -> PyGData:
         return self.data.clone().apply(function, "pos", "x")
@@ -273,11 +276,31 @@ class CloudBatch(Batch[PyGData]):
         return self.data.to_dict()
 
     def tensors(self) -> list[Tensor]:
-        return [*self._by_point().values(), *self._by_edge().values(), torch.tensor(self.sizes)]
+        own = [*self._by_point().values(), *self._by_edge().values(), torch.tensor(self.sizes)]
+        return own + second.tensors() if (second := self._next()) else own
 
     def map(self, function: Function) -> PyGData:
         columns = self._by_point() | self._by_edge()
-        return _clouds(tree_map_only(Tensor, function, columns), self.sizes)
+        mapped = _clouds(tree_map_only(Tensor, function, columns), self.sizes)
+        return self._beside_next(mapped, lambda n: n.map(function))
+
+    def _next(self) -> "CloudBatch | None":
+        """Each sample's second scan, which has points of its own: `next_pos`, `next_x`, ..."""
+        if "next_pos" not in self.data or ("next_pos_batch" not in self.data and self.count > 1):
+            return None
+        own = {k.removeprefix("next_"): v for k, v in self.plain().items() if k.startswith("next_")}
+        batch, pos = own.pop("pos_batch", None), own["pos"]
+        columns = {k: v for k, v in own.items() if isinstance(v, Tensor) and k != "pos_ptr"}
+        return CloudBatch(
+            _clouds(columns, [len(pos)] if batch is None else batch.bincount().tolist())
+        )
+
+    def _beside_next(self, first: PyGData, change: Callable[["CloudBatch"], PyGData]) -> PyGData:
+        """Give the changed first scans their second scans, changed likewise."""
+        if second := self._next():
+            for key, value in change(second).to_dict().items():
+                setattr(first, "next_pos_batch" if key == "batch" else f"next_{key}", value)
+        return first
 
     def _targets(self) -> Tensor | None:
         return self.data.y if self._beside is None else super()._targets()
@@ -285,11 +308,12 @@ class CloudBatch(Batch[PyGData]):
     def _by_point(self) -> dict[str, Tensor]:
         """The attributes that have a row for each point, without the labels."""
         rows = self.values.shape[:1]
+        apart = ("edge_", "next_") if self._next() else ("edge_",)
         return {
             key: value
             for key, value in self.plain().items()
             if isinstance(value, Tensor) and value.shape[:1] == rows
-            if key not in ("batch", "ptr", "y") and not key.startswith("edge_")
+            if key not in ("batch", "ptr", "y") and not key.startswith(apart)
         }
 
     def _by_edge(self) -> dict[str, Tensor]:

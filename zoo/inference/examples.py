@@ -41,8 +41,8 @@ class Examples:
             raise ValueError("There are no batches")
         self._source, self._is_single = source, isinstance(source, list) and len(source) == 1
         x, y = _unpacked(first)
-        self._positions = kernel.output_positions
-        targets, self.has_channels = shaped_targets(y, x, self._positions(x))
+        self._kernel = kernel
+        targets, self.has_channels = targets_of(kernel, x, y)
         self.outputs = outputs or targets.shape[1]
         self.first, self.is_float64 = (x, self._checked(targets)), needs_float64(y)
 
@@ -51,7 +51,7 @@ class Examples:
             yield self.first
             return
         for x, y in map(_unpacked, self._source):
-            yield x, self._checked(shaped_targets(y, x, self._positions(x))[0])
+            yield x, self._checked(targets_of(self._kernel, x, y)[0])
 
     def count(self) -> int:
         """Return the number of samples, for which the batches are read."""
@@ -70,6 +70,14 @@ def _unpacked(batch: Any) -> tuple[Inputs, Tensor]:
         raise ValueError("Each batch must be a pair (x, y), or PyG's with its y")
     unpacked = batches.unpack(batch)
     return as_input(unpacked.inputs, "x"), as_tensor(unpacked.targets, "y")
+
+
+def targets_of(kernel: Kernel, x: Inputs, y: Tensor) -> tuple[Tensor, bool]:
+    """Return a model's targets with their channels on axis 1, and whether they came with any."""
+    positions = kernel.output_positions(x)
+    if positions and y.ndim == 2 + len(positions) and kernel.has_channels_last(x):
+        y = y.movedim(-1, 1)
+    return shaped_targets(y, x, positions)
 
 
 def shaped_targets(y: Tensor, x: Inputs, positions: tuple[int, ...] | None) -> tuple[Tensor, bool]:

@@ -26,7 +26,7 @@ from zoo.inference.checks import (
     settings_of,
     wants_gradient,
 )
-from zoo.inference.examples import Examples, shaped_targets
+from zoo.inference.examples import Examples, shaped_targets, targets_of
 from zoo.inference.posterior import Expansion, Query, from_rows, needs_float64, to_rows
 from zoo.inference.scale import Number
 from zoo.inference.solvers import Example, Problem, Solver, SolverOptions, Workload
@@ -62,6 +62,7 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         solver: "cholesky", or "cg" for conjugate gradients, which are exact. "features" or
             "nystrom", which are approximate. "auto" is exact while that takes up to ten minutes of
             one core and fits in memory, or if there is a `store`, and otherwise takes "features".
+            A Monte Carlo twin takes "features" for all but small problems on vectors.
         tolerance: The relative residual at which "cg" stops. For "features" of a high rank, the
             share by which the loss may exceed its least.
         landmarks: The number of samples that "nystrom" is built on, and "cg"'s preconditioner.
@@ -229,11 +230,12 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         """
         with torch.no_grad():
             predicted = as_tensor(self.predict(X), "The prediction").cpu()
-            positions = () if self.x_ is None else self.kernel.output_positions(as_input(X, "X"))
-            pair = as_tensor(y, "y"), predicted
-            truth, predicted = (
-                to_rows(shaped_targets(part, predicted, positions)[0]) for part in pair
-            )
+            if self.x_ is None:
+                positions, shaped = (), partial(shaped_targets, x=predicted, positions=())
+            else:
+                positions = self.kernel.output_positions(x := as_input(X, "X"))
+                shaped = partial(targets_of, self.kernel, x)
+            truth, predicted = (to_rows(shaped(v)[0]).cpu() for v in (as_tensor(y, "y"), predicted))
         known = ~truth.isnan().any(1)
         if sample_weight is not None:
             weights = as_tensor(sample_weight, "sample_weight").detach().cpu()
@@ -254,6 +256,8 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
         mean, std, covariance = self.expansion_.predict(x, query)
         shaped = [from_rows(rows, positions).to(dtype) for rows in (mean, std) if rows is not None]
         results = [values if self.has_channels_ else values[:, 0] for values in shaped]
+        if positions and self.has_channels_ and self.kernel.has_channels_last(x):
+            results = [values.movedim(1, -1) for values in results]
         return results if covariance is None else [*results, covariance.squeeze(2)]
 
     def calibration(self) -> Calibration:

@@ -9,6 +9,7 @@ from zoo.inference.posterior import Solution
 from zoo.inference.regressor import KernelRegressor
 from zoo.kernels.exact import ExactKernel
 from zoo.kernels.kernel import Kernels
+from zoo.kernels.sampling.monte_carlo import MonteCarloKernel
 from zoo.kernels.sign import SignKernel
 
 # The keys of a file, each with its field of `Solution` or its argument of `KernelRegressor.adopt`.
@@ -39,7 +40,7 @@ def network_of(regressor: KernelRegressor) -> nn.Module | None:
     regressor.require_unchanged()
     if regressor.x_ is None:
         raise ValueError(
-            "Only a regressor with an exact twin or a SignKernel can be saved, and this one's "
+            "Only a regressor with a twin or a SignKernel can be saved, and this one's "
             "kernel is precomputed"
         )
     return regressor.kernel.network()
@@ -73,7 +74,8 @@ def build(saved: dict[str, Any], model: nn.Module | None) -> KernelRegressor:
         x = Data(**x)
     elif isinstance(x, dict):  # a grid's axes are a tuple
         x = {key: tuple(value) if isinstance(value, list) else value for key, value in x.items()}
-    kernel = SignKernel(**options) if model is None else ExactKernel.from_state(options, model, x)
+    twin = MonteCarloKernel if options.get("method") == "monte_carlo" else ExactKernel
+    kernel = SignKernel(**options) if model is None else twin.from_state(options, model, x)
     # Format 1 knew no calibration, and no file names a store's path.
     regressor = KernelRegressor(kernel, store=None, **{"calibrate": False} | saved["options"])
     fitted = _ABSENT | saved["fitted"]

@@ -1,25 +1,30 @@
 """`zoo.infinite_width`."""
 
-from collections.abc import Callable
+from functools import partial
+from typing import Literal
 
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError, require_positive
+from zoo.kernels.automatic import AutomaticKernel
 from zoo.kernels.exact import Backend, ExactKernel
-from zoo.kernels.finite.monte_carlo import MonteCarloKernel
+from zoo.kernels.finite.modes import without_noise
+from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.kernel import Kernel, Method
 from zoo.kernels.program.priors import Priors
+from zoo.kernels.sampling.monte_carlo import Model, MonteCarloKernel
 from zoo.kernels.tracing.trace import Trace
 from zoo.layers.gaussian import Parameterization
+from zoo.runtime.seeding import kept_generators
 
 
 def infinite_width(
-    model: nn.Module | Callable[[], nn.Module],
+    model: Model,
     parameterization: Parameterization | None = None,
     w_std: float | Tensor | None = None,
     b_std: float | Tensor | None = None,
     *,
-    method: Method = "exact",
+    method: Method | Literal["auto"] = "exact",
     samples: int = 32,
     seed: int = 0,
     rank: int | None = None,
@@ -37,13 +42,15 @@ def infinite_width(
     makes the weights Gaussian, and gives the twin of `parameterize(model, ...)`.
 
     Args:
-        model: Traced with `torch.fx`, and left unchanged. For "monte_carlo", a function that
-            builds a new one.
+        model: It is left unchanged. With a `method`, it may be a function that builds a new one.
         parameterization: "standard" or "ntk".
         w_std: The weights' standard deviation, times the root of their fan-in. The kernels are
             differentiable in a tensor.
         b_std: The biases' standard deviation, as a number or a tensor.
-        method: "exact" rules, or the "monte_carlo" mean over random networks of the given width.
+        method: "exact" rules, or the "monte_carlo" mean over random networks of the model's width,
+            which are drawn from its initialisation. "auto" is exact where rules apply, and
+            otherwise "monte_carlo", whose `reason` names the layer that has none. Both of
+            these switch dropout off.
         samples: The number of random networks in a Monte Carlo mean.
         seed: The seed of those networks.
         rank: Approximate each continuous convolution's kernel MLP at this rank, which is faster
@@ -58,8 +65,8 @@ def infinite_width(
         each `[n1, n2]`. `kernel.method` says how they are found.
 
     Raises:
-        NoTwinError: The model has a part without an exact rule, which the message names. Or no
-            initialisation explains its weights, and `w_std` and `b_std` do not replace them.
+        NoTwinError: The method is "exact", and the message names a part without a rule. Or no
+            initialisation explains the weights, and `w_std` and `b_std` do not replace them.
 
     Example:
         >>> kernel = zoo.infinite_width(zoo.models.MLP(4, 1))
@@ -69,17 +76,32 @@ def infinite_width(
     priors = Priors(parameterization, w_std, b_std)
     if method == "monte_carlo":
         return MonteCarloKernel(model, priors, samples, seed, progress)
-    if method != "exact":
-        raise ValueError(f"method must be 'exact' or 'monte_carlo', not {method!r}")
-    if not isinstance(model, nn.Module):
+    if method not in ("exact", "auto"):
+        raise ValueError(f"method must be 'exact', 'monte_carlo' or 'auto', not {method!r}")
+    module = model
+    if method == "auto" and callable(model) and not isinstance(model, nn.Module):
+        with kept_generators(seed):
+            module = model()
+    if not isinstance(module, nn.Module):
         raise TypeError(
-            f"model must be a torch.nn.Module, not {type(model).__name__}. A function that builds "
-            "one goes with method='monte_carlo'."
+            f"model must be a torch.nn.Module, not {type(module).__name__}. A function that builds "
+            "one goes with method='auto' or 'monte_carlo'."
         )
     if rank is not None:
         require_positive(rank=rank)
     try:
-        return ExactKernel(Trace(model, priors, rank, assume_wide), backend, progress)
+        traced = module if method == "exact" else without_noise(module)
+        exact = ExactKernel(Trace(traced, priors, rank, assume_wide), backend, progress)
     except NoTwinError as error:
-        error.add_note("infinite_width(build_model, method='monte_carlo') estimates the kernels.")
-        raise
+        if method == "exact":
+            error.add_note("infinite_width(model, method='auto') estimates the kernels.")
+            raise
+        reason = str(error)
+    else:
+        if method == "exact":
+            return exact
+        kept = unwrapped_copy(model, {}) if isinstance(model, nn.Module) else model
+        return AutomaticKernel(
+            exact, partial(MonteCarloKernel, kept, priors, samples, seed, progress)
+        )
+    return MonteCarloKernel(model, priors, samples, seed, progress, reason)

@@ -52,6 +52,8 @@ def measured_error(
             the features' fit, and at least a second.
     """
     x = as_input(batches.take(x, slice(MOST_SAMPLES)), "x")
+    if (own := features.standard_errors(x)) is not None:  # an estimate has no exact entries
+        return FeatureError(own, batches.count(x), False)
     work = work or max(_SHARE * features.cost(x).fit_work, _LEAST_WORK)
     is_shapes = batches.of(x).is_ragged and kernel.output_positions(x) is not None
     # A thinned shape is unlike those of the landmarks, so whole ones may cost more.

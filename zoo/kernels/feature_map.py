@@ -84,6 +84,27 @@ class FeatureMap(ABC):
         """
         return self(x), None
 
+    @property
+    def note(self) -> str:
+        """What a reader of its results should know, if its error is not against exact entries."""
+        return ""
+
+    @property
+    def has_start(self) -> bool:
+        """Whether the mean output is far from zero. The NNGP is then the covariance about it."""
+        return False
+
+    def start(self, x: Inputs) -> Tensor | None:
+        """Return the mean output at initialisation, `[rows, outputs]`, if it `has_start`.
+
+        A regression fits what the targets leave of it.
+        """
+        return None
+
+    def standard_errors(self, x: Inputs) -> dict[Kind, float] | None:
+        """Return the relative error of each centred Gram matrix, if the map can tell its own."""
+        return None
+
     def gram(self, x: Inputs) -> dict[Kind, Tensor]:
         """Return the inner products of each kind's features, `[rows, rows]` in float64."""
         return {kind: z.double() @ z.double().T for kind, z in self(x).items()}

@@ -37,11 +37,6 @@ class _Parameter:
         return isinstance(self.layer, nn.LayerNorm | nn.GroupNorm)
 
     @property
-    def seems_stepped(self) -> bool:
-        """A small model's values hardly show training, but torch counts the writes to them."""
-        return not self.values.is_inference() and writes_to(self.values) > _WRITES
-
-    @property
     def role(self) -> tuple[bool, bool]:
         return self.slot.fan_in is None, isinstance(self.layer, nn.Embedding)
 
@@ -65,6 +60,16 @@ class _Parameter:
 
 class _Unexplained(Exception):
     """Holds the parameter and the reason."""
+
+
+def seems_stepped(weight: Tensor) -> bool:
+    """A small model's values hardly show training, but torch counts the writes to them."""
+    return not weight.is_inference() and writes_to(weight) > _WRITES
+
+
+def is_of_zoo(layer: nn.Module) -> bool:
+    """Whether it is one of our layers or models, whose initialisation is known after training."""
+    return type(layer).__module__.startswith(("zoo.models", "zoo.layers"))
 
 
 def initial_slots(
@@ -140,7 +145,7 @@ def _parameters(
     if layer in seen:
         return
     seen.add(layer)
-    is_ours = is_ours or type(layer).__module__.startswith(("zoo.models", "zoo.layers"))
+    is_ours = is_ours or is_of_zoo(layer)
     is_carried = is_ours or isinstance(layer, Gaussian | GaussianRNN) or "initial" in vars(layer)
     own = dict(layer.named_parameters())
     for name, slot in slots(layer).items():
@@ -182,7 +187,7 @@ def _inferred(parameters: list[_Parameter], is_suspect: bool = False) -> dict[st
         if draw.size == 1 and draw.values[0] in constants:
             found[path] = constants[draw.values[0]]
     may_be_trained = not any(draws[path].is_trained for path in found)
-    odds = _ODDS_IF_STEPPED if any(p.seems_stepped for p in parameters) else _ODDS_OF_FRESH
+    odds = _ODDS_IF_STEPPED if any(seems_stepped(p.values) for p in parameters) else _ODDS_OF_FRESH
     odds = _ODDS_OF_NEW_DRAW if is_suspect else odds
     defaults = {path for path in draws if draws[path].looks_default()}
     for role in dict.fromkeys(p.role for p in parameters):
@@ -258,7 +263,7 @@ def _is_one_scaled(parameters: list[_Parameter], found: dict[str, Slot]) -> bool
     """Training changes no matrix that much while it leaves the others, but may grow the last."""
     matrices = [p for p in parameters if p.slot.fan_in and p.slot.variance]
     changed = [p for p in matrices if not p.draw().looks_default()]
-    if len(changed) != 1 or len(matrices) == 1 or changed[0].seems_stepped:
+    if len(changed) != 1 or len(matrices) == 1 or seems_stepped(changed[0].values):
         return False
     growth = found[changed[0].path].variance / changed[0].slot.variance
     return growth < 0.5 or (growth > 2 and changed[0] is not matrices[-1])

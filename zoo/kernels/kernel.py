@@ -143,6 +143,26 @@ class Kernel(ABC):
         """Return the shape of a sample's output channel: () for a vector, None for its points."""
         return ()
 
+    def has_channels_last(self, x: Inputs) -> bool:
+        """Tell whether the model's output has its channels after its positions."""
+        return False
+
+    def resolved(self, x: Inputs) -> "Kernel":
+        """Return the kernel that takes such samples: itself, unless it chooses among others."""
+        return self
+
+    def needs_features(self, x: Inputs) -> bool:
+        """Tell whether only its features predict as the model does, and its matrices do not."""
+        return False
+
+    def identity(self, x: Inputs) -> object:
+        """Return all that its entries depend on, from which stored work takes its name."""
+        job = self.job(batches.take(x, slice(1)), None, probes=False)
+        places = {step: place for place, step in enumerate(job.program.in_order())}
+        steps = [(s.op, s.positions, [places[source] for source in s.inputs]) for s in places]
+        # The program of a function ends at its coefficients, before their basis.
+        return steps if job.bases is None else (steps, job.bases[0].float())
+
     def backend(self, x: Inputs) -> str:
         """Return the back end that inputs like x take: "plain", "fused" (Numba) or "triton"."""
         return "plain"
@@ -177,6 +197,6 @@ class Kernel(ABC):
     def state(self, x: Inputs | None) -> dict[str, Any]:
         """Return the plain values that a file holds of the kernel, to be checked on any x."""
         raise ValueError(
-            "Only a regressor with an exact twin or a SignKernel can be saved, and this one's "
+            "Only a regressor with a twin or a SignKernel can be saved, and this one's "
             f"kernel is a {type(self).__name__}"
         )

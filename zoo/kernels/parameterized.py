@@ -126,7 +126,7 @@ def _redraw(layer: Any, priors: Priors, own: dict[str, Slot]) -> None:
     if not (isinstance(layer, Gaussian) and all(map(_agree, own.values(), slots(layer).values()))):
         carry(layer, own)
     for name, slot in own.items():
-        _draw(layer.get_parameter(name), slot)
+        draw(layer.get_parameter(name), slot)
     if getattr(layer, "padding_idx", None) is not None and not own["weight"].draws_padding:
         nn.init.zeros_(layer.weight.data[layer.padding_idx])
 
@@ -146,7 +146,8 @@ def _agree(slot: Slot, default: Slot) -> bool:
     return is_normal and math.isclose(slot.variance, default.variance)
 
 
-def _draw(parameter: Tensor, slot: Slot) -> None:
+def draw(parameter: Tensor, slot: Slot) -> None:
+    """Fill a parameter with new values from its slot."""
     family, variance, mean = slot.stored()
     bound = BOUNDS.get(family, 0) * variance**0.5
     if family == "constant":

@@ -52,7 +52,7 @@ class PCCNFlow(nn.Module):
     Continuous convolutions describe both scans. From the coarsest level to the finest, the first
     scan is matched softly with the second, and a rigid motion is fitted to the matches. A U-Net
     over what is then still out of place adds each point's own motion. The second scan is
-    `next_pos`, `next_x` and, in a batch, `next_pos_batch`. It has no infinite-width twin.
+    `next_pos`, `next_x` and, in a batch, `next_pos_batch`. Its twin is by Monte Carlo.
 
     Args:
         in_channels: Features of a point, which may be 0.

@@ -160,6 +160,8 @@ def _approximation(rows: Sequence[Columns]) -> Sheet:
         shown = "not measured" if error is None or math.isnan(error) else f"{error:.1%}"
         lines.append([row["label"], rank, shown, *(_score(row, key) for key in scores)])
     text = "The kernel error is relative to exact entries on held-out samples, with both centred."
+    if rows[0].get("method") == "monte_carlo":
+        text = "The kernel error is the standard error of the centred kernel, over its size."
     if scores:
         text += " Where half the rank scores worse, a higher twin.n_components may score better."
     return Sheet("approximation", text, lines)

@@ -12,7 +12,9 @@ from zoo.kernels import Kernel
 
 
 def method_name(kernel: Kernel, solver: Solver) -> str:
-    """Return what results call a twin's method: "exact", "low-rank", or its approximate solver."""
+    """Return what results call a twin's method: "exact", "low-rank", or how it is estimated."""
+    if kernel.method != "exact":
+        return kernel.method
     return solver.name if solver.is_approximate else "low-rank" if kernel.rank else "exact"
 
 
@@ -29,7 +31,7 @@ class Twin(nn.Module):
 
     @property
     def method(self) -> str:
-        """How its kernel is found: "exact", "features", "nystrom" or "low-rank"."""
+        """Its name: "exact", "features", "nystrom", "low-rank" or "monte_carlo"."""
         regressor = self.regressor
         return method_name(regressor.expansion_.kernel, regressor.chosen_solver(regressor.solver_))
 

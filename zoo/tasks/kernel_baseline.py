@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
@@ -17,7 +17,7 @@ from zoo.inference.predictor import TwinPredictor
 from zoo.inference.solvers import Estimate, Example, SolverOptions, Workload
 from zoo.internals.modules import BatchNorm
 from zoo.kernels import GramStore, infinite_width
-from zoo.kernels.kernel import Kernel, Kind
+from zoo.kernels.kernel import Kernel, Kind, Method
 from zoo.layers.fitted import unfitted_layers
 from zoo.tasks.fitted_layers import fit_to_data
 from zoo.tasks.hooks import BatchHooks
@@ -55,6 +55,8 @@ class KernelBaseline(Scored):
             "features" does, so "auto" takes it for such a task.
         copies: Also fit this many augmented copies of each training sample, which the datamodule
             draws as it does for the network. Only the solver "features" takes them.
+        method: As in `infinite_width`. With "auto", any network that trains has a twin.
+        samples: The most random networks of a Monte Carlo twin.
         solver_options: `solver`, `n_components`, `tolerance` and `landmarks`, as in
             `KernelRegressor`.
     """
@@ -73,6 +75,8 @@ class KernelBaseline(Scored):
         exact: bool = False,
         class_weights: bool = True,
         copies: int = 0,
+        method: Method | Literal["auto"] = "exact",
+        samples: int = 32,
         **solver_options: Any,
     ) -> None:
         super().__init__()
@@ -85,7 +89,9 @@ class KernelBaseline(Scored):
         self.task, self.kind, self.store = task, kind, store
         self.exact, self.is_weighted, self.copies = exact, class_weights, copies
         self.default_store: Path | None = None
-        self._twin_of = partial(infinite_width, rank=rank, assume_wide=assume_wide)
+        self._twin_of = partial(
+            infinite_width, method=method, samples=samples, rank=rank, assume_wide=assume_wide
+        )
         self._awaits_data = bool(unfitted_layers(task))
         self.predictor = TwinPredictor(
             self._kernel(), kinds, ridge, SolverOptions(**solver_options), fit_intercept
@@ -190,6 +196,7 @@ class KernelBaseline(Scored):
 
     def _workload(self, splits: _Splits) -> Workload:
         (x, y), wants_exact = splits.train[0], self.exact or self.store is not None
+        self.predictor.kernel = self.predictor.kernel.resolved(x)
         return Workload(
             self.predictor.kernel,
             self.predictor.kinds,

@@ -28,7 +28,9 @@ _OLD_DEFAULTS: dict[str, dict[str, Document]] = {
         "ModelNet": {"seed_by_name": True},
     },
     "task": {"Task": {"link": None}, "Segmentation": {"mean_over": "all"}},
-    "twin": {"Twin": {"fit_intercept": False, "exact": True, "class_weights": False}},
+    "twin": {
+        "Twin": {"fit_intercept": False, "exact": True, "class_weights": False, "method": "exact"}
+    },
 }
 """By section, and by the name of a class of ours that the section's class is or derives from."""
 _SAVED_DEFAULTS: dict[str, tuple] = {"task.schedule_interval": ("epoch",), "model.modes": (8, 12)}

@@ -42,6 +42,9 @@ class Twin(SolverOptions):
     """How `zoo compare` solves the twin.
 
     Args:
+        method: "exact" rules, the "monte_carlo" mean over random networks, or "auto" for exact
+            rules where they apply.
+        samples: The most random networks in that mean.
         ridge: Relative to the mean diagonal of the Gram matrix, which an intercept centres first.
             By default it is chosen on validation data.
         fit_intercept: Fit an unpenalised constant. Otherwise it is the papers' plain regression.
@@ -60,6 +63,8 @@ class Twin(SolverOptions):
             architecture that has a twin.
     """
 
+    method: Literal["auto", "exact", "monte_carlo"] = "auto"
+    samples: int = 32
     ridge: float | None = None
     fit_intercept: bool = True
     exact: bool = False

@@ -24,6 +24,7 @@ from zoo.comparison.study import OptionError
 from zoo.data.batches import Inputs
 from zoo.inference.scale import Scale
 from zoo.kernels.finite.jacobian import Function, Network
+from zoo.kernels.finite.modes import with_fixed_statistics
 from zoo.kernels.ieee import ieee_float32
 from zoo.kernels.links import without_link
 from zoo.report.results import Outcome
@@ -151,9 +152,10 @@ class Explainer:
         }
 
     def _network(self, model: nn.Module) -> Network:
-        """Return a copy in eval mode and without any link, as the twin's is."""
+        """Return a copy as the twin's are: with fixed batch statistics, and no dropout or link."""
         x = move_data_to_device(self.probe.x, self.device)
-        return Network(without_link(copy.deepcopy(model).to(self.device).eval(), x))
+        fixed = with_fixed_statistics(copy.deepcopy(model).to(self.device), x)
+        return Network(without_link(fixed, x))
 
     def _examples(self, setup: Setup, samples: Dataset, network: Network) -> Examples:
         examples = map(setup.task.twin_example, setup.data.loader(samples))

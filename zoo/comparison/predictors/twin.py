@@ -15,12 +15,14 @@ from torch.utils.data import Dataset, Subset
 
 from zoo.comparison.predictors.base import Predictor
 from zoo.comparison.setups import Setup
+from zoo.data import batches
 from zoo.data.batches import Inputs, LoaderBatch
 from zoo.errors import NoTwinError
 from zoo.inference.checks import require_signal
 from zoo.inference.scale import Scale
 from zoo.inference.solvers import SolverOptions
 from zoo.kernels import Kernel
+from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store.store import GramStore, duration, require_disk
 from zoo.kernels.kernel import Kind
 from zoo.report.results import HALF_RANK, Details, marked
@@ -31,6 +33,7 @@ from zoo.serving.twin import method_name
 from zoo.tasks import KernelBaseline
 
 _PROBED, _PROBE_WORK = 4, 2e9  # samples, and nanoseconds
+_PROBE_RANK = 8
 _SCORED_SHARE, _SCORING_SECONDS = 0.05, 10
 
 
@@ -71,16 +74,17 @@ class Twin(Predictor):
             "class_weights",
             "copies",
         ]
-        names += ["store", *(field.name for field in fields(SolverOptions))]
+        names += ["method", "samples", "store", *(field.name for field in fields(SolverOptions))]
         arguments = {name: options[name] for name in names}
         self._module = KernelBaseline(setup.task, kinds[0], kinds=kinds, **arguments)
         self._module.default_store = folder / "grams"
         self._regression = self._module.predictor
-        self.kernel = self._regression.kernel
+        first = _first_inputs(setup)
+        self.kernel = self._regression.kernel = self._regression.kernel.resolved(first)
         # The variants share this, since it takes an exact kernel.
         self._kernel_error = cache(partial(_kernel_error, self.kernel, setup))
 
-        self.kinds = self._regression.kinds = _with_signal(self.kernel, kinds, _first_inputs(setup))
+        self.kinds = self._regression.kinds = _with_signal(self.kernel, kinds, first)
         self._keep(uses_features)
         self.estimate = self._module.plan(setup.data)
         self._keep(ranks.from_first(lambda: self.uses_features))  # machines may differ
@@ -117,6 +121,7 @@ class Twin(Predictor):
         method = {
             "exact": "exact",
             "features": f"approximate, by features of rank {options.n_components:,}",
+            "monte_carlo": f"approximate, by monte_carlo at the rank {options.n_components:,}",
             "low-rank": f"approximate, at the low rank {self._rank}",
         }.get(self.method, f"approximate, by {self.method}")
         seconds, memory = self.estimate.seconds, self.estimate.memory
@@ -216,14 +221,19 @@ def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[K
     Raises:
         NoTwinError: The first is constant but for rounding, as in a very deep network.
     """
+    features = _tried_features(kernel, kinds, x) if kernel.method == "monte_carlo" else None
     if not isinstance(x, torch.Tensor) or kernel.output_positions(x) != ():
         return kinds  # the rows of a few functions or clouds may cost as much as the solve
     x = x[:: math.ceil(len(x) / _PROBED)]
-    if kernel.cost(x).work > _PROBE_WORK:
+    if features is not None:
+        grams = features.gram(x)
+    elif kernel.cost(x).work > _PROBE_WORK:
         return kinds
-    grams, unlike = kernel(x, dtype=torch.float64), torch.arange(len(x))[:, None]
+    else:
+        grams = dict(zip(("nngp", "ntk"), kernel(x, dtype=torch.float64), strict=True))
+    unlike = torch.arange(len(x))[:, None]
     for index, kind in enumerate(kinds):
-        gram = getattr(grams, kind)
+        gram = grams[kind]
         signal = Scale(gram.diagonal().mean(), gram.mean(), has_intercept=True).signal
         try:
             require_signal(kernel, kind, signal, x, unlike)
@@ -232,6 +242,16 @@ def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[K
                 raise NoTwinError(str(reason)) from None
             return kinds[:index]
     return kinds
+
+
+def _tried_features(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> FeatureMap:
+    """Fit a few. A network that trains in a way of its own may not run as they need it to."""
+    try:
+        return kernel.features(kinds, _PROBE_RANK).fit(batches.take(x, slice(_PROBED)))
+    except NoTwinError:
+        raise
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise NoTwinError(f"No twin by Monte Carlo: {error}") from error
 
 
 def _kernel_error(kernel: Kernel, setup: Setup) -> float:

@@ -18,7 +18,7 @@ from zoo.inference.variance import DESIGN_ENTRIES
 from zoo.kernels.backends.features.by_mode import ModalFeatures
 from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store import GramStore
-from zoo.kernels.kernel import Kernels
+from zoo.kernels.kernel import Kernels, Kind
 from zoo.runtime.memory import require_memory
 
 SAVED_ENTRIES = 2**24 + 2**20
@@ -39,6 +39,20 @@ class Repeated(NamedTuple):
 
     def __matmul__(self, coefficients: Tensor) -> Tensor:
         return (self.rows @ coefficients)[self.places]
+
+
+class Started(NamedTuple):
+    """A design whose function is added to the networks' mean output at initialisation."""
+
+    rows: Tensor
+    start: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.rows.device
+
+    def __matmul__(self, coefficients: Tensor) -> Tensor:
+        return self.start + self.rows @ coefficients
 
 
 @dataclass(eq=False)
@@ -68,7 +82,13 @@ class FeatureExpansion(Expansion):
     def design(self, x: Inputs) -> Kernels:
         found, places = self.features.distinct(x)
         rows = {kind: z.double() for kind, z in found.items()}
-        designs = rows if places is None else {k: Repeated(z, places) for k, z in rows.items()}
+        designs: dict[Kind, Any] = (
+            rows if places is None else {k: Repeated(z, places) for k, z in rows.items()}
+        )
+        if (start := self.features.start(x)) is not None:
+            return Kernels(
+                *(Started(rows[k], start) if k in rows else None for k in Kernels._fields)
+            )
         return Kernels(designs.get("nngp"), designs.get("ntk"))
 
     def parts(self, x: Inputs) -> Iterable[Inputs]:
@@ -127,6 +147,7 @@ class FeatureExpansion(Expansion):
 
     def _variances(self, x: Inputs, design: Any, is_whole: bool) -> tuple[Tensor, Tensor]:
         """The posterior's variance or covariance, and the prior variance that features miss."""
+        design = design.rows if isinstance(design, Started) else design
         if isinstance(design, Repeated):
             spread, missed = self._variances(x, design.rows, is_whole)
             spread = spread[design.places]

@@ -17,7 +17,7 @@ from zoo.inference.features.layout import is_tiny
 from zoo.inference.features.modes import ModalRegression
 from zoo.inference.features.pieces import Piece, Survey
 from zoo.inference.features.regression import Regression, RowRegression, Solved
-from zoo.inference.posterior import count_rows
+from zoo.inference.posterior import count_rows, from_rows
 from zoo.kernels.backends.features.by_mode import ModalFeatures
 from zoo.kernels.feature_error import measured_error
 from zoo.kernels.feature_map import FeatureMap
@@ -87,7 +87,7 @@ class Job:
         settings = FORMAT.version, self.features.n_components, list(problem.kinds)
         precision = is_tiny(problem.ridge)
         data = survey.digests, survey.samples, len(problem.copies), problem.class_weights
-        key = key_of((_program_of(self.kernel, self.support), settings, precision, data))
+        key = key_of((self.kernel.identity(self.support), settings, precision, data))
         if len(set(self.ranks.each(lambda: key))) > 1:
             raise ValueError("The ranks differ in their model or data: seed them alike")
         return store / "features" / key
@@ -147,6 +147,14 @@ class Job:
             return getattr(diagonals(), kind) if self._has_prior else None
 
         found, places = self.features.distinct(piece.x)
+        if (start := self.features.start(piece.x)) is not None:
+            start = from_rows(start, self.kernel.output_positions(piece.x))
+            if start.shape != piece.y.shape:
+                raise ValueError(
+                    "The twin starts from the model's mean output, so y must have its shape "
+                    f"{list(start.shape)}, and not {list(piece.y.shape)}"
+                )
+            piece = piece._replace(y=piece.y - start)
         for kind, features in found.items():
             self._regressions[kind].add(
                 piece._replace(places=places), features, partial(prior, kind)
@@ -159,6 +167,7 @@ class Job:
         errors, count, is_cut = measured_error(self.kernel, self.features, self.survey.unseen)
         unseen = f"{'smaller versions of ' if is_cut else ''}{count} samples that are not landmarks"
         measured = f"measured on {unseen}" if count else "unknown, as exact entries cost too much"
+        has_start = self.features.has_start
         for kind, regression in self._regressions.items():
             solved = regression.solve()
             solution = solved.solution
@@ -167,12 +176,14 @@ class Job:
             solution = solution._replace(
                 details={"n_components": rank, "features": count, "centred_error": errors[kind]}
                 | (solution.details or {}),
-                note=f"The twin is approximate: it regresses on features of rank {rank:,}. Their "
+                note=self.features.note
+                or f"The twin is approximate: it regresses on features of rank {rank:,}. Their "
                 f"error is {measured}.",
             )
             if self.problem.is_shared:
                 solution = lightened(solution, SAVED_ENTRIES)
-            found[kind] = solved._replace(solution=solution)
+            # The regression's own outputs would lack the start.
+            found[kind] = Solved(solution) if has_start else solved._replace(solution=solution)
         return batches.map_tensors(Tensor.cpu, found) if self.ranks.size > 1 else found
 
     def _with_features(self, kind: Kind, solved: Solved) -> Solved:
@@ -189,11 +200,3 @@ def _has_cheap_diagonal(kernel: Kernel, x: Inputs) -> bool:
     if kernel.output_positions(x) != () or batches.of(x).is_ragged:
         return False
     return 0 < kernel.cost(x).work <= _CHEAP_DIAGONAL * batches.count(x) ** 2
-
-
-def _program_of(kernel: Kernel, x: Inputs) -> object:
-    job = kernel.job(batches.take(x, slice(1)), None, probes=False)
-    places = {step: place for place, step in enumerate(job.program.in_order())}
-    steps = [(s.op, s.positions, [places[source] for source in s.inputs]) for s in places]
-    # The program of a function ends at its coefficients, before their basis.
-    return steps if job.bases is None else (steps, job.bases[0].float())

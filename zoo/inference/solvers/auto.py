@@ -16,6 +16,8 @@ from zoo.runtime.memory import free_bytes, total_bytes
 AFFORDABLE = 600.0
 """The seconds of one core that an exact twin may take."""
 
+_AFFORDABLE_ESTIMATE = 10.0  # for the matrices of Monte Carlo, which are no more exact for it
+
 
 class Auto(Cholesky):
     """Factor the matrix, but turn to conjugate gradients where a stored one's factor won't fit."""
@@ -30,6 +32,10 @@ class Auto(Cholesky):
         features = Features(self.options)
         if workload.is_weighted or workload.copies:
             return features
+        kernel = workload.kernel
+        is_estimate = kernel.method == "monte_carlo"
+        if (is_estimate and workload.has_store) or kernel.needs_features(workload.x):
+            return features
         if workload.wants_exact:
             return self
         try:
@@ -37,7 +43,7 @@ class Auto(Cholesky):
         except MemoryError:  # even its first samples are too large
             exact = Estimate(math.inf)
         seconds = exact.seconds if exact.memory <= total_bytes(workload.device) else math.inf
-        if seconds <= AFFORDABLE:
+        if seconds <= (_AFFORDABLE_ESTIMATE if is_estimate else AFFORDABLE):
             return self
         try:
             return features if features.estimate(workload).seconds < seconds else self

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
+from zoo.errors import NoTwinError
 from zoo.inference.checks import require_graph, require_signal, wants_gradient
 from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, to_rows
 from zoo.inference.problem import Estimate, Example, Problem, Workload, joined
@@ -76,6 +77,7 @@ class GramSolver(Solver):
             raise ValueError(_WEIGHTS.format(self.name))
         inputs, targets = zip(*(_joined(s, problem.is_shared) for s in problem.splits), strict=True)
         kernel, x, y, store = problem.kernel, inputs[0], to_rows(targets[0]), problem.store
+        self._require_matrices(kernel, x, store is not None)
         support = self.support(kernel, x)
         others = [(other, support) for other in inputs[1:]]
         leave_one_out = problem.chooses_ridge and not problem.validation
@@ -148,8 +150,16 @@ class GramSolver(Solver):
     def require(self, workload: Workload) -> None:
         if workload.is_weighted or workload.copies:
             raise ValueError(_WEIGHTS.format(self.name))
+        self._require_matrices(workload.kernel, workload.x, workload.has_store)
         self.support(workload.kernel, workload.x)
         self.fitting(workload.samples, workload.device)
+
+    def _require_matrices(self, kernel: Kernel, x: Inputs, is_stored: bool) -> None:
+        if kernel.method == "monte_carlo" and (is_stored or kernel.output_positions(x) != ()):
+            raise NoTwinError(
+                f"solver={self.name!r} takes a monte_carlo twin only in memory, and for outputs "
+                "without positions. Use solver='features'."
+            )
 
     def fits_without_store(self, rows: int, device: torch.device, leave_one_out: bool) -> bool:
         return self.held_bytes(rows, leave_one_out) <= free_bytes(device)

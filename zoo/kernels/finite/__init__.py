@@ -1,1 +1,1 @@
-"""Kernels of finite networks: the empirical NTK, linearisation and Monte Carlo."""
+"""Kernels of finite networks: the empirical NTK, its operator and linearisation."""

@@ -72,6 +72,7 @@ class TangentKernels:
         weightings: For each kernel, the c_w of the parameters that it sums over. By default there
             is one, the NTK.
         dtype: That of the products. By default it is the network's, and at least float32.
+        by_point: The output has a row for each point of a cloud, and so have the kernels.
     """
 
     def __init__(
@@ -79,9 +80,12 @@ class TangentKernels:
         replica: Replica,
         weightings: Sequence[Mapping[Tensor, float]] | None = None,
         dtype: torch.dtype | None = None,
+        by_point: bool = False,
     ) -> None:
-        self._replica = replica
-        self._gradients = Gradients(replica, replica.example, replica.takes_statistics)
+        self._replica, self._by_point = replica, by_point
+        self._gradients = Gradients(replica, replica.example, replica.takes_statistics or by_point)
+        if by_point:
+            self._gradients.outputs = replica(replica.example)[0].numel()
         weights = self._gradients.weights
         self._weightings = [
             {id(weight): factor for weight, factor in weighting.items()}
@@ -106,17 +110,20 @@ class TangentKernels:
             copies: So many results must fit in memory, for a caller who will hold further ones.
         """
         found = self._sides(sides, reference)
-        counts = batches.count(sides[0]), batches.count(sides[-1])
+        counts = self._rows(sides[0]), self._rows(sides[-1])
         return self._retried(partial(self._contracted, found[0], found[-1], *counts, block, copies))
 
     def diagonal(self, x: Inputs, reference: Inputs) -> Tensor:
         """Return `[kernels, n]`, for the batch statistics of `reference`."""
-        (side,), count, parts = self._sides([x], reference), batches.count(x), []
+        (side,), count, parts = self._sides([x], reference), self._rows(x), []
         for start in range(0, count, _DIAGONAL_SAMPLES):
             part, size = partial(_from, side, start), min(_DIAGONAL_SAMPLES, count - start)
             square = self._retried(partial(self._contracted, part, part, size, size))
             parts.append(square.diagonal(0, 1, 2))
         return torch.cat(parts, 1)
+
+    def _rows(self, x: Inputs) -> int:
+        return len(batches.values_of(x)) if self._by_point else batches.count(x)
 
     def _retried(self, contract: Callable[[], Tensor]) -> Tensor:
         with suppress(Irregular):
@@ -131,7 +138,7 @@ class TangentKernels:
             count = sum({id(x): batches.count(x) for x in (*sides, reference)}.values())
             what = f"One batch of {count:,} samples that depend on each other"
             require_memory(gradients.graph_bytes(count), gradients.weights[0].device, what, _REMEDY)
-            wholes = self._replica.outputs(sides, reference)
+            wholes = self._replica.outputs(sides, reference, self._by_point)
 
         def factors(whole: Any, samples: slice, outputs: range) -> list[Factors]:
             if self.is_coupled:

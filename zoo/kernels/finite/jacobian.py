@@ -12,11 +12,23 @@ from torch import Tensor, nn
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.internals.autograd import without_checkpoints
-from zoo.kernels.finite.linearized import value_and_change
+from zoo.kernels.finite.linearized import Weights, value_and_change
 from zoo.kernels.finite.unfused import forward_mode, reverse_mode
 
 Function = Callable[[Inputs], Tensor]
 """From a batch of a model's inputs to its outputs."""
+
+
+def pushed(
+    model: nn.Module, function: Callable[..., Tensor], start: Weights, changes: Weights
+) -> tuple[Tensor, Tensor]:
+    """Return the value of a function that runs the model, and its change along a direction."""
+    # torch's forward mode calls the deprecated torch.jit.script itself.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), forward_mode(model):
+        with suppress(RuntimeError):
+            return value_and_change(function, start, changes)
+        # Few `autograd.Function`s have a forward mode, but most have a second backward.
+        return torch.autograd.functional.jvp(function, start, changes)
 
 
 class Network:
@@ -53,20 +65,7 @@ class Network:
 
     def pushed(self, weights: Tensor, direction: Tensor) -> Function:
         """Return the function x -> J(x) direction."""
-
-        def push(x: Inputs) -> Tensor:
-            # torch's forward mode calls the deprecated torch.jit.script itself.
-            with (
-                warnings.catch_warnings(action="ignore", category=FutureWarning),
-                forward_mode(self.model),
-            ):
-                function = partial(self, x=x)
-                with suppress(RuntimeError):
-                    return value_and_change(function, (weights,), (direction,))[1]
-                # Few `autograd.Function`s have a forward mode, but most have a second backward.
-                return torch.autograd.functional.jvp(function, weights, direction)[1]
-
-        return push
+        return lambda x: pushed(self.model, partial(self, x=x), (weights,), (direction,))[1]
 
     @torch.enable_grad()
     def gradient(

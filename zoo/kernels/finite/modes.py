@@ -85,7 +85,7 @@ def normalised(x: Tensor, statistics: Statistics, options: dict[str, Any]) -> Te
     return y if options["bias"] is None else y + options["bias"].view(shape)
 
 
-class _Recording(Steady):
+class Recording(Steady):
     """Notes the statistics of each batch normalisation, in their order."""
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ class _Recording(Steady):
         return super().batch_norm(x, *running, **options)
 
 
-class _Replaying(Steady):
+class Replaying(Steady):
     """Normalises by the statistics that another batch had."""
 
     def __init__(self, statistics: list[Statistics]) -> None:
@@ -198,6 +198,29 @@ def sharing_copy(model: nn.Module) -> nn.Module:
     return unwrapped_copy(model, shared)
 
 
+def without_noise(model: nn.Module) -> nn.Module:
+    """Return a copy in eval mode, but for batch normalisation, which stays as it trains.
+
+    It shares the weights' memory.
+    """
+    copy = sharing_copy(model)
+    for module in copy.modules():
+        if not is_batch_norm(module):
+            module.training = False
+    return copy
+
+
+def with_fixed_statistics(model: nn.Module, x: Inputs) -> nn.Module:
+    """Return a copy in eval mode. Batch normalisation that trains keeps the statistics of x."""
+    copy = without_noise(model)
+    if norms := [m for m in copy.modules() if isinstance(m, BatchNorm) and m.training]:
+        for norm in norms:
+            norm.momentum = 1.0
+        with torch.no_grad():
+            batches.call(copy, batches.map_tensors(Tensor.clone, x))
+    return copy.eval()
+
+
 class Replica(nn.Module):
     """A model without its noise, every call of which starts from the same buffers.
 
@@ -219,12 +242,7 @@ class Replica(nn.Module):
                 raise ValueError(
                     f"The model is on {weight.device} and the inputs on {device}: move one"
                 )
-        self._kept = [
-            (module, name, buffer)
-            for module in self.model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if module.training
-        ]
+        self.keep_buffers()
         # In their order, as sequences that are sorted by length must stay.
         first, last = batches.take(x, slice(1)), batches.take(x, slice(-1, None))
         example = batches.join([first, first, last])
@@ -239,28 +257,49 @@ class Replica(nn.Module):
         norms = filter(is_batch_norm, self.model.modules())
         self.takes_statistics = steady.takes_statistics or any(norm.training for norm in norms)
 
+    def keep_buffers(self) -> None:
+        """Let every later call start from the present buffers."""
+        self._kept = [
+            (module, name, buffer)
+            for module in self.model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if module.training
+        ]
+
+    def run(self, x: Inputs, weights: dict[str, Tensor], mode: Steady) -> Tensor:
+        """Run with other weights, by name, and let `mode` take over batch normalisation."""
+        with without_checkpoints(), mode:
+            return self._run(x, weights)
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Take one batch, or a dict's entries by name."""
         with without_checkpoints(), Steady():
             return self._run(args[0] if args else kwargs)
 
-    def outputs(self, sides: Sequence[Inputs], reference: Inputs) -> list[Tensor]:
-        """Return `[samples, outputs]` for each batch, by the batch statistics of `reference`."""
+    def outputs(
+        self, sides: Sequence[Inputs], reference: Inputs, by_point: bool = False
+    ) -> list[Tensor]:
+        """Return `[samples or points, outputs]` for each batch, by `reference`'s statistics."""
         with without_checkpoints():
-            with _Recording() as recording:
+            with Recording() as recording:
                 own = self._run(reference)
 
             def replayed(x: Inputs) -> Tensor:
-                with _Replaying(recording.statistics):
+                with Replaying(recording.statistics):
                     return self._run(x)
 
-            return [by_sample(own if x is reference else replayed(x), x) for x in sides]
+            found = ((own if x is reference else replayed(x), x) for x in sides)
+            return [y.reshape(len(y), -1) if by_point else by_sample(y, x) for y, x in found]
 
-    def _run(self, x: Inputs) -> Tensor:
+    def _run(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
         for module, name, buffer in self._kept:
             setattr(module, name, buffer.clone())
         with torch.enable_grad(), reverse_mode(self.model):  # it may differentiate in its input
-            y = batches.call(self.model, self._cast(x))
+            args, kwargs = batches.arguments_for(self.model, self._cast(x))
+            if weights:
+                y = torch.func.functional_call(self.model, weights, args, kwargs)
+            else:
+                y = self.model(*args, **kwargs)
         if not isinstance(y, Tensor):
             hint = ", as some do only after eval()" if self.model.training else ""
             raise ValueError(f"The model must return one tensor{hint}, not a {type(y).__name__}")

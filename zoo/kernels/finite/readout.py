@@ -29,23 +29,25 @@ def readout_of(replica: Replica) -> list[str]:
     """
     names: list[str] = []
     weights: dict[str, Tensor] = dict(replica.model.named_parameters())
-    name_of = {weight: name for name, weight in weights.items()}
-    matrices = (
-        weight
-        for weight in _by_distance(replica(replica.example))
-        if weight in name_of and weight.ndim > 1 and not weight.is_complex()
-    )
-    for name in map(name_of.__getitem__, islice(matrices, _CANDIDATES)):
+    for name in islice(last_matrices(replica), _CANDIDATES):
         if _is_affine(replica, [weights[known] for known in (*names, name)]):
             names.append(name)
     return names
+
+
+def last_matrices(replica: Replica) -> Iterator[str]:
+    """Name the real matrices that require gradients, the nearest to the output first."""
+    name_of: dict[Tensor, str] = {w: name for name, w in replica.model.named_parameters()}
+    for weight in _by_distance(replica(replica.example)):
+        if weight in name_of and weight.ndim > 1 and not weight.is_complex():
+            yield name_of[weight]
 
 
 def is_isotropic(draws: Sequence[Tensor]) -> bool:
     """Whether a matrix of several networks looks drawn anew, with mean zero and equal variances."""
     weights = torch.stack(list(draws)).detach().double()
     shared = weights[1:] * weights[:-1]
-    if torch.equal(weights[0], weights[1]) or _has_mean(weights) or _has_mean(shared):
+    if torch.equal(weights[0], weights[1]) or has_mean(weights) or has_mean(shared):
         return False
     for axis in range(1, weights.ndim):
         lines = weights.movedim(axis, -1).reshape(-1, weights.shape[axis])
@@ -81,7 +83,8 @@ def replaced(model: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[None
             weight.requires_grad_()
 
 
-def _has_mean(values: Tensor) -> bool:
+def has_mean(values: Tensor) -> bool:
+    """Whether their sum is beyond what chance gives to draws of mean zero."""
     return bool(values.sum().abs() > _SIGMAS * values.norm())
 
 

@@ -1,0 +1,52 @@
+"""`zoo compare` of a model without an exact twin."""
+
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import zoo
+from datamodules import Tensors
+from zoo.comparison import experiment
+
+pytestmark = pytest.mark.usefixtures("in_scratch")
+
+
+def network(width):
+    return nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 1))
+
+
+def test_it_is_estimated_named_explained_widened_and_saved(caplog, monkeypatch):
+    monkeypatch.setattr(experiment, "draw", lambda *_: [])
+    x = torch.randn(60, 3)
+    y = x[:, 0] - x[:, 1].abs()
+    data = {"twin.n_components": 64, "twin.samples": 4}
+    with caplog.at_level(logging.INFO, "zoo"):
+        table = zoo.compare(
+            network,
+            Tensors((x[:50], y[:50]), (x[50:], y[50:]), val_fraction=0.2),
+            out="run",
+            trainer={"max_epochs": 1},
+            **{"explain": True, "iterations": 12, "widths": [8, 16]},
+            **data,
+        )
+    twins = table[table.predictor != "network"]
+    assert twins.method.tolist() == ["monte_carlo"] * 2
+    assert twins.centred_error.between(0.01, 1).all()
+    assert (twins.test < y.std().item() / 2).all()
+    assert "BatchNorm1d" in caplog.text
+    assert "by monte_carlo at the rank 64, in" in caplog.text
+    results = json.loads(Path("run/results.json").read_text())
+    assert len(results["steps"]) == 5
+    narrow, wide = results["widths"]
+    assert narrow["method"] == wide["method"] == "monte_carlo"
+    assert narrow["ntk"] != wide["ntk"] == twins.test.iloc[0]
+    assert 0 < wide["kernel_distance"] < 1
+    (file,) = Path("run").glob("*/ntk.safetensors")
+    predicted = zoo.load(file, model=network(16)).predict(x[50:].numpy())
+    error = np.sqrt(np.mean((predicted.iloc[:, 0] - y[50:].numpy()) ** 2))
+    assert error == pytest.approx(twins.test.iloc[0], rel=1e-3)
