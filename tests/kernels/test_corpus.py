@@ -98,3 +98,10 @@ def test_torchvisions_own_convnext_has_the_twin_of_the_corpuss():
     kernel, x = zoo.infinite_width(theirs), samples("ConvNeXt")
     assert kernel.notes == ["Stochastic depth is off in the twin."]
     torch.testing.assert_close(kernel(x), zoo.infinite_width(convnets.ConvNeXt(32).eval())(x))
+
+
+def test_a_convnext_is_fused():
+    model, x = convnets.ConvNeXt(32, layer_scale=1.0), samples("ConvNeXt")
+    fused = zoo.infinite_width(model, backend="fused")(x.float())
+    for ours, plain in zip(fused, zoo.infinite_width(model)(x), strict=True):
+        assert (ours - plain).abs().max() < 1e-4 * plain.max()
