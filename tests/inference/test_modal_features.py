@@ -128,3 +128,11 @@ def test_a_store_keeps_the_sums_of_each_output_basis_apart(change, tmp_path):
         gp, _ = both(twin("dense", **options))
         expected = gp.fit(x, y).predict(x)
         torch.testing.assert_close(gp.set_params(store=tmp_path).fit(x, y).predict(x), expected)
+
+
+def test_stored_sums_give_the_same_twin_again(tmp_path):
+    (x, y), kernel = pairs(20), twin("diagonal")
+    stores = [zoo.GramStore(tmp_path) for _ in range(2)]
+    fits = (zoo.KernelRegressor(kernel, solver="features", store=s).fit(x, y) for s in stores)
+    torch.testing.assert_close(*(gp.predict(x) for gp in fits))
+    assert [store.reused for store in stores] == [0, 1]

@@ -123,12 +123,12 @@ class Survey:
             yield Piece(number := number + 1, x, y, None)
 
     def marks_of(self, piece: Piece) -> Tensor:
-        """Return those of a training piece's samples, or zeros if there is a validation split.
+        """Return those of a piece's samples, or zeros if there is a validation split.
 
         An augmenting loader gives new samples at each reading, which take their places' marks.
         """
         count, known = batches.count(piece.x), self._sorted
-        if not len(known):
+        if piece.original is None or not len(known):
             return known.new_zeros(count)
         marks = _marks_of(piece.original)
         is_known = known[torch.searchsorted(known, marks).clamp(max=len(known) - 1)] == marks
