@@ -22,12 +22,12 @@ def test_resnet18_is_refused_at_its_first_batch_norm_and_works_by_monte_carlo():
 
     with pytest.raises(zoo.NoTwinError, match=r"'bn1' \(BatchNorm2d\).*depends on its batch"):
         zoo.infinite_width(resnet18())
-    kernel = zoo.infinite_width(
-        lambda: resnet18(num_classes=1).eval(), method="monte_carlo", samples=2
-    )
-    k = kernel(torch.randn(2, 3, 8, 8))
-    assert torch.linalg.eigvalsh(k.ntk)[0] > 0
-    assert (k.stderr.ntk > 0).all()
+    kernel = zoo.infinite_width(resnet18(num_classes=10), method="auto", samples=2)
+    assert "'bn1'" in kernel.reason
+    x = torch.randn(4, 3, 8, 8)
+    z = zoo.KernelFeatures(kernel, n_components=1024).fit(x).transform(x)
+    assert z.shape == (4, 1024)  # from two passes
+    assert torch.linalg.eigvalsh(z @ z.T)[0] > 0
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from zoo.runtime.seeding import kept_generators
 _SURVEYED = 16  # networks, whose last weights show how they are drawn
 _FLOPS_A_NANOSECOND = 60
 _NANOSECONDS_A_NUMBER = 1.0
+_NANOSECONDS_A_CALL = 2e4
 
 
 class Layout(NamedTuple):
@@ -56,6 +57,8 @@ class Size(NamedTuple):
     """About its nanoseconds on one core."""
     activations: float
     """The numbers that it computes."""
+    overhead: float
+    """The nanoseconds that calling its functions takes, once for a whole batch."""
 
 
 class Networks:
@@ -129,7 +132,8 @@ class Networks:
             replica(few)
         work = flops.get_total_flops() / _FLOPS_A_NANOSECOND
         work += counted.numbers * _NANOSECONDS_A_NUMBER
-        return Size(work / batches.count(few), max(counted.numbers / batches.count(few), 1))
+        count, overhead = batches.count(few), counted.calls * _NANOSECONDS_A_CALL
+        return Size(work / count, max(counted.numbers / count, 1), overhead)
 
     def _layout(self, x: Inputs) -> Layout:
         replica, count = self.first(x), batches.count(x)
@@ -209,14 +213,15 @@ def _few(x: Inputs) -> Inputs:
 
 
 class _Counting(TorchFunctionMode):
-    """Counts the numbers that torch's functions return, but for views and weights."""
+    """Counts the calls of torch's functions, and the numbers that they return in no view."""
 
-    numbers = 0
+    calls = numbers = 0
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **kwargs or {})
+        self.calls += 1
         for tensor in batches.tensors_of(result) if isinstance(result, Tensor | tuple) else ():
             self.numbers += tensor.numel() * (tensor.grad_fn is not None and not is_view(tensor))
         return result

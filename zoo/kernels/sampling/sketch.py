@@ -96,7 +96,8 @@ class SketchedFeatures(FeatureMap):
         weights, width = sum(map(Tensor.numel, first.parameters())), plan.passes * plan.channels
         rows = self._rows_a_sample(x)
         head = rows * plan.channels * (1 + (plan.head.fan_in if plan.head else 0) / 30)
-        work = plan.passes * (size.work + head) * (3 if "ntk" in self.kinds else 1)
+        overhead = size.overhead / (1 if batches.of(x).is_ragged else _REFERENCE)
+        work = plan.passes * (size.work + head + overhead) * (3 if "ntk" in self.kinds else 1)
         samples = min(max(int(4 * _ACTIVATIONS / size.activations), 2), _REFERENCE)
         drawing = _DRAW_WORK * weights * plan.networks
         held = (plan.networks + 4) * weights + max(_ACTIVATIONS, samples * size.activations)
