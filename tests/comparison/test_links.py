@@ -38,6 +38,10 @@ def test_a_softmax_is_trained_scored_and_explained_as_its_logits_are():
     for key, part in (("test", "steps"), ("alignment", "drift")):
         ours, theirs = ([row[key] for row in found[part]] for found in (results, expected))
         assert ours == pytest.approx(theirs, abs=1e-4)
+    linked = zoo.load("linked", model=network(3, nn.Softmax(1)))
+    with torch.no_grad():
+        probabilities = linked.model(X[:5]).amax(1).tolist()
+    assert linked.predict(X[:5]).probability.tolist() == pytest.approx(probabilities)
 
 
 def test_a_regression_that_ends_with_a_sigmoid_keeps_the_targets_units():

@@ -47,7 +47,8 @@ def class_columns(
     if model.is_twin:
         parts = _parts("score", *output)
     else:
-        parts = _parts("probability", output.mean.softmax(1), output.std)
+        probabilities = output.mean if model.task.link == "softmax" else output.mean.softmax(1)
+        parts = _parts("probability", probabilities, output.std)
     best = output.mean.numpy().argmax(1)
     of_best = {part: values[np.arange(len(best)), best] for part, values in parts.items()}
     return best, of_best | _by_name(parts, names)
