@@ -169,8 +169,8 @@ def rivals(ledger: Ledger) -> dict[str, list[Point]]:
 
     plans = {
         "random features": (NETWORKS, RandomNetwork.scored, (128, 512)),
-        "Nystrom on samples": (KERNELS, partial(of_kernel, True), (25, 75)),
-        "exact kernel": (KERNELS, partial(of_kernel, False), (25, 75)),
+        "Nystrom on samples": (KERNELS, partial(of_kernel, True), (20, 60)),
+        "exact kernel": (KERNELS, partial(of_kernel, False), (20, 60)),
     }
     return {name: rival(ledger, name, *plan) for name, plan in plans.items()}
 
