@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.training.mishaps import PLAN, PLANNED, QUIET, assert_same_weights, fi
 from zoo import tasks
 from zoo.data import batches
 from zoo.data.points.scan_preparation import ScanPreparation
+from zoo.saving import catalog, frozen, transfer
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 FILE = "source.safetensors"
@@ -198,6 +200,43 @@ def test_a_frozen_run_resumes_and_needs_no_source_afterwards(classifier, capsys)
     Path(FILE).unlink()
     assert not differing(weights, zoo.load("whole").model)
     assert mishaps.zoo(f"test whole {QUIET}") == 0
+
+
+def test_a_run_outlives_the_shipped_weights_that_it_began_with(monkeypatch, capsys):
+    def ship(**arguments):
+        saved(tiny("mlp", in_features=64, out_features=3, **arguments))
+        Path(FILE).replace("shipped/digits/mlp.safetensors")
+
+    Path("shipped/digits").mkdir(parents=True)
+    monkeypatch.setattr(catalog, "WEIGHTS", Path("shipped"))
+    ship(width=4, depth=1)
+    recipe = {"pretrained": "digits/mlp", "freeze_body": True, "data": "Digits"}
+    Path("mine.yaml").write_text(yaml.safe_dump(recipe))
+    fit = f"mine.yaml {FEW} {QUIET} {PLANNED} --trainer.max_epochs 2"
+    compare = f"compare {fit} --predictors network --out"
+    assert mishaps.zoo(f"fit {fit} --out whole") == 0
+    for command in f"fit {fit} --out again", f"{compare} compared", f"{compare} seeds --seeds 2":
+        PLAN[3] = sends(signal.SIGTERM)
+        assert mishaps.zoo(command) == 143
+    shutil.copytree("again", "folder")
+
+    ship(width=6, depth=2)
+    for command in f"fit {fit} --out again", "fit folder", f"{compare} compared":
+        assert mishaps.zoo(command) == 0
+    for folder in "again", "folder", "compared/mine/network":
+        assert_same_weights("whole", folder)
+    assert mishaps.zoo(f"test {fit} --ckpt_path whole/final.ckpt") == 0
+    assert mishaps.zoo(f"fit {fit} --out again --model.width 5") == 1
+    assert mishaps.zoo(f"{compare} seeds --seeds 2") == 1  # its second seed has not begun
+    assert "earlier weights of digits/mlp" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("changes", [{}, {"in_features": 9}])
+def test_a_frozen_body_follows_from_the_number_of_trained_tensors(changes):
+    saved(tiny("mlp"))
+    model, fresh = tuned(freeze_body=True, **changes), tiny("mlp", **changes)
+    transfer.freeze_leaving(fresh, sum(weight.requires_grad for weight in model.parameters()))
+    assert frozen.describe(fresh) == frozen.describe(model) != {}
 
 
 def test_a_comparison_says_that_the_twin_has_no_pretraining():

@@ -43,7 +43,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from zoo.training.stages import run_stage
 
     with kept_process():
-        recipe = with_source(recipe, is_scored=stage != "fit" and checkpoint is None)
+        recipe = with_source(recipe, stage != "fit" and checkpoint is None, checkpoint)
         config = RunConfig(recipe, stage, [*flags, *printing])
         run_stage(config, out, [stage, *argv], "--wandb" in argv, "--other_data" in argv)
     return 0

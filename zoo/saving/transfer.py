@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from zoo.layers.fitted import fitted_state
 from zoo.layers.gaussian import Gaussian
+from zoo.models.registry import origin_of
 from zoo.runtime.documents import Settings
 from zoo.runtime.seeding import kept_generators
 from zoo.saving.channel_mapping import INPUT_SIZES, OUTPUT_SIZES, End
@@ -59,7 +60,6 @@ def take_over(
         _require_same(_shaped(model, {**arguments, **sizes}), source, ())
     else:
         _require_same(state, source, (first, last))
-    head = last or [name for name, _ in model.named_parameters()][-1:]
     changes: dict[str, str] = {}
     fitted = fitted_state(model)
     for name, weight in state.items():
@@ -88,7 +88,7 @@ def take_over(
                 f"The layer {layer} {change}. Fine-tune it by `zoo fit`, and score that run."
             )
         _log.warning("The layer %s %s", layer, change)
-    return {*map(_layer, head), *changes}
+    return {*_head(model, last), *changes}
 
 
 def freeze_all_but(model: nn.Module, layers: set[str]) -> None:
@@ -99,6 +99,20 @@ def freeze_all_but(model: nn.Module, layers: set[str]) -> None:
         if name not in layers and getattr(module, "track_running_stats", False):
             hold_statistics(module)
     _log.info("Only %s will be trained", " and ".join(sorted(layers)))
+
+
+def freeze_leaving(model: nn.Module, tensors: int) -> None:
+    """Freeze all but this many tensors: those of the head, or of the first layer too."""
+    arguments = (origin_of(model) or ("", {}))[1]
+    first, last = (_ends(model, arguments, names) for names in (INPUT_SIZES, OUTPUT_SIZES))
+    layers = _head(model, last)
+    if sum(_layer(name) in layers for name, _ in model.named_parameters()) < tensors:
+        layers |= set(map(_layer, first))
+    freeze_all_but(model, layers)
+
+
+def _head(model: nn.Module, last: Mapping[str, _Axis]) -> set[str]:
+    return set(map(_layer, last or [name for name, _ in model.named_parameters()][-1:]))
 
 
 def _ends(model: nn.Module, arguments: Settings, sizes: Sequence[str]) -> dict[str, _Axis]:

@@ -20,7 +20,7 @@ from zoo.recipes import Recipe, merged, shipped_recipes
 from zoo.runtime.documents import Keywords
 from zoo.runtime.hashing import tensor_bytes
 from zoo.runtime.seeding import kept_generators
-from zoo.saving import architecture, transfer
+from zoo.saving import architecture, catalog, transfer
 from zoo.saving.channel_mapping import Side, input_end, output_end
 from zoo.saving.sources import locate
 from zoo.saving.spec import ModelSpec
@@ -96,11 +96,12 @@ class Source:
         return digest.hexdigest()[:12]
 
 
-def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
+def with_source(recipe: Recipe, is_scored: bool = False, checkpoint: str | None = None) -> Recipe:
     """The recipe with the architecture and the weights of its key `pretrained`, if it has one.
 
     That architecture replaces a shipped recipe's. What the user has written overrides it.
     `is_scored` says that it is scored without training, so that it must fit the data as it is.
+    A `checkpoint` that the command loads stands in for a shipped source, which may be newer.
     """
     name = recipe.config.get("pretrained")
     if name in (None, "null") or isinstance(recipe, FineTuning):
@@ -108,6 +109,9 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"pretrained takes a source of zoo.load, such as a name, not {name!r}")
     source, settings = Source.read(name), recipe.settings
+    digest, start = source.digest(), partial(_start_task, source, is_scored)
+    if is_superseded := bool(checkpoint and name in catalog.names() and Path(checkpoint).is_file()):
+        source = replace(Source.read(Path(str(checkpoint))), name=source.name)
     is_checkpoint = zipfile.is_zipfile(source.file)
     if is_scored and source.spec.version == 1:  # so it was split as then
         old = with_old_defaults(recipe)
@@ -131,8 +135,8 @@ def with_source(recipe: Recipe, is_scored: bool = False) -> Recipe:
     trained_by = (source.spec.card or {}).get("recipe")
     return FineTuning(
         **known,
-        start=partial(_start_task, source, is_scored),
-        digest=source.digest(),
+        start=None if is_superseded else start,
+        digest=digest,
         checkpoint=source.file if is_checkpoint else None,
         trained_by=trained_by if trained_by in shipped_recipes() else None,
     )

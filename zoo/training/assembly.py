@@ -36,6 +36,7 @@ class FineTuning(Recipe):
     """A recipe whose key `pretrained` has been read, which takes a layer above this one."""
 
     start: Start | None = None
+    """None where a checkpoint has the weights, and the source may be another network by now."""
     digest: str = ""
     """Of the source's weights, so that a run is not continued with other ones."""
     checkpoint: Path | None = None
@@ -74,10 +75,11 @@ def assemble(
         task, data = _new_task(recipe, values, model, data)
         hand_over(task)
     if values.pretrained:
-        if not (isinstance(recipe, FineTuning) and recipe.start):
+        if not isinstance(recipe, FineTuning):
             raise ValueError(f"This command cannot start from pretrained={values.pretrained!r}")
-        arguments = sized(type(task.model), _arguments(values, "model"), data)
-        recipe.start(task, arguments, data, values.freeze_body)
+        if recipe.start:
+            arguments = sized(type(task.model), _arguments(values, "model"), data)
+            recipe.start(task, arguments, data, values.freeze_body)
     fit_to_data(task, data)
     _require_fit(task, hooked(data, task))
     if not (isinstance(model, Task) or values.pretrained):

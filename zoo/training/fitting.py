@@ -13,13 +13,16 @@ from pytorch_lightning import Callback, Trainer
 
 from zoo.data.base import DataModule
 from zoo.internals.lightning_loops import dump_checkpoint
+from zoo.recipes import Recipe
 from zoo.runtime import ranks
 from zoo.runtime.documents import Settings
 from zoo.runtime.signals import Interrupted, handled_by
+from zoo.saving import architecture, frozen, transfer
 from zoo.saving.checkpoint import DamagedError, load_state, save_state
+from zoo.saving.spec import ModelSpec
 from zoo.tasks.task import Task
 from zoo.training import checkpoints, launch
-from zoo.training.assembly import seed
+from zoo.training.assembly import FineTuning, seed
 from zoo.training.callbacks import Curves, EpochBar, end_with
 from zoo.training.resuming import Resumable
 from zoo.training.run_folder import RunFolder
@@ -39,6 +42,7 @@ class Trained:
 def fit(
     task: Task,
     data: DataModule,
+    recipe: Recipe,
     values: Namespace,
     config: Settings,
     run: RunFolder,
@@ -54,6 +58,8 @@ def fit(
         config: The same as plain values, to be saved.
     """
     file = ranks.from_first(checkpoints.newest, run.path)
+    if values.pretrained and isinstance(recipe, FineTuning) and recipe.start is None:
+        _start_without_source(task, values, file or values.get("ckpt_path"), run.path)
     if file and file.name == checkpoints.FINAL:
         _log.info("%s is trained already", file)
         final = ranks.from_first(load_state, file)
@@ -94,6 +100,26 @@ def fit(
         if number := ranks.highest(resumable.signal)[0]:
             raise Interrupted(number, together=True)
     return trained
+
+
+def _start_without_source(
+    task: Task, values: Namespace, file: Path | str | None, folder: Path
+) -> None:
+    """Take from a checkpoint what a source gives beside its weights: priors, and a frozen body."""
+    if file is None:
+        raise ValueError(
+            f"The run began with earlier weights of {values.pretrained}, which are no longer "
+            f"shipped, and {folder} has no checkpoint to go on from. Choose another --out."
+        )
+    checkpoint = ranks.from_first(load_state, Path(file))
+    spec = ModelSpec.in_checkpoint(checkpoint) or ModelSpec(None)
+    if spec.architecture:
+        architecture.set_priors(task.model, spec.architecture)
+    if values.freeze_body and spec.task and spec.task.frozen:
+        frozen.freeze(task.model, spec.task.frozen)
+    elif values.freeze_body:  # format 1 tells only how many tensors its optimiser had
+        groups = checkpoint["optimizer_states"][0]["param_groups"]
+        transfer.freeze_leaving(task.model, sum(len(group["params"]) for group in groups))
 
 
 def _load_best(trainer: Trainer, task: Task) -> None:

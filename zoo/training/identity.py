@@ -1,7 +1,8 @@
 """What makes two commands the same run.
 
 A run keeps the settings that it began with. A later command continues it if the user asks for the
-same, whatever a shipped recipe or a default has become since. `fingerprint` tells the same of data.
+same, whatever a shipped recipe, a shipped model or a default has become since. `fingerprint` tells
+the same of data.
 """
 
 import copy
@@ -28,6 +29,7 @@ from zoo.recipes import (
     shipped_recipes,
 )
 from zoo.runtime.documents import Document, Keywords, Settings
+from zoo.saving import catalog
 from zoo.training.assembly import FineTuning
 from zoo.training.config import RunConfig
 from zoo.training.data_sets import is_ours
@@ -46,6 +48,9 @@ _FREE = re.compile(
 """These may change when a run continues. A network's checkpoint knows its number of devices."""
 CONTENT = "the content of "
 """How the settings of format 1 name the digest of a data file's start."""
+_WEIGHTS = "the pretrained weights"
+_FROM_SOURCE = ("model.", "task.target_mean")
+"""The keys that a `pretrained` source fills in."""
 
 
 class OtherRunError(FileExistsError):
@@ -87,9 +92,12 @@ class Request:
                     now_digests[start], before[key] = start_digest(Path(value)), value
             elif is_recorded and key in before and is_location(key, value, now.get("data.root")):
                 before[key] = value  # the data's fingerprint decides
+        kept = dict(self.digests)
+        if is_replaced := self._is_source_replaced(saved) and any(folder.rglob("*.ckpt")):
+            kept[_WEIGHTS] = now_digests[_WEIGHTS] = digests[_WEIGHTS]
         _require_same(digests, now_digests, [*digests, *now_digests])
         if before == now:
-            return now | self.digests
+            return now | kept
 
         written = {*self.origin["written"], *origin.get("written", ())}
         is_strict = not self._is_same_recipe(origin) or not (is_recorded or is_named)
@@ -98,6 +106,8 @@ class Request:
             defaults = {key for key in asked if was_default(key, before[key], now.get(key))}
             asked = [key for key in asked if key not in defaults or _is_in(key, written)]
             asked += [key for key in ("model.class_path", "data.class_path") if key in before]
+        if is_replaced:
+            asked = [k for k in asked if not k.startswith(_FROM_SOURCE) or _is_in(k, written)]
         # This spares most parsing. A migration may yet fill a null, or a class within a list.
         plain = [key for key in asked if key in now and not isinstance(before[key], list | None)]
         _require_same(before, now, plain)
@@ -110,12 +120,23 @@ class Request:
                 f"another --out: {changes}.",
                 stacklevel=1,
             )
-        return old | self.digests
+        return old | kept
 
     def continued(self, settings: Settings, folder: Path) -> Recipe | None:
         """The recipe of the settings that `adopt` gave, unless it is the one that was asked for."""
         values = _values(settings)
-        return None if values == self.values else self._recipe_of(values, folder)
+        recipe = None if values == self.values else self._recipe_of(values, folder)
+        if isinstance(begun := recipe or self.recipe, FineTuning) and (
+            self._is_source_replaced(settings)
+        ):
+            return replace(begun, start=None)
+        return recipe
+
+    def _is_source_replaced(self, saved: Settings) -> bool:
+        """Whether the run began with other weights than are now shipped under the same name."""
+        name = self.values.get("pretrained")
+        is_shipped = name == saved.get("pretrained") and name in catalog.names()
+        return is_shipped and saved.get(_WEIGHTS) not in (None, self.digests.get(_WEIGHTS))
 
     def _recipe_of(self, values: Settings, folder: Path) -> Recipe:
         free = {key: value for key, value in dotted(self._config) if _is_free(key)}
@@ -249,7 +270,7 @@ def _digests(recipe: Recipe, has_objects: bool) -> Document:
             source = getattr(inspect.getmodule(cls), "__file__", None)
             digests[f"the code of {cls.__name__}"] = source and start_digest(Path(source))
     if isinstance(recipe, FineTuning):
-        digests["the pretrained weights"] = recipe.digest
+        digests[_WEIGHTS] = recipe.digest
     if has_objects or not _is_plain(recipe.overrides):
         digests["an object from Python"] = uuid.uuid4().hex[:8]
     return digests

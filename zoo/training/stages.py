@@ -89,7 +89,8 @@ def _run_in(run: RunFolder, config: RunConfig, tracker: Tracker | None, other_da
         if stage == "fit":
             _replace_optimizer(task, values)
             with followed(tracked, data, run.path) as watchers:
-                fit(task, data, values, resolved, run, False, [*watchers, KeepsFingerprint(found)])
+                watchers = [*watchers, KeepsFingerprint(found)]
+                fit(task, data, recipe, values, resolved, run, False, watchers)
         else:
             run.save_config(resolved)
             trainer = build_trainer(vars(values.trainer), run.path, log="scores.csv")

@@ -39,8 +39,8 @@ class Network(Predictor):
         values, config = setup.config.instantiated(), setup.config.resolved(setup.data_changes)
         with followed(self._tracked, setup.data, run.path) as watchers:
             watchers = [*watchers, *self._callbacks]
-            data = unhooked(setup.data)
-            self._trained = fit(setup.task, data, values, config, run, True, watchers)
+            data, recipe = unhooked(setup.data), setup.config.recipe
+            self._trained = fit(setup.task, data, recipe, values, config, run, True, watchers)
         self.curves, self.fit_seconds = self._trained.curves, self._trained.seconds
 
     def predict(self, batch: LoaderBatch) -> Tensor:
