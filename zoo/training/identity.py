@@ -106,6 +106,8 @@ class Request:
             defaults = {key for key in asked if was_default(key, before[key], now.get(key))}
             asked = [key for key in asked if key not in defaults or _is_in(key, written)]
             asked += [key for key in ("model.class_path", "data.class_path") if key in before]
+        if self._stage:  # which has no twin
+            asked = [key for key in asked if not key.startswith("twin.")]
         if is_replaced:
             asked = [k for k in asked if not k.startswith(_FROM_SOURCE) or _is_in(k, written)]
         # This spares most parsing. A migration may yet fill a null, or a class within a list.
