@@ -4,7 +4,7 @@ A point of `features` is one whole `zoo compare cifar10/blurred-convnet`, from t
 to the saved twin. A rival's is only its fit and its predictions. Each rival first chooses its
 network on validation images, among candidates that are given the same work.
 
-A second run measures only what is missing. The largest rank takes 12 GB.
+A second run measures only what is missing. The largest rank takes 13 GB.
 """
 
 import argparse
