@@ -15,7 +15,7 @@ from zoo.saving import catalog
 
 NAMES = list(yaml.safe_load((catalog.WEIGHTS / "cards.yaml").read_bytes()))
 GENERATED = ("antiderivative", "derivative", "fourier", "laplace", "spectrum", "meshes")
-SLOW = "cifar10/convnet"  # `scripts/pretrained.py check` scores it too
+SLOW = "cifar10/convnet", "cifar10/blurred-convnet"  # `scripts/pretrained.py check` scores them
 
 
 def test_each_card_has_its_weights_and_its_recipe_and_all_fit_in_25_mb():
@@ -35,7 +35,7 @@ def test_it_loads_with_its_preparation_and_its_card_and_names_no_path(name):
     assert not re.search(r'(?<!"\$tensor": )"(/|~|\w:\\)', document)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != SLOW])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in SLOW])
 def test_it_scores_what_its_card_says(name, request):
     if not name.startswith(GENERATED):
         request.getfixturevalue("data_root")

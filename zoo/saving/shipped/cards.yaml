@@ -97,6 +97,16 @@ cifar10/convnet:
   <<: *cifar10
   summary: A ConvNet with global average pooling, which sorts small colour images into ten classes.
 
+cifar10/blurred-convnet:
+  <<: *cifar10
+  summary: Two blurred convolutions on whitened patches, which sort small colour images into ten classes.
+  data: >-
+    CIFAR-10, collected and labelled by Krizhevsky, Nair and Hinton, in full. 1,000 of the training
+    images were held out for validation.
+  limits: >-
+    It sees 32 by 32 pixels, and names one of its ten classes for any picture at all. Its architecture
+    was chosen for its twin, and deeper networks do better on CIFAR-10.
+
 modelnet10/pccn:
   summary: Continuous convolutions that sort a mesh or a cloud into ten classes of furniture.
   data: >-
