@@ -58,13 +58,13 @@ def test_a_recipe_runs(name, request, tmp_path):
     if "uncapped_statistics" in config["data"]:
         data["uncapped_statistics"] = False
     options = BRIEFLY | {f"data.{key}": value for key, value in data.items()}
-    if "pccn" in name and kind not in GENERATED:  # on so few samples, "auto" would pair all edges
+    # On so few samples "auto" would be exact, and pair all edges or pixels.
+    if ("pccn" in name or "blurred" in name) and kind not in GENERATED:
         options |= {"twin.solver": "features", "twin.n_components": 16}
     rows = zoo.compare(name, **options)
 
     assert all(map(math.isfinite, rows["test"]))
-    expected = {"network"} if kind == "KITTIFlow" else {"network", "ntk", "nngp"}
-    assert set(rows["predictor"]) == set(config.get("predictors", expected))
+    assert set(rows["predictor"]) == set(config.get("predictors", ["network", "ntk", "nngp"]))
 
 
 def test_cntk_2k_gives_the_independently_measured_accuracy(data_root):

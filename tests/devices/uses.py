@@ -174,6 +174,9 @@ def finite_networks(device):
         yield zoo.empirical_ntk(model.to(device), samples, block=True)
         linear = zoo.linearize(model)
         yield torch.autograd.grad(linear(samples).square().sum(), list(linear.changes))
+    ntk = zoo.TangentOperator(mlp().to(device), x)
+    values = ntk.eigh(2)[0]
+    yield values, ntk.solve(ntk @ ntk.diagonal(), values[0].item())
     sampled = zoo.infinite_width(mlp, method="monte_carlo", samples=2)
     yield (both := sampled(x[:2], x)), both.stderr, sampled.diagonal(x)
 

@@ -109,7 +109,7 @@ def test_myrtle_10_is_the_gaussian_kernel_of_shankar_et_al():
         ([PlanarConv(2, W), nn.ReLU(), NormalisedGaussian()], "must be Gaussian"),
         ([PlanarConv(2, W), nn.GroupNorm(1, W), NormalisedGaussian()], "trained gain"),
         ([PlanarConv(2, W), NormalisedGaussian(), nn.ReLU()], "is not Gaussian"),
-        ([PlanarConv(2, W), nn.RMSNorm(5)], "elementwise_affine=False"),
+        ([PlanarConv(2, W), nn.RMSNorm(5)], "along an axis of positions"),
         ([PlanarConv(2, W), PatchWhitening(W)], "before the first weights"),
     ],
 )

@@ -100,7 +100,7 @@ def _how(card: Mapping[str, Any], twin: Row) -> str:
     own = card["rows"][0]
     counts = twin["train_samples"], own["train_samples"]
     caps = ["a simpler net"] * any(key.startswith("model.") for key in card["twin_changes"])
-    caps += ["{:,} of {:,} samples".format(*counts)] * (counts[0] != counts[1])
+    caps += ["{:,} of {:,} samples".format(*counts)] * (counts[0] < counts[1])
     caps += [f"{points:,} points"] if (points := card["twin_points"]) else []
     if "method" not in twin:  # the first release has solved it
         caps.append("no intercept")

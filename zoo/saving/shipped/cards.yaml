@@ -143,3 +143,4 @@ kitti/pccn-flow:
   limits: >-
     ICP does better. The score is mostly that of the network's built-in rigid fit, and it has not
     learnt to follow moving objects. It has seen 20 pairs of one 64-beam lidar on a car, 0.1 s apart.
+    It has no exact twin, and its twin by Monte Carlo has not been scored.
