@@ -31,3 +31,11 @@ def progress_bar(
 def write_line(message: str) -> None:
     """Print a line on stderr, above any bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def duration(seconds: float) -> str:
+    """Return a length of time in words, in the largest unit of which it has two."""
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -29,6 +29,7 @@ from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.kernels.program import duals, ops
 from zoo.kernels.program.formulas import Formula
 from zoo.models import MLP, ConvNet
+from zoo.runtime.progress import duration
 
 
 @pytest.fixture
@@ -249,7 +250,7 @@ def test_a_long_job_says_what_it_will_cost(kernel, tmp_path, monkeypatch, capsys
     words = capsys.readouterr().err  # an hour for 9 of the 45 entries
     assert "about 5.0 hours for 45 entries on 1 rank" in words
     assert all(part in words for part in ("GB of disk", "GB of memory", "by 'cholesky'"))
-    assert store.duration(30 * 86400) == "30 days"
+    assert duration(30 * 86400) == "30 days"
 
 
 def test_a_store_in_a_file_is_refused(kernel, tmp_path):

@@ -23,11 +23,12 @@ from zoo.inference.scale import Scale
 from zoo.inference.solvers import SolverOptions
 from zoo.kernels import Kernel
 from zoo.kernels.feature_map import FeatureMap
-from zoo.kernels.gram.store.store import GramStore, duration, require_disk
+from zoo.kernels.gram.store.store import GramStore, require_disk
 from zoo.kernels.kernel import Kind
 from zoo.report.results import HALF_RANK, Details, marked
 from zoo.runtime import ranks
 from zoo.runtime.memory import in_words
+from zoo.runtime.progress import duration
 from zoo.serving.trained import save_twin
 from zoo.serving.twin import method_name
 from zoo.tasks import KernelBaseline

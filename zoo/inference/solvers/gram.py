@@ -17,10 +17,11 @@ from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, t
 from zoo.inference.problem import Estimate, Example, Problem, Workload, joined
 from zoo.inference.ridge import Validation
 from zoo.inference.solvers.base import Fit, Solver
-from zoo.kernels.gram.store.store import GramStore, Pairs, duration, gram_matrices
+from zoo.kernels.gram.store.store import GramStore, Pairs, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels, Kind
 from zoo.runtime.memory import free_bytes, require_memory
+from zoo.runtime.progress import duration
 from zoo.runtime.ranks import Ranks
 
 _SPEED = 5e10  # operations a second of one core, in float64

@@ -22,7 +22,7 @@ from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.kernels.gram.tiling import entries_bar
 from zoo.kernels.kernel import Kernel, Kernels
 from zoo.runtime.memory import held_bytes
-from zoo.runtime.progress import write_line
+from zoo.runtime.progress import duration, write_line
 from zoo.runtime.ranks import Ranks
 
 Pairs = Sequence[tuple[Inputs, Inputs | None]]
@@ -249,10 +249,3 @@ def estimate(seconds: float, entries: int, ranks: int, disk: int, device: torch.
         f"By its first tile, this job takes about {duration(seconds)} for {entries:,} entries on "
         f"{ranks} rank{'s' * (ranks > 1)}, and {disk / 1e9:,.1f} GB of disk. A rank takes {memory}."
     )
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
-    return f"{seconds:.0f} seconds"
