@@ -73,13 +73,20 @@ def pack(folder: Path, twin: str | None = None) -> None:
             task, data = zoo.from_recipe(run / "network/config.yaml")
             trained = TrainedModel.of(zoo.load(run / "network", model=task).task, data)
         else:
-            trained = zoo.load(file)
             require_same_network(name, run / f"{rows[0]['predictor']}{format.SUFFIX}")
-            card["packages"] = trained.card["packages"]
+            earlier = catalog.described(name)["card"]
+            replace_card(file, with_earlier(card | {"packages": earlier["packages"]}, earlier))
+            continue
         is_update = not twin and file.exists()
         trained.card = with_earlier(card, catalog.described(name)["card"]) if is_update else card
         trained.save(file)
         print(f"{file.parent.name}/{file.stem}: {file.stat().st_size / 1e6:.2f} MB", flush=True)
+
+
+def replace_card(file: Path, card: dict) -> None:
+    """Keep the file's format, which tells how its network's data was split."""
+    document, weights = format.read(file)
+    format.write(file, {**(document or {}), "card": card}, weights)
 
 
 def require_same_network(name: str, twins_file: Path) -> None:
