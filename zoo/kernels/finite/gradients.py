@@ -25,7 +25,7 @@ from zoo.internals.autograd import is_view
 from zoo.internals.pytree import tree_leaves, tree_map
 from zoo.kernels.finite.contraction import Factors, products
 from zoo.kernels.inspecting import backward_nodes
-from zoo.kernels.program.filters import Filter
+from zoo.kernels.program.filters import Filter, windows
 from zoo.layers.functions.mixing import Mixing
 from zoo.layers.functions.pointwise import Pointwise
 from zoo.layers.gaussian import Gaussian, GaussianConv2d, GaussianLinear
@@ -353,9 +353,8 @@ def _by_position(x: Tensor) -> Tensor:
 
 def _patches(layer: nn.Conv2d, padded: Tensor) -> Tensor:
     """Return what each output pixel reads, `[samples, pixels, filter's entries]`."""
-    x, geometry = padded.movedim(1, -1), Filter.of(layer)
-    for axis, (size, stride, gap) in enumerate(zip(*geometry[:3], strict=True), 1):
-        x = x.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
+    geometry = Filter.of(layer)
+    x = windows(padded.movedim(1, -1), geometry.size, geometry.stride, geometry.dilation)
     return x.movedim(3, -1).flatten(3).flatten(1, 2)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from zoo.internals.modules import Convolution, mode_padding
 
 
@@ -41,3 +43,12 @@ class Filter(NamedTuple):
     def sides(self) -> list[int]:
         """The padding as `F.pad` takes it."""
         return [side for sides in reversed(self.padding) for side in sides]
+
+
+def windows(
+    x: Tensor, size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> Tensor:
+    """Return a view in which the axes after the first count windows, whose entries come last."""
+    for axis, (length, step, gap) in enumerate(zip(size, stride, dilation, strict=True), 1):
+        x = x.unfold(axis, gap * (length - 1) + 1, step)[..., ::gap]
+    return x

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from zoo.kernels.program.filters import windows
 from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
 
@@ -122,9 +123,7 @@ class Window(PositionMap):
     def shifts(self, values: Tensor) -> Tensor:
         """`apply`, which needs nothing of a side."""
         x = self.padded(values.reshape(-1, *self.shape)) / math.prod(self.size) ** 0.5
-        axes = zip(self.size, self.stride, self.dilation, strict=True)
-        for axis, (size, stride, gap) in enumerate(axes, 1):
-            x = x.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
+        x = windows(x, self.size, self.stride, self.dilation)
         return x.reshape(*values.shape[:-1], math.prod(self.output_shape), -1).mT
 
     def reads_pairs(self, pairs: bool) -> bool:
