@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from scipy import stats
 
-from zoo.comparison.noise import Run, difference
 from zoo.data.base import DataModule, Splits
+from zoo.report.noise import Run, difference
 
 SAMPLES, COLUMNS = 200, 5
 Scorer = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], Run]
@@ -42,7 +42,7 @@ def neighbours(x: np.ndarray, y: np.ndarray, train: np.ndarray, test: np.ndarray
 
 
 def run_of(score: float, each: np.ndarray, others: int) -> Run:
-    return Run(float(score), torch.from_numpy((each - each.mean()) / len(each)), len(each), others)
+    return Run(float(score), (each - each.mean()) / len(each), len(each), others)
 
 
 CASES: dict[str, tuple[Scorer, bool]] = {

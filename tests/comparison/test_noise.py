@@ -14,10 +14,10 @@ import zoo
 from datamodules import Tensors
 from zoo.cli import main
 from zoo.comparison.baselines.constant import Constant
-from zoo.comparison.noise import Run, difference, differences
 from zoo.comparison.uncertainty import uncertainty
 from zoo.report.answer import answer
 from zoo.report.figures import measured
+from zoo.report.noise import Run, difference, differences
 from zoo.report.results import Outcome, Row, Section
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
@@ -29,7 +29,8 @@ def results(folder):
 
 def run_of(scores):
     scores = torch.as_tensor(scores).double()
-    return Run(scores.mean().item(), (scores - scores.mean()) / len(scores), len(scores), 100)
+    shares = ((scores - scores.mean()) / len(scores)).numpy()
+    return Run(scores.mean().item(), shares, len(scores), 100)
 
 
 def test_one_splits_difference_is_the_paired_t_test():

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import font_manager
 
-from zoo.report.pictures import _pdf, names, picture_of
+from zoo.report.pictures import names
 from zoo.report.pictures.canvas import STYLE
 from zoo.report.pictures.classes import draw_confusion
+from zoo.report.pictures.files import pdf_of, picture_of
 from zoo.report.pictures.names import font_style, label_of, labels_of
 
 pytestmark = pytest.mark.filterwarnings("error:Glyph")
@@ -44,7 +45,7 @@ def test_other_scripts_are_drawn_or_numbered_and_never_boxes(installed):
     classes = ("猫", "の", "кошка", "tree 木")
     with matplotlib.rc_context(STYLE | font_style(classes)):
         caption, figure = draw_confusion("Confusion.", {"NTK": np.eye(4, dtype=int)}, classes)
-        pdf = _pdf(figure, caption)
+        pdf = pdf_of(figure, caption)
         assert (b"STIXGeneral" in pdf, b"/Type3" in pdf) == (bool(installed), False)
         picture_of(figure, caption)
     shown = [label.get_text() for label in figure.axes[0].get_yticklabels()]

@@ -16,7 +16,6 @@ from zoo.comparison.baselines import BASELINES, Baseline, TooCostlyError
 from zoo.comparison.explaining.parts import Part, parts_of, without
 from zoo.comparison.explaining.scores import drift_rows, step_notes, step_rows
 from zoo.comparison.explaining.steps import Explainer, Snapshots, step_of
-from zoo.comparison.noise import Run, Table, averaged, summarise
 from zoo.comparison.planning import Planner
 from zoo.comparison.predictions import save_predictions
 from zoo.comparison.predictors.network import Network
@@ -31,7 +30,8 @@ from zoo.comparison.uncertainty import first_batches, uncertainty
 from zoo.comparison.widths import is_same_twin, prediction_distance, signature, twins_scores
 from zoo.data.functions.module import FunctionData
 from zoo.report.folder import PAPER
-from zoo.report.pictures import draw
+from zoo.report.noise import Run, Table, averaged, summarise
+from zoo.report.pictures.drawings import draw
 from zoo.report.results import BASELINE, Columns, Failure, Outcome, Section
 from zoo.runtime import ranks
 from zoo.tasks.classification import ClassTask

@@ -1,13 +1,16 @@
-"""What a comparison found."""
+"""What a comparison found. Nothing here imports torch, so that stored results are read at once."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from torch import Tensor
-from torchmetrics import Metric
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torchmetrics import Metric
 
-from zoo.data.base import DataModule
-from zoo.tasks.task import Task
+    from zoo.data.base import DataModule
+    from zoo.tasks.task import Task
 
 Columns = dict[str, Any]
 """A line of a table in `results.json`, by the names of its columns."""

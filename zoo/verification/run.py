@@ -9,8 +9,8 @@ from typing import NamedTuple
 import matplotlib
 
 from zoo.report.folder import write_page
-from zoo.report.pictures import picture_of
 from zoo.report.pictures.canvas import STYLE
+from zoo.report.pictures.files import picture_of
 from zoo.report.results import Picture
 from zoo.runtime.seeding import kept_generators
 from zoo.verification import CHECKS

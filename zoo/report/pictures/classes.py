@@ -13,15 +13,9 @@ from torch import Tensor
 from zoo.data.batches import PyGData
 from zoo.data.functions.module import FunctionData
 from zoo.data.points.shapes import ShapeDataModule
-from zoo.report.pictures.canvas import (
-    Figures,
-    by_samples,
-    colour_bar,
-    on_same_samples,
-    panels,
-    truths_and_predictions,
-)
+from zoo.report.pictures.canvas import Figures, colour_bar, panels
 from zoo.report.pictures.names import key_to, labels_of
+from zoo.report.pictures.tested import by_samples, on_same_samples, truths_and_predictions
 from zoo.report.results import Outcome
 
 _SHOWN = 8

@@ -13,8 +13,9 @@ from zoo.data import batches
 from zoo.data.batches import LoaderBatch
 from zoo.data.functions.quadrature import uniform_step
 from zoo.layers.functions.interpolation import is_periodic
-from zoo.report.pictures.canvas import Figures, label_log_axis, panels, tested_batches
+from zoo.report.pictures.canvas import Figures, label_log_axis, panels
 from zoo.report.pictures.functions import as_frames, by_test_set, line_style, mean_of_lasting, times
+from zoo.report.pictures.tested import tested_batches
 from zoo.report.results import Outcome
 from zoo.tasks import OperatorRegression
 

@@ -19,15 +19,9 @@ from zoo.data.functions.labelled import Labelled
 from zoo.data.functions.module import FunctionData
 from zoo.data.functions.trajectories import Trajectories, until
 from zoo.metric_specs import metric_spec
-from zoo.report.pictures.canvas import (
-    Figures,
-    colour_bar,
-    colour_of,
-    label_log_axis,
-    panels,
-    tested_batches,
-)
+from zoo.report.pictures.canvas import Figures, colour_bar, colour_of, label_log_axis, panels
 from zoo.report.pictures.fields import Cut, colours
+from zoo.report.pictures.tested import tested_batches
 from zoo.report.results import Outcome
 from zoo.runtime.documents import Keywords
 from zoo.tasks import OperatorRegression

@@ -1,13 +1,8 @@
 """Pictures of a regression's predictions, and of a table's columns."""
 
-from zoo.report.pictures.canvas import (
-    Figures,
-    colour_of,
-    on_same_samples,
-    panels,
-    truths_and_predictions,
-)
+from zoo.report.pictures.canvas import Figures, colour_of, panels
 from zoo.report.pictures.names import key_to, label_of, labels_of
+from zoo.report.pictures.tested import on_same_samples, truths_and_predictions
 from zoo.report.results import Outcome
 
 _MOST_COLUMNS = 15

@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from zoo.report.pictures.canvas import Figures, by_samples, colour_of, panels, tested_batches
+from zoo.report.pictures.canvas import Figures, colour_of, panels
 from zoo.report.pictures.classes import draw_confusion
 from zoo.report.pictures.names import key_to, labels_of
+from zoo.report.pictures.tested import by_samples, tested_batches
 from zoo.report.results import Outcome
 
 GREY = "#d3d7dd"

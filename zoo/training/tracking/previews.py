@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from zoo.data import batches
 from zoo.data.base import DataModule
 from zoo.data.images.base import Images
-from zoo.report.pictures import DRAWINGS
+from zoo.report.pictures.drawings import DRAWINGS
 from zoo.report.previews import SHOWN, Media, Predicted
 from zoo.runtime.seeding import kept_generators
 from zoo.tasks.scored import Scored, evaluating

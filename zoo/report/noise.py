@@ -9,9 +9,8 @@ from itertools import combinations
 from statistics import fmean, stdev, variance
 from typing import NamedTuple, Self
 
-import torch
+import numpy as np
 from scipy.special import stdtr, stdtrit
-from torch import Tensor
 
 from zoo.metric_specs import metric_spec
 from zoo.report.results import Columns, Outcome, Section
@@ -24,7 +23,7 @@ class Run(NamedTuple):
     """What is kept of an outcome to compare it with others."""
 
     score: float
-    shares: Tensor | None
+    shares: np.ndarray | None
     tested: int
     """The number of its test samples."""
     others: float
@@ -34,7 +33,8 @@ class Run(NamedTuple):
     def of(cls, outcome: Outcome) -> Self:
         data, row = outcome.data, outcome.row
         others = math.inf if data.test_origin == "generated" else data.untested_samples
-        return cls(row.scores["test"], outcome.shares, row.test_samples, others)
+        shares = None if outcome.shares is None else outcome.shares.numpy(force=True)
+        return cls(row.scores["test"], shares, row.test_samples, others)
 
 
 Runs = Sequence[Sequence[Run]]
@@ -195,8 +195,8 @@ def _paired(first: Sequence[Run], second: Sequence[Run]) -> tuple[float, float] 
     sizes = {len(shares) for side in sides for shares in side}
     if len(sizes) != 1 or list(map(len, sides)) != [len(first), len(second)]:
         return None
-    ours, theirs = (torch.stack(side).mean(0) for side in sides)
-    return (ours - theirs).square().sum().item() * len(ours) / (len(ours) - 1), len(ours) - 1
+    ours, theirs = (np.mean(side, 0, np.float64) for side in sides)
+    return float(np.square(ours - theirs).sum()) * len(ours) / (len(ours) - 1), len(ours) - 1
 
 
 def differences(runs: dict[str, Runs], metric: str) -> list[Columns]:
