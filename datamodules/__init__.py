@@ -15,9 +15,10 @@ from datamodules.points.labelled_scans import LabelledScans
 from datamodules.points.modelnet import ModelNet
 from datamodules.points.semantic_kitti import SemanticKITTI
 from datamodules.tables.table import Table
-from zoo.data.base import DataError, DataModule, Description, Splits
+from zoo.data.base import DataModule, Description, Splits
 from zoo.data.points.readers.files import read_points
 from zoo.data.tensors import Tensors
+from zoo.errors import DataError
 
 __all__ = [
     "CIFAR10",

@@ -13,7 +13,7 @@ from gzip import BadGzipFile
 from pathlib import Path
 from typing import BinaryIO
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 from zoo.runtime.atomic import drafted, drafted_folder
 from zoo.runtime.hashing import file_digest
 from zoo.runtime.progress import progress_bar

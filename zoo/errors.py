@@ -20,3 +20,13 @@ def require_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{name} must be a positive integer, not {size!r}")
+
+
+class DataError(ValueError):
+    """Data that cannot be used as it is. The message names the cause and the mend."""
+
+
+def require_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise DataError(f"{name} must be at least 1, not {count}")

@@ -13,7 +13,7 @@ from torch import Tensor
 from datamodules.functions.equations.darcy import DarcyFlow
 from datamodules.functions.equations.periodic import NavierStokes, ViscousBurgers
 from datamodules.functions.equations.simulation import Fields, Simulation, strided
-from zoo.data.base import DataError, Splits, require_counts
+from zoo.data.base import Splits
 from zoo.data.functions.files.archive import Archive, open_parts
 from zoo.data.functions.module import FunctionData
 from zoo.data.functions.preparation import FunctionPreparation
@@ -21,6 +21,7 @@ from zoo.data.functions.quadrature import Domain, Spacing, even_axis
 from zoo.data.functions.samples import Pairs, Sampling
 from zoo.data.functions.statistics import trajectory_statistics
 from zoo.data.functions.trajectories import Trajectories
+from zoo.errors import DataError, require_counts
 from zoo.runtime.documents import Keywords
 
 Part = Literal["train", "test"]

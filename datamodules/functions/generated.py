@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from datamodules.functions.process import GaussianProcess
-from zoo.data.base import DataError, Splits, require_counts
+from zoo.data.base import Splits
 from zoo.data.functions.module import FunctionData
 from zoo.data.functions.quadrature import even_axis
 from zoo.data.functions.samples import Pairs, Sampling
+from zoo.errors import DataError, require_counts
 
 Operator = Literal["antiderivative", "derivative", "fourier", "laplace", "spectrum"]
 

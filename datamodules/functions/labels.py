@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from datamodules.functions.pairs import FunctionPairs
-from zoo.data.base import DataError, Description, Splits
+from zoo.data.base import Description, Splits
 from zoo.data.functions.files.archive import Archive
 from zoo.data.functions.files.labels import LabelFile
 from zoo.data.functions.files.reading import PairFile
@@ -18,8 +18,10 @@ from zoo.data.functions.module import present
 from zoo.data.functions.preparation import domain_of, place_of
 from zoo.data.functions.samples import Pairs
 from zoo.data.functions.statistics import pair_statistics, weight_scale
-from zoo.data.in_memory import Task, check_task
+from zoo.data.in_memory import check_task
 from zoo.data.statistics import column_statistics
+from zoo.data.steps import Task
+from zoo.errors import DataError
 from zoo.runtime.documents import Keywords
 
 

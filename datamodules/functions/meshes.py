@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from zoo.data.base import Splits, require_counts
+from zoo.data.base import Splits
 from zoo.data.functions.module import FunctionData
 from zoo.data.functions.samples import Pairs, Sampling
+from zoo.errors import require_counts
 
 POWERS = np.array([3, 4, 5])
 WAVES = 8

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError, Splits, require_counts
+from zoo.data.base import Splits
 from zoo.data.functions.copies import Overlaps, cut_off_end
 from zoo.data.functions.files.archive import Archive, open_parts
 from zoo.data.functions.files.checks import (
@@ -29,6 +29,7 @@ from zoo.data.functions.samples import Pairs, Sampling
 from zoo.data.functions.statistics import trajectory_statistics, weight_scale
 from zoo.data.functions.trajectories import Trajectories
 from zoo.data.in_memory import check_test_fraction
+from zoo.errors import DataError, require_counts
 from zoo.runtime.documents import Document, Keywords
 
 Names = str | list[str] | None

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.functions.pairs import FunctionPairs
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 
 class OperatorFiles(FunctionPairs):

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from datamodules.download import fetch, unpack
-from zoo.data.base import DataError, Splits
+from zoo.data.base import Splits
 from zoo.data.images.base import Images, crop_and_flip
 from zoo.data.images.whitening import Whitening
-from zoo.data.in_memory import Samples, Source, Step
+from zoo.data.in_memory import Source
 from zoo.data.pickles import Record, unpickle
 from zoo.data.splitting import Split
+from zoo.data.steps import Samples, Step
+from zoo.errors import DataError
 
 CLASSES = (
     "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from datamodules.points.shape_files import read_class_folders
-from zoo.data.base import DataError, require_counts
 from zoo.data.in_memory import check_test_fraction
 from zoo.data.points.copies import copy_links, groups_of
 from zoo.data.points.features import normal_columns, require_names, standardised
@@ -18,6 +17,7 @@ from zoo.data.points.placing import Axis, require_axis
 from zoo.data.points.ranges import on_one_scale, require_full_scale
 from zoo.data.points.shape_preparation import Sampling
 from zoo.data.points.shapes import ShapeDataModule, Shapes
+from zoo.errors import DataError, require_counts
 
 log = logging.getLogger(__name__)
 

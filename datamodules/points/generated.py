@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data.base import require_counts
 from zoo.data.points.shapes import ShapeDataModule, Shapes
+from zoo.errors import require_counts
 
 
 def _sphere(count: int, rng: np.random.Generator) -> np.ndarray:

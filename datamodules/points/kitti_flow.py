@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from datamodules.points.made_up_motion import displaced, draw_motions, is_ground
-from zoo.data.base import DataError, Description, Splits
+from zoo.data.base import Description, Splits
 from zoo.data.points.clouds import as_data, training_rng
 from zoo.data.points.crops import CroppedDataModule, Cut, cut
 from zoo.data.points.kitti_layout import TRAINING_SEQUENCES, Frame, lidar_poses, split_frames
 from zoo.data.points.scan_preparation import PairPreparation, a_few, measured
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from datamodules.points.tiled_scan import Reading, Tile, TiledScan
-from zoo.data.base import DataError
 from zoo.data.in_memory import check_test_fraction
 from zoo.data.points.cache import fetch_array
 from zoo.data.points.copies import copy_links, groups_of, overlap_links
@@ -31,6 +30,7 @@ from zoo.data.points.placing import Axis, box_centre, on_grids, require_axis
 from zoo.data.points.ranges import Range, on_one_scale, require_full_scale
 from zoo.data.points.readers.contents import read_text
 from zoo.data.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
+from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
 if TYPE_CHECKING:

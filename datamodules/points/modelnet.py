@@ -9,12 +9,12 @@ import numpy as np
 
 from datamodules import download
 from datamodules.points.shape_files import read_class_folders
-from zoo.data.base import DataError, require_counts
 from zoo.data.functions.files.hdf5 import hdf5_arrays
 from zoo.data.points.placing import Axis, require_axis, to_z_up
 from zoo.data.points.readers.contents import read_text
 from zoo.data.points.shape_preparation import Sampling
 from zoo.data.points.shapes import ShapeDataModule, Shapes
+from zoo.errors import DataError, require_counts
 
 log = logging.getLogger(__name__)
 

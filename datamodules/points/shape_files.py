@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.cache import cached, fetch_array
 from zoo.data.points.listing import (
     SPLIT_NAMES,
@@ -18,6 +17,7 @@ from zoo.data.points.listing import (
 )
 from zoo.data.points.shape_preparation import Sampling
 from zoo.data.points.shapes import Shapes
+from zoo.errors import DataError
 from zoo.runtime.progress import progress_bar
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points import labels
 from zoo.data.points.cache import cached, fetch_array
 from zoo.data.points.copies import signature, sketch
@@ -20,6 +19,7 @@ from zoo.data.points.readers.arrays import require_same_count
 from zoo.data.points.readers.files import read_finite
 from zoo.data.points.readers.las import as_measured
 from zoo.data.points.segmentation import Points
+from zoo.errors import DataError
 
 _NEIGHBOURS = 8
 

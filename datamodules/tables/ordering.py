@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError
 from zoo.data.tables.columns import Column
 from zoo.data.tables.encoding import as_label
 from zoo.data.tables.numbers import Decimal, as_text, is_missing, is_number, parse
+from zoo.errors import DataError
 
 
 def read_groups(column: Column) -> Tensor:

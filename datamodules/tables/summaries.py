@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.tables.columns import TOTAL, Column
 from zoo.data.tables.numbers import MAX_MAGNITUDE, Decimal, is_number
+from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
 MAX_ROWS = 12

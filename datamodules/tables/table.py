@@ -15,19 +15,11 @@ from torch import Tensor
 
 from datamodules.tables.ordering import read_groups, read_times
 from datamodules.tables.summaries import refuse_summary
-from zoo.data.base import DataError
 from zoo.data.counters import counting, sorts
-from zoo.data.in_memory import (
-    InMemory,
-    Source,
-    Standardise,
-    Step,
-    Task,
-    check_task,
-    check_test_fraction,
-)
+from zoo.data.in_memory import InMemory, Source, check_task, check_test_fraction
 from zoo.data.preparation import Preparation
 from zoo.data.splitting import cut_in_time, equal_rows, find_copies
+from zoo.data.steps import Standardise, Step, Task
 from zoo.data.tables.cells import find_name
 from zoo.data.tables.columns import Column, find_columns, option
 from zoo.data.tables.decimals import find_decimal
@@ -43,6 +35,7 @@ from zoo.data.tables.encoding import (
 from zoo.data.tables.files import read_sheet
 from zoo.data.tables.numbers import Decimal, check_decimal, is_missing
 from zoo.data.tables.preparation import TablePreparation
+from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
 log = logging.getLogger(__name__)

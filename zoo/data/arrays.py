@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 
 @dataclass(frozen=True)

@@ -20,25 +20,21 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from zoo.data import splitting
 from zoo.data.namespaces import OneNamespace
-from zoo.data.preparation import DataSpec, Preparation
+from zoo.data.preparation import DataSpec, Preparation, View
 from zoo.data.sampler import Position, SeededBatches, resumable_loader
 from zoo.data.settings import Snapshot, is_argument
 from zoo.data.splitting import Ids, Split
 from zoo.data.workers import pinning
+from zoo.errors import DataError, require_counts
 from zoo.runtime.documents import Keywords, State
 
 log = logging.getLogger(__name__)
 
-View = Literal["vector", "grid", "points"]
 Origin = Literal["fixed", "drawn", "latest", "generated"]
 """Where a test set comes from: with the data, by the seed, from its end in time, or made anew."""
 
 LOADER_SETTINGS = frozenset({"batch_size", "num_workers", "trainer"})
 """These attributes may change without a change of any sample."""
-
-
-class DataError(ValueError):
-    """Data that cannot be used as it is. The message names the cause and the mend."""
 
 
 @dataclass(frozen=True)
@@ -537,9 +533,3 @@ def _start() -> tuple[int, int]:
 
 def _position(trainer: Trainer) -> tuple[int, int]:
     return trainer.current_epoch, trainer.fit_loop.batch_idx + 1
-
-
-def require_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise DataError(f"{name} must be at least 1, not {count}")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from zoo.data.base import DataError
 from zoo.data.formats import unread_suffixes, warn_of_unread
+from zoo.errors import DataError
 
 BESIDE_INPUT = ".predicted"
 """Ends the stem of an output that lies in its input's folder."""

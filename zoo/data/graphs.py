@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError, DataModule, Description, Splits
+from zoo.data.base import DataModule, Description, Splits
 from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.statistics import column_statistics
+from zoo.errors import DataError
 from zoo.runtime.hashing import tensor_bytes
 
 if TYPE_CHECKING:

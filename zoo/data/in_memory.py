@@ -3,26 +3,21 @@
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from zoo.data.base import LOADER_SETTINGS, DataError, DataModule, Description, Splits
+from zoo.data.base import LOADER_SETTINGS, DataModule, Description, Splits
 from zoo.data.settings import Snapshot
-from zoo.data.statistics import column_statistics, has_offset, standardise
+from zoo.data.statistics import column_statistics, has_offset
+from zoo.data.steps import FLOAT32_TARGET_OFFSET, Samples, Step, Task, viewing
+from zoo.errors import DataError
 from zoo.runtime.documents import Keywords
 from zoo.runtime.seeding import kept_generators
 
-Task = Literal["classification", "regression"]
-Step = Callable[[Tensor], Tensor]
-"""A function of a whole batch of inputs."""
-
-FLOAT32_TARGET_OFFSET = 1e3
-"""Targets whose mean is more standard deviations than this from zero are served in float64."""
 _SERVING_SETTINGS = LOADER_SETTINGS | {
     *("view", "val_fraction", "max_train_samples", "max_test_samples", "max_points"),
     *("train_subset", "transform", "train_transform", "model_transform"),
@@ -49,27 +44,6 @@ class Source:
     """A number for each row, which its copies share."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Samples(Dataset):
-    """Some rows of `(x, y)`. A batch of inputs goes through `steps` when it is asked for."""
-
-    x: Tensor
-    y: Tensor
-    rows: Tensor
-    steps: Sequence[Step]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        x, y = self.__getitems__([index])
-        return x[0], y[0]
-
-    def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
-        rows = self.rows[indices]
-        return through(self.steps, self.x.index_select(0, rows)), self.y[rows]
-
-
 @dataclass(frozen=True)
 class EachSample:
     """A user's function of one input, as a step for a batch."""
@@ -84,17 +58,6 @@ class EachSample:
             raise DataError(
                 f"A transform must return a tensor of the same shape for every input: {error}"
             ) from error
-
-
-@dataclass(frozen=True)
-class Standardise:
-    """(x - mean) / std in the precision of the statistics, rounded to float32 only afterwards."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return standardise(x, self.mean, self.std).float()
 
 
 class InMemory(DataModule):
@@ -238,21 +201,6 @@ def _warn_of_unseen_classes(source: Source, train: Tensor, test: Tensor) -> None
             f"are not among the {len(train):,} training samples, and so cannot be learnt",
             stacklevel=1,
         )
-
-
-def flatten(x: Tensor) -> Tensor:
-    return x.reshape(len(x), -1)
-
-
-def viewing(view: str) -> list[Step]:
-    """From the data's own shape to the view."""
-    return [flatten] if view == "vector" else []
-
-
-def through(steps: Sequence[Step], x: Tensor) -> Tensor:
-    for step in steps:
-        x = step(x)
-    return x
 
 
 def each_sample(function: Callable | None) -> list[Step]:

@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 _RECORDED = {
     "numpy.ndarray",

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
 from zoo.internals.pytree import tree_leaves
 from zoo.runtime.documents import Document, Settings
+
+View = Literal["vector", "grid", "points"]
 
 _KINDS: dict[str, type["Preparation"]] = {}
 

@@ -10,23 +10,16 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from zoo.data.arrays import Pair, as_tensor, match_classes, read_pair, require_finite
-from zoo.data.base import DataError
 from zoo.data.counters import MIN_ROWS, counting, sorts
-from zoo.data.in_memory import (
-    InMemory,
-    Source,
-    Step,
-    Task,
-    check_task,
-    check_test_fraction,
-    through,
-    viewing,
-)
+from zoo.data.in_memory import InMemory, Source, check_task, check_test_fraction
 from zoo.data.points.copies import groups_of
 from zoo.data.preparation import Preparation
 from zoo.data.splitting import equal_rows, find_copies
 from zoo.data.statistics import column_statistics, has_offset
+from zoo.data.steps import Step, Task
+from zoo.data.tensor_preparation import Cast, TensorPreparation
 from zoo.data.windows import blocks_of_windows
+from zoo.errors import DataError
 from zoo.runtime.seeding import kept_generators
 
 log = logging.getLogger(__name__)
@@ -37,57 +30,9 @@ INPUT_OFFSET = 1e4
 """Inputs whose mean is more standard deviations than this from zero are centred."""
 
 
-@dataclass(frozen=True, eq=False)
-class Cast:
-    """Inputs in the model's type, less any `offset`, which goes before they are rounded."""
-
-    dtype: torch.dtype
-    offset: Tensor | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return (x if self.offset is None else x.double() - self.offset).to(self.dtype)
-
-
 @dataclass(frozen=True, kw_only=True)
 class TensorSource(Source):
     as_floats: Cast
-
-
-@dataclass(frozen=True, eq=False)
-class TensorPreparation(Preparation):
-    kind = "tensors"
-
-    view: str
-    shape: list[int]
-    """Of one sample."""
-    double: bool
-    """Whether the model was trained in float64."""
-    tokens: bool = False
-    """Whether the model takes integers."""
-    offset: Tensor | None = None
-    """What is subtracted from each sample, in float64."""
-
-    def samples(self, values: object) -> Tensor:
-        """One sample or many, as [samples, *shape] in the model's type."""
-        x = as_tensor("the input", values)
-        if list(x.shape) == self.shape:
-            x = x[None]
-        elif self.shape == [1] and x.ndim < 2:
-            x = x.reshape(-1, 1)
-        if list(x.shape[1:]) != self.shape:
-            raise DataError(
-                f"the input has the shape {list(x.shape)}, and the model takes one sample of the "
-                f"shape {self.shape}, or many along a first axis."
-            )
-        if not self.tokens:
-            x = Cast(torch.float64 if self.double else torch.float32, self.offset)(x)
-        require_finite("the input", x)
-        if self.tokens and (fractions := x[x != x.long()]).numel():
-            raise DataError(f"the input holds {fractions[0]:g}, and the model takes whole numbers.")
-        return x.long() if self.tokens else x
-
-    def batch(self, x: Tensor) -> tuple[Tensor]:
-        return (through(viewing(self.view), x),)
 
 
 class Tensors(InMemory):

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.parallel import DistributedDataParallel
 
 BatchNorm = _BatchNorm
 """The base class of every BatchNorm."""
@@ -43,3 +44,16 @@ def convolve(layer: Convolution, input: Tensor, weight: Tensor, bias: Tensor | N
 def writes_to(tensor: Tensor) -> int:
     """Count the operations that have changed a tensor in place."""
     return tensor._version
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """It computes what its one child does, as `torch.compile`'s does."""
+    is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
+    return is_parallel or is_compiled(module)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module itself, from within the wrappers around it."""
+    while is_wrapper(module):
+        module = next(module.children())
+    return module

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import NoTwinError
-from zoo.internals.modules import writes_to
-from zoo.kernels.inspecting import unwrapped
+from zoo.internals.modules import unwrapped, writes_to
 from zoo.kernels.program.priors import Priors, Slot, slots
 from zoo.kernels.program.schemes import Distribution, Draw, Pool, evidence_of_training
 from zoo.layers.gaussian import Gaussian, GaussianRNN

@@ -14,29 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from zoo.data import batches
-from zoo.internals.modules import is_compiled
+from zoo.internals.modules import is_wrapper
 
 Result = TypeVar("Result")
 
 TRACING = threading.RLock()
 """Is held while a model is traced, since some need functions to be wrapped."""
-
-
-def is_wrapper(module: nn.Module) -> bool:
-    """It computes what its one child does, as `torch.compile`'s does."""
-    is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
-    return is_parallel or is_compiled(module)
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module itself, from within the wrappers around it."""
-    while is_wrapper(module):
-        module = next(module.children())
-    return module
 
 
 def unwrapped_copy(model: nn.Module, replacements: Mapping[int, object]) -> nn.Module:

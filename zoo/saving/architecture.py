@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import torch
 from torch import nn
 
-from zoo.kernels.inspecting import unwrapped
+from zoo.internals.modules import unwrapped
 from zoo.layers.gaussian import Gaussian, Prior
 from zoo.layers.mup import Ratios, own_ratios, set_ratios
 from zoo.models.registry import create_model, origin_of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zoo.data.images.base import ImagePreparation
+from zoo.data.images.preparation import ImagePreparation
 from zoo.data.points.scan_preparation import Scanned
 from zoo.data.points.shape_preparation import ShapePreparation
 from zoo.data.preparation import DataSpec, Preparation

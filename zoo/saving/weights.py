@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.internals.module_state import uncompiled
-from zoo.kernels.inspecting import is_wrapper
+from zoo.internals.modules import is_wrapper
 
 NO_WEIGHT = "_metadata"
 """Under this key neuraloperator's models add their arguments, and so code, to a `state_dict`."""

@@ -12,7 +12,7 @@ from zoo.data.base import DataModule
 from zoo.inference import KernelRegressor, restoring
 from zoo.inference.restoring import Estimator
 from zoo.internals.module_state import shallow_copy
-from zoo.kernels.inspecting import unwrapped
+from zoo.internals.modules import unwrapped
 from zoo.runtime.documents import Document
 from zoo.saving import architecture, format
 from zoo.saving.spec import ModelSpec

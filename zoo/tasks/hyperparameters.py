@@ -6,7 +6,7 @@ from dataclasses import asdict, is_dataclass
 from torch import nn
 from torch.optim import Optimizer
 
-from zoo.kernels.inspecting import unwrapped
+from zoo.internals.modules import unwrapped
 from zoo.models.registry import origin_of
 from zoo.runtime.documents import Document
 from zoo.saving.values import name_of

@@ -25,7 +25,7 @@ from torch.utils.data import Dataset
 from zoo.data.base import DataModule
 from zoo.data.batches import LoaderBatch
 from zoo.data.functions.copies import combined
-from zoo.data.in_memory import Samples
+from zoo.data.steps import Samples
 from zoo.internals.pytree import keystr, tree_flatten_with_path
 from zoo.runtime import atomic
 from zoo.runtime.documents import Document, Settings

@@ -18,12 +18,13 @@ from torch.utils.data import (
 )
 
 from zoo.data.arrays import as_tensor, class_names_of
-from zoo.data.base import DataError, DataModule, Splits
+from zoo.data.base import DataModule, Splits
 from zoo.data.graphs import Graphs, is_graph
-from zoo.data.in_memory import Samples, through
 from zoo.data.namespaces import native
 from zoo.data.preparation import Preparation
+from zoo.data.steps import Samples, through
 from zoo.data.tensors import Tensors
+from zoo.errors import DataError
 from zoo.runtime.documents import Keywords
 from zoo.runtime.seeding import kept_generators
 from zoo.tasks.hooks import BatchHooks, hooks_of, idle_trainer

@@ -5,8 +5,9 @@ from typing import cast
 
 from torch import nn
 
-from zoo.data.base import DataModule, View
+from zoo.data.base import DataModule
 from zoo.data.functions.module import FunctionData
+from zoo.data.preparation import View
 from zoo.layers.functions.bases import modes_held
 from zoo.runtime.documents import Keywords
 from zoo.tasks.hooks import transform_of

@@ -15,7 +15,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 from zoo.runtime import atomic
 from zoo.runtime.hashing import json_digest
 from zoo.runtime.progress import progress_bar

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from datamodules import GeneratedOperator
 from datamodules.functions.process import GaussianProcess
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 OPERATORS = ["antiderivative", "derivative", "fourier", "laplace", "spectrum"]
 

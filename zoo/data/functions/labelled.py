@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from zoo.data.base import DataError
 from zoo.data.functions.preparation import FunctionPreparation
 from zoo.data.functions.quadrature import same_axes
 from zoo.data.functions.samples import FunctionInputs, Pairs
 from zoo.data.statistics import standardise
+from zoo.errors import DataError
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,11 +13,12 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError, DataModule, Description, Splits
+from zoo.data.base import DataModule, Description, Splits
 from zoo.data.functions.preparation import FunctionPreparation, domain_of, place_of, same_points
 from zoo.data.functions.samples import PairBatch, Pairs, Sampling
 from zoo.data.functions.statistics import pair_statistics
 from zoo.data.functions.trajectories import Trajectories
+from zoo.errors import DataError
 from zoo.runtime.documents import Keywords
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError
 from zoo.data.functions.manifolds import intrinsic_dimension, manifold_weights, stand_ins
+from zoo.errors import DataError
 
 Interval = tuple[float, float]
 Domain = tuple[Interval, ...]

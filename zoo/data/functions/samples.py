@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from zoo.data.base import DataError
 from zoo.data.functions.quadrature import Domain, coordinate_dtype, grid_weights
+from zoo.errors import DataError
 
 Points = tuple[Tensor, ...] | Tensor
 FunctionInputs = dict[str, Any]

@@ -1,21 +1,23 @@
 """What image data sets share: pixels held as bytes, statistics by channel, and augmentation."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.data import Dataset
 
-from zoo.data.base import DataError, Description, Splits, require_counts
+from zoo.data.base import DataModule, Description, Splits
+from zoo.data.images.preparation import Brightness, ImagePreparation
 from zoo.data.images.whitening import Whitening
-from zoo.data.in_memory import InMemory, Source, Standardise, Step, through, viewing
+from zoo.data.in_memory import InMemory, Source
 from zoo.data.points.clouds import as_batch
-from zoo.data.points.pixels import pixel_batch, pixels_as_points
+from zoo.data.points.pixels import Pixels, centres_of, clouds_of
 from zoo.data.preparation import Preparation
+from zoo.data.steps import Standardise, Step
+from zoo.errors import DataError, require_counts
 from zoo.runtime.documents import Document
 
 
@@ -49,7 +51,7 @@ class Images(InMemory):
         grids.max_points = None
         grids.serve("grid")
         self._fitted = grids.fitted
-        return pixels_as_points(grids.splits, self, self.max_points)
+        return _as_points(grids.splits, self, self.max_points)
 
     def preparation(self) -> Preparation | None:
         statistics: Document
@@ -91,43 +93,6 @@ class Images(InMemory):
         return [Standardise(mean.float()[:, None, None], std.float()[:, None, None])]
 
 
-@dataclass(frozen=True, eq=False)
-class ImagePreparation(Preparation):
-    kind = "images"
-
-    view: str
-    shape: list[int]
-    """[channels, rows, columns]"""
-    white: int
-    statistics: Document
-    """The fields of a `Standardise`, or of a `Whitening`."""
-    max_points: int | None
-    seed: int
-
-    def batch(self, x: Tensor, model_transform: Callable | None) -> Any:
-        """From uint8 images of that shape, with levels from 0 to `white`."""
-        grids = through([Brightness(self.white), self.fitted, *viewing(self.view)], x)
-        if self.view != "points":
-            return (grids,)
-        return pixel_batch(grids, self.max_points, self.seed, model_transform)
-
-    @cached_property
-    def fitted(self) -> Step:
-        if "matrix" in self.statistics:
-            return Whitening(self.statistics["matrix"].double(), self.statistics["step"])
-        return Standardise(**self.statistics)
-
-
-@dataclass(frozen=True)
-class Brightness:
-    """Pixels as float32, from 0 for black to 1 for white."""
-
-    white: int
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.float().div_(self.white)
-
-
 def crop_and_flip(x: Tensor, padding: int = 4, mode: str = "constant") -> Tensor:
     """Crop each image at random from a padded copy, and mirror it half of the time."""
     count, _, rows, columns = x.shape
@@ -137,3 +102,22 @@ def crop_and_flip(x: Tensor, padding: int = 4, mode: str = "constant") -> Tensor
     mirrored = torch.rand(count) < 0.5
     crops[mirrored] = crops[mirrored].flip(-1)
     return crops
+
+
+def _as_points(grids: Splits, data: DataModule, max_points: int | None) -> Splits:
+    """The splits of the "grid" view as clouds, with the seed and transforms of `data`."""
+    known, transform = grids.description.sizes, data.model_transform
+    _, *shape = known["input_shape"]
+
+    def clouds(images: Any, is_fixed: bool = data.transform is None) -> Dataset:
+        pixels = Pixels(images, centres_of(*shape), max_points, data.seed, images.rows.tolist())
+        return clouds_of(pixels, transform, is_fixed)
+
+    sizes = {"in_channels": known["in_channels"], "dim": 2, "out_features": known["out_features"]}
+    return Splits(
+        replace(grids.description, sizes=sizes),
+        clouds(grids.train),
+        clouds(grids.val),
+        {name: clouds(images) for name, images in grids.tests.items()},
+        None if grids.augmented is None else clouds(grids.augmented, is_fixed=False),
+    )

@@ -12,9 +12,9 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from zoo.data.arrays import unmasked
-from zoo.data.base import DataError
 from zoo.data.images.decoding import decoded, opened
 from zoo.data.levels import SIXTEEN_BITS, needs_sixteen_bits, reach
+from zoo.errors import DataError
 
 SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from zoo.data.base import DataError
 from zoo.data.points.clouds import training_rng
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

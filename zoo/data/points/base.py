@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from zoo.data.base import DataError, DataModule, View, require_counts
+from zoo.data.base import DataModule
 from zoo.data.points.augmentation import Augmentation
 from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.points.features import statistics
+from zoo.data.preparation import View
+from zoo.errors import DataError, require_counts
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

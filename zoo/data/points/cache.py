@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 from zoo.runtime.atomic import drafted_folder
 from zoo.runtime.hashing import json_digest
 

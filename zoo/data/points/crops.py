@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from zoo.data.base import DataError, require_counts
 from zoo.data.points.base import PointDataModule
 from zoo.data.points.clouds import Clouds
+from zoo.errors import DataError, require_counts
 
 Cut = Literal["compact", "sample"]
 

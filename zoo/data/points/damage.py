@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

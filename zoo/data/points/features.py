@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from zoo.data.base import DataError
 from zoo.data.points.placing import Axis, to_z_up
 from zoo.data.points.readers.contents import Contents
 from zoo.data.statistics import column_statistics
+from zoo.errors import DataError
 
 _NORMALS = (
     ("nx", "ny", "nz"),

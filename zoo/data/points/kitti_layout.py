@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.readers.arrays import read_bin, read_label, require_same_count
+from zoo.errors import DataError
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.features import attribute
 from zoo.data.points.readers.arrays import load_array, read_label
 from zoo.data.points.readers.contents import Contents, read_text
 from zoo.data.points.segmentation import IGNORED
+from zoo.errors import DataError
 
 LABEL_FOLDER = "labels"
 _SUFFIXES = (".label", ".labels", ".seg")

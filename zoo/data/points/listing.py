@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.formats import warn_of_unread
 from zoo.data.points.cache import ENTRY_NAME
 from zoo.data.points.readers.files import SUFFIXES
+from zoo.errors import DataError
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.beams import every_nth_beam
+from zoo.errors import DataError
 
 _GAP, _LEAST_POINTS, _LONGEST = 0.8, 20, 15.0
 """An object is at least so many points, with no such gap between them, within so many metres."""

@@ -1,41 +1,21 @@
 """Images as clouds: a point at the centre of each pixel, with its channels as features."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from zoo.data.base import DataModule, Splits
-from zoo.data.in_memory import Samples
 from zoo.data.points.clouds import Clouds, as_batch
 from zoo.data.points.stacked import Stack, StackedClouds, for_stacks, takes_stacks
+from zoo.data.steps import Samples
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
-
-
-def pixels_as_points(grids: Splits, data: DataModule, max_points: int | None) -> Splits:
-    """The splits of the "grid" view as clouds, with the seed and transforms of `data`."""
-    known, transform = grids.description.sizes, data.model_transform
-    _, *shape = known["input_shape"]
-
-    def clouds(images: Any, is_fixed: bool = data.transform is None) -> Dataset:
-        pixels = _Pixels(images, _centres(*shape), max_points, data.seed, images.rows.tolist())
-        return _clouds(pixels, transform, is_fixed)
-
-    sizes = {"in_channels": known["in_channels"], "dim": 2, "out_features": known["out_features"]}
-    return Splits(
-        replace(grids.description, sizes=sizes),
-        clouds(grids.train),
-        clouds(grids.val),
-        {name: clouds(images) for name, images in grids.tests.items()},
-        None if grids.augmented is None else clouds(grids.augmented, is_fixed=False),
-    )
 
 
 def pixel_batch(
@@ -44,14 +24,15 @@ def pixel_batch(
     """New images as clouds. All keep the same pixels, so that none depends on the others."""
     rows = torch.arange(len(grids))
     images = Samples(grids, torch.zeros_like(rows), rows, ())
-    pixels = _Pixels(images, _centres(*grids.shape[2:]), max_points, seed, [0] * len(rows))
-    clouds = _clouds(pixels, transform, is_fixed=False)
+    pixels = Pixels(images, centres_of(*grids.shape[2:]), max_points, seed, [0] * len(rows))
+    clouds = clouds_of(pixels, transform, is_fixed=False)
     if isinstance(clouds, StackedClouds):
         return clouds.__getitems__(rows.tolist())
     return as_batch([clouds[row] for row in rows.tolist()])
 
 
-def _clouds(pixels: "_Pixels", transform: Callable | None, is_fixed: bool) -> Dataset:
+def clouds_of(pixels: "Pixels", transform: Callable | None, is_fixed: bool) -> Dataset:
+    """Return the images as a data set of clouds. Those that are fixed may be kept."""
     count = len(pixels.images)
     if not takes_stacks(transform):
         return Clouds(count, StackedClouds(count, pixels).__getitem__, [transform], is_fixed)
@@ -60,14 +41,16 @@ def _clouds(pixels: "_Pixels", transform: Callable | None, is_fixed: bool) -> Da
     return StackedClouds(count, pixels, [for_stacks(transform)], keep)
 
 
-def _centres(rows: int, columns: int) -> Tensor:
+def centres_of(rows: int, columns: int) -> Tensor:
     """The image fills [-1, 1]^2, upright: x runs to the right and y upwards."""
     down, across = ((2 * torch.arange(size) + 1) / size - 1 for size in (rows, columns))
     return torch.cartesian_prod(-down, across).flip(1)
 
 
 @dataclass
-class _Pixels:
+class Pixels:
+    """Gives rows of `images` as a stack of clouds."""
+
     images: Samples
     centres: Tensor
     max_points: int | None

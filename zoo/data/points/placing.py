@@ -4,7 +4,7 @@ from typing import Literal, cast
 
 import numpy as np
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 Axis = Literal["x", "y", "z"]
 

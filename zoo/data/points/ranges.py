@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.levels import SIXTEEN_BITS, needs_sixteen_bits, reach
+from zoo.errors import DataError
 
 INTENSITIES = ("remission", "intensity", "reflectance", "reflectivity", "scalar_intensity", "i")
 _COLOUR = re.compile(r"(diffuse_)?(red|green|blue)|[rgb]|(colou?rs?|rgb)\[\d\]")

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from zoo.data.base import DataError, Description, Splits
+from zoo.data.base import Description, Splits
 from zoo.data.points.clouds import as_data, training_rng
 from zoo.data.points.crops import CroppedDataModule, cut, pick_centre
 from zoo.data.points.scan_preparation import ScanPreparation, a_few, measured
 from zoo.data.points.weights import ClassWeights, require_class_weights, weigh_classes
+from zoo.errors import DataError
 from zoo.runtime.documents import Document, Keywords
 
 if TYPE_CHECKING:

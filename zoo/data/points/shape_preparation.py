@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
-from zoo.data.base import View
 from zoo.data.points.clouds import as_data
 from zoo.data.points.copies import face_areas, signature
 from zoo.data.points.features import upright
@@ -21,7 +20,7 @@ from zoo.data.points.readers.contents import Contents
 from zoo.data.points.readers.files import read_finite
 from zoo.data.points.readers.las import as_measured
 from zoo.data.points.stacked import Stack
-from zoo.data.preparation import Preparation
+from zoo.data.preparation import Preparation, View
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from zoo.data.base import Description, Splits, View, require_counts
+from zoo.data.base import Description, Splits
 from zoo.data.points.base import PointDataModule
 from zoo.data.points.clouds import training_rng
 from zoo.data.points.damage import damaged, require_share
@@ -27,6 +27,8 @@ from zoo.data.points.shape_preparation import (
 )
 from zoo.data.points.stacked import Stack, StackedClouds, for_stacks, take, takes_stacks
 from zoo.data.points.weights import ClassWeights, require_class_weights, weigh_classes
+from zoo.data.preparation import View
+from zoo.errors import require_counts
 from zoo.runtime.documents import Keywords
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 ClassWeights = Literal["inverse", "inverse_sqrt"] | list[float] | None
 _POWERS = {"inverse": 1.0, "inverse_sqrt": 0.5}

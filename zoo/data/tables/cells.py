@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.tables.numbers import Cell, Decimal, parse
+from zoo.errors import DataError
 
 SAMPLE_ROWS = 200
 """So many rows decide on the separator, and on the header."""

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import yaml
 
-from zoo.data.base import DataError
 from zoo.data.tables.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, transpose
 from zoo.data.tables.numbers import Cell, as_text, is_missing, is_number, parse
+from zoo.errors import DataError
 
 TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average):?", re.I)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from zoo.data.base import DataError
 from zoo.data.tables.numbers import Cell, Decimal, parse
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     from zoo.data.tables.columns import Column

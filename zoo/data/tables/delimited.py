@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.tables.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, transpose
 from zoo.data.tables.decimals import likely_decimal
 from zoo.data.tables.numbers import Decimal, is_missing, is_number
+from zoo.errors import DataError
 from zoo.runtime.memory import require_memory
 
 if TYPE_CHECKING:

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError
-from zoo.data.in_memory import Standardise, Task
 from zoo.data.statistics import column_statistics, plain_statistics
+from zoo.data.steps import Standardise, Task
 from zoo.data.tables.columns import Column, option
 from zoo.data.tables.numbers import (
     MAX_MAGNITUDE,
@@ -25,6 +24,7 @@ from zoo.data.tables.numbers import (
     is_number,
     parse,
 )
+from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
 MAX_CATEGORIES = 100

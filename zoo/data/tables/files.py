@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.tables.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, find_name, transpose
 from zoo.data.tables.delimited import Delimited, read_utf8
 from zoo.data.tables.numbers import Cell
+from zoo.errors import DataError
 
 MAX_TEXT_BYTES = 200 * 10**6
 MAX_UNPACKED_BYTES = 1000 * 10**6

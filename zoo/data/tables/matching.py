@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.tables.cells import SAMPLE_ROWS, Body, Cells, Row, Sheet, plain
 from zoo.data.tables.columns import Column, columns_under, heading_of, refuse_axis
 from zoo.data.tables.numbers import Cell, is_number
 from zoo.data.tables.preparation import TablePreparation
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 Cell = str | float
 """Stripped text, or a number that a workbook stores as one."""

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from zoo.data import batches
 from zoo.errors import NoTwinError
 from zoo.internals.fx import LocalTracer
-from zoo.internals.modules import BatchNorm, has_hooks
-from zoo.kernels.inspecting import TRACING, InFloat64, doubled, is_wrapper, unwrapped_copy, watched
+from zoo.internals.modules import BatchNorm, has_hooks, is_wrapper
+from zoo.kernels.inspecting import TRACING, InFloat64, doubled, unwrapped_copy, watched
 from zoo.kernels.program.priors import Slot, carry
 from zoo.kernels.program.registry import NEVER_KNOWN, RULES, key_of
 from zoo.kernels.program.signal import flat

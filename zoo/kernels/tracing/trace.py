@@ -13,8 +13,8 @@ from torch.fx.node import map_arg
 import zoo.kernels.rules  # noqa: F401 (registers them)
 from zoo.errors import NoTwinError
 from zoo.internals.functorch import untransformed
+from zoo.internals.modules import unwrapped
 from zoo.kernels.initialisation import bare_slot, initial_slots
-from zoo.kernels.inspecting import unwrapped
 from zoo.kernels.links import AFTER_LINK, LINKS, Link
 from zoo.kernels.program.priors import Priors, Slot, slots
 from zoo.kernels.program.registry import RULES, Call, Weight, key_of

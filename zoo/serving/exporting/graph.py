@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zoo.data.in_memory import FLOAT32_TARGET_OFFSET
 from zoo.data.statistics import has_offset, standardise
+from zoo.data.steps import FLOAT32_TARGET_OFFSET
 from zoo.runtime.documents import Document
 from zoo.tasks import Regression
 from zoo.tasks.task import Task

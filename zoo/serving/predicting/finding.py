@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from zoo.data.base import DataError
 from zoo.data.folders import files_in
+from zoo.errors import DataError
 
 
 def is_path(raw: object) -> TypeGuard[str | os.PathLike]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError, require_counts
 from zoo.data.functions.files.archive import Archive, open_parts
 from zoo.data.functions.files.arrays import Deferred
 from zoo.data.functions.files.formats import READERS
@@ -26,6 +25,7 @@ from zoo.data.functions.quadrature import Spacing, same_axes
 from zoo.data.functions.samples import FunctionInputs, Sampling
 from zoo.data.functions.trajectories import forced, until
 from zoo.data.statistics import standardise
+from zoo.errors import DataError, require_counts
 from zoo.layers.functions.interpolation import is_periodic, regridded
 from zoo.runtime.documents import Document
 from zoo.runtime.memory import free_bytes

@@ -7,10 +7,10 @@ from typing import ClassVar, Generic, TypeAlias, TypeVar, cast
 
 import pandas as pd
 
-from zoo.data.base import DataError
 from zoo.data.batches import PyGData
 from zoo.data.points.clouds import as_batch
 from zoo.data.preparation import Preparation
+from zoo.errors import DataError
 from zoo.report.pictures.sketches import Sketch
 from zoo.runtime.documents import Keywords
 from zoo.serving.batch_model import BatchModel, Output

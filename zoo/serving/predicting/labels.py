@@ -8,7 +8,6 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from zoo.data.base import DataError, require_counts
 from zoo.data.functions.files.archive import Archive
 from zoo.data.functions.files.formats import READERS
 from zoo.data.functions.files.input_file import SAY_SPACING, open_inputs
@@ -16,6 +15,7 @@ from zoo.data.functions.files.labels import with_ones
 from zoo.data.functions.labelled import LabelPreparation
 from zoo.data.functions.preparation import domain_of
 from zoo.data.functions.samples import Sampling
+from zoo.errors import DataError, require_counts
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.finding import named_files, naming
 from zoo.serving.predicting.functions import POINTS_IN_BATCH, archive_of, open_file

@@ -9,13 +9,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError, require_counts
 from zoo.data.batches import LoaderBatch
 from zoo.data.functions.files.archive import Archive
 from zoo.data.functions.files.formats import READERS, read_arrays
-from zoo.data.images.base import ImagePreparation
 from zoo.data.images.files import SUFFIXES, as_levels, open_image
-from zoo.data.tensors import TensorPreparation
+from zoo.data.images.preparation import ImagePreparation
+from zoo.data.tensor_preparation import TensorPreparation
+from zoo.errors import DataError, require_counts
 from zoo.report.pictures.sketches import Labelled
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.finding import is_path, named_files, naming

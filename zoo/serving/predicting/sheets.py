@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 from zoo.saving.spreadsheets import inert
 from zoo.serving.batch_model import BatchModel, Output
 from zoo.tasks import Classification

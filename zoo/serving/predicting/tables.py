@@ -9,7 +9,6 @@ import pandas as pd
 from torch import Tensor
 
 from zoo.data.arrays import unmasked
-from zoo.data.base import DataError
 from zoo.data.batches import LoaderBatch
 from zoo.data.tables.cells import Cells
 from zoo.data.tables.columns import Column
@@ -19,6 +18,7 @@ from zoo.data.tables.files import read_sheet
 from zoo.data.tables.matching import Matched, by_name, by_position, columns_of, match_sheet
 from zoo.data.tables.numbers import Cell, Decimal, as_text, check_decimal
 from zoo.data.tables.preparation import Problems, TablePreparation
+from zoo.errors import DataError
 from zoo.saving.spreadsheets import inert
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import named_files, naming

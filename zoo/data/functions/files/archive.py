@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.folders import files_in
 from zoo.data.functions.files.arrays import Array, Index, stack
 from zoo.data.functions.files.formats import READERS, read_arrays, unreadable
+from zoo.errors import DataError
 from zoo.runtime.progress import progress_bar
 
 # "0007/data", "sample_7/u" and "nodes/7" are sample 7 of "data", "u" and "nodes".

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from zoo.data.base import DataError
 from zoo.data.pickles import Record
+from zoo.errors import DataError
 
 Index = tuple[slice, ...]
 _Leaf = np.ndarray | int | float | str

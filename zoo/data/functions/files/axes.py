@@ -6,8 +6,8 @@ n: samples, t: time, c: channels, x y z: a grid's axes, p: scattered points, _: 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from zoo.data.base import DataError
 from zoo.data.functions.files.archive import Entry
+from zoo.errors import DataError
 
 Shape = tuple[int, ...]
 

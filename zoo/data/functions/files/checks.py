@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError
 from zoo.data.functions.files.archive import Entry
 from zoo.data.functions.files.coordinates import Side
 from zoo.data.functions.files.reading import PairFile
 from zoo.data.functions.preparation import unplaced_grid
 from zoo.data.functions.samples import Pairs, Sampling, batches, rows
 from zoo.data.functions.trajectories import Forcing, Trajectories, until
+from zoo.errors import DataError
 
 
 def lacks_targets(pairs: Pairs) -> Tensor:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError
 from zoo.data.functions.files.archive import Entry
 from zoo.data.functions.files.axes import STILL, Shape, length, only, readings, space, space_axes
 from zoo.data.functions.files.fields import Stored, in_memory
@@ -23,6 +22,7 @@ from zoo.data.functions.quadrature import (
     scattered_weights,
 )
 from zoo.data.functions.samples import Sampling, batches, rows
+from zoo.errors import DataError
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import IO
 import numpy as np
 import torch
 
-from zoo.data.base import DataError
 from zoo.data.formats import read_with
 from zoo.data.functions.files.arrays import Array, Deferred, Mapped
 from zoo.data.functions.files.hdf5 import hdf5_arrays
 from zoo.data.pickles import unpickle
+from zoo.errors import DataError
 from zoo.runtime.memory import require_memory
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zoo.data.base import DataError
 from zoo.data.functions.files.arrays import Array, Index, native
+from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
 if TYPE_CHECKING:

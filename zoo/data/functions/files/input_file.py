@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError
 from zoo.data.functions.files import axes, forcings
 from zoo.data.functions.files.archive import Archive, Entry, split_spec
 from zoo.data.functions.files.arrays import Array
@@ -37,6 +36,7 @@ from zoo.data.functions.preparation import (
 from zoo.data.functions.quadrature import Spacing, uniform_step
 from zoo.data.functions.samples import Field, Pairs, Sampling, batches, rows
 from zoo.data.functions.trajectories import Forcing
+from zoo.errors import DataError
 
 SAY_SPACING = "For other points, say with --spacing how that grid lay:"
 

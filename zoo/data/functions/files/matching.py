@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.functions.files import axes
 from zoo.data.functions.files.archive import Archive, Entry, split_spec
 from zoo.data.functions.files.fields import Stored
 from zoo.data.functions.files.keys import ROLE_NAMES, Keys, infer_keys, with_named_roles
 from zoo.data.functions.preparation import FunctionPreparation
 from zoo.data.functions.quadrature import Spacing
+from zoo.errors import DataError
 
 FED = ("trajectories", "inputs", "parameters", "forcings")
 """The roles that become the model's channels, in their order."""

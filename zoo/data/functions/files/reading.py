@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.base import DataError
 from zoo.data.functions.copies import Digests, combined, digests
 from zoo.data.functions.files import axes, forcings
 from zoo.data.functions.files.archive import Archive, Entry
@@ -30,6 +29,7 @@ from zoo.data.functions.quadrature import Domain, Spacing
 from zoo.data.functions.samples import Field, Pairs, Sampling
 from zoo.data.functions.statistics import needs_float64
 from zoo.data.functions.trajectories import Forcing, Trajectories
+from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.readers.contents import Contents, column_names
+from zoo.errors import DataError
 
 
 def read_npy(path: Path, columns: Sequence[str] | None) -> Contents:

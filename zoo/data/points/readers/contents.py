@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 from zoo.runtime.memory import require_memory
 
 MAX_POINTS = 500_000_000

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from zoo.data.base import DataError
 from zoo.data.formats import read_with
 from zoo.data.points.readers.arrays import read_kitti, read_npy, read_pointcept
 from zoo.data.points.readers.contents import Contents
@@ -22,6 +21,7 @@ from zoo.data.points.readers.meshes import read_obj, read_off, read_stl
 from zoo.data.points.readers.pcd import read_pcd
 from zoo.data.points.readers.ply import read_ply
 from zoo.data.points.readers.text import read_table
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.readers.contents import Contents, require_all, require_room, require_space
 from zoo.data.points.readers.las_units import metres_per_unit
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     import laspy

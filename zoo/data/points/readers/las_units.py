@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from zoo.data.base import DataError
+from zoo.errors import DataError
 
 if TYPE_CHECKING:
     import laspy

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.readers.contents import Contents, require_all, require_end, require_room
 from zoo.data.points.readers.ragged import (
     Property,
@@ -25,6 +24,7 @@ from zoo.data.points.readers.ragged import (
     whole_numbers,
     word_starts,
 )
+from zoo.errors import DataError
 
 _AXES, _NORMAL, _COLOUR = ["x", "y", "z"], ["nx", "ny", "nz"], ["red", "green", "blue", "alpha"]
 _LONGEST_UNEVEN_VERTEX = 16

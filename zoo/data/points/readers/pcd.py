@@ -7,7 +7,6 @@ from typing import BinaryIO
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.readers.contents import (
     Contents,
     require_all,
@@ -16,6 +15,7 @@ from zoo.data.points.readers.contents import (
     require_room,
     require_space,
 )
+from zoo.errors import DataError
 
 _PADDING = "_"
 _TYPES = {"f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.readers.contents import (
     Contents,
     require_distinct,
@@ -24,6 +23,7 @@ from zoo.data.points.readers.ragged import (
     read_records,
     triangulate,
 )
+from zoo.errors import DataError
 
 PLY_TYPES = {
     "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2",

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.counters import MIN_ROWS, counting
 from zoo.data.points.readers.contents import Contents, column_names, require_all
 from zoo.data.tables.cells import Cells
@@ -16,6 +15,7 @@ from zoo.data.tables.columns import Column
 from zoo.data.tables.decimals import find_decimal
 from zoo.data.tables.delimited import SEPARATORS, Delimited, find_separator, read_utf8, split
 from zoo.data.tables.numbers import Cell, Decimal, as_text, is_missing, is_number, parse
+from zoo.errors import DataError
 
 _COMMENT = rb"[ \t]*+(?://|#(?!N/A|[A-Z/0]+[!?])).*"  # but not a spreadsheet's #DIV/0!
 _BLANK = rb"[ \t,;|\"'\x1a\x0c]*+"

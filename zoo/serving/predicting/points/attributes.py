@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.features import attribute
 from zoo.data.points.ranges import INTENSITIES, Range, bands_of, may_share_a_scale
 from zoo.data.points.readers.contents import Contents
 from zoo.data.points.scan_preparation import Scanned
 from zoo.data.points.shape_preparation import ShapePreparation
+from zoo.errors import DataError
 from zoo.serving.predicting.points.input_checks import InputChecks
 from zoo.serving.predicting.points.sources import Source
 

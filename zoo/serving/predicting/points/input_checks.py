@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zoo.data.base import DataError
 from zoo.data.points.scan_preparation import spacing
+from zoo.errors import DataError
 from zoo.serving.predicting.points.sources import Source
 
 _REPEATS = 3

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import pandas as pd
 
-from zoo.data.base import DataError
 from zoo.data.points.kitti_layout import RAW_IDS
+from zoo.errors import DataError
 from zoo.serving.predicting.finding import absolute
 from zoo.serving.predicting.job import Job
 

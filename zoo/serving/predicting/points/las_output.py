@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
-from zoo.data.base import DataError
 from zoo.data.points.readers.las import las_records
+from zoo.errors import DataError
 from zoo.serving.predicting.points.columns import (
     Columns,
     beside,

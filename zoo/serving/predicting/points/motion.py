@@ -10,11 +10,11 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from zoo.data.base import DataError
 from zoo.data.points.clouds import as_data
 from zoo.data.points.readers.files import SUFFIXES
 from zoo.data.points.readers.las import LAS_SUFFIXES
 from zoo.data.points.scan_preparation import PairPreparation
+from zoo.errors import DataError
 from zoo.report.pictures import sketches
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.handler import Handler

@@ -13,12 +13,12 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from zoo.data.base import DataError
 from zoo.data.points.features import standardised, upright
 from zoo.data.points.placing import box_centre, require_axis
 from zoo.data.points.ranges import Range, ranges_of
 from zoo.data.points.readers.contents import Contents
 from zoo.data.points.scan_preparation import Scanned, sensor_features
+from zoo.errors import DataError
 from zoo.serving.predicting.points.attributes import (
     Attributes,
     Features,

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from zoo.data.base import DataError, require_counts
 from zoo.data.points.clouds import as_data
 from zoo.data.points.placing import on_grids
 from zoo.data.points.readers.files import SUFFIXES
 from zoo.data.points.readers.las import LAS_SUFFIXES
 from zoo.data.points.scan_preparation import ScanPreparation
+from zoo.errors import DataError, require_counts
 from zoo.report.pictures.sketches import Labels
 from zoo.runtime.progress import progress_bar
 from zoo.serving.batch_model import BatchModel, Output

@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from zoo.data.base import DataError
 from zoo.data.batches import PyGData
 from zoo.data.folders import files_in
 from zoo.data.points.features import standardised
@@ -19,6 +18,7 @@ from zoo.data.points.shape_preparation import (
     occupancies,
     served_shape,
 )
+from zoo.errors import DataError
 from zoo.report.pictures.sketches import Labelled
 from zoo.serving.batch_model import BatchModel
 from zoo.serving.predicting.finding import is_path

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from zoo.data.arrays import unmasked
-from zoo.data.base import DataError
 from zoo.data.batches import PyGData
 from zoo.data.points.labels import LABEL_FOLDER
 from zoo.data.points.listing import SPLIT_NAMES, holds_points
@@ -23,6 +22,7 @@ from zoo.data.points.readers.las_units import metres_per_unit
 from zoo.data.points.readers.streams import stream
 from zoo.data.points.scan_preparation import Scanned
 from zoo.data.points.shape_preparation import ShapePreparation
+from zoo.errors import DataError
 from zoo.serving.predicting.finding import is_path
 
 _POINTCEPT = "coord.npy"
