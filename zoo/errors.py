@@ -4,10 +4,6 @@ import difflib
 from collections.abc import Iterable
 
 
-class DataError(ValueError):
-    """Data that cannot be used as it is. The message names the cause and the mend."""
-
-
 class NoTwinError(NotImplementedError):
     """The model has a part for which no exact infinite-width rule is known."""
 
