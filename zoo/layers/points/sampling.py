@@ -85,20 +85,13 @@ def nearest(axes: ndarray, centres: ndarray, k: int) -> ndarray:
     return table
 
 
-@_compiled
+# These two stay in Python: Numba takes seconds to compile the assignment of one array to another.
 def farthest_points_of_each(clouds: ndarray, firsts: ndarray, count: int) -> ndarray:
-    chosen = np.empty((len(clouds), count), np.int64)
-    for i in range(len(clouds)):
-        chosen[i] = farthest_points(clouds[i], firsts[i], count)
-    return chosen
+    return np.array([farthest_points(*pair, count) for pair in zip(clouds, firsts, strict=True)])
 
 
-@_compiled
 def nearest_in_each(clouds: ndarray, centres: ndarray, k: int) -> ndarray:
-    tables = np.empty((len(clouds), centres.shape[2], k), np.int64)
-    for i in range(len(clouds)):
-        tables[i] = nearest(clouds[i], centres[i], k)
-    return tables
+    return np.array([nearest(*pair, k) for pair in zip(clouds, centres, strict=True)])
 
 
 @_compiled
