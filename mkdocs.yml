@@ -46,55 +46,45 @@ nav:
       - A first comparison: index.md
       - Your own model: own-model.md
       - Your own data: own-data.md
+  - Compare:
       - Comparing: comparing.md
-      - Is the gap real?: noise.md
+      - Studies of many runs: studies.md
       - Explaining the gap: explaining.md
   - Families:
-      - Every family on every kind of data: families.md
       - Continuous hidden layers: continuous-hidden.md
-      - Continuous convolutions: point-clouds.md
-      - Segmenting scans: segmentation.md
-      - Motion between scans: motion.md
+      - Point clouds: point-clouds.md
+      - Scans: scans.md
       - Function machines: function-machines.md
-      - Operator benchmarks: operator-benchmarks.md
-      - Losses for operators: operator-losses.md
-      - ConvNets on images: images.md
-  - Data:
-      - Images, tables and tensors: data.md
-      - Points: point-data.md
-      - Functions: function-data.md
-      - Your own simulations: simulations.md
+      - Your own functions: function-data.md
   - Twins:
       - Kernels: twins.md
-      - Regression: regression.md
-      - Small tables and sequential work: small-data.md
+      - Regression and classification: regression.md
+      - On large data: features.md
       - Finite networks: finite.md
-      - Physics-informed networks: physics-informed.md
-      - Features: features.md
-      - At scale: scale.md
-      - Memory: memory.md
-      - Back ends: backends.md
-      - Verifying the theory: verifying.md
-  - Pretrained models:
-      - Loading and saving: pretrained.md
-      - Model cards: cards.md
-      - Predicting: predicting.md
-      - Predicting on point files: predicting-points.md
-      - Fine-tuning: fine-tuning.md
-      - Exporting: exporting.md
-  - Training:
-      - Runs and clusters: training.md
+  - Train and predict:
+      - Training: training.md
       - Tuning at one width for all: mup.md
-      - Speed: performance.md
-      - wandb: wandb.md
-  - Results:
-      - Scores and kernel speed: results.md
-      - Benchmarks: benchmarks.md
-      - Does the twin rank architectures?: study-ranking.md
-      - Affine or constant pieces?: study-pieces.md
-      - Twins on the UCI tables: study-uci.md
+      - Trained models: predicting.md
+  - Figures:
+      - Twins' scores: figures-twins.md
+      - Continuous hidden layers: figures-continuous.md
+      - Shapes: figures-shapes.md
+      - Scans: figures-scans.md
+      - Functions: figures-functions.md
+      - Studies and noise: figures-studies.md
+      - Kernels' speed and error: figures-kernels.md
+      - Other speeds: figures-speed.md
       - Limits: limits.md
   - Reference:
+      - API: api.md
+      - Rules: rules.md
+      - Methods: methods.md
+      - Model cards: cards.md
+      - Formats:
+          - Images, tables and tensors: formats-data.md
+          - Points: formats-points.md
+          - Functions: formats-functions.md
+          - Recipes and runs: formats-runs.md
+          - Models and predictions: formats-models.md
       - Extending the zoo: extending.md
       - Architecture: architecture.md
-      - API: api.md

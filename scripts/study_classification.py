@@ -1,4 +1,4 @@
-"""Twins against trees and an SVM on 90 small UCI tables. See docs/study-uci.md."""
+"""Twins against trees and an SVM on 90 small UCI tables. See docs/figures-twins.md."""
 
 import itertools
 import math

@@ -1,4 +1,13 @@
-"""Does the twin rank architectures as training does? See docs/study-ranking.md."""
+"""Does the twin rank architectures as training does? See docs/figures-twins.md.
+
+The data is CIFAR-10, averaged down to 8x8: 1,000 training, 667 validation and 2,000 test images,
+without augmentation. Convolutions have 32 channels, and MLPs a width of 256.
+
+Training takes 32 epochs of AdamW on the cross-entropy, in one cycle. The rate climbs from 0.005 by
+factors of 3 until neither neighbour validates better. "Untuned" and "one epoch" keep 0.005. A twin
+is at the model's own widths, with the ridge from leave-one-out. All ways share the test images, so
+a correlation between two includes some shared noise. A second run continues the first.
+"""
 
 import itertools
 import math

@@ -1,4 +1,7 @@
-"""A fitted prior on the 20 published splits of four UCI tables. See docs/study-uci.md."""
+"""A fitted prior on the 20 published splits of four UCI tables. See docs/figures-twins.md.
+
+The NNGP was preferred to the NTK on validation rows of the first split of yacht and concrete.
+"""
 
 import math
 import time

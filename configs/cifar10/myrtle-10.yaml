@@ -1,4 +1,5 @@
 description: The Myrtle-10 Gaussian kernel of Shankar et al., with ZCA whitening and flips, twin only
+# They reach about 90%. Its 100,000 rows take 48 GB of disk, and 44 GB of memory for cholesky.
 predictors: [nngp, ntk]  # theirs is the NNGP
 model:
   class_path: ConvNet

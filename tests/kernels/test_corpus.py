@@ -53,7 +53,7 @@ def test_every_trained_weight_has_a_gradient(name):
 
 
 def test_the_manual_lists_the_method_of_each_model():
-    manual = (Path(__file__).parents[2] / "docs/twins.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/rules.md").read_text()
     rows = re.findall(r"^\| (.+?) \| `(exact|monte_carlo)` \|", manual, re.MULTILINE)
     listed = {name: method for names, method in rows for name in names.split(", ")}
     assert listed == {name: entry.method for name, entry in CORPUS.items()}

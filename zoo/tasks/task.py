@@ -139,7 +139,11 @@ class Task(WithMetadata, Scored):
 
     @property
     def lr(self) -> float:
-        """The learning rate before any schedule: the optimiser's, until you or a `Tuner` set it."""
+        """The learning rate before any schedule: the optimiser's, until you or a `Tuner` set it.
+
+        It then holds for every group of weights, in saved files, and over a checkpoint that
+        training continues from. `OneCycleLR` and `CyclicLR` have their own rates, and refuse it.
+        """
         if self._lr is not None:
             return self._lr
         if not self._builds_optimizer:  # so a Tuner does not report a rate that nothing reads

@@ -172,7 +172,7 @@ def test_it_opens_as_an_array_without_its_kernel(stored):
 
 
 def test_format_1_opens(tmp_path):
-    """Written as docs/scale.md describes it, and not by the store."""
+    """Written as docs/methods.md describes it, and not by the store."""
     whole, blocks = np.arange(9.0).reshape(3, 3) + np.arange(9.0).reshape(3, 3).T, {"a": 2, "b": 1}
     for name, part in {"a/a": whole[:2, :2], "a/b": whole[:2, 2:], "b/b": whole[2:, 2:]}.items():
         file = tmp_path / f"tiles/k/{name}.npz"

@@ -29,7 +29,7 @@ _CLOUDS = 64  # that are cut from a batch first, since each cut reads all its po
 
 
 class ProgramFeatures(FeatureMap):
-    """Runs a model's kernel program on features, as `docs/features.md` describes."""
+    """Runs a model's kernel program on features, as `docs/methods.md` describes."""
 
     def __init__(
         self, trace: Trace, kinds: Sequence[Kind], n_components: int, progress: bool = False
