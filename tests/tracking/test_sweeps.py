@@ -34,7 +34,7 @@ def test_a_trial_takes_its_parameters_and_logs_the_sweeps_metric(file, end, tmp_
     assert main([*sweep["command"][2:-1], *args]) == 0
 
     (run,) = logged(tmp_path)
-    config = {key.replace(".init_args", ""): value for key, value in dotted(run.config)}
+    config = dict(dotted(run.config))
     assert {key: config[key] for key in trial} == trial
     assert sweep["metric"]["name"].startswith("val_")
     assert list(run.curve(sweep["metric"]["name"])) == [1]

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from zoo.cli.overrides import CommandLine, value_of
 from zoo.recipes import STAGE_KEYS, Recipe, load_recipe, run_folders_of
@@ -45,8 +46,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     with kept_process():
         recipe = with_source(recipe, stage != "fit" and checkpoint is None, checkpoint)
         config = RunConfig(recipe, stage, [*flags, *printing])
-        run_stage(config, out, [stage, *argv], "--wandb" in argv, "--other_data" in argv)
+        run_stage(config, out, [stage, *argv], "--wandb" in argv, "--other_data" in argv, _fit_twin)
     return 0
+
+
+def _fit_twin(*arguments: Any) -> None:
+    """A network's training does not wait for the import of the comparison."""
+    from zoo.comparison.twin_fit import fit_twin
+
+    fit_twin(*arguments)
 
 
 def _without_flags(options: list[tuple[str, str]]) -> tuple[dict[str, str], list[str]]:
@@ -89,6 +97,8 @@ def _run_folder(path: Path, stage: str) -> Path | None:
 
 
 def _checkpoint_in(folder: Path) -> str:
+    if any(folder.glob("*.safetensors")) and not any(folder.rglob("*.ckpt")):
+        raise ValueError(f"{folder} holds a twin. `zoo compare {folder}/config.yaml` tests it.")
     if not (folder / "final.ckpt").is_file():
         steps = sorted(folder.glob("checkpoints/step-*.ckpt"), key=lambda f: (len(f.name), f.name))
         mend = f" To score it as it is, pass --ckpt_path {steps[-1]}" if steps else ""

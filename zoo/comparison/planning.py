@@ -120,6 +120,12 @@ class Planner:
                 self.fingerprints[name] = ranks.from_first(fingerprint, setup.data, arguments)
         return {full.samples, matched.samples}
 
+    @property
+    def matched(self) -> Setup:
+        """The twin's own network and data, once they are read."""
+        assert self._read is not None
+        return self._read[1]
+
     def at_split(self, index: int) -> "Planner":
         """Return the planner of a further split, which has the table's rows and no study."""
         assert self._axis is not None

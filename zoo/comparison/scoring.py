@@ -63,7 +63,7 @@ def _score(
     setup, module, variants = predictor.setup, predictor.module(), predictor.variants()
     place, splits = (ranks.rank(), ranks.count()), predictor.scored_splits().items()
     loaders = {name: setup.data.rank_loader(samples, *place) for name, samples in splits if samples}
-    kept = Predictions(list(loaders).index("test"), len(variants))
+    kept = Predictions(list(loaders).index("test") if "test" in loaders else -1, len(variants))
     counts = SampleCounts(kept.loader, setup.task, len(variants))
     held = Predictions(list(loaders).index("val") if with_validation and "val" in loaders else -1)
     held.most = len(variants) * MOST_NUMBERS
@@ -77,6 +77,9 @@ def _score(
             [each[index].clone() if prefix else each for each in some.batches]
             for some in (kept, held)
         )
+        if "test" not in loaders:
+            outcomes.append(Outcome(row, setup.task, setup.data, [], setup.task.new_metric()))
+            continue
         shares = counts.shares(index, row.scores["test"], clusters)
         _settle_error(row, shares, is_clustered=clusters is not None)
         tally = module.tallies[f"{prefix}test"]
@@ -106,7 +109,8 @@ def _row(
         raise FloatingPointError(f"The {predictor.kind}'s predictions are not finite")
     if half := module.scores.get(prefix + HALF_RANK):
         scores[HALF_RANK] = half[metric]
-    for split in filter(setup.data.splits.tests.__contains__, splits):
+    held_out = setup.data.splits.tests if "test" in splits else ("val",)
+    for split in filter(held_out.__contains__, splits):
         for name, value in module.scores[prefix + split].items():
             if name != metric:
                 scores[f"{split}_{name.removeprefix(metric + '_')}"] = value

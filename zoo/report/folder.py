@@ -34,6 +34,11 @@ def subfolders(recipes: Iterable[str]) -> list[str]:
     return names
 
 
+def file_name(label: str) -> str:
+    """Return the name of a predictor's folder, or of its file of predictions."""
+    return "-".join(re.findall(r"[\w.]+", label))
+
+
 def write_results(results: Results, folder: Path) -> None:
     """Without a single row nothing is written, so that a mended command may have the folder."""
     if not results.rows:

@@ -106,7 +106,7 @@ class Request:
             asked += [key for key in ("model.class_path", "data.class_path") if key in before]
             defaults = {key for key in asked if was_default(key, before[key], now.get(key))}
             asked = [key for key in asked if key not in defaults or _is_in(key, written)]
-        if self._stage:  # which has no twin
+        if self._stage and ("network" in now["predictors"] or not is_recorded):  # it has no twin
             asked = [key for key in asked if not key.startswith("twin.")]
         if is_replaced:
             asked = [k for k in asked if not k.startswith(_FROM_SOURCE) or _is_in(k, written)]

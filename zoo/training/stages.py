@@ -1,7 +1,7 @@
 """`zoo fit`, `zoo validate` and `zoo test`: one method of a Trainer, in a run folder."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jsonargparse import Namespace
@@ -30,7 +30,12 @@ _log = logging.getLogger(__name__)
 
 
 def run_stage(
-    config: RunConfig, out: Path | None, argv: Sequence[str], wandb: bool, other_data: bool
+    config: RunConfig,
+    out: Path | None,
+    argv: Sequence[str],
+    wandb: bool,
+    other_data: bool,
+    fit_twin: Callable[[RunFolder, RunConfig, Tracker | None], None],
 ) -> None:
     """Start the ranks, find the run's folder, and run the config's stage in it.
 
@@ -39,6 +44,7 @@ def run_stage(
         argv: The whole command line, for further ranks to run.
         wandb: Log to wandb too.
         other_data: Take data that differs from the checkpoint's.
+        fit_twin: Stands in for the training, where the recipe's predictors have no network.
     """
     stage, values, tracker = config.stage, config.values, Tracker() if wandb else None
     if values.get("lr_scheduler") and not values.get("optimizer"):
@@ -57,9 +63,18 @@ def run_stage(
         def work(run: RunFolder) -> None:
             begun = command.continued("", run.record, run.path)
             own = config if begun is None else RunConfig(begun, stage)
-            _run_in(run, own.seeded(run.seed), tracker, other_data)
+            if stage == "fit" and ranks.from_first(_is_of_a_twin, own, run):
+                fit_twin(run, own.seeded(run.seed), tracker)
+            else:
+                _run_in(run, own.seeded(run.seed), tracker, other_data)
 
         in_run_folder(out, command, work, Path(values.trainer.default_root_dir or "runs"))
+
+
+def _is_of_a_twin(config: RunConfig, run: RunFolder) -> bool:
+    """A run of format 1 has trained a network whatever its predictors, and goes on with that."""
+    has_checkpoint = config.values.ckpt_path or any(run.path.rglob("*.ckpt"))
+    return "network" not in config.values.predictors and not has_checkpoint
 
 
 def _run_in(run: RunFolder, config: RunConfig, tracker: Tracker | None, other_data: bool) -> None:

@@ -100,7 +100,8 @@ class Run:
     def __enter__(self) -> Self:
         if self.tracker and ranks.is_first():
             with self.attempt("start a run"):
-                options = {"job_type": self.job_type, "config": self.config, "tags": self.tags}
+                config = as_typed(self.config)
+                options = {"job_type": self.job_type, "config": config, "tags": self.tags}
                 self._run = self.tracker.start(self.id, self.name, self.group, **options)
                 # wandb's own step must rise, so it would drop the epochs that a resume repeats.
                 self._run.define_metric("epoch")
@@ -180,6 +181,16 @@ class Run:
             except ConnectionError:  # wandb's own process has died, and the next run needs one
                 _start_afresh()
                 raise
+
+
+def as_typed(config: Settings) -> Document:
+    """Return a config under the keys that a command line or a sweep has: without `init_args`."""
+    config = {**config, **(config.get("init_args") or {})}
+    return {
+        key: as_typed(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if key != "init_args"
+    }
 
 
 def valid_key(key: str) -> str:
