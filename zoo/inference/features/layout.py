@@ -8,6 +8,7 @@ from zoo.inference.features import equations
 from zoo.inference.features.forms import PANEL, Form, Rows, Sums
 from zoo.inference.problem import Estimate
 from zoo.inference.scale import Number
+from zoo.runtime.core_speed import FLOAT32_SPEED, FLOAT64_SPEED
 
 EXACT_OPERATIONS = 2e12
 """Sums of more operations take their products in float32, which is four times as fast."""
@@ -18,8 +19,6 @@ LARGEST_BYTES = 16e9
 
 _TINY_RIDGE = 1e-6
 _PIECE_ENTRIES, _PROBE_ENTRIES = 2**25, 2**29
-# Operations a second of one core. With only a few columns, products reach half of them.
-_DOUBLE, _SINGLE = 6e10, 2.2e11
 _STEPS = 120  # of conjugate gradients, for all ridges
 _GAIN = 1.5  # in time, for which rows are stored although their memory grows with the samples
 
@@ -71,7 +70,7 @@ def layout(
     is_decomposed = side <= equations.DECOMPOSED
     rank = side if is_decomposed else min(equations.PRECONDITIONER, size)
     # The half rank adds about half to each.
-    seconds = 1.5 * (10 * rank**3 + 6 * size * rank**2 * (rank < size)) / _DOUBLE
+    seconds = 1.5 * (10 * rank**3 + 6 * size * rank**2 * (rank < size)) / FLOAT64_SPEED
     steps = 0.0 if is_decomposed else 1.5 * _STEPS * max(outputs, 5)
     probes = min(probe_rows(size), rows // 4) * size
     memory = 8 * rank * (size + 4 * rank) + 32 * min(piece_rows(size), rows) * size
@@ -79,13 +78,16 @@ def layout(
 
     is_double = is_tiny(ridge) or rows * size**2 <= EXACT_OPERATIONS
     held = 4 * size * (size + min(PANEL, size)) * (1 + holds_out)
-    summing = rows * size**2 / (_DOUBLE if is_double else _SINGLE) + 4 * steps * size**2 / _DOUBLE
+    summing = (
+        rows * size**2 / (FLOAT64_SPEED if is_double else FLOAT32_SPEED)
+        + 4 * steps * size**2 / FLOAT64_SPEED
+    )
     dtype = torch.float64 if is_double else torch.float32
     sums = Layout(Sums, dtype, is_decomposed, Estimate(seconds + summing, memory + held, held))
 
     dtype = torch.float64 if is_decomposed or is_tiny(ridge) else stored_dtype(rows * size)
     held = rows * size * dtype.itemsize
-    iterating = (0 if is_decomposed else (3 * rank + 8 * steps) / _SINGLE) * rows * size
+    iterating = (0 if is_decomposed else (3 * rank + 8 * steps) / FLOAT32_SPEED) * rows * size
     cost = Estimate(seconds + iterating, memory + held + 8 * rows * rank, held)
     stored = Layout(Rows, dtype, is_decomposed, cost)
 

@@ -29,11 +29,11 @@ from zoo.inference.problem import Estimate
 from zoo.inference.scale import Number, Scale
 from zoo.kernels.backends.features.by_mode import ModalFeatures
 from zoo.kernels.gram.structured import eigh
+from zoo.runtime.core_speed import FLOAT64_SPEED
 
 _PIECE_ENTRIES = 2**22
 _PROBES = 256  # samples
 _LEAST_INDEPENDENT = 0.03  # singular value of a basis whose functions have norm 1 on the points
-_OPERATIONS = 6e10  # in a second of one core, in float64
 
 
 def separates(basis: Tensor, rows_a_sample: int) -> bool:
@@ -55,7 +55,7 @@ def cost(samples: int, size: int, rows_a_sample: int) -> Estimate:
     """Return what one kind of kernel takes, without the features' own cost."""
     sums = 8 * rows_a_sample * size**2
     operations = rows_a_sample * size**2 * (2 * samples + 40 * size)
-    return Estimate(operations / _OPERATIONS, 5 * sums, 2 * sums)
+    return Estimate(operations / FLOAT64_SPEED, 5 * sums, 2 * sums)
 
 
 class ModalDesign(NamedTuple):

@@ -21,11 +21,11 @@ from zoo.inference.solvers.base import Fit, Solver
 from zoo.kernels.gram.store.store import GramStore, Pairs, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
 from zoo.kernels.kernel import Kernel, Kernels, Kind
+from zoo.runtime.core_speed import FLOAT64_SPEED
 from zoo.runtime.memory import free_bytes, require_memory
 from zoo.runtime.progress import duration
 from zoo.runtime.ranks import Ranks
 
-_SPEED = 5e10  # operations a second of one core, in float64
 _ENTRY_BYTES = 8  # of a store, at least: both kernels, in float32
 _WEIGHTS = "solver={!r} takes neither class weights nor augmented copies. Use solver='features'."
 
@@ -143,7 +143,7 @@ class GramSolver(Solver):
         entries = self.entries(workload.samples, workload.others)
         seconds = cost.work / count**2 * entries / 1e9
         solves = len(workload.kinds) * (self.searched if workload.chooses_ridge else 1)
-        seconds += solves * self.operations(rows) / _SPEED
+        seconds += solves * self.operations(rows) / FLOAT64_SPEED
         if not workload.has_store:
             return Estimate(seconds, self.held_bytes(rows, workload.chooses_ridge))
         # A store holds a matrix between positions too, but it is solved in memory.
