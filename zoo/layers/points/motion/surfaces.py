@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy import ndarray
 from scipy.sparse import coo_array, csr_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
-from zoo.layers.points.grid import PHASE
+from zoo.layers.points.grid import Grid
 
 VOXEL = 0.15
 _NEIGHBOURS, _CENTRE_STEP = 12, 12.0
@@ -92,18 +93,13 @@ def mean_by(values: ndarray, group: ndarray, groups: int) -> ndarray:
     return sum_by(values, group, groups) / np.bincount(group, minlength=groups).clip(1)[:, None]
 
 
-def cells_of(pos: ndarray, size: float) -> ndarray:
-    """Each point's cell of a grid, numbered from 0."""
-    key = np.zeros(len(pos), np.int64)
-    for axis in pos.T:
-        key = (key << 21) + np.floor(axis / size + PHASE).clip(-1e6, 1e6).astype(np.int64)
-    return np.unique(key, return_inverse=True)[1]
-
-
 def thinned(pos: ndarray, size: float) -> tuple[ndarray, ndarray]:
-    """The centroids of a grid's cells, and each point's cell."""
-    cell = cells_of(pos, size)
-    return mean_by(pos, cell, cell.max(initial=-1) + 1), cell
+    """The centroids of a grid's cells, and each point's cell, numbered from 0."""
+    if not len(pos):
+        return pos, np.zeros(0, np.int64)
+    points = torch.tensor(pos, dtype=torch.float64, device="cpu")
+    grid = Grid(points, None, size, 0.0, float(np.ptp(pos)))
+    return grid.centroids.numpy(), grid.parent.numpy()
 
 
 def heights(pos: ndarray) -> ndarray:
@@ -112,11 +108,11 @@ def heights(pos: ndarray) -> ndarray:
     The ground under a cell is the third least of z + slope * distance, over the lowest points of
     the cells around it: reflections put a few points far below the road.
     """
-    cell = cells_of(pos[:, :2], _GROUND_CELL)
-    count = cell.max() + 1
+    centroids, cell = thinned(pos[:, :2], _GROUND_CELL)
+    count = len(centroids)
     lowest = np.full(count, np.inf)
     np.minimum.at(lowest, cell, pos[:, 2])
-    distances, rows = nearest(mean_by(pos[:, :2], cell, count), _GROUND_CELLS)
+    distances, rows = nearest(centroids, _GROUND_CELLS)
     bounds = np.sort(lowest[rows] + _GROUND_SLOPE * distances, axis=1)
     return pos[:, 2] - bounds[:, min(_LOW_OUTLIERS, count - 1)][cell]
 
