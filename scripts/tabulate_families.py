@@ -1,6 +1,7 @@
-"""Write the table of docs/families.md from the `results.json` of the nine recipes.
+"""Write the table of docs/figures-shapes.md from the `results.json` of the nine recipes.
 
-python scripts/tabulate_families.py runs/nine/results.json [MORE.json ...]
+    zoo compare --out nine RECIPE...
+    python scripts/tabulate_families.py nine/results.json [MORE.json ...]
 
 A network that none of them has trained is the shipped one, with the score of its card.
 """
@@ -14,7 +15,7 @@ from typing import Any
 
 from zoo.saving import catalog
 
-PAGE = Path(__file__).parents[1] / "docs/families.md"
+PAGE = Path(__file__).parents[1] / "docs/figures-shapes.md"
 COLUMNS = ("CIFAR-10, accuracy", "ModelNet10, accuracy", "Darcy, relative L2 error")
 FAMILIES = {
     "continuous MLP": (

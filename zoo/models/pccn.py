@@ -29,6 +29,10 @@ class PCCN(nn.Module):
     It has an infinite-width twin with `pooling="mean"`, a norm other than "batch", no dropout and
     the full form.
 
+    The output ignores the points' order and the cloud's position. `model.transform` builds a
+    cloud's levels and windows: make it the last transform of a data set of your own, so that the
+    loader's workers do that. The network builds them itself where they are missing or out of date.
+
     Args:
         in_channels: Features of a point, which may be 0. The network adds the coordinates.
         out_features: Number of classes.
@@ -47,8 +51,11 @@ class PCCN(nn.Module):
             and then give clouds a radius of about 1.
         robust: For surfaces in three dimensions. Pass over stray points, take the centre and the
             size from an even sample, and add each first window's normal and spread as features.
+            A point is stray without two others within 0.3 of the root mean square radius, or
+            further in a cloud of under 1,024 points.
         own_frame: With `robust`, turn each cloud into axes of its own, so that no rotation changes
-            the output. It cannot tell mirror images apart, and does not turn the features `x`.
+            the output. They follow the normals of its faces, which a missing part barely moves. It
+            cannot tell mirror images apart, and does not turn the features `x`.
         prior: Distribution of the weights.
 
     Example:

@@ -29,6 +29,9 @@ class ContinuousConv(nn.Module):
     `basis` sees the offset with a 1 appended, in place of a first bias. A small bias would start
     every kink of the kernel at the window's centre, and a point would not see itself.
 
+    The output ignores the points' order, except where several tie for a window's last place. So on
+    a grid use a radius: 1.5 pixels gives the nine taps of a 3x3 `Conv2d`.
+
     Args:
         in_channels: Features of a support point.
         out_channels: Features of an output point.
@@ -42,7 +45,9 @@ class ContinuousConv(nn.Module):
         separable: Use the separable form, which is cheaper and has no infinite-width twin.
         bias: Add a trained bias.
         prior: Distribution of the weights.
-        fused: Use the fused CPU code where it applies. It gives the same values and gradients.
+        fused: Use compiled loops that store nothing for an edge, where they apply: for one hidden
+            ReLU layer, in float32 on the CPU, at positions that need no gradient. They give the
+            same values and gradients as plain torch.
 
     Example:
         >>> layer = zoo.layers.ContinuousConv(4, 16, radius=0.3)

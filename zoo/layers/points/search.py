@@ -30,6 +30,8 @@ def find_neighbours(
 ) -> Tensor:
     """Find the window of each output point among the support points of its cloud.
 
+    The CPU uses a k-d tree. Other devices compare all pairs of a cloud, in quadratic time.
+
     Args:
         pos: Support points, [points, dim].
         batch: The cloud of each support point, in any order. By default there is one cloud.
