@@ -1,19 +1,24 @@
 """The error that operator recipes reach on schedules of several lengths, and what each costs.
 
     python scripts/benchmark_schedules.py darcy-85/operator darcy-85/fno --epochs 5 10 20 --seeds 3
+    python scripts/benchmark_schedules.py navier-stokes/stepper navier-stokes/fno --seconds 45
+    python scripts/benchmark_schedules.py burgers-1024/fno --seconds 15 --tune \\
+        --settings "{model.width: 32}" "{model.width: 64, task.optimizer.lr: 0.003}"
 
-Each schedule trains from scratch, in a bare loop over the recipe's model, loss and AdamW settings.
-Its cost is the number of steps times a step's CPU time on one thread, wherever it trains. A stepper
-is also rolled out for ten times the frames that it is scored on.
+Each schedule trains from scratch on one thread, in a bare loop over the recipe's model, loss and
+AdamW settings. Its cost is CPU time. On a GPU, that is the number of steps times a step's time on
+the CPU. A stepper is also rolled out for ten times the frames that it is scored on.
 """
 
 import argparse
+import itertools
 import math
 import statistics
 import time
 from functools import partial
 
 import torch
+import yaml
 from torch import Tensor
 
 import zoo
@@ -85,6 +90,20 @@ class Run:
         )
         self.update()
 
+    def train(self, epochs: float = 0, seconds: float = 0) -> tuple[int, float]:
+        """Follow a schedule of so many epochs or CPU seconds. Return its steps and CPU seconds."""
+        if self.device.type == "cuda":
+            self.capture(torch.cuda.Stream())
+        start, steps, done = time.process_time(), 0, 0.0
+        while done < 1:
+            steps += 1
+            if epochs:
+                done = steps / round(epochs * self.steps_an_epoch)
+            else:
+                done = min((time.process_time() - start) / seconds, 1)
+            self.step(done)
+        return steps, time.process_time() - start
+
     @torch.no_grad()
     def scores(self, split: str) -> dict[str, float]:
         splits, scores = self.data.splits, {}
@@ -99,8 +118,9 @@ class Run:
         return scores
 
 
-def seconds_a_step(name: str) -> float:
-    run, times = Run(name, 0, "cpu", data={"train_samples": 32, "test_samples": 1}), []
+def seconds_a_step(name: str, settings: dict) -> float:
+    run = Run(name, 0, "cpu", **settings | {"data.train_samples": 32, "data.test_samples": 1})
+    times = []
     for _ in range(9):
         start = time.process_time()
         run.step(0)
@@ -114,30 +134,30 @@ def main() -> None:
     )
     parser.add_argument("recipes", nargs="+")
     parser.add_argument("--epochs", type=float, nargs="*", default=[])
+    parser.add_argument("--seconds", type=float, nargs="*", default=[], help="on the CPU")
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--settings", type=yaml.safe_load, nargs="*", default=[{}], help="to try")
     parser.add_argument("--tune", action="store_true", help="score 100 more training samples")
     parser.add_argument("--samples", type=int, default=1000, help="to train on")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() and not arguments.seconds else "cpu"
     count = arguments.samples + (held := 100 * arguments.tune)
-    data = {"train_samples": count, "val_fraction": held / count}
-    for name in arguments.recipes:
-        seconds = seconds_a_step(name)
-        print(f"{name}: {1e3 * seconds:.1f} ms a step on the CPU", flush=True)
-        for epochs in arguments.epochs:
-            for seed in range(arguments.seeds):
-                run = Run(name, seed, device, data=data)
-                if device == "cuda":
-                    run.capture(torch.cuda.Stream())
-                for step in range(steps := round(epochs * run.steps_an_epoch)):
-                    run.step((step + 1) / steps)
-                scores = run.scores("val" if arguments.tune else "test")
-                found = ", ".join(f"{key} {value:.4g}" for key, value in scores.items())
-                print(
-                    f"  {epochs:g} epochs, {steps * seconds:,.0f} s, seed {seed}: {found}",
-                    flush=True,
-                )
+    data = {"data.train_samples": count, "data.val_fraction": held / count}
+    lengths = [{unit: n} for unit in ("epochs", "seconds") for n in getattr(arguments, unit)]
+    # The recipes take turns, so that a change in the machine's load meets all alike.
+    for length, seed, name, settings in itertools.product(
+        lengths, range(arguments.seeds), arguments.recipes, arguments.settings
+    ):
+        run = Run(name, seed, device, **data | settings)
+        steps, seconds = run.train(**length)
+        if device == "cuda":
+            seconds = steps * seconds_a_step(name, settings)
+        scores = run.scores("val" if arguments.tune else "test")
+        found = ", ".join(f"{key} {value:.4g}" for key, value in scores.items())
+        cost = f"{steps / run.steps_an_epoch:.3g} epochs in {seconds:,.0f} s"
+        print(f"{name} {settings or ''} seed {seed}, {cost}: {found}", flush=True)
+        del run  # before the next reads the data
 
 
 if __name__ == "__main__":

@@ -59,6 +59,8 @@ class OperatorNetwork(nn.Module):
         nodes: The blocks work on a grid of their own, with so many nodes along each axis, on which
             the input is projected. Their cost and their answer then no longer depend on the points.
         out_smoothness: The last operator layer's `smoothness`, by default the same.
+        gated: Each block multiplies its activation by a second linear term, as a gated linear unit
+            does. That suits equations with products, and doubles a block's weights.
 
     Example:
         >>> model = zoo.models.OperatorNetwork(1, 2)
@@ -93,6 +95,7 @@ class OperatorNetwork(nn.Module):
         b_std: float = 0.1,
         nodes: int | None = None,
         out_smoothness: float | None = None,
+        gated: bool = False,
     ) -> None:
         super().__init__()
         require_positive(width=width)
@@ -131,7 +134,7 @@ class OperatorNetwork(nn.Module):
         self.blocks = nn.ModuleList(
             ResidualBlock(
                 operator(
-                    width,
+                    2 * width if gated else width,
                     basis=basis,
                     modes=modes,
                     mixing=mixing,
@@ -140,6 +143,7 @@ class OperatorNetwork(nn.Module):
                 ),
                 depth**-0.5,
                 prior,
+                gated,
             )
             for _ in range(depth)
         )
@@ -177,16 +181,24 @@ class OperatorNetwork(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    """h + scale * V gelu(T h + U h), with an operator layer T and pointwise maps U and V."""
+    """h + scale * V gelu(T h + U h), with an operator layer T and pointwise maps U and V.
 
-    def __init__(self, operator: OperatorLayer, scale: float, prior: Prior) -> None:
+    If it is gated, T h + U h has two halves a and b, and gelu(a) * b takes the activation's place.
+    """
+
+    def __init__(
+        self, operator: OperatorLayer, scale: float, prior: Prior, gated: bool = False
+    ) -> None:
         super().__init__()
-        width = operator.out_channels
-        self.operator, self.scale = operator, scale
-        self.local = Pointwise(width, width, prior)
+        width = operator.in_channels
+        self.operator, self.scale, self.gated = operator, scale, gated
+        self.local = Pointwise(width, operator.out_channels, prior)
         self.activation = nn.GELU()
         self.project = Pointwise(width, width, prior)
 
     def forward(self, hidden: Tensor, points: Points | None, weights: Weights | None) -> Tensor:
         update = self.operator(hidden, points, None, weights) + self.local(hidden)
+        if self.gated:
+            gate, linear = update.chunk(2, 1)
+            return hidden + self.scale * self.project(self.activation(gate) * linear)
         return hidden + self.scale * self.project(self.activation(update))
