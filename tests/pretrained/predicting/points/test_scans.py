@@ -261,6 +261,20 @@ def test_another_unit_is_refused_with_the_scale_that_fits(streets, scan, unit, s
         streets.predict(scan * [unit, unit, unit, 1])
 
 
+@pytest.mark.filterwarnings("ignore:.*its (height|range|remission) is")
+def test_a_few_points_far_apart_are_not_taken_for_another_unit(streets, scan):
+    with pytest.warns(match="points are about"):
+        assert len(streets.predict(scan[:4] * [5, 5, 1, 1])) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*its (height|range) is")
+@pytest.mark.parametrize(("axes", "taken", "up"), [("yzx", "z", "y"), ("zxy", "y", "x")])
+def test_a_scan_on_its_side_is_told_its_up_axis(streets, scan, axes, taken, up):
+    turned = scan[:, [*map("xyz".index, axes), 3]]
+    with pytest.warns(match=f"Give --up {up}"):
+        streets.predict(turned, up=taken)
+
+
 def test_a_lidar_a_few_metres_from_the_origin_is_noticed():
     rng = np.random.default_rng(0)
     angle, distance = rng.uniform(0, 2 * np.pi, 9000), 1.73 / np.tan(rng.uniform(0.03, 0.4, 9000))

@@ -18,7 +18,11 @@ _UNITS = (
     (0, 1 / 300, 1000, "kilometres"),
 )
 """Ranges of a scan's spacing over the usual that no density explains, and the scale that would."""
+_UNIT_POINTS = 300
+"""Fewer points than this may be as far apart in any unit."""
 _SENSOR_POINTS = 4000
+_STANDING = 3
+"""A scan this many times as high as it is wide lies on its side."""
 
 
 class InputChecks:
@@ -37,9 +41,9 @@ class InputChecks:
         self, source: Source, pos: np.ndarray, usual: float, unit: str, has_scale: bool
     ) -> None:
         """Refuse another unit, unless the user has given a scale. Warn of another density."""
-        own = spacing(pos)
+        own, may_refuse = spacing(pos), usual and not has_scale and len(pos) >= _UNIT_POINTS
         for low, high, scale, name in _UNITS:
-            if usual and not has_scale and low < own / usual <= high:
+            if may_refuse and low < own / usual <= high:
                 size = np.diff(np.quantile(pos, [0.01, 0.99], axis=0), axis=0).max()
                 raise DataError(
                     f"{source.path} seems to be in {name if unit else 'another unit'}: it is "
@@ -54,6 +58,19 @@ class InputChecks:
                 f"its points are about {own:.2g} apart, and the training data's {usual:.2g}"
                 f"{unit}. For another unit, give the factor as --scale (0.001 "
                 "from millimetres to metres). For another density, fine-tune the model.",
+            )
+
+    def about_up(self, source: Source, pos: np.ndarray, up: str) -> None:
+        """A street is far wider than high. `pos` has the file's axis `up` last."""
+        spans = np.subtract(*np.quantile(pos, [0.9, 0.1], axis=0))
+        if spans[2] > _STANDING * spans.min():
+            flat = "xyz"[("xyz".index(up) + 1 + spans.argmin()) % 3]
+            self.tell(
+                "up",
+                source,
+                f"it seems to lie on its side: most of its points are within {spans.min():.3g} m "
+                f"along {flat}, and {spans[2]:.3g} m along {up}, which is taken to be up. "
+                f"Give --up {flat}.",
             )
 
     def about_feature(

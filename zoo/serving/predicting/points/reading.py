@@ -198,6 +198,7 @@ class KittiScan(Scan):
 
     def review(self, pos: np.ndarray) -> None:
         super().review(pos)
+        self.reader.checks.about_up(self.source, self.sample[:, POS], self.reader.up)
         if self._estimated:
             self._ask_for_sensor()
 
