@@ -17,7 +17,7 @@ from zoo.data.in_memory import check_test_fraction
 from zoo.data.points.cache import fetch_array
 from zoo.data.points.copies import copy_links, groups_of, overlap_links
 from zoo.data.points.features import normal_columns, require_names
-from zoo.data.points.labels import LABEL_FOLDER, assign_classes
+from zoo.data.points.labels import IGNORED, LABEL_FOLDER, assign_classes
 from zoo.data.points.listing import (
     SPLIT_NAMES,
     own_folder,
@@ -29,7 +29,7 @@ from zoo.data.points.listing import (
 from zoo.data.points.placing import Axis, box_centre, on_grids, require_axis
 from zoo.data.points.ranges import Range, on_one_scale, require_full_scale
 from zoo.data.points.readers.contents import read_text
-from zoo.data.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
+from zoo.data.points.segmentation import Piece, Pieces, Points, SegmentationDataModule
 from zoo.errors import DataError
 from zoo.runtime.documents import Document
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from zoo.data.points.beams import beams_of, every_nth_beam
 from zoo.data.points.kitti_layout import IGNORED_IDS, RAW_IDS, Frame, split_frames
+from zoo.data.points.labels import IGNORED
 from zoo.data.points.mixing import Mixing, Sweep, Thing, things_in
 from zoo.data.points.scan_preparation import SENSOR_FEATURES, sensor_features
-from zoo.data.points.segmentation import IGNORED, Piece, Pieces, Points, SegmentationDataModule
+from zoo.data.points.segmentation import Piece, Pieces, Points, SegmentationDataModule
 from zoo.errors import DataError, require_counts
 from zoo.runtime.documents import Document
 

@@ -10,7 +10,6 @@ import numpy as np
 from zoo.data.points import labels
 from zoo.data.points.cache import cached, fetch_array
 from zoo.data.points.copies import signature, sketch
-from zoo.data.points.crops import tile
 from zoo.data.points.features import standardised, upright
 from zoo.data.points.listing import files_of
 from zoo.data.points.placing import Axis
@@ -19,6 +18,7 @@ from zoo.data.points.readers.arrays import require_same_count
 from zoo.data.points.readers.files import read_finite
 from zoo.data.points.readers.las import as_measured
 from zoo.data.points.segmentation import Points
+from zoo.data.points.tiling import tile
 from zoo.errors import DataError
 
 _NEIGHBOURS = 8

@@ -296,5 +296,5 @@ def test_refusals_give_their_reasons():
     twin = zoo.KernelRegressor(zoo.infinite_width(task.model))
     twin.fit(torch.randn(9, 64), torch.randn(9, 10))
     with pytest.raises(ValueError, match="A twin has no graph"):
-        zoo.TrainedModel.of(zoo.serving.trained.with_twin(task, twin), data).export("model.pt2")
+        zoo.TrainedModel.of(zoo.serving.twin.with_twin(task, twin), data).export("model.pt2")
     assert not list(Path().iterdir())

@@ -9,6 +9,7 @@ import sys
 from zoo.cli.overrides import CommandLine
 from zoo.recipes import DEFAULT_RECIPES, load_recipe
 from zoo.runtime.documents import Keywords
+from zoo.runtime.starting import starting
 
 _SWITCHES = "--wandb", "--explain", "--trust_code"
 _COUNTS = "seeds", "iterations", "splits", "folds", "subsets"
@@ -30,8 +31,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         )
     recipes = [line.applied(load_recipe(name), typed) for name in line.names or DEFAULT_RECIPES]
 
-    from zoo.comparison.run import run_comparison
-    from zoo.comparison.study import Study
+    with starting():
+        from zoo.comparison.run import run_comparison
+        from zoo.comparison.study import Study
 
     results = run_comparison(
         recipes,

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from zoo.runtime.starting import starting
+
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("source", help="A pretrained model's name, or any source of zoo.load.")
@@ -16,7 +18,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     arguments = parser.parse_args(argv)
 
-    from zoo.serving.loading import load_trained
+    with starting():
+        from zoo.serving.loading import load_trained
 
     facts = load_trained(arguments.source).export(arguments.out, arguments.layout)
     shapes = facts["inputs"] | {"output": facts["output"]}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.runtime.documents import Keywords
+from zoo.runtime.starting import starting
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -12,13 +13,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     options = vars(parser.parse_args(argv))
     source, paths, out, device = (options.pop(key) for key in ("source", "paths", "out", "device"))
 
-    import torch
+    with starting():
+        import torch
 
-    from zoo.serving.loading import load_trained
-    from zoo.serving.predicting import write_predictions
-    from zoo.serving.twin import Twin
+        from zoo.serving.loading import load_trained
+        from zoo.serving.predicting import write_predictions
+        from zoo.serving.twin import Twin
 
-    model = load_trained(source)
+        model = load_trained(source)
     if device in (None, "auto"):
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if torch.device(device).type == "mps" and _needs_float64(model):
@@ -45,12 +47,12 @@ def _needs_float64(model: Any) -> bool:
     """Twins do, and so do the layers and tasks that work with coordinates or quadrature."""
     import torch
 
-    parts = "layers.continuous_hidden", "layers.functions", "layers.points", "tasks.operator"
+    parts = "layers.continuous_hidden", "layers.functions", "layers.points", "task_models.operator"
     homes = tuple(f"zoo.{part}" for part in parts)
     return (
         model.is_twin
-        or any(type(module).__module__.startswith(homes) for module in model.task.modules())
-        or any(t.dtype == torch.float64 for t in (*model.task.parameters(), *model.task.buffers()))
+        or any(type(module).__module__.startswith(homes) for module in model.modules())
+        or any(t.dtype == torch.float64 for t in (*model.parameters(), *model.buffers()))
     )
 
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from zoo.errors import suggest
+from zoo.runtime.starting import starting
 from zoo.verification import CHECKS
 
 
@@ -33,7 +34,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             f"Cannot make the folder {page.parent}: {error.strerror}. Choose another --out."
         ) from error
 
-    from zoo.verification.run import verify
+    with starting():
+        from zoo.verification.run import verify
 
     failed = [verdict for verdict in verify(names, page, options.seed) if not verdict.passed]
     print(f"{len(names) - len(failed)} of {len(names)} passed. The pictures are in {page}")

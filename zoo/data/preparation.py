@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property
+from importlib import import_module
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -13,6 +14,17 @@ from zoo.runtime.documents import Document, Settings
 View = Literal["vector", "grid", "points"]
 
 _KINDS: dict[str, type["Preparation"]] = {}
+_HOMES = {
+    "functions": "functions.preparation",
+    "images": "images.preparation",
+    "labelled functions": "functions.labelled",
+    "scan pairs": "points.scan_preparation",
+    "scans": "points.scan_preparation",
+    "shapes": "points.shape_preparation",
+    "table": "tables.preparation",
+    "tensors": "tensor_preparation",
+}
+"""The module of each of our kinds. A model waits only for the libraries of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +51,9 @@ class Preparation:
     @staticmethod
     def from_state(state: Document) -> "Preparation":
         values = dict(state)
-        if (kind := values.pop("kind")) not in _KINDS:
+        if (kind := values.pop("kind")) in _HOMES:
+            import_module(f"zoo.data.{_HOMES[kind]}")
+        if kind not in _KINDS:
             raise ValueError(f"The model takes {kind!r}. Upgrade continuum-zoo to load it.")
         return _KINDS[kind](**values)
 

@@ -1,29 +1,32 @@
 """`zoo.load`."""
 
 import copy
-import itertools
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from zoo.inference import restoring
-from zoo.inference.restoring import Estimator
 from zoo.internals.module_state import uncompiled
-from zoo.runtime.documents import Settings
 from zoo.runtime.seeding import kept_generators
 from zoo.saving import architecture, catalog, checkpoint, format, frozen
 from zoo.saving.sources import locate
-from zoo.saving.spec import ArchitectureSpec, ModelSpec
+from zoo.saving.spec import ModelSpec
 from zoo.saving.weights import load_weights, prefix_of
-from zoo.serving.trained import TrainedModel, with_twin
-from zoo.tasks.task import Bare, Task
+from zoo.serving.trained import TrainedModel
+from zoo.serving.twin import with_twin
+from zoo.task_models import TaskModel, restored
+
+# A network of one of our tasks loads without Lightning and the kernels, which take seconds.
+if TYPE_CHECKING:
+    from zoo.inference.restoring import Estimator
+    from zoo.tasks import Task
 
 
-def load(source: str | os.PathLike, model: nn.Module | None = None) -> TrainedModel | Estimator:
+def load(source: str | os.PathLike, model: nn.Module | None = None) -> "TrainedModel | Estimator":
     """Load a saved model, without running any code of the source.
 
     Args:
@@ -107,40 +110,38 @@ def read(file: Path) -> tuple[ModelSpec | None, dict[str, Tensor]]:
 
 def _built(
     spec: ModelSpec | None, weights: dict[str, Tensor], model: nn.Module | None
-) -> TrainedModel | Estimator:
+) -> "TrainedModel | Estimator":
     if spec is None:
         return TrainedModel.of(_undescribed(weights, model))
     if spec.task is None and spec.twin is not None:
-        network = architecture.build(spec.architecture, model) if spec.architecture else None
-        if "networks" in spec.twin:
-            own = model if isinstance(model, nn.ModuleList) else [] if model is None else [model]
-            network = _networks(spec.twin["networks"], itertools.cycle(own))
-        return restoring.build_estimator(spec.twin, copy.deepcopy(network))
-    if isinstance(model, Task):
-        saved = model.require_saved_as(spec.task)
-        architecture.build(spec.architecture, model.model)
-        task, model.trained_on = model, spec.data
-        frozen.freeze(task.model, saved.frozen)
-    else:
-        task = Task.from_spec(spec, model)
-    if spec.twin is not None:
-        task = with_twin(task, restoring.build(spec.twin, copy.deepcopy(task.model)))
+        from zoo.saving.twins import build_estimator
+
+        return build_estimator(spec, model)
+    is_task = isinstance(model, TaskModel)
+    task = (None if is_task else restored(spec, model)) or _whole_task(spec, model)
     if model is not None:
-        _require_same(spec, model.model if isinstance(model, Task) else model)
+        _require_same(spec, task.model)
+    if spec.twin is not None:
+        from zoo.inference import restoring
+
+        task = with_twin(task, restoring.build(spec.twin, copy.deepcopy(task.model)))
     load_weights(task, task.with_own_loss(weights))
     trained = TrainedModel.from_data(task, spec.data)
     trained.card = spec.card or {}
     return trained
 
 
-def _networks(saved: list | Settings | None, own: Iterator[nn.Module]) -> nn.Module:
-    """Those of a sum of kernels. The user's own stand in turn for those that a file cannot hold."""
-    if isinstance(saved, list):
-        return nn.ModuleList(_networks(term, own) for term in saved)
-    if saved is None:
-        return nn.Identity()
-    spec = ArchitectureSpec.from_document(saved)
-    return copy.deepcopy(architecture.build(spec, None if spec.name else next(own, None)))
+def _whole_task(spec: ModelSpec, model: nn.Module | None) -> TaskModel:
+    """A task that the user has given or defined."""
+    from zoo.tasks import Task
+
+    if not isinstance(model, Task):
+        return Task.from_spec(spec, model)
+    saved = model.require_saved_as(spec.task)
+    architecture.build(spec.architecture, model.model)
+    model.trained_on = spec.data
+    frozen.freeze(model.model, saved.frozen)
+    return model
 
 
 def _require_same(spec: ModelSpec, network: nn.Module) -> None:
@@ -153,8 +154,10 @@ def _require_same(spec: ModelSpec, network: nn.Module) -> None:
         )
 
 
-def _undescribed(weights: dict[str, Tensor], model: nn.Module | None) -> Task:
+def _undescribed(weights: dict[str, Tensor], model: nn.Module | None) -> "Task":
     """A `state_dict`, or the checkpoint of a LightningModule that is not one of our tasks."""
+    from zoo.tasks.task import Bare, Task
+
     if model is None:
         raise ValueError(
             "It holds weights, but does not say of which network. Build that, and pass it from "

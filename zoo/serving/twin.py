@@ -3,15 +3,22 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
 
 from torch import Tensor, nn
 
-from zoo.inference import KernelRegressor
-from zoo.inference.solvers import Solver
-from zoo.kernels import Kernel
+from zoo.internals.module_state import shallow_copy
+from zoo.task_models.base import TaskModel
+
+if TYPE_CHECKING:  # a network's predictions do not wait for the kernels' libraries
+    from zoo.inference import KernelRegressor
+    from zoo.inference.solvers import Solver
+    from zoo.kernels import Kernel
+
+SomeTask = TypeVar("SomeTask", bound=TaskModel)
 
 
-def method_name(kernel: Kernel, solver: Solver) -> str:
+def method_name(kernel: "Kernel", solver: "Solver") -> str:
     """Return what results call a twin's method: "exact", "low-rank", or how it is estimated."""
     if kernel.method != "exact":
         return kernel.method
@@ -21,7 +28,7 @@ def method_name(kernel: Kernel, solver: Solver) -> str:
 class Twin(nn.Module):
     """A fitted regressor that is called as its network is, and gives the mean on the CPU."""
 
-    def __init__(self, regressor: KernelRegressor, network: nn.Module) -> None:
+    def __init__(self, regressor: "KernelRegressor", network: nn.Module) -> None:
         super().__init__()
         self.regressor, self.has_std = regressor, True  # until they are not wanted, or too large
         self._stds: list[Tensor] | None = None
@@ -34,6 +41,10 @@ class Twin(nn.Module):
         """Its name: "exact", "features", "nystrom", "low-rank" or "monte_carlo"."""
         regressor = self.regressor
         return method_name(regressor.expansion_.kernel, regressor.chosen_solver(regressor.solver_))
+
+    def limit_of(self) -> nn.Module | None:
+        """Return the network whose twin it is, without the weights' values."""
+        return self.regressor.kernel_.network()
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
         x = args[0] if args else kwargs
@@ -56,3 +67,10 @@ class Twin(nn.Module):
             yield self._stds
         finally:
             self._stds = None
+
+
+def with_twin(task: SomeTask, regressor: "KernelRegressor") -> SomeTask:
+    """A copy of the task, whose network is the twin."""
+    twin = shallow_copy(task)
+    twin.model, twin.raw_units = Twin(regressor, task.model), False
+    return twin

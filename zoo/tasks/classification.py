@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,10 @@ from torchmetrics import Metric
 from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import ACCURACY
 from zoo.runtime.documents import Keywords
+from zoo.task_models.samples import ClassificationModel, SingleOutput
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.metrics import SampleMean
-from zoo.tasks.scored import Model
 from zoo.tasks.task import Task
-
-SingleOutput = Literal["logit", "probability"]
 
 
 class ClassTask(Task):
@@ -65,7 +63,7 @@ class ClassTask(Task):
         self.loss, self.class_weights = loss, class_weights
 
 
-class Classification(ClassTask):
+class Classification(ClassificationModel, ClassTask):
     """One class for each sample, learnt by cross-entropy and scored by accuracy.
 
     The model gives logits z, `[n, classes]`, for labels y, `[n]`. The loss is the mean of
@@ -95,9 +93,7 @@ class Classification(ClassTask):
         single_output: SingleOutput | None = None,
         **kwargs: Any,
     ) -> None:
-        if single_output not in (None, "logit", "probability"):
-            raise ValueError(f"single_output must be 'logit' or 'probability': {single_output!r}")
-        self.single_output = single_output
+        self.restore(num_classes, single_output)
         super().__init__(model, **kwargs)
         self.take(num_classes=num_classes, class_weights=class_weights)
 
@@ -117,30 +113,6 @@ class Classification(ClassTask):
         if self.single_output:
             return nn.BCEWithLogitsLoss() if self.single_output == "logit" else nn.BCELoss()
         return super().default_loss()
-
-    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
-        logits = super().predict(batch, model)
-        if self.single_output:
-            logits = self._two_logits(logits)
-        # Unless their number was given, the model may know classes that the data lacks.
-        least, most = self.num_classes or 2, self._given.get("num_classes", math.inf)
-        if logits.ndim != 2 or not least <= logits.shape[1] <= most:
-            raise ValueError(
-                f"The model gives {list(logits.shape)}, and must give one logit for each class: "
-                f"[samples, {self.num_classes or 'classes'}]"
-            )
-        return logits
-
-    def _two_logits(self, output: Tensor) -> Tensor:
-        if output.shape[1:] not in ((), (1,)):
-            raise ValueError(f"The model gives {list(output.shape)}, and not a single output")
-        logit = output.reshape(-1, 1)
-        if self.single_output == "probability":
-            logit = logit.logit(torch.finfo(logit.dtype).eps)
-        return torch.cat([-logit, logit], 1) / 2
-
-    def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
-        return stds[0].reshape(-1, 1).expand(-1, 2) / 2 if self.single_output else stds[0]
 
     def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
         labels = unpack(batch).targets

@@ -14,8 +14,9 @@ from zoo.data import batches
 from zoo.data.base import DataModule
 from zoo.layers.fitted import fit_layers, unfitted_layers
 from zoo.runtime.seeding import kept_generators
+from zoo.task_models.base import evaluating
 from zoo.tasks.hooks import BatchHooks, hooked
-from zoo.tasks.scored import LoaderBatch, Scored, evaluating
+from zoo.tasks.scored import LoaderBatch, Scored
 
 _SAMPLES = 2048
 

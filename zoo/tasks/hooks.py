@@ -1,7 +1,7 @@
 """The user's code on batches: Lightning's hooks, outside a training loop, and a transform."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from pytorch_lightning.core.hooks import DataHooks
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 from pytorch_lightning.utilities.model_helpers import is_overridden
-from torch import nn
 
 from zoo.data.base import DataModule
 from zoo.data.batches import LoaderBatch, unpack
@@ -28,12 +27,6 @@ _TRAINING = "optimizer", "schedule"
 def hooks_of(owner: LightningDataModule | LightningModule | None) -> list[str]:
     """The names of those that it overrides."""
     return [name for name in HOOKS if is_overridden(name, owner)]
-
-
-def transform_of(model: nn.Module) -> Callable[[Any], Any] | None:
-    """Return the model's own `transform`, which each cloud goes through before it is batched."""
-    transform = getattr(model, "transform", None)
-    return transform if callable(transform) else None
 
 
 class BatchHooks:

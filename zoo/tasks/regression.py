@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.data.statistics import standardise
 from zoo.metric_specs import RMSE
+from zoo.task_models.samples import RegressionModel, as_rows
 from zoo.tasks.metrics import SampleMean
-from zoo.tasks.scored import Model
 from zoo.tasks.task import Task
 
 
-class Regression(Task):
+class Regression(RegressionModel, Task):
     """Real numbers for each sample, learnt by the squared error and scored by RMSE.
 
     The model f, its loss and its twin work in standard units. The prediction, `[n, outputs]`, is
@@ -31,8 +30,6 @@ class Regression(Task):
 
     saved_as = data_task = "regression"
     metric = RMSE
-    target_mean: Tensor
-    target_std: Tensor
 
     def __init__(
         self,
@@ -44,26 +41,8 @@ class Regression(Task):
         super().__init__(model, **kwargs)
         self.take(target_mean=target_mean, target_std=target_std)
 
-    def configure_data(
-        self, target_mean: float | Sequence[float] = 0.0, target_std: float | Sequence[float] = 1.0
-    ) -> None:
-        mean, std = (torch.tensor(v, dtype=torch.float64) for v in (target_mean, target_std))
-        # A tensor without axes would not promote the outputs, and float32 cannot hold an offset.
-        self.register_buffer("target_mean", torch.atleast_1d(mean) if mean.any() else mean)
-        self.register_buffer("target_std", std)
-
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.MSELoss()
-
-    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
-        output, samples = _rows(super().predict(batch, model)), unpack(batch)
-        # Broadcasting would give a number, and a wrong one.
-        outputs = _rows(samples.targets if samples.has_targets else output).shape[1]
-        if output.shape[1] != outputs:
-            raise ValueError(f"The model has {output.shape[1]} outputs for {outputs} targets")
-        if self.raw_units and model is None:
-            return output
-        return output * self.target_std + self.target_mean
 
     def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
         output = self._standardised(prediction)
@@ -71,9 +50,6 @@ class Regression(Task):
 
     def twin_example(self, batch: LoaderBatch) -> tuple[Inputs, Tensor]:
         return unpack(batch).inputs, self._standardised(unpack(batch).targets)
-
-    def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
-        return _rows(stds[0]) * self.target_std
 
     def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
         return (prediction - other).square().mean(1)
@@ -85,11 +61,7 @@ class Regression(Task):
         return SampleMean(self.metric, root=True)
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
-        metric.update((prediction - _rows(unpack(batch).targets)).square().mean(1))
+        metric.update((prediction - as_rows(unpack(batch).targets)).square().mean(1))
 
     def _standardised(self, y: Tensor) -> Tensor:
-        return standardise(_rows(y), self.target_mean, self.target_std)
-
-
-def _rows(y: Tensor) -> Tensor:
-    return y.reshape(y.shape[0], -1)
+        return standardise(as_rows(y), self.target_mean, self.target_std)

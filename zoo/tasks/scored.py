@@ -2,8 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,9 +21,6 @@ from zoo.metric_specs import MetricSpec, metric_spec
 from zoo.runtime.documents import Settings
 from zoo.saving.values import name_of, plain
 from zoo.tasks.hooks import Hooked, hooks_of
-
-Model = Callable[[Any], Tensor]
-"""A network, or what stands in for it: a function from a batch's inputs to its outputs."""
 
 
 class Scored(OneNamespace, LightningModule, ABC):
@@ -205,15 +201,3 @@ def _named_loader(stage: str, loaders: object, index: int) -> tuple[str, object]
         return str(name), loader
     loader = loaders[index] if isinstance(loaders, list | tuple) else loaders
     return f"{stage}_{index}" if index else stage, loader
-
-
-@contextmanager
-def evaluating(task: LightningModule) -> Iterator[None]:
-    """Put a task in eval mode for a while. In training, a prediction would change BatchNorm."""
-    modes = {module: module.training for module in task.modules()}
-    task.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

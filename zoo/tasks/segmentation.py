@@ -13,15 +13,15 @@ from zoo.data.base import DataModule
 from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import MIOU
 from zoo.runtime.documents import Keywords
+from zoo.task_models.samples import SegmentationModel
 from zoo.tasks.classification import ClassTask, centred_one_hot, twin_targets
 from zoo.tasks.lovasz import lovasz_softmax
-from zoo.tasks.scored import Model
 
 IGNORED = -1
 MeanOver = Literal["present", "all"]
 
 
-class Segmentation(ClassTask):
+class Segmentation(SegmentationModel, ClassTask):
     """One class for each point, learnt by cross-entropy and scored by mIoU.
 
     The model gives logits, `[points, classes]`, and a batch's `y` has the labels, `[points]`. From
@@ -87,15 +87,6 @@ class Segmentation(ClassTask):
     def arguments(self) -> Keywords:
         own = {"class_names": self.class_names, "class_weights": self.class_weights}
         return own | {"mean_over": self.mean_over, "lovasz": self.lovasz} | super().arguments()
-
-    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
-        logits = super().predict(batch, model)
-        if logits.ndim != 2 or logits.shape[1] != self.num_classes:
-            raise ValueError(
-                f"The model gives {list(logits.shape)}, and must give one logit for each class: "
-                f"[points, {self.num_classes}]"
-            )
-        return logits
 
     def loss_of(self, prediction: Tensor, batch: LoaderBatch) -> Tensor:
         labels = self._labels(batch, prediction)

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 from typing import IO, Any, ClassVar, Literal, NoReturn, Self, cast
 
@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 
 from zoo.data import batches
 from zoo.data.base import DataModule, Splits
-from zoo.data.batches import LoaderBatch, unpack
+from zoo.data.batches import LoaderBatch
 from zoo.data.namespaces import MEND, is_foreign
 from zoo.data.preparation import DataSpec
 from zoo.data.sampler import is_filler
@@ -30,24 +30,23 @@ from zoo.internals.lightning_modules import (
     log_hyperparameters,
     searches_learning_rate,
 )
-from zoo.internals.module_state import WithMetadata
 from zoo.internals.pytree import tree_map_only
 from zoo.layers.compiling import compiled
 from zoo.layers.fitted import unfitted_layers
-from zoo.layers.precision import widened
 from zoo.runtime.documents import Document, Keywords, Settings, State
 from zoo.saving import architecture, frozen, losses
 from zoo.saving.checkpoint import FORMAT, loads, require_version, weights_in
 from zoo.saving.spec import CHECKPOINT_KEY, ModelSpec, TaskSpec
 from zoo.saving.values import name_of, plain
-from zoo.saving.weights import NO_WEIGHT, load_weights, state_of
+from zoo.saving.weights import NO_WEIGHT, load_weights
+from zoo.task_models.base import TaskModel
 from zoo.tasks import hooks, schedules
 from zoo.tasks.accumulation import Accumulation
 from zoo.tasks.fitted_layers import fit_to_data
 from zoo.tasks.hyperparameters import hyperparameters_of
 from zoo.tasks.ignoring import ignore_index_of
 from zoo.tasks.mup_rates import with_mup_rates
-from zoo.tasks.scored import Model, Scored, restored
+from zoo.tasks.scored import Scored, restored
 
 TASKS: dict[str | None, type["Task"]] = {}
 """Each task by its `saved_as`, which is what a file and a datamodule's description call it."""
@@ -60,7 +59,7 @@ def _adamw(weights: Iterable) -> Optimizer:
     return torch.optim.AdamW(weights)
 
 
-class Task(WithMetadata, Scored):
+class Task(TaskModel, Scored):
     """The base of the tasks: a network with its loss, optimiser, schedule and scores.
 
     A subclass names its headline score in `metric`, and gives `default_loss`, `loss_of`,
@@ -85,8 +84,6 @@ class Task(WithMetadata, Scored):
             of its own, and a regression on such outputs keeps the targets' own units.
     """
 
-    raw_units = False
-    """Whether the network works in the data's own units, as one with its own training step does."""
     saved_as: ClassVar[str | None] = None
     """What a file and a datamodule call the task. Stating a new name enters it in `TASKS`."""
     data_task: ClassVar[str | None] = None
@@ -119,7 +116,6 @@ class Task(WithMetadata, Scored):
         self.model, self.loss, self.optimizer = model, loss or self.default_loss(), optimizer
         self.schedule, self.schedule_interval, self.warmup = schedule, schedule_interval, warmup
         self.compiles, self.link = compile, link
-        self._compiled: Callable[..., Tensor] | None = None
         self.origin: Document = {}
         """The run's id and its recipe, as plain values. Checkpoints hold them."""
         self.lacking: list[str] = []
@@ -262,10 +258,6 @@ class Task(WithMetadata, Scored):
         """Return the weight of each class in the twin's squared error, if they differ."""
         return None
 
-    def deviation(self, stds: Sequence[Tensor], batch: LoaderBatch) -> Tensor:
-        """Return the standard deviation of `predict`, from a twin's for each call that it made."""
-        return stds[0]
-
     def distance(self, prediction: Tensor, other: Tensor, batch: LoaderBatch) -> Tensor:
         """Return how far two predictions for a batch are apart, `[rows]`: by default, |a - b|."""
         return (prediction - other).square().sum(1).sqrt()
@@ -273,23 +265,6 @@ class Task(WithMetadata, Scored):
     def mean_distance(self, triples: Iterable[tuple[Tensor, Tensor, LoaderBatch]]) -> float:
         """Return the mean `distance` over triples of a prediction, another, and their batch."""
         return torch.cat([self.distance(*triple) for triple in triples]).double().mean().item()
-
-    def predict(self, batch: LoaderBatch, model: Model | None = None) -> Tensor:
-        """Return the prediction for a batch, in the data's own units.
-
-        Args:
-            batch: As a loader gives it. Its targets may be left out.
-            model: What stands in for the network, such as a twin: a function of a batch's inputs.
-        """
-        return (model or self.network)(unpack(batch).inputs)
-
-    def network(self, inputs: batches.Inputs) -> Tensor:
-        run = self._compiled if self._compiled and self.training else self.model
-        args, kwargs = batches.arguments_for(self.model, inputs)
-        return widened(run(*args, **kwargs))  # half precision cannot hold the data's own units
-
-    def forward(self, x: Any) -> Tensor:
-        return self.predict((x,))
 
     def training_step(self, batch: LoaderBatch, batch_idx: int) -> Tensor:
         counts = not is_filler(self.trainer.train_dataloader, batch_idx)
@@ -411,10 +386,7 @@ class Task(WithMetadata, Scored):
         self.adopt(metadata.get("adopted", self._adopted))
         if data := metadata.get("trained_on"):
             self.trained_on = DataSpec.from_document(data)
-        # The task's own buffers are statistics of the data, so the checkpoint knows their shapes.
-        for name, buffer in self.named_buffers(recurse=False):
-            if name in state:
-                setattr(self, name, buffer.new_empty(state[name].shape))
+        super().before_loading(state, metadata)
 
     def on_save_checkpoint(self, checkpoint: State) -> None:
         if not all(weight.isfinite().all() for weight in self.parameters()):
@@ -476,12 +448,36 @@ class Task(WithMetadata, Scored):
             cls = cast(type[Self], listed) if cls is Task else cls
         saved = cls.require_saved_as(spec.task)
         asked = inspect.signature(cls).parameters
-        kinds = {parameter.kind for parameter in asked.values()}
-        takes_any = inspect.Parameter.VAR_KEYWORD in kinds
-        arguments = {k: value for k, value in saved.arguments.items() if takes_any or k in asked}
-        takes_model = "model" in asked or inspect.Parameter.VAR_POSITIONAL in kinds
+        takes_model = "model" in asked or any(p.kind is p.VAR_POSITIONAL for p in asked.values())
         if model is not None or takes_model:  # a subclass may build its own
-            arguments["model"] = architecture.build(spec.architecture, model)
+            overrides["model"] = architecture.build(spec.architecture, model)
+        task = cls._from_saved(saved, overrides)
+        task.trained_on = spec.data
+        frozen.freeze(task.model, saved.frozen)
+        return task
+
+    @staticmethod
+    def around(model: TaskModel) -> "Task":
+        """Return the task that a loaded model stands for, with the same network and statistics."""
+        task = _listed(model.saved)._from_saved(model.saved, {"model": model.model})
+        task.adopt({})
+        if weights := list(model.parameters()):  # the loss follows them
+            task.to(weights[0].device)
+            if all(weight.dtype == torch.float64 for weight in weights):
+                task.double()
+        for name, buffer in model.named_buffers(recurse=False):
+            setattr(task, name, buffer)
+        if isinstance(task.loss, nn.Module):
+            task.loss.train(model.training)
+        task.training, task.trained_on = model.training, model.trained_on
+        task.raw_units = model.raw_units
+        return task
+
+    @classmethod
+    def _from_saved(cls, saved: TaskSpec, overrides: Keywords) -> Self:
+        asked = inspect.signature(cls).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in asked.values())
+        arguments = {k: value for k, value in saved.arguments.items() if takes_any or k in asked}
         if "loss" in saved.objects and "loss" not in overrides:
             if saved.loss and cls in TASKS.values():  # a subclass may give its own
                 arguments["loss"] = losses.build(saved.loss)
@@ -490,20 +486,12 @@ class Task(WithMetadata, Scored):
         task = cls(**arguments | overrides)
         task.lacking = [name for name in saved.objects if name not in [*task.objects(), *overrides]]
         task.needs_loss = "loss" in task.lacking and saved.knows_losses
-        task.trained_on, task.raw_units = spec.data, saved.raw_units
+        task.raw_units = saved.raw_units
         if task._lr is None and not {"optimizer", "schedule"}.intersection(overrides):
             task.lr = saved.lr
         if "loss" in task.lacking and saved.ignore_index is not None:
             task.loss.ignore_index = saved.ignore_index  # type: ignore[union-attr]  # for the scores
-        frozen.freeze(task.model, saved.frozen)
         return task
-
-    def with_own_loss(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return saved weights, with this task's for the loss: no prediction depends on those."""
-        own = {name: value for name, value in state_of(self).items() if name.startswith("loss.")}
-        return {
-            name: value for name, value in weights.items() if not name.startswith("loss.")
-        } | own
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

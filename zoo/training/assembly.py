@@ -16,10 +16,10 @@ from zoo.data.namespaces import native
 from zoo.recipes import Recipe
 from zoo.runtime.documents import Document, Keywords
 from zoo.runtime.seeding import kept_generators
+from zoo.task_models.base import evaluating
 from zoo.tasks.fitted_layers import fit_to_data
 from zoo.tasks.hooks import hooked, task_arguments
 from zoo.tasks.own_training import hand_over
-from zoo.tasks.scored import evaluating
 from zoo.tasks.task import TASKS, Task
 from zoo.training.data_sets import is_ours
 from zoo.training.given import as_datamodule

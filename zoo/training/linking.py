@@ -10,7 +10,7 @@ from zoo.data.functions.module import FunctionData
 from zoo.data.preparation import View
 from zoo.layers.functions.bases import modes_held
 from zoo.runtime.documents import Keywords
-from zoo.tasks.hooks import transform_of
+from zoo.task_models.base import transform_of
 
 LINKED = frozenset(
     {

@@ -22,10 +22,11 @@ from zoo.data.batches import LoaderBatch, unpack
 from zoo.data.in_memory import InMemory
 from zoo.kernels.links import link_of
 from zoo.runtime.seeding import kept_generators
-from zoo.tasks.classification import Classification, SingleOutput
+from zoo.task_models.base import evaluating
+from zoo.task_models.samples import SingleOutput
+from zoo.tasks.classification import Classification
 from zoo.tasks.hooks import hooked, hooks_of, idle_trainer
 from zoo.tasks.regression import Regression
-from zoo.tasks.scored import evaluating
 from zoo.tasks.task import Task
 from zoo.training.quiet import quiet_lightning
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pytorch_lightning import Trainer
 
 from datamodules import DataError, LabelledScans
-from zoo.data.points.crops import tile
+from zoo.data.points.tiling import tile
 from zoo.tasks import Segmentation
 
 COUNT = 230

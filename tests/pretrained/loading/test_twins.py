@@ -189,7 +189,7 @@ def test_a_comparison_leaves_files_that_score_as_its_rows(digits, tmp_path, monk
 
 def test_a_twin_too_large_to_save_leaves_a_note_and_its_scores(digits, tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.comparison.experiment.draw", lambda *_, **__: [])
-    monkeypatch.setattr("zoo.serving.trained._LARGEST_TWIN", 100)
+    monkeypatch.setattr("zoo.serving.storing._LARGEST_TWIN", 100)
     assert len(zoo.compare("digits/continuous-mlp", digits, out=tmp_path, predictors=["ntk"])) == 1
     assert "The twin is not saved" in (tmp_path / "results.json").read_text()
     assert not list(tmp_path.rglob("*.safetensors"))

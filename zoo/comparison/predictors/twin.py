@@ -31,8 +31,8 @@ from zoo.report.results import HALF_RANK, Details, marked
 from zoo.runtime import ranks
 from zoo.runtime.memory import in_words
 from zoo.runtime.progress import duration
-from zoo.serving.trained import save_twin, with_twin
-from zoo.serving.twin import method_name
+from zoo.serving.storing import save_twin
+from zoo.serving.twin import method_name, with_twin
 from zoo.tasks import KernelBaseline
 
 _PROBED, _PROBE_WORK = 4, 2e9  # samples, and nanoseconds

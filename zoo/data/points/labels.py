@@ -9,9 +9,9 @@ import numpy as np
 from zoo.data.points.features import attribute
 from zoo.data.points.readers.arrays import load_array, read_label
 from zoo.data.points.readers.contents import Contents, read_text
-from zoo.data.points.segmentation import IGNORED
 from zoo.errors import DataError
 
+IGNORED = -1
 LABEL_FOLDER = "labels"
 _SUFFIXES = (".label", ".labels", ".seg")
 _FIELD = re.compile(r"(scalar_)?(labels?|class|classification|semantic|segment\d*)", re.IGNORECASE)

@@ -19,8 +19,6 @@ from zoo.runtime.documents import Document, Keywords
 if TYPE_CHECKING:
     from torch_geometric.data import Data
 
-IGNORED = -1
-
 
 class Points(NamedTuple):
     pos: np.ndarray

@@ -1,6 +1,6 @@
 """What all painters share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -8,10 +8,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from zoo.report.results import Outcome
-
 Figures = Iterator[tuple[str, Figure]]
-Painter = Callable[[list[Outcome]], Figures]
 
 _COLOURS = {"network": "#1f5fae", "matched network": "#6aa5dd", "NTK": "#d9641e", "NNGP": "#2c8c5a"}
 STYLE = {

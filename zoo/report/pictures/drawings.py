@@ -1,5 +1,6 @@
 """The report's pictures. A painter takes a recipe's outcomes, and yields captioned figures."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +20,13 @@ from zoo.report.pictures import (
     uncertainty,
     weight_function,
 )
-from zoo.report.pictures.canvas import STYLE, Painter
+from zoo.report.pictures.canvas import STYLE, Figures
 from zoo.report.pictures.files import pdf_of, picture_of
 from zoo.report.pictures.names import font_style
 from zoo.report.results import Outcome, Picture, Section
 from zoo.runtime import atomic
+
+Painter = Callable[[list[Outcome]], Figures]
 
 
 class Drawings(NamedTuple):

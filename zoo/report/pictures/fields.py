@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from zoo.layers.functions.sampling import Points
+from zoo.report.pictures.canvas import colour_bar
 from zoo.runtime.documents import Keywords
 
 Index = Any
@@ -87,3 +88,20 @@ def colours(*fields: np.ndarray, signed: bool = False) -> Keywords:
 
 def _names(dim: int) -> tuple[str, ...]:
     return (*"xyz", *(f"x{axis + 1}" for axis in range(3, dim)))[:dim]
+
+
+def own_points(points: object) -> Any:
+    return points[0] if isinstance(points, Tensor) and points.ndim == 3 else points
+
+
+def note_of(*parts: str) -> str:
+    return "".join(f", {part}" for part in parts if part)
+
+
+def draw_field(ax: Axes, cut: Cut, values: np.ndarray, title: str) -> None:
+    ax.set_title(title)
+    if cut.is_curve:
+        cut.draw(ax, values, color="#586474")
+        ax.set_ylabel("value")
+    else:
+        colour_bar(ax, cut.draw(ax, values, **colours(values)), "value")

@@ -20,7 +20,7 @@ from zoo.data.functions.module import FunctionData
 from zoo.data.functions.trajectories import Trajectories, until
 from zoo.metric_specs import metric_spec
 from zoo.report.pictures.canvas import Figures, colour_bar, colour_of, label_log_axis, panels
-from zoo.report.pictures.fields import Cut, colours
+from zoo.report.pictures.fields import Cut, colours, draw_field, note_of, own_points
 from zoo.report.pictures.tested import tested_batches
 from zoo.report.results import Outcome
 from zoo.runtime.documents import Keywords
@@ -151,25 +151,8 @@ def _sample(name: str, index: int, group: list[Outcome], errors: dict[str, Tenso
     )
 
 
-def own_points(points: object) -> Any:
-    return points[0] if isinstance(points, Tensor) and points.ndim == 3 else points
-
-
-def note_of(*parts: str) -> str:
-    return "".join(f", {part}" for part in parts if part)
-
-
 def _draw_input(ax: Axes, sample: Sample) -> None:
     draw_field(ax, sample.source, sample.values, f"input{sample.notes[0]}")
-
-
-def draw_field(ax: Axes, cut: Cut, values: np.ndarray, title: str) -> None:
-    ax.set_title(title)
-    if cut.is_curve:
-        cut.draw(ax, values, color="#586474")
-        ax.set_ylabel("value")
-    else:
-        colour_bar(ax, cut.draw(ax, values, **colours(values)), "value")
 
 
 def _curves(samples: list[Sample]) -> Figure:

@@ -14,12 +14,11 @@ from matplotlib.patches import Patch
 from torch import Tensor
 
 from zoo.data.batches import PyGData
-from zoo.report.pictures import scans
+from zoo.report.pictures import plans
 from zoo.report.pictures.canvas import STYLE, colour_bar, panels
-from zoo.report.pictures.classes import draw_cloud, draw_image
-from zoo.report.pictures.fields import Cut
-from zoo.report.pictures.functions import draw_field
+from zoo.report.pictures.fields import Cut, draw_field
 from zoo.report.pictures.names import font_style, label_of, labels_of
+from zoo.report.pictures.samples import draw_cloud, draw_image
 from zoo.runtime.documents import Keywords
 
 _MOST_POINTS = 30_000
@@ -91,8 +90,8 @@ class Scan(Sketch):
     def unit(self) -> str:
         return "m" if self.in_metres else "the model's unit"
 
-    def _views(self, **fields: np.ndarray) -> tuple[scans.Plan, Figure, Axes, Axes]:
-        plan = scans.Plan({"pos": self.pos, **fields}, self.unit, _MOST_POINTS)
+    def _views(self, **fields: np.ndarray) -> tuple[plans.Plan, Figure, Axes, Axes]:
+        plan = plans.Plan({"pos": self.pos, **fields}, self.unit, _MOST_POINTS)
         figure = Figure(figsize=(8.5, 7.5), layout="constrained")
         above, side = figure.subplots(2, height_ratios=(3, 1))
         plan.frame(above)
@@ -116,10 +115,10 @@ class Labels(Scan):
         (scan,) = sketches
         plan, figure, above, side = scan._views(classes=scan.classes)
         counts = np.bincount(scan.classes[scan.classes >= 0], minlength=len(scan.class_names))
-        palette, labels = scans.class_colours(counts), labels_of(scan.class_names)
+        palette, labels = plans.class_colours(counts), labels_of(scan.class_names)
         plan.scatter(above, palette[plan["classes"]])
         plan.scatter(side, palette[plan["classes"]], axes=(0, -1))
-        listed = (-counts).argsort()[: min(np.count_nonzero(counts), scans.MOST_CLASSES)]
+        listed = (-counts).argsort()[: min(np.count_nonzero(counts), plans.MOST_CLASSES)]
         key = [
             Patch(color=palette[c], label=f"{labels[c]} {counts[c] / counts.sum():.1%}")
             for c in listed

@@ -12,8 +12,8 @@ from zoo.layers.functions.pointwise import OwnPoints
 from zoo.layers.functions.sampling import Box
 from zoo.runtime.documents import Document, Keywords
 from zoo.serving.exporting.graph import Example, Graph
+from zoo.task_models.function_grids import preparation_in
 from zoo.tasks import OperatorRegression
-from zoo.tasks.function_grids import preparation_in
 
 Layout = Literal["grid", "weighted-grid", "scattered"]
 

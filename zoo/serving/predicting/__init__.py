@@ -7,12 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from zoo.data.folders import BESIDE_INPUT
-from zoo.report.pictures import sketches
 from zoo.serving.batch_model import BatchModel
-from zoo.serving.predicting import functions, labels, samples, tables  # noqa: F401
 from zoo.serving.predicting.handler import Predictions, handler_for
 from zoo.serving.predicting.job import Job
-from zoo.serving.predicting.points import motion, segmentation, shapes  # noqa: F401
 
 __all__ = ["predict", "write_predictions"]
 
@@ -41,6 +38,8 @@ def write_predictions(
             handler.is_sketching = picture
             handler.write(job)
         if handler.sketches:
+            from zoo.report.pictures import sketches  # matplotlib is slow to import
+
             path = job.named(f"picture{BESIDE_INPUT}.png")  # so never taken for an input
             with job.reporting(path):
                 with job.writing(path) as scratch:

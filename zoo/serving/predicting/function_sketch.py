@@ -6,8 +6,7 @@ from torch import Tensor
 
 from zoo.data.functions.files.input_file import InputFile
 from zoo.data.functions.samples import Sampling
-from zoo.report.pictures.fields import Cut
-from zoo.report.pictures.functions import note_of, own_points
+from zoo.report.pictures.fields import Cut, note_of, own_points
 from zoo.report.pictures.sketches import Function
 
 

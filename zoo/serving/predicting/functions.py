@@ -106,7 +106,7 @@ class Functions(Handler[FunctionPreparation]):
 
     def _fields(self, archive: Archive, job: Job | None = None) -> Fields:
         trained = self.preparation
-        task: Any = self.model.task
+        task: Any = self.model.task_model
         file = open_inputs(archive, trained, self.specs, self.spacing, task.input_mean.dtype)
         queries = answered = self._queries(file)
         steps = self._steps(file)
@@ -254,7 +254,7 @@ class Functions(Handler[FunctionPreparation]):
 
     def _warn_of_long_steps(self, file: InputFile, steps: int) -> None:
         """The first is checked with the other channels of the input."""
-        task: Any = self.model.task
+        task: Any = self.model.task_model
         if file.later is None or file.later[:, :steps].shape[1] < 2:
             return
         mean, std = (
@@ -268,7 +268,7 @@ class Functions(Handler[FunctionPreparation]):
             )
 
     def _warn_of_other_units(self, file: InputFile, values: Tensor, samples: Tensor) -> None:
-        task: Any = self.model.task
+        task: Any = self.model.task_model
         used = (file.points.nodes(samples).weights[:, 0] > 0).expand_as(values[:, 0])
         mean, std = (
             part.cpu().expand(values.shape[1]) for part in (task.input_mean, task.input_std)

@@ -3,29 +3,43 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import ClassVar, Generic, TypeAlias, TypeVar, cast
-
-import pandas as pd
+from importlib import import_module
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeAlias, TypeVar, cast
 
 from zoo.data.batches import PyGData
 from zoo.data.points.clouds import as_batch
 from zoo.data.preparation import Preparation
 from zoo.errors import DataError
-from zoo.report.pictures.sketches import Sketch
 from zoo.runtime.documents import Keywords
 from zoo.serving.batch_model import BatchModel, Output
-from zoo.serving.predicting.fields import Fields
 from zoo.serving.predicting.job import Job
-from zoo.tasks.hooks import transform_of
+from zoo.task_models.base import transform_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from zoo.report.pictures.sketches import Sketch
+    from zoo.serving.predicting.fields import Fields
 
 FAR = 6
 """Input that is typically so many of the training data's deviations off draws a warning."""
 
-Predictions: TypeAlias = pd.DataFrame | Fields | list[Fields]
+Predictions: TypeAlias = "pd.DataFrame | Fields | list[Fields]"
 """A row for each sample or point, or else functions at their points."""
 Prepared = TypeVar("Prepared", bound=Preparation)
 
 _HANDLERS: dict[type[Preparation], type["Handler"]] = {}
+_HOMES = {
+    "functions": "functions",
+    "images": "images",
+    "labelled functions": "labels",
+    "scan pairs": "points.motion",
+    "scans": "points.segmentation",
+    "shapes": "points.shapes",
+    "table": "tables",
+    "tensors": "arrays",
+}
+"""The module of the handler for each `Preparation.kind`, which is imported when it is needed."""
 
 
 class Handler(ABC, Generic[Prepared]):
@@ -60,7 +74,7 @@ class Handler(ABC, Generic[Prepared]):
     def write(self, job: Job) -> None:
         """For the command: predict each of `job.files`, within `job.attempt`."""
 
-    def show(self, sketch: Sketch) -> None:
+    def show(self, sketch: "Sketch") -> None:
         """Keep it for the picture. Once that is full, `is_sketching` is false."""
         if self.is_sketching:
             self.sketches.append(sketch)
@@ -89,6 +103,7 @@ def handler_for(model: BatchModel, options: Keywords, spelt: Callable[[str], str
             "The model does not know how its training data was prepared, so it cannot take raw "
             "input. Call it on a batch in its view, as its datamodule serves one: model(batch)."
         )
+    import_module(f"zoo.serving.predicting.{_HOMES[model.preparation.kind]}")
     handler = _HANDLERS[type(model.preparation)]
     parameters = inspect.signature(handler).parameters.values()
     known = [option.name for option in parameters if option.kind is option.KEYWORD_ONLY]

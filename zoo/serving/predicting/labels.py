@@ -22,7 +22,7 @@ from zoo.serving.predicting.functions import POINTS_IN_BATCH, archive_of, open_f
 from zoo.serving.predicting.handler import FAR, Handler
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.samples import joined, table_of
-from zoo.serving.predicting.sheets import as_frame, require_finite, write_csv
+from zoo.serving.predicting.sheets import as_frame, predicted_columns, require_finite, write_csv
 
 
 class Labels(Handler[LabelPreparation]):
@@ -40,12 +40,12 @@ class Labels(Handler[LabelPreparation]):
 
     def predict(self, raw: object) -> pd.DataFrame:
         if (files := named_files(raw, self.suffixes)) is None:
-            return as_frame(self.model, self._outputs(archive_of(raw)))
+            return as_frame(predicted_columns(self.model, self._outputs(archive_of(raw))))
         done: list[tuple[Path, Output]] = []
         for file in files:
             with naming(file):
                 done.append((file, self._outputs(open_file(file))))
-        return table_of(self.model, done)
+        return as_frame(table_of(self.model, done))
 
     def write(self, job: Job) -> None:
         done = []

@@ -1,28 +1,26 @@
-"""Predictions of a class or some numbers for each sample: their base, images, and plain arrays."""
+"""Predictions of a class or some numbers for each sample."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
-import pandas as pd
+import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.data.batches import LoaderBatch
-from zoo.data.functions.files.archive import Archive
-from zoo.data.functions.files.formats import READERS, read_arrays
-from zoo.data.images.files import SUFFIXES, as_levels, open_image
-from zoo.data.images.preparation import ImagePreparation
-from zoo.data.tensor_preparation import TensorPreparation
-from zoo.errors import DataError, require_counts
-from zoo.report.pictures.sketches import Labelled
+from zoo.errors import require_counts
 from zoo.serving.batch_model import BatchModel, Output
-from zoo.serving.predicting.finding import is_path, named_files, naming
-from zoo.serving.predicting.handler import Handler, Prepared
+from zoo.serving.predicting.finding import named_files, naming
+from zoo.serving.predicting.handler import Handler, Predictions, Prepared
 from zoo.serving.predicting.job import Job
-from zoo.serving.predicting.sheets import as_frame, in_brief, require_finite, write_csv
-from zoo.tasks.hooks import transform_of
+from zoo.serving.predicting.sheets import (
+    Columns,
+    as_frame,
+    predicted_columns,
+    require_finite,
+    write_csv,
+)
 
 
 class Batched(Handler[Prepared]):
@@ -55,17 +53,16 @@ class OneTable(Batched[Prepared]):
     def sketch(self, file: Path, x: Tensor, output: Output) -> None:
         """Show the file's first sample, if it can be drawn."""
 
-    def predict(self, raw: object) -> pd.DataFrame:
+    def predict(self, raw: object) -> Predictions:
         if (files := named_files(raw, self.suffixes)) is None:
-            return as_frame(self.model, self.outputs(self.samples(raw)))
+            return as_frame(predicted_columns(self.model, self.outputs(self.samples(raw))))
 
         def read(file: Path) -> tuple[Path, Tensor]:
             with naming(file):
                 return file, self.read(file)
 
-        return table_of(
-            self.model, [(file, output) for file, _, output in self._predicted(map(read, files))]
-        )
+        done = [(file, output) for file, _, output in self._predicted(map(read, files))]
+        return as_frame(table_of(self.model, done))
 
     def write(self, job: Job) -> None:
         def read() -> Iterator[tuple[Path, Tensor]]:
@@ -100,14 +97,13 @@ class OneTable(Batched[Prepared]):
                 yield file, x, output._replace(mean=output.mean[rows], std=std)
 
 
-def table_of(model: BatchModel, done: list[tuple[Path, Output]]) -> pd.DataFrame:
+def table_of(model: BatchModel, done: list[tuple[Path, Output]]) -> Columns:
     """A row for each sample of each file."""
-    table = as_frame(model, joined([output for _, output in done]))
-    rows = [(str(file), at) for file, output in done for at in range(len(output.mean))]
-    if len(rows) > len(done):
-        table.insert(0, "sample", [at for _, at in rows])
-    table.insert(0, "file", [file for file, _ in rows])
-    return table
+    counts = [len(output.mean) for _, output in done]
+    table = {"file": np.array([str(file) for file, _ in done], object).repeat(counts)}
+    if sum(counts) > len(done):
+        table["sample"] = np.concatenate([np.arange(count) for count in counts])
+    return table | predicted_columns(model, joined([output for _, output in done]))
 
 
 def joined(outputs: list[Output]) -> Output:
@@ -126,72 +122,3 @@ def _groups(files: Iterator[tuple[Path, Tensor]], size: int) -> Iterator[list[tu
             group, count = [], 0
     if group:
         yield group
-
-
-class Images(OneTable[ImagePreparation]):
-    """For images of any size and mode."""
-
-    takes = ImagePreparation
-    inputs = "images"
-    suffixes = SUFFIXES
-
-    def __init__(
-        self, model: BatchModel, *, batch_size: int = 128, white: float | None = None
-    ) -> None:
-        super().__init__(model, batch_size=batch_size)
-        if white is not None and not 0 < white < math.inf:
-            raise ValueError(f"white must be positive, not {white}")
-        self.white = white
-
-    def read(self, file: Path) -> Tensor:
-        return self.samples(open_image(file))
-
-    def samples(self, raw: object) -> Tensor:
-        if is_path(raw):
-            with naming(Path(raw)):
-                return self.read(Path(raw).expanduser())
-        if isinstance(raw, list | tuple):
-            if not raw:
-                raise DataError("The list holds no images")
-            if not isinstance(raw[0], list | tuple | int | float):  # else it is one array
-                return torch.cat([self.samples(item) for item in raw])
-        return as_levels(raw, self.preparation.shape, self.preparation.white, self.white)
-
-    def batch(self, x: Tensor) -> LoaderBatch:
-        return self.preparation.batch(x, transform_of(self.model.model))
-
-    def sketch(self, file: Path, x: Tensor, output: Output) -> None:
-        image = x[0, : 3 if x.shape[1] >= 3 else 1].float()
-        # The report draws one channel as ink on white, and a user's picture is to look as it is.
-        image = image.expand(3, -1, -1)
-        self.show(Labelled(file.name, image, in_brief(as_frame(self.model, output))))
-
-
-class Tensors(OneTable[TensorPreparation]):
-    """For a model that was trained on a user's own tensors."""
-
-    takes = TensorPreparation
-    inputs = "arrays"
-    suffixes = READERS.keys()
-
-    def __init__(
-        self, model: BatchModel, *, inputs: str | None = None, batch_size: int = 128
-    ) -> None:
-        super().__init__(model, batch_size=batch_size)
-        self.key = inputs
-
-    def read(self, file: Path) -> Tensor:
-        archive = Archive(file, read_arrays(file))
-        if self.key is not None:
-            array = archive.arrays.get(self.key) or archive[self.key].array
-            return self.samples(array.read(()))
-        keys = [key for key in archive.arrays if key.lower() == "x"] or list(archive.arrays)
-        if len(keys) != 1:
-            raise archive.error("say which array to use with --inputs.")
-        return self.samples(archive[keys[0]].read())
-
-    def samples(self, raw: object) -> Tensor:
-        return self.preparation.samples(raw)
-
-    def batch(self, x: Tensor) -> LoaderBatch:
-        return self.preparation.batch(x)

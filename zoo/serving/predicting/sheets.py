@@ -4,20 +4,30 @@ import csv
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
 from zoo.errors import DataError
 from zoo.saving.spreadsheets import inert
 from zoo.serving.batch_model import BatchModel, Output
-from zoo.tasks import Classification
+from zoo.task_models.samples import ClassificationModel
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+Columns = dict[str, np.ndarray]
 _BLOCK_ROWS = 512
 
 
-def as_frame(model: BatchModel, output: Output) -> pd.DataFrame:
+def as_frame(columns: Columns) -> "pd.DataFrame":
+    import pandas as pd  # the command writes its file without it
+
+    return pd.DataFrame(columns)
+
+
+def predicted_columns(model: BatchModel, output: Output) -> Columns:
     """A row for each sample.
 
     Classes: `label`, then `probability`, then `probability_<class>` for each class. A twin's
@@ -27,24 +37,24 @@ def as_frame(model: BatchModel, output: Output) -> pd.DataFrame:
     mean = output.mean.reshape(len(output.mean), -1)
     require_finite(mean)
     std = None if output.std is None else output.std.reshape(mean.shape)
-    if not isinstance(model.task, Classification):
+    if not isinstance(model.task_model, ClassificationModel):
         names: Sequence[str] = [model.target_name]
         if mean.shape[1] > 1:
             names = [f"{model.target_name}_{at}" for at in range(mean.shape[1])]
-        return pd.DataFrame(_by_name(_parts("predicted", mean, std), names))
+        return _by_name(_parts("predicted", mean, std), names)
     # A head that was kept from other data may have more outputs than there are classes.
     known = model.class_names[: mean.shape[1]]
     start = "output_" if known else ""
     names = (*known, *(f"{start}{at}" for at in range(len(known), mean.shape[1])))
     best, columns = class_columns(model, Output(mean, std), names)
-    return pd.DataFrame({"label": np.array(names, dtype=object)[best], **columns})
+    return {"label": np.array(names, dtype=object)[best], **columns}
 
 
-def in_brief(frame: pd.DataFrame) -> str:
-    """The first row of `as_frame` in a few words, such as "chair 97%"."""
-    row = frame.iloc[0]
+def in_brief(columns: Columns) -> str:
+    """The first row of `predicted_columns` in a few words, such as "chair 97%"."""
+    row = {name: values[0] for name, values in columns.items()}
     if "label" not in row:
-        return ", ".join(f"{value:.4g}" for value in row.filter(regex="^predicted_")[:3])
+        return ", ".join([f"{row[name]:.4g}" for name in row if name.startswith("predicted_")][:3])
     return f"{row['label']} {row['probability']:.0%}" if "probability" in row else row["label"]
 
 
@@ -55,7 +65,9 @@ def class_columns(
     if model.is_twin:
         parts = _parts("score", *output)
     else:
-        probabilities = output.mean if model.task.link == "softmax" else output.mean.softmax(1)
+        probabilities = (
+            output.mean if model.task_model.link == "softmax" else output.mean.softmax(1)
+        )
         parts = _parts("probability", probabilities, output.std)
     best = output.mean.numpy().argmax(1)
     of_best = {part: values[np.arange(len(best)), best] for part, values in parts.items()}
@@ -79,17 +91,20 @@ def require_finite(mean: Tensor) -> None:
         raise DataError("the model gives NaN or infinity for it. Check the input's units.")
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    write_columns(list(table.columns), [column_texts(column) for _, column in table.items()], path)
+def write_csv(table: Columns, path: Path) -> None:
+    write_columns(list(table), list(map(column_texts, table.values())), path)
 
 
-def column_texts(column: pd.Series, decimal: str = ".") -> list[str]:
+def column_texts(column: np.ndarray, decimal: str = ".") -> list[str]:
     """Its cells for a file. Text that a spreadsheet would run as a formula gets a '."""
     if column.dtype.kind == "f":  # NumPy writes the fewest digits that give the value back
-        texts = np.where(column.isna(), "", column.to_numpy().astype(str)).tolist()
+        texts = np.where(np.isnan(column), "", column.astype(str)).tolist()
         return texts if decimal == "." else [text.replace(".", decimal) for text in texts]
-    codes, levels = pd.factorize(column)  # a missing cell has the code -1
-    return np.array([*(inert(str(level)) for level in levels), ""], object)[codes].tolist()
+    cells = column.tolist()
+    written = {
+        cell: "" if cell is None or cell != cell else inert(str(cell)) for cell in set(cells)
+    }
+    return list(map(written.__getitem__, cells))
 
 
 def write_columns(

@@ -25,7 +25,7 @@ from zoo.serving.predicting.finding import named_files, naming
 from zoo.serving.predicting.handler import FAR
 from zoo.serving.predicting.job import Job
 from zoo.serving.predicting.samples import Batched
-from zoo.serving.predicting.sheets import as_frame, column_texts, write_columns
+from zoo.serving.predicting.sheets import as_frame, column_texts, predicted_columns, write_columns
 
 
 class Tables(Batched[TablePreparation]):
@@ -83,7 +83,7 @@ class Tables(Batched[TablePreparation]):
         headings = [column.heading for column in table.columns]
         names = [*headings, *(_unlike(name, headings) for name in added.columns)]
         texts = [_written(column.cells, decimal) for column in table.columns]
-        texts += [column_texts(column, decimal) for _, column in added.items()]
+        texts += [column_texts(column.to_numpy(), decimal) for _, column in added.items()]
         separator = separator if separator in ("\t", ";") else ","
         target = job.target(file, ".tsv" if separator == "\t" else ".csv")
         with job.writing(target) as scratch:
@@ -146,7 +146,7 @@ class Tables(Batched[TablePreparation]):
                     "training, so the predictions are unreliable. Check its unit and decimal mark.",
                     stacklevel=1,
                 )
-        frame = as_frame(self.model, self.outputs(x, job))
+        frame = as_frame(predicted_columns(self.model, self.outputs(x, job)))
         return frame.rename(columns={"label": f"predicted_{self.model.target_name}"})
 
 

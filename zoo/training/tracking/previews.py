@@ -15,7 +15,8 @@ from zoo.data.images.base import Images
 from zoo.report.pictures.drawings import DRAWINGS
 from zoo.report.previews import SHOWN, Media, Predicted
 from zoo.runtime.seeding import kept_generators
-from zoo.tasks.scored import Scored, evaluating
+from zoo.task_models.base import evaluating
+from zoo.tasks.scored import Scored
 
 _IMAGE_SIDE = 96
 

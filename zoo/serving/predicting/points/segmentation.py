@@ -25,7 +25,7 @@ from zoo.serving.predicting.points.reading import PLACE, POS, Reader, Scan
 from zoo.serving.predicting.points.sources import Opener, Source, clouds_among
 from zoo.serving.predicting.points.tiles import Tiles, tiled
 from zoo.serving.predicting.sheets import class_columns
-from zoo.tasks.hooks import transform_of
+from zoo.task_models.base import transform_of
 
 TILE_POINTS = 2**18
 """For a model that was scored on whole scans. It holds two of KITTI's."""

@@ -33,7 +33,7 @@ from zoo.serving.predicting.points.attributes import (
 )
 from zoo.serving.predicting.points.input_checks import InputChecks
 from zoo.serving.predicting.points.sources import Opener, Source, as_array, clouds_among, is_data
-from zoo.serving.predicting.sheets import as_frame, in_brief, write_csv
+from zoo.serving.predicting.sheets import as_frame, in_brief, predicted_columns, write_csv
 
 
 class Shapes(Handler[ShapePreparation]):
@@ -72,7 +72,8 @@ class Shapes(Handler[ShapePreparation]):
                 rows.append(self._row(self.open(file)))
         if rows:
             with job.writing(job.named("predictions.csv")) as scratch:
-                write_csv(pd.concat(rows, ignore_index=True), scratch)
+                table = pd.concat(rows, ignore_index=True)
+                write_csv({name: table[name].to_numpy() for name in table}, scratch)
 
     def _row(self, source: Source) -> pd.DataFrame:
         trained, sample = self.preparation, self._sample(source)
@@ -81,8 +82,9 @@ class Shapes(Handler[ShapePreparation]):
         else:
             cells = occupancies(trained.voxels, trained.view, {"pos": sample.pos[None]})
             output = self.model.outputs((cells["x"], None))
-        row = as_frame(self.model, output)
-        self.show(Labelled(source.path.name, sample, in_brief(row)))
+        columns = predicted_columns(self.model, output)
+        self.show(Labelled(source.path.name, sample, in_brief(columns)))
+        row = as_frame(columns)
         if source.is_file:
             row.insert(0, "file", str(source.path))
         return row

@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from zoo.data.points.crops import tile
+from zoo.data.points.tiling import tile
 from zoo.serving.predicting.points.reading import POS, Scan
 
 BLOCK = 2**22

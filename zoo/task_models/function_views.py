@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from zoo.data import batches
 from zoo.data.functions.quadrature import coordinate_dtype
+from zoo.internals.compiler import uncompiled
 from zoo.layers.functions.sampling import Box, Domain, Points
 from zoo.layers.points.pyramid import Builder
-from zoo.tasks.hooks import transform_of
-from zoo.tasks.scored import Model
+from zoo.task_models.base import Model, transform_of
 
 Inputs = dict[str, Any]
 """A function machine's arguments, with values that are [batch, channels, *points]."""
@@ -80,7 +80,7 @@ class AsClouds(AsFunctions):
         clouds, used = self._clouds(x)
         return clouds, target.movedim(1, -1)[used]
 
-    @torch.compiler.disable
+    @uncompiled
     def _clouds(self, x: Inputs) -> tuple[batches.Inputs, Tensor]:
         """The PyG Batch, and which of [batch, *points] it holds."""
         from torch_geometric.data import Batch, Data

@@ -1,7 +1,7 @@
 """What a model of functions knows of the grids that it was trained on."""
 
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,9 @@ from zoo.data.functions.preparation import (
 )
 from zoo.data.functions.quadrature import same_axes
 from zoo.data.preparation import DataSpec
-from zoo.inference import KernelRegressor
-from zoo.inference.restoring import network_of
 from zoo.layers.functions.interpolation import is_periodic, regridded
 from zoo.layers.functions.sampling import Box, Points
-from zoo.tasks.function_views import Inputs
+from zoo.task_models.function_views import Inputs
 
 
 def preparation_in(trained_on: DataSpec | None) -> FunctionPreparation | None:
@@ -76,8 +74,8 @@ class Detour:
             box.read(x["values"], points)
             if not all((axis.diff() > 0).all() for axis in points):
                 raise ValueError("A grid's coordinates must rise strictly along each axis")
-        if hasattr(model, "regressor"):  # a saved twin
-            model = network_of(cast(KernelRegressor, model.regressor)) or model
+        if callable(limit_of := getattr(model, "limit_of", None)):  # a saved twin
+            model = limit_of() or model
         return cls(place, tuple(points), is_periodic(model))
 
     def there(self, x: Inputs) -> Inputs:
