@@ -1,6 +1,5 @@
 """CIFAR-10, in the Python layout that torchvision downloads and in the binary layout."""
 
-import copy
 import math
 from dataclasses import replace
 from functools import partial
@@ -78,10 +77,10 @@ class CIFAR10(Images):
         return replace(splits, train=_with_mirror_images(splits.train), augmented=augmented)
 
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
-        if self.uncapped_statistics:
-            uncapped = copy.copy(self)
-            uncapped.max_train_samples = uncapped.train_subset = None
-            rows = uncapped.training_rows(self.source)[0]
+        if self.uncapped_statistics and (self.max_train_samples or self.train_subset):
+            uncapped = self.without_subset()
+            uncapped.max_train_samples = None
+            return uncapped.standardisation(x, uncapped.training_rows(self.source)[0])
         if self.zca:
             return [Whitening.fitted(x, rows, self.zca)]
         return super().standardisation(x, rows)

@@ -82,7 +82,9 @@ class DataModule(OneNamespace, LightningDataModule, ABC):
         val_fraction: Share of the training data that is held out for validation.
         max_train_samples: Train on at most this many samples. Validation shrinks in proportion.
         train_subset: Train on so many of those samples, for a learning curve. A smaller subset
-            lies within a larger one, and the validation and test sets stay as they are.
+            lies within a larger one, and the validation and test sets stay as they are. Images
+            keep the channels' mean and standard deviation of all those samples, so that one kernel
+            serves each size. Every other statistic is the subset's own.
         max_test_samples: Test on at most this many samples.
         seed: Seed of the splits.
         split: "stratified" keeps copies of a sample on one side, and each class in its share.
@@ -215,6 +217,12 @@ class DataModule(OneNamespace, LightningDataModule, ABC):
                     raise DataError(f"{type(self).__name__} cannot be capped by {name}")
                 setattr(subset, name, min(cap, getattr(self, name) or cap))
         return subset
+
+    def without_subset(self) -> Self:
+        """Return a copy with all the training samples that `train_subset` chooses from."""
+        whole = self.capped()
+        whole.train_subset = None
+        return whole
 
     def as_trained(self, trained_on: DataSpec | None) -> Self:
         """A copy that is prepared as a task's training data was: with its statistics and classes.

@@ -10,6 +10,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
+from zoo.inference.memo import Memo
 from zoo.inference.posterior import Expansion, Solution, means_of
 from zoo.inference.prior.search import UNCONVERGED, fit_prior, require_learnable
 from zoo.inference.regressor import KernelRegressor
@@ -45,6 +46,7 @@ class TwinPredictor:
 
     Attributes:
         solver: The one that `options` name, or once there is a plan, the one that it chose.
+        memo: Set it to share the kernel's work with the fits on subsets of the samples.
         prior: The fitted prior, if there is one. `kernel` then has it.
         solutions: Those of each kind, once it is fitted.
         support: The training samples that predictions need the kernel to.
@@ -63,6 +65,7 @@ class TwinPredictor:
     ) -> None:
         self.fit_prior, self._unfitted = fit_prior, ""
         self.prior: FittedPrior | None = None
+        self.memo: Memo | None = None
         self.kernel, self.kinds, self.ridge, self.options = kernel, kinds, ridge, options
         self.solver, self.fit_intercept = Solver.of(options), fit_intercept
         self.solutions: dict[Kind, Solution] = {}
@@ -127,6 +130,7 @@ class TwinPredictor:
             is_shared=True,
             class_weights=class_weights if self.takes_weights else None,
             copies=copies,
+            memo=self.memo,
         )
         fit = self.solver.fit(problem)
         self._expansions = fit.expansions

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zoo.data import batches
 from zoo.data.batches import Inputs
+from zoo.inference.memo import Memo
 from zoo.inference.scale import Number
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.kernel import Kernel, Kind
@@ -84,6 +85,7 @@ class Problem:
         copies: Augmented copies of `train`, each batch for batch. A sample and its copies together
             weigh as one sample.
         weights: That of each training sample, `[n]`, by which its penalty is divided.
+        memo: The kernel's work for an earlier fit, on more of these samples.
     """
 
     kernel: Kernel
@@ -99,6 +101,7 @@ class Problem:
     class_weights: Tensor | None = None
     copies: Sequence[Iterable[Example]] = ()
     weights: Tensor | None = None
+    memo: Memo | None = None
 
     def __post_init__(self) -> None:
         if self.ridge is not None and self.noise is not None:

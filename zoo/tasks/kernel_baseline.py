@@ -143,7 +143,7 @@ class KernelBaseline(Scored):
         if self.store or trainer.world_size > 1 or predictor.wants_store(workload):
             folder = self.store or self.default_store or Path(trainer.default_root_dir, "grams")
             store = GramStore(folder, distributed=trainer.world_size > 1)
-        tests = () if store is None else splits.tests
+        tests = () if store is None and predictor.memo is None else splits.tests
         predictor.fit(splits.train, splits.validation, tests, store, self.weights, splits.copies)
 
     @property

@@ -178,11 +178,12 @@ def place_of_test_batch(trainer: Trainer, loader: int, batch_idx: int) -> int | 
 class Predictions(Callback):
     """The predictions for one of the test loaders: all its batches, up to a gigabyte.
 
-    With several `predictors`, a step's output stacks theirs, and each has that much.
+    With several `predictors`, a step's output stacks theirs, and each has that much. `most` is
+    the number of values to keep of each.
     """
 
-    def __init__(self, loader: int, predictors: int = 1) -> None:
-        self.loader, self.numbers, self.most = loader, 0, predictors * _KEPT_NUMBERS
+    def __init__(self, loader: int, predictors: int = 1, most: int | None = None) -> None:
+        self.loader, self.numbers, self.most = loader, 0, predictors * (most or _KEPT_NUMBERS)
         self.batches: list[Tensor] = []
         self._own: dict[int, Tensor] = {}
 

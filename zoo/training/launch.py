@@ -14,7 +14,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -27,10 +27,16 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, TorchEl
 from zoo.runtime import joining, ranks
 from zoo.runtime.documents import Keywords, Settings
 from zoo.runtime.signals import Interrupted
+from zoo.runtime.state import kept_process
 from zoo.training import slurm
 from zoo.training.quiet import quiet_lightning
 
 _PLACEMENT = ("accelerator", "devices", "num_nodes")
+_OF_A_RANK = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),
+    "SLURM_STEP_NUM_TASKS",
+)
+_JOB = "ZOO_JOB"
 
 
 @contextmanager
@@ -70,6 +76,49 @@ def launched(trainers: Sequence[Settings], argv: Sequence[str] | None) -> Iterat
                 ranks.abandon()
             raise
         ranks.wait()
+
+
+class Share(NamedTuple):
+    """A process's part of some runs that do not depend on each other."""
+
+    runs: slice
+    """Those of its machine or its array's task, whose processes each take the next that is free."""
+    is_first: bool
+    """Whether it is the first of those processes."""
+
+
+@contextmanager
+def side_by_side(jobs: int, argv: Sequence[str] | None) -> Iterator[Share]:
+    """Run the block in `jobs` processes that do not join each other, each on a GPU of its own.
+
+    They are started as ranks are: by this function from `argv`, or else by torchrun or srun. With
+    more jobs than GPUs, some share one. Without a GPU, they share the threads.
+    """
+    task, tasks = slurm.place_in_array()
+    if jobs == 1:
+        yield Share(slice(task, None, tasks), True)
+        return
+    with ExitStack() as stack:
+        stack.enter_context(kept_process())
+        if not _is_launched():
+            os.environ.update(slurm.as_torchrun())
+        if not _is_launched():
+            stack.enter_context(_other_ranks(jobs, argv, are_needed=False))
+        _follow_first_rank()
+        place = {name: int(os.environ.pop(name)) for name in _OF_A_RANK if name in os.environ}
+        node, nodes = place.get("GROUP_RANK", 0), place.get("GROUP_WORLD_SIZE", 1)
+        os.environ[_JOB] = str(place["LOCAL_RANK"])
+        if "OMP_NUM_THREADS" not in os.environ:
+            stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
+            torch.set_num_threads(max(threads // place.get("LOCAL_WORLD_SIZE", jobs), 1))
+        yield Share(slice(task * nodes + node, None, tasks * nodes), place["LOCAL_RANK"] == 0)
+
+
+def own_device(options: Settings) -> Keywords:
+    """A Trainer's `devices` within `side_by_side`. A saved recipe does not hold them."""
+    if _JOB not in os.environ or accelerator(options) != "cuda":
+        return {}
+    return {"devices": [int(os.environ[_JOB]) % torch.cuda.device_count()]}
 
 
 def placed(options: Settings) -> Keywords:
@@ -171,8 +220,7 @@ def _devices_asked(trainers: Sequence[Settings]) -> int:
 
 
 def _join(options: Settings) -> None:
-    if parent := os.environ.get("ZOO_FIRST_RANK"):
-        threading.Thread(target=_die_with, args=[int(parent)], daemon=True).start()
+    _follow_first_rank()
     device = _probe(options).strategy.root_device
     if dist.is_initialized():
         joining.bind_gloo()
@@ -190,7 +238,8 @@ def _join(options: Settings) -> None:
 
 
 @contextmanager
-def _other_ranks(count: int, argv: Sequence[str] | None) -> Iterator[None]:
+def _other_ranks(count: int, argv: Sequence[str] | None, are_needed: bool = True) -> Iterator[None]:
+    """Ranks that `are_needed` end the command if one dies. Others have work of their own to save."""
     if argv is None:
         raise ValueError(
             f"From Python, start the script on {count} devices with "
@@ -212,14 +261,18 @@ def _other_ranks(count: int, argv: Sequence[str] | None) -> Iterator[None]:
         command = [sys.executable, "-P", "-m", "zoo", *argv]
         children.append(subprocess.Popen(command, env=os.environ | own))
     over = threading.Event()
-    for number, child in enumerate(children, 1):
+    for number, child in enumerate(children if are_needed else (), 1):
         threading.Thread(target=_watch, args=[number, child, over], daemon=True).start()
     try:
         yield
     finally:
         over.set()
         for child in children:
-            child.kill()  # they write nothing, and have said what they had to
+            if are_needed:
+                child.kill()  # they write nothing, and have said what they had to
+            else:
+                child.terminate()
+        for child in children:
             child.wait()
         os.environ.clear()
         os.environ.update(before)
@@ -230,6 +283,11 @@ def _watch(rank: int, child: subprocess.Popen, over: threading.Event) -> None:
     if (status := child.wait()) and not over.wait(2 * ranks.MEETING.total_seconds()):
         print(f"zoo: error: Rank {rank} has died, with status {status}", file=sys.stderr)
         os._exit(1)
+
+
+def _follow_first_rank() -> None:
+    if parent := os.environ.get("ZOO_FIRST_RANK"):
+        threading.Thread(target=_die_with, args=[int(parent)], daemon=True).start()
 
 
 def _die_with(parent: int) -> None:

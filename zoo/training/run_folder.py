@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import shutil
-import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +21,7 @@ import yaml
 from zoo.recipes import read_settings
 from zoo.runtime import atomic, ranks
 from zoo.runtime.documents import Document, Settings
+from zoo.runtime.locks import locked
 from zoo.runtime.versions import Format, VersionError
 from zoo.training.fingerprint import Fingerprint, changes
 from zoo.training.identity import CONTENT, Command, OtherRunError, differences, seed_of
@@ -154,14 +154,13 @@ def packages() -> dict[str, str]:
 
 def _claim(path: Path, command: Command, lock: ExitStack) -> RunFolder:
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        _lock(path, lock)
+        lock.enter_context(locked(path / ".lock"))
     except BlockingIOError:
         raise BlockingIOError(f"A run is still going in {path}. Choose another --out.") from None
     except OSError as error:
         raise _unwritable(path, error) from None
 
-    _require_own_subfolders(path, ["checkpoints", "paper", *filter(None, command.requests)])
+    require_own_subfolders(path, ["checkpoints", "paper", *filter(None, command.requests)])
     taken = f"{path} holds another run's results"
     if (path / "run.json").exists():
         run = RunFolder(path, read_record(path))
@@ -183,7 +182,7 @@ def _claim(path: Path, command: Command, lock: ExitStack) -> RunFolder:
     return run
 
 
-def _require_own_subfolders(path: Path, names: list[str]) -> None:
+def require_own_subfolders(path: Path, names: list[str]) -> None:
     """A file's link is replaced when it is written. A folder's would lead the writing elsewhere."""
     for name in names:
         inner = (Path(top, sub) for top, subs, _ in os.walk(path / name) for sub in subs)
@@ -193,24 +192,6 @@ def _require_own_subfolders(path: Path, names: list[str]) -> None:
                     f"{folder} is a link to {folder.resolve()}, where the run would overwrite "
                     "files. Put a real folder in its place."
                 )
-
-
-def _lock(path: Path, held: ExitStack) -> None:
-    """Until the process ends, however it does. A loader's workers do not inherit this kind."""
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-    if (path / ".lock").is_symlink():
-        (path / ".lock").unlink()
-    held.callback(os.close, descriptor := os.open(path / ".lock", flags, 0o666))
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        raise BlockingIOError from None
-    except OSError:
-        pass  # some clusters' file systems have no locks
 
 
 def read_record(path: Path) -> Document:

@@ -1,4 +1,4 @@
-"""Reads a rank's place from the variables that srun gives its tasks."""
+"""Reads a process's place from the variables that SLURM gives its tasks."""
 
 import os
 import re
@@ -29,6 +29,21 @@ def as_torchrun() -> dict[str, str]:
         "LOCAL_WORLD_SIZE": _expanded(counts)[int(env["SLURM_NODEID"])],
         "GROUP_WORLD_SIZE": str(nodes),
     }
+
+
+def place_in_array() -> tuple[int, int]:
+    """Return this task's number in its job array, from 0, and the number of tasks."""
+    if "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return 0, 1
+    usual = {"ID": 0, "COUNT": 1, "MIN": 0, "STEP": 1}
+    own, count, first, step = (
+        int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", value)) for name, value in usual.items()
+    )
+    last = first + (count - 1) * step
+    tasks = range(first, last + 1, step)
+    if own not in tasks or int(os.environ.get("SLURM_ARRAY_TASK_MAX", last)) != last:
+        raise ValueError("To share a study, an array's tasks must be a range, as in --array 0-7")
+    return tasks.index(own), count
 
 
 def _expanded(counts: str) -> list[str]:

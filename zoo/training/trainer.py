@@ -31,7 +31,7 @@ def build_trainer(
     Lightning's bars and summary.
     """
     options = {**options, **launch.placed(options), "default_root_dir": folder}
-    options["accelerator"] = launch.accelerator(options)
+    options |= {**launch.own_device(options), "accelerator": launch.accelerator(options)}
     if options.get("precision") == "auto":
         options["precision"] = "bf16-mixed" if _has_bfloat16(options["accelerator"]) else "32-true"
     # An object from Python would carry one network's best score and weights to the next.

@@ -109,9 +109,7 @@ class FunctionData(DataModule):
 
     def unpaired_samples(self, pairs: Pairs, train: Pairs) -> Tensor:
         """The rows whose inputs are trained on without their targets."""
-        whole = self.capped()
-        whole.train_subset = None
-        rows = whole.training_and_validation(pairs.samples)[0]
+        rows = self.without_subset().training_and_validation(pairs.samples)[0]
         return rows[~torch.isin(rows, train.samples)]
 
     def training_and_validation(self, samples: Tensor) -> list[Tensor]:

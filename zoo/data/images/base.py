@@ -81,6 +81,8 @@ class Images(InMemory):
         return [self.trained.fitted] if isinstance(self.trained, ImagePreparation) else None
 
     def standardisation(self, x: Tensor, rows: Tensor) -> list[Step]:
+        if self.train_subset:  # an image is then the same at each size of a learning curve
+            rows = self.without_subset().training_rows(self.source)[0]
         # Counting the 256 levels is exact, and needs no floating-point copy of the images.
         counts = torch.zeros(x.shape[1], 256, dtype=torch.float64)
         for chunk in rows.split(1024):

@@ -13,6 +13,7 @@ from zoo.data.batches import Inputs
 from zoo.inference.calibration import Calibration
 from zoo.inference.features.modes import ModalDesign, ModalVariance
 from zoo.inference.features.variance import Variance, unexplained
+from zoo.inference.memo import Memo
 from zoo.inference.posterior import Expansion, Posterior, Query, Solution, count_rows
 from zoo.inference.variance import DESIGN_ENTRIES
 from zoo.kernels.backends.features.by_mode import ModalFeatures
@@ -59,6 +60,8 @@ class Started(NamedTuple):
 class FeatureExpansion(Expansion):
     """The design is the features. The solution's state has their map, and `variance` or none."""
 
+    memo: Memo | None = None
+
     @cached_property
     def features(self) -> FeatureMap:
         state = self._state
@@ -80,7 +83,7 @@ class FeatureExpansion(Expansion):
         return "variance" in self._state
 
     def design(self, x: Inputs) -> Kernels:
-        found, places = self.features.distinct(x)
+        found, places = distinct(self.features, x, self.memo)
         rows = {kind: z.double() for kind, z in found.items()}
         designs: dict[Kind, Any] = (
             rows if places is None else {k: Repeated(z, places) for k, z in rows.items()}
@@ -192,6 +195,13 @@ class ModalExpansion(FeatureExpansion):
     def _variances(self, x: Inputs, design: Any, is_whole: bool) -> tuple[Tensor, Tensor]:
         spread = ModalVariance.from_state(self._state["variance"])(design, is_whole)
         return spread, spread.new_zeros(len(spread))
+
+
+def distinct(
+    features: FeatureMap, x: Inputs, memo: Memo | None
+) -> tuple[dict[Kind, Tensor], Tensor | None]:
+    """Return `features.distinct(x)`, from the memo if that has them."""
+    return (memo.features(x, features), None) if memo else features.distinct(x)
 
 
 def are_alike(now: Tensor, before: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """One pass over the pieces of a problem, which any ranks share and any later run continues."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import require_signal
-from zoo.inference.features.expansion import SAVED_ENTRIES, are_alike, lightened
+from zoo.inference.features.expansion import SAVED_ENTRIES, are_alike, distinct, lightened
 from zoo.inference.features.journal import FORMAT, Journal, Tensors
 from zoo.inference.features.layout import is_tiny
 from zoo.inference.features.modes import ModalRegression
@@ -96,7 +96,7 @@ class Job:
         def fitted() -> Tensors:
             return self.features.fit(self.survey.landmarks).state()
 
-        self.features.load(self.journal.kept("map", fitted, always=True))
+        self.features.load(self.journal.kept("map", partial(self._once, "map", fitted), True))
         for kind, pilot in self._pilots().items():
             given, half = (kind, self.survey, self.journal), self.features.half(kind)
             if isinstance(self.features, ModalFeatures):
@@ -104,11 +104,22 @@ class Job:
             else:
                 self._regressions[kind] = RowRegression(*given, pilot, half, outputs, tolerance)
 
+    def _once(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+        """Return what is the same for all the fits that share the problem's memo."""
+        memo = self.problem.memo
+        return memo.kept(name, compute, self.journal.device) if memo else compute()
+
+    def _errors(self) -> Tensors:
+        errors, count, is_cut = measured_error(self.kernel, self.features, self.survey.unseen)
+        found = {**errors, "samples": count, "is_cut": is_cut}
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
+
     def _pilots(self) -> dict[Kind, Tensor]:
         """Return the features of some rows, and refuse stored work that they do not agree with."""
         x = self.survey.landmarks
         rows = count_rows(x, self.kernel.output_positions(x)) / batches.count(x)
-        found, _ = self.features.distinct(batches.take(x, slice(math.ceil(_PILOT / rows))))
+        some = batches.take(x, slice(math.ceil(_PILOT / rows)))
+        found, _ = distinct(self.features, some, self.problem.memo)
         pilots = {kind: own[:: math.ceil(len(own) / _PILOT)].clone() for kind, own in found.items()}
         firsts: Tensors = {kind: pilot[:_CHECKED] for kind, pilot in pilots.items()}
         for kind, before in self.journal.kept("first-rows", lambda: firsts, always=True).items():
@@ -146,7 +157,7 @@ class Job:
         def prior(kind: Kind) -> Tensor | None:
             return getattr(diagonals(), kind) if self._has_prior else None
 
-        found, places = self.features.distinct(piece.x)
+        found, places = distinct(self.features, piece.x, self.problem.memo)
         if (start := self.features.start(piece.x)) is not None:
             start = from_rows(start, self.kernel.output_positions(piece.x))
             if start.shape != piece.y.shape:
@@ -164,7 +175,8 @@ class Job:
         """Solve for each kind, from the work of all processes."""
         self.journal.collect(shares)
         first, found = next(self.survey.pieces()), {}
-        errors, count, is_cut = measured_error(self.kernel, self.features, self.survey.unseen)
+        errors = {name: value.item() for name, value in self._once("errors", self._errors).items()}
+        count, is_cut = int(errors["samples"]), bool(errors["is_cut"])
         unseen = f"{'smaller versions of ' if is_cut else ''}{count} samples that are not landmarks"
         measured = f"measured on {unseen}" if count else "unknown, as exact entries cost too much"
         has_start = self.features.has_start

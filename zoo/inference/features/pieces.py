@@ -14,10 +14,11 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.landmarks import landmarks_among
+from zoo.inference.memo import sample_contents
 from zoo.inference.posterior import to_rows
 from zoo.inference.problem import Example, Problem, joined
 from zoo.kernels.gram.structured import span
-from zoo.runtime.hashing import tensor_bytes, tensor_digest
+from zoo.runtime.hashing import tensor_digest
 
 HELD_OUT = 0.2
 """The largest share of the training samples that stands in for a missing validation split."""
@@ -182,14 +183,7 @@ class Survey:
 
 def _marks_of(x: Inputs) -> Tensor:
     """Return a hash of each sample, of 48 bits so that float64 holds it."""
-    contents: Iterable[bytes | memoryview]
-    if isinstance(x, Tensor):
-        whole = tensor_bytes(x + 0)  # which turns -0 into 0
-        size = len(whole) // len(x)
-        contents = (whole[at : at + size] for at in range(0, len(whole), size))
-    else:
-        contents = (tensor_digest(batches.tensors_of(one)) for one in batches.split(x, 1))
-    digests = (hashlib.blake2b(content, digest_size=6).digest() for content in contents)
+    digests = (hashlib.blake2b(content, digest_size=6).digest() for content in sample_contents(x))
     return torch.tensor([int.from_bytes(digest) for digest in digests])
 
 

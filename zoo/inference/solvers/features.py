@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import cast
 
 import torch
 
@@ -99,6 +100,8 @@ class Features(Solver):
         job.ranks.each(partial(self._require, workload, features))
         solved = job.run(outputs, self.options.tolerance, self._estimate(workload, features).disk)
         expansions = {k: self.expansion(kernel, k, solved[k].solution, job.support) for k in kinds}
+        for expansion in expansions.values():
+            cast(FeatureExpansion, expansion).memo = problem.memo
         means = {kind: mean for kind in kinds if (mean := solved[kind].means) is not None}
         halves = {kind: mean for kind in kinds if (mean := solved[kind].half_means) is not None}
         if len(means) < len(kinds) or kernel.output_positions(x) != ():

@@ -14,6 +14,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
 from zoo.inference.checks import require_graph, require_signal, wants_gradient
+from zoo.inference.memo import Memo
 from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, to_rows
 from zoo.inference.problem import Estimate, Example, Problem, Workload, joined
 from zoo.inference.ridge import Validation
@@ -83,7 +84,7 @@ class GramSolver(Solver):
         support = self.support(kernel, x)
         others = [(other, support) for other in inputs[1:]]
         leave_one_out = problem.chooses_ridge and not problem.validation
-        own, *crosses = self.matrices(kernel, x, support, others, store, leave_one_out)
+        own, *crosses = self.matrices(kernel, x, support, others, store, leave_one_out, problem.memo)
         own = _checked(own, problem, x, y)
         if problem.weights is not None and kernel.output_positions(x) != ():
             sizes = torch.tensor(own.ntk.rows, device=y.device)
@@ -116,6 +117,7 @@ class GramSolver(Solver):
         others: Pairs,
         store: GramStore | None,
         leave_one_out: bool,
+        memo: Memo | None = None,
     ) -> list[Kernels]:
         """Return those of x and its support, then the `others`, unless they cannot be solved."""
         rows, device = batches.count(x), batches.values_of(x).device
@@ -127,7 +129,9 @@ class GramSolver(Solver):
         else:
             Ranks(store.distributed).first(partial(self.fitting, rows, device))
         pairs = [(x, None if support is x else support), *others]
-        return gram_matrices(kernel, pairs, store, partial(self._estimate, rows, device))
+        estimate = partial(self._estimate, rows, device)
+        compute = partial(gram_matrices, kernel, store=store, afterwards=estimate)
+        return memo.matrices(pairs, compute) if memo else compute(pairs)
 
     def fitting(self, rows: int, device: torch.device) -> "GramSolver":
         """Return the `stand_in` for a stored matrix, and refuse one that does not fit in memory."""

@@ -23,7 +23,12 @@ _FINISH_SECONDS = 120  # wandb's default is to wait for ever
 
 
 class Tracker:
-    """One command's way to wandb. Once that has failed, its later runs are offline at once."""
+    """One command's way to wandb. Once that has failed, its later runs are offline at once.
+
+    Attributes:
+        group: That of all runs, in a study.
+        suffix: What sets the study's present run apart, for the end of its names.
+    """
 
     def __init__(self) -> None:
         try:
@@ -33,12 +38,14 @@ class Tracker:
                 'Logging to wandb needs an extra: pip install "continuum-zoo[wandb]"'
             ) from None
         self._is_cut_off = False
+        self.group: str | None = None
+        self.suffix = ""
 
     def start(self, id: str, name: str, group: str | None, **options: Any) -> Any:
         """The environment's id and name, as a sweep sets them, are for a run that has no group."""
         import wandb
 
-        own = wandb.setup().settings
+        own, group, name = wandb.setup().settings, self.group or group, name + self.suffix
         if group is None:
             id, name = own.run_id or id, own.run_name or name
         limits = {"init_timeout": _START_SECONDS, "finish_timeout": _FINISH_SECONDS}
