@@ -42,11 +42,13 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from zoo.serving.tuning import with_source
     from zoo.training.config import RunConfig
     from zoo.training.stages import run_stage
+    from zoo.training.tracking.runs import Tracker
 
     with kept_process():
         recipe = with_source(recipe, stage != "fit" and checkpoint is None, checkpoint)
         config = RunConfig(recipe, stage, [*flags, *printing])
-        run_stage(config, out, [stage, *argv], "--wandb" in argv, "--other_data" in argv, _fit_twin)
+        tracker = Tracker() if "--wandb" in argv else None
+        run_stage(config, out, [stage, *argv], tracker, "--other_data" in argv, _fit_twin)
     return 0
 
 

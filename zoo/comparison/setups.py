@@ -24,7 +24,7 @@ from zoo.training.trainer import build_trainer
 Model = nn.Module | Callable[..., nn.Module]
 """In place of the recipe's: a module, or a function that builds one."""
 
-_CAPS = "max_train_samples", "max_test_samples", "max_points"
+_CAPS = "max_train_samples", "train_subset", "max_test_samples", "max_points"
 
 
 @dataclass

@@ -189,6 +189,11 @@ class DataModule(OneNamespace, LightningDataModule, ABC):
     def collate(self, samples: Any) -> Any:
         return default_collate(samples)
 
+    def batch_of(self, samples: Any, rows: list[int]) -> Any:
+        """Return some samples of a split. A loader would start workers, and draw random numbers."""
+        fetch = getattr(samples, "__getitems__", None)
+        return self.collate(fetch(rows) if fetch else [samples[row] for row in rows])
+
     def serve(self, view: View, model_transform: Callable | None = None) -> None:
         """Serve a model's view, with its own last step for each sample, such as neighbour lists."""
         if view not in self.views:

@@ -23,7 +23,6 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from zoo.data.base import DataModule
-from zoo.data.batches import LoaderBatch
 from zoo.data.functions.copies import combined
 from zoo.data.steps import Samples
 from zoo.internals.pytree import keystr, tree_flatten_with_path
@@ -166,7 +165,7 @@ def _summed(data: DataModule, samples: Any, is_probe: bool) -> Document:
     sums: dict[str, complex] = {}
     squares: dict[str, float] = {}
     for start in range(0, len(rows), _CHUNK):
-        for name, tensor in _tensors(_batch(data, samples, list(rows[start : start + _CHUNK]))):
+        for name, tensor in _tensors(data.batch_of(samples, list(rows[start : start + _CHUNK]))):
             tolerance = 1e-12
             if tensor.is_floating_point():
                 rounding = max(16 * torch.finfo(tensor.dtype).eps, tolerance)
@@ -178,11 +177,6 @@ def _summed(data: DataModule, samples: Any, is_probe: bool) -> Document:
                 squares[name] = squares.get(name, 0) + tolerance**2 * float(values @ values)
     found = {name: [z.real, z.imag, math.sqrt(squares[name])] for name, z in sums.items()}
     return {"samples": count, "sums": found}
-
-
-def _batch(data: DataModule, samples: Any, rows: list[int]) -> LoaderBatch:
-    fetch = getattr(samples, "__getitems__", None)
-    return data.collate(fetch(rows) if fetch else [samples[row] for row in rows])
 
 
 def _tensors(batch: Any) -> Iterator[tuple[str, Tensor]]:

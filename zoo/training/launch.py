@@ -239,7 +239,7 @@ def _join(options: Settings) -> None:
 
 @contextmanager
 def _other_ranks(count: int, argv: Sequence[str] | None, are_needed: bool = True) -> Iterator[None]:
-    """Ranks that `are_needed` end the command if one dies. Others have work of their own to save."""
+    """Ranks that `are_needed` end the command if one dies. Others have work to save."""
     if argv is None:
         raise ValueError(
             f"From Python, start the script on {count} devices with "

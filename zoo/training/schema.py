@@ -54,6 +54,7 @@ class Twin(SolverOptions):
         copies: Also fit so many augmented copies of each training sample. Only features can.
         max_train_samples: Solve the twin on at most this many samples, and train a network on them.
             Each window of a trajectory counts as one.
+        train_subset: Give those two so many of these samples, and the same validation set.
         max_test_samples: Test those two on at most this many samples.
         max_points: Give those two at most this many points of each sample.
         rank: Approximate each continuous convolution at this rank. The report states the error.
@@ -73,6 +74,7 @@ class Twin(SolverOptions):
     class_weights: bool = True
     copies: int = 0
     max_train_samples: int | None = None
+    train_subset: int | None = None
     max_test_samples: int | None = None
     max_points: int | None = None
     rank: int | None = None

@@ -32,8 +32,8 @@ _log = logging.getLogger(__name__)
 def run_stage(
     config: RunConfig,
     out: Path | None,
-    argv: Sequence[str],
-    wandb: bool,
+    argv: Sequence[str] | None,
+    tracker: Tracker | None,
     other_data: bool,
     fit_twin: Callable[[RunFolder, RunConfig, Tracker | None], None],
 ) -> None:
@@ -42,11 +42,11 @@ def run_stage(
     Args:
         out: The folder. By default it is an unfinished run of this command, or else a new one.
         argv: The whole command line, for further ranks to run.
-        wandb: Log to wandb too.
+        tracker: Logs to wandb too.
         other_data: Take data that differs from the checkpoint's.
         fit_twin: Stands in for the training, where the recipe's predictors have no network.
     """
-    stage, values, tracker = config.stage, config.values, Tracker() if wandb else None
+    stage, values = config.stage, config.values
     if values.get("lr_scheduler") and not values.get("optimizer"):
         raise ValueError("--lr_scheduler needs --optimizer. Or set --task.schedule.")
     has_weights = values.ckpt_path or values.pretrained or "--ckpt_path=null" in config.flags
@@ -100,7 +100,8 @@ def _run_in(run: RunFolder, config: RunConfig, tracker: Tracker | None, other_da
     _log.info("Run folder: %s", run.path)
     shown = resolved | {"recipe": recipe.name, "predictor": "network"}
     job_type = "network" if stage == "fit" else stage
-    with Run(tracker, run.id, f"{recipe.name} {run.path.name}", job_type, shown) as tracked:
+    name = recipe.name if tracker and tracker.suffix else f"{recipe.name} {run.path.name}"
+    with Run(tracker, run.id, name, job_type, shown) as tracked:
         if stage == "fit":
             _replace_optimizer(task, values)
             with followed(tracked, data, run.path) as watchers:

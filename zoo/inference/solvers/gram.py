@@ -84,7 +84,9 @@ class GramSolver(Solver):
         support = self.support(kernel, x)
         others = [(other, support) for other in inputs[1:]]
         leave_one_out = problem.chooses_ridge and not problem.validation
-        own, *crosses = self.matrices(kernel, x, support, others, store, leave_one_out, problem.memo)
+        own, *crosses = self.matrices(
+            kernel, x, support, others, store, leave_one_out, problem.memo
+        )
         own = _checked(own, problem, x, y)
         if problem.weights is not None and kernel.output_positions(x) != ():
             sizes = torch.tensor(own.ntk.rows, device=y.device)
