@@ -19,6 +19,7 @@ from zoo.kernels import empirical_ntk as empirical_ntk
 from zoo.kernels import infinite_width as infinite_width
 from zoo.kernels import kernel_rule as kernel_rule
 from zoo.kernels import parameterize as parameterize
+from zoo.report.studies import results as results
 from zoo.saving.catalog import list_models as list_models
 from zoo.serving.creating import create_model as create_model
 from zoo.serving.creating import from_recipe as from_recipe

@@ -13,9 +13,10 @@ from zoo.training.quiet import without_hints
 
 _COMMANDS = {
     "compare": ("compare", "Train each recipe's network, solve its twin, and report both."),
-    "fit": ("stages", "Train a recipe's network."),
+    "fit": ("stages", "Train a recipe's network, or fit its twin if it has no network."),
     "validate": ("stages", "Score a checkpoint on the validation split."),
     "test": ("stages", "Score a checkpoint on the test split."),
+    "report": ("report", "Make one table, page and figures of many runs."),
     "predict": ("predict", "Predict images, tables, point files or arrays with a trained model."),
     "export": ("export", "Write a trained model as ONNX, or for torch.export."),
     "list": ("listing", "Show the recipes and the pretrained models, or one model's card."),

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from zoo.metric_specs import metric_spec
 from zoo.report.figures import beside, measured
-from zoo.report.results import BASELINE, Columns, Failure, Section, method_of
+from zoo.report.results import BASELINE, FAMILIES, Columns, Failure, Section, method_of
 
-_FAMILIES = {"network": "network", "ntk": "twin", "nngp": "twin", BASELINE: BASELINE}
 _AMISS = re.compile(r"\bleft out\b")
 _TWINS = "the twin's smaller data"
 _NAMED = 3  # columns
@@ -72,6 +71,19 @@ def interval(found: Columns) -> str:
     return " to ".join(beside(*pair, found["metric"]) for pair in zip(ends, errors, strict=True))
 
 
+def gap_sentence(subject: str, rival: str, gap: float, found: Columns | None, metric: str) -> str:
+    """Say by how much the subject leads, and whether that is noise, if `found` has its interval."""
+    size = beside(abs(gap), found["stderr"] if found else 0, metric)
+    size += " points" * metric_spec(metric).is_share
+    place = f"{size} ahead of" if gap > 0 else f"{size} behind" if gap else "level with"
+    if not found:
+        return f"{subject} is {place} {rival}. Whether that is noise has not been measured."
+    side = "beyond" if found["beyond_noise"] else "within"
+    if gap < 0:
+        found = found | {"low": -found["high"], "high": -found["low"]}
+    return f"{subject} is {place} {rival}: {side} noise (95% interval {interval(found)})."
+
+
 def _sign(section: Section) -> int | None:
     """1 where higher scores are better, and -1 where lower ones are."""
     usual = metric_spec(section.rows[0]["metric"]).higher_is_better
@@ -88,12 +100,14 @@ def _findings(section: Section, ranked: Sequence[Columns]) -> tuple[str, list[st
     best, label = ranked[0], metric_spec(ranked[0]["metric"]).label
     score = measured(best["test"], best.get("test_stderr"), best["metric"])
     if len(ranked) == 1:
-        return f"Only {_name(best)} has a score.", [f"{_opening(best)} has the {label} {score}."]
+        return f"Only {predictor_name(best)} has a score.", [
+            f"{_opening(best)} has the {label} {score}."
+        ]
     if _sign(section) is None:
         return "No winner is named.", [f"The task does not say whether a higher {label} is better."]
     leaders: dict[str, Columns] = {}
     for row in ranked:
-        leaders.setdefault(_FAMILIES[row["predictor"]], row)
+        leaders.setdefault(FAMILIES[row["predictor"]], row)
     rivals = list(leaders.values())[1:] or [ranked[1]]
     findings = [f"{_opening(best)} has the best {label}: {score}."]
     findings += [_gap(section, "It", best, rival) for rival in rivals]
@@ -103,27 +117,20 @@ def _findings(section: Section, ranked: Sequence[Columns]) -> tuple[str, list[st
     leads, level = [lead(section, best, row) for row in ranked[1:]], dict[str, Columns]()
     for row, found in zip(ranked[1:], leads, strict=True):
         if row["test"] == best["test"] or (found and not found["beyond_noise"]):
-            level.setdefault(_FAMILIES[row["predictor"]], row)
-    family, verb = _FAMILIES[best["predictor"]], "wins" if all(leads) else "scores best"
+            level.setdefault(FAMILIES[row["predictor"]], row)
+    family, verb = FAMILIES[best["predictor"]], "wins" if all(leads) else "scores best"
     if not level:
         return f"{_opening(best)} {verb}.", findings
     opening, close = "No clear winner", [row for kind, row in level.items() if kind != family]
     if not close and len(leaders) > 1:
         opening = f"{'A' if family == BASELINE else 'The'} {family} {verb}"
-    names = " and ".join(map(_name, close or level.values()))
-    return f"{opening}: {_name(best)} is within noise of {names}.", findings
+    names = " and ".join(map(predictor_name, close or level.values()))
+    return f"{opening}: {predictor_name(best)} is within noise of {names}.", findings
 
 
 def _gap(section: Section, subject: str, row: Columns, rival: Columns) -> str:
-    metric, gap, found = row["metric"], abs(row["test"] - rival["test"]), lead(section, row, rival)
-    size = beside(gap, found["stderr"] if found else 0, metric)
-    size += " points" * metric_spec(metric).is_share
-    text = f"{subject} is {size} ahead of" if gap else f"{subject} is level with"
-    text += f" {_name(rival)}"
-    if not found:
-        return f"{text}. Whether that is noise has not been measured."
-    side = "beyond" if found["beyond_noise"] else "within"
-    return f"{text}: {side} noise (95% interval {interval(found)})."
+    gap, found = (_sign(section) or 0) * (row["test"] - rival["test"]), lead(section, row, rival)
+    return gap_sentence(subject, predictor_name(rival), gap, found, row["metric"])
 
 
 def _noise(section: Section) -> str:
@@ -191,13 +198,14 @@ def _on(data: str, sentence: str) -> str:
     return f"On {data}, {sentence[0].lower()}{sentence[1:]}"
 
 
-def _name(row: Columns) -> str:
+def predictor_name(row: Columns) -> str:
+    """Return what a sentence calls a row."""
     label = row["label"].partition(" (")[0]
     return f"the {label} baseline" if row["predictor"] == BASELINE else f"the {label}"
 
 
 def _opening(row: Columns) -> str:
-    return "T" + _name(row)[1:]
+    return "T" + predictor_name(row)[1:]
 
 
 def _size(size: int) -> str:

@@ -86,11 +86,15 @@ def packages() -> dict[str, str]:
 
 
 def write_page(file: Path, template: str, **values: Any) -> None:
-    """Write a page in one file, which asks nothing of the network.
+    atomic.replace(file, page_of(template, **values))
+
+
+def page_of(template: str, **values: Any) -> str:
+    """Return a page in one file, which asks nothing of the network.
 
     `template` is a path within the package `zoo`, and extends `report/page.html.jinja`.
     """
     pages = jinja2.Environment(loader=jinja2.PackageLoader("zoo", "."), autoescape=True)
     pages.filters["base64"] = lambda png: base64.b64encode(png).decode()
     pages.filters["unbroken"] = _unbroken
-    atomic.replace(file, pages.get_template(template).render(packages=packages(), **values))
+    return pages.get_template(template).render(packages=packages(), **values)

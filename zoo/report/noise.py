@@ -28,6 +28,8 @@ class Run(NamedTuple):
     """The number of its test samples."""
     others: float
     """The number of its other samples, which other splits test on. Infinite if each has its own."""
+    stderr: float | None = None
+    """Its error over those samples, for an unpaired difference where shares are lacking."""
 
     @classmethod
     def of(cls, outcome: Outcome) -> Self:
@@ -194,7 +196,11 @@ def _paired(first: Sequence[Run], second: Sequence[Run]) -> tuple[float, float] 
     sides = [[run.shares for run in side if run.shares is not None] for side in (first, second)]
     sizes = {len(shares) for side in sides for shares in side}
     if len(sizes) != 1 or list(map(len, sides)) != [len(first), len(second)]:
-        return None
+        if any(run.stderr is None for run in (*first, *second)):
+            return None
+        # Scores on the same samples err together, so this is too large rather than too small.
+        each = (fmean((run.stderr or 0) ** 2 for run in side) for side in (first, second))
+        return sum(each), max(first[0].tested - 1, 1)
     ours, theirs = (np.mean(side, 0, np.float64) for side in sides)
     return float(np.square(ours - theirs).sum()) * len(ours) / (len(ours) - 1), len(ours) - 1
 

@@ -1,14 +1,15 @@
-"""The tables as CSV and LaTeX."""
+"""The tables as CSV, LaTeX and Markdown."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from zoo.report.results import Columns, Results
-from zoo.report.table import Sheet, columns_of, sheets
+from zoo.report.table import Sheet, columns_of, printable, sheets
 from zoo.runtime import atomic
 from zoo.saving.spreadsheets import inert
 
@@ -23,8 +24,14 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "±": r"$\pm$",
+        "\N{MULTIPLICATION SIGN}": r"$\times$",
+        '"': r"\texttt{\char34}",  # the usual font has a closing quote in its place
+        "`": r"\textasciigrave{}",
     }
 )
+_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
+_MOST_LINES = 45
+"""Of a table that fits on a page."""
 
 
 def write_tables(results: Results, names: Sequence[str], folder: Path) -> None:
@@ -49,18 +56,49 @@ def as_csv(rows: Sequence[Columns]) -> str:
 def as_latex(sheet: Sheet) -> str:
     """A `tabular` for booktabs and graphicx, to be `\\input` in a table of the user's own.
 
-    It shrinks if it is wider than the line, where LaTeX would let it run off the page.
+    It shrinks if it is wider than the line, where LaTeX would let it run off the page. One that is
+    longer than a page is a `longtable` instead, which goes into the text itself.
     """
-    cells = [map(_heading, sheet.lines[0]), *(map(_escaped, line) for line in sheet.lines[1:])]
+    cells = [list(map(_heading, sheet.lines[0])), *_cells(sheet, _escaped, r"\textbf{{{}}}")[1:]]
     header, *body = (" & ".join(line) + r" \\" for line in cells)
+    caption = f"% {' '.join(printable(sheet.caption).split())}"
+    columns = "l" * sheet.texts + "r" * (len(cells[0]) - sheet.texts)
+    if sheet.texts == len(cells[0]) > 1:  # sentences, which wrap
+        columns = rf"*{{{sheet.texts}}}{{p{{{0.85 / sheet.texts:.2f}\linewidth}}}}"
+    if len(body) > _MOST_LINES:
+        head = r"\toprule", header, r"\midrule\endhead"
+        begin = rf"{{\footnotesize\setlength{{\tabcolsep}}{{3pt}}\begin{{longtable}}{{{columns}}}"
+        return "\n".join([caption, begin, *head, *body, r"\bottomrule", r"\end{longtable}}", ""])
     lines = [
-        f"% {' '.join(sheet.caption.split())}",
+        caption,
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{l{'r' * (len(sheet.lines[0]) - 1)}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def as_markdown(sheet: Sheet) -> str:
+    """Return a table as GitHub reads it, and its caption."""
+    header, *body = _cells(sheet, markdown_text, "**{}**")
+    rule = [":--"] * sheet.texts + ["--:"] * (len(header) - sheet.texts)
+    lines = (f"| {' | '.join(line)} |" for line in (header, rule, *body))
+    return "\n".join([*lines, "", markdown_text(sheet.caption)])
+
+
+def markdown_text(text: str) -> str:
+    """Return a text in which Markdown finds no markup."""
+    return re.sub(
+        r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text).strip()
+    )
+
+
+def _cells(sheet: Sheet, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    cells = [list(map(escape, line)) for line in sheet.lines]
+    for line, column in sheet.bold:
+        cells[line][column] = cells[line][column] and bold.format(cells[line][column])
+    return cells
 
 
 def _cell(value: object) -> object:
@@ -78,5 +116,17 @@ def _heading(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    text = " ".join(text.split()).translate(_LATEX)
-    return re.sub(r"^-(?=\d)", "$-$", text)
+    text = " ".join(unicodedata.normalize("NFC", printable(text)).split()).translate(_LATEX)
+    text = re.sub(
+        r"(?<=[-'])(?=[-'])", "{}", re.sub(r"(^|(?<= ))-(?=\d)", "$-$", text)
+    )  # ligatures
+    return re.sub(r"[^\x00-\x7f]", lambda found: _letter(found[0]), text)
+
+
+def _letter(letter: str) -> str:
+    """pdfLaTeX stops at most that are not Latin, so it gets their code points."""
+    base, *accents = unicodedata.normalize("NFD", letter)
+    is_accented = base.isascii() and ord(letter) < 0x180 and set(accents) <= set(_ACCENTS)
+    if is_accented or letter in "ßæÆøØœŒłŁ…“”":
+        return letter
+    return rf"\ifdefined\Umathcode {letter}\else{{[U+{ord(letter):04X}]}}\fi{{}}"

@@ -20,6 +20,10 @@ Curves = dict[str, dict[int, float]]
 
 BASELINE = "baseline"
 """The `predictor` of each baseline's row."""
+FAMILIES = {"network": "network", "ntk": "twin", "nngp": "twin", BASELINE: BASELINE}
+"""The kind of each `predictor`."""
+SPLITS = {"train": "training", "val": "validation", "test": "test"}
+"""The splits in words, by their columns."""
 HALF_RANK = "val_half_rank"
 """The column of a twin's validation score on half of its features."""
 

@@ -1,7 +1,7 @@
 """The rows as text, for the terminal and the page."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from rich import box
@@ -37,6 +37,10 @@ class Sheet(NamedTuple):
     caption: str
     lines: list[list[str]]
     shaded: Sequence[bool] = ()
+    bold: Collection[tuple[int, int]] = ()
+    """The line and the column of each cell that stands out."""
+    texts: int = 1
+    """How many columns hold words and not numbers, from the left."""
 
 
 def sheets(section: Section) -> Iterator[Sheet]:
@@ -179,6 +183,19 @@ def print_table(results: Results) -> None:
             console.print(Text(said.verdict, "bold"))
             for finding in said.findings:  # a line each, so that no line break parts a figure
                 console.print(Text(finding), soft_wrap=True)
+
+
+def print_sheet(console: Console, sheet: Sheet) -> None:
+    """Show a table whose cells may hold anything, with its caption."""
+    console.print(*_tables([list(map(printable, line)) for line in sheet.lines], console.width))
+    console.print(Text(printable(sheet.caption), "dim"))
+
+
+def printable(text: str) -> str:
+    """Return a text on one line, with its control characters and stray bytes as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
 
 
 def _approximation(rows: Sequence[Columns]) -> Sheet:

@@ -11,6 +11,12 @@ from matplotlib.ticker import LogLocator, NullFormatter
 Figures = Iterator[tuple[str, Figure]]
 
 _COLOURS = {"network": "#1f5fae", "matched network": "#6aa5dd", "NTK": "#d9641e", "NNGP": "#2c8c5a"}
+_LINES = {
+    "network": ("-", "o"),
+    "matched network": ("-", "D"),
+    "NTK": ("-", "s"),
+    "NNGP": ("--", "x"),
+}
 STYLE = {
     "figure.dpi": 128,
     "font.size": 9,
@@ -46,6 +52,23 @@ def label_log_axis(axis: Axis, multiples: Sequence[int] | None = None) -> None:
     axis.set_major_locator(LogLocator(subs=multiples or ((1, 2, 5) if high < 100 * low else (1,))))
     axis.set_major_formatter(lambda value, _: f"{value:g}")
     axis.set_minor_formatter(NullFormatter())
+
+
+def line_of(label: str, number: int) -> dict[str, Any]:
+    """Return a predictor's style, which tells it from others without colour too.
+
+    Args:
+        number: Its place among the lines, by which baselines differ.
+    """
+    name = label.partition(" (")[0]
+    usual = ":" if number % 2 else "-.", "v<>*P"[number % 5]
+    line, marker = _LINES.get(name, usual)
+    return {
+        "color": _COLOURS.get(name, "grey"),
+        "linestyle": line,
+        "marker": marker,
+        "markersize": 4,
+    }
 
 
 def colour_of(label: str) -> str:

@@ -72,7 +72,11 @@ def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]
     )
     paintings = [("results", painter.__name__, painter(outcomes)) for painter in painters]
     paintings += [
-        ("results", "subsets", subsets.against_samples(section.subsets, outcomes[0].row.metric)),
+        (
+            "results",
+            "subsets",
+            subsets.against_samples(section.subsets, outcomes[0].task.metric_spec),
+        ),
         ("uncertainty", "uncertainty", uncertainty.calibration(section.uncertainty)),
         ("steps", "steps", studies.steps(section.steps)),
         ("steps", "drift", studies.drift(section.drift)),

@@ -1,0 +1,153 @@
+"""Learning curves: the power law of each, and where a network overtakes its twin."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from zoo.metric_specs import MetricSpec
+from zoo.report.figures import digits, measured
+from zoo.report.results import Columns
+
+Curve = list[Columns]
+"""A predictor's rows, from the fewest training samples to the most."""
+
+_FEWEST_SIZES = 3
+_FARTHEST = 100
+"""Times the most samples, beyond which two laws' crossing is not stated."""
+
+
+class PowerLaw(NamedTuple):
+    """error = scale * samples^(-exponent), with the exponent's standard error."""
+
+    scale: float
+    exponent: float
+    stderr: float
+
+    def at(self, samples: float) -> float:
+        return self.scale * samples**-self.exponent
+
+    def __str__(self) -> str:
+        return measured(self.exponent, max(self.stderr, 1e-3), "")
+
+
+class Overtaking(NamedTuple):
+    """How the curves of a network and its twin lie to each other.
+
+    Attributes:
+        samples: Where they last cross within the measured sizes, or None.
+        pairs: The network's and the twin's row, at each size that both have.
+    """
+
+    text: str
+    samples: float | None
+    pairs: list[tuple[Columns, Columns]]
+
+
+def curves_of(rows: Iterable[Columns]) -> dict[str, Curve]:
+    """Return each predictor's, by its label without a method, which may change with the size."""
+    curves: dict[str, Curve] = {}
+    for row in rows:
+        curves.setdefault(row["label"].partition(" (")[0], []).append(row)
+    return {name: sorted(own, key=lambda r: r["train_samples"]) for name, own in curves.items()}
+
+
+def split_of(row: Columns) -> str:
+    """Return the split whose score a curve shows. `zoo fit` has no test score."""
+    return "test" if "test" in row else "val"
+
+
+def error_of(row: Columns, metric: MetricSpec) -> float | None:
+    """Return what falls to zero as a predictor learns, if the metric tells."""
+    score = row[split_of(row)]
+    if metric.higher_is_better:
+        return 1 - score if metric.is_share else None
+    return None if metric.higher_is_better is None else score
+
+
+def error_label(metric: MetricSpec) -> str:
+    """Return the name of what `error_of` gives."""
+    if not metric.higher_is_better:
+        return metric.label
+    return "error rate" if metric.name == "accuracy" else f"100% less the {metric.label}"
+
+
+def power_law(curve: Curve, metric: MetricSpec) -> PowerLaw | None:
+    """Fit log error = log scale - exponent * log samples, by least squares.
+
+    The exponent's standard error is that from the residuals, but no less than the scores' own
+    errors give. It takes three sizes, and errors above zero.
+    """
+    errors = np.array([error_of(row, metric) or 0 for row in curve])
+    x = np.log([row["train_samples"] for row in curve])
+    if len(set(x)) < _FEWEST_SIZES or errors.min() <= 0:
+        return None
+    y, centred = np.log(errors), x - x.mean()
+    weights = centred / (centred @ centred)
+    slope = weights @ y
+    residuals = y - y.mean() - slope * centred
+    own = np.array([row.get(f"{split_of(row)}_stderr", 0) for row in curve]) / errors
+    variance = max(residuals @ residuals / (len(x) - 2) * (weights @ weights), weights**2 @ own**2)
+    return PowerLaw(math.exp(y.mean() - slope * x.mean()), float(-slope), math.sqrt(variance))
+
+
+def overtaking(curves: dict[str, Curve], metric: MetricSpec) -> Overtaking | None:
+    """Set the network beside the kernel that validates best on the most samples, or the NTK."""
+    twins = [curves[name] for name in ("NTK", "NNGP") if name in curves]
+    network = curves.get("matched network") or curves.get("network")
+    if not (twins and network) or metric.higher_is_better is None:
+        return None
+    sign = 1 if metric.higher_is_better else -1
+    twin = max(twins, key=lambda own: sign * own[-1].get("val", -sign * math.inf))
+    by_size = {row["train_samples"]: row for row in twin}
+    pairs = [(own, by_size[n]) for own in network if (n := own["train_samples"]) in by_size]
+    if len(pairs) < 2 or len({split_of(row) for pair in pairs for row in pair}) > 1:
+        return None
+    split, sizes = split_of(twin[0]), [own["train_samples"] for own, _ in pairs]
+    gaps = [sign * (own[split] - theirs[split]) for own, theirs in pairs]
+    names = f"the {network[-1]['label']}", f"the {twin[-1]['label']}"
+    span = f"from {sizes[0]:,} to {sizes[-1]:,} training samples"
+    last = next((gap for gap in reversed(gaps) if gap), 0)
+    ahead, behind = names if last > 0 else names[::-1]
+    ahead = "T" + ahead[1:]
+    if not last:
+        return Overtaking(f"{ahead} is level with {behind}, {span}.", None, pairs)
+    if before := [index for index, gap in enumerate(gaps) if gap * last < 0]:
+        at = before[-1]
+        share = gaps[at] / (gaps[at] - gaps[at + 1])
+        samples = sizes[at] * (sizes[at + 1] / sizes[at]) ** share
+        text = f"{ahead} overtakes {behind} at about {_about(samples)} training samples"
+        return Overtaking(f"{text}, between {sizes[at]:,} and {sizes[at + 1]:,}.", samples, pairs)
+    text = f"{ahead} is {'ahead of' if all(gaps) else 'never behind'} {behind}, {span}."
+    laws = [power_law(list(curve), metric) for curve in zip(*pairs, strict=True)]
+    if last < 0 and laws[0] and laws[1] and (steeper := laws[0].exponent - laws[1].exponent) > 0:
+        place = math.log(laws[0].scale / laws[1].scale) / steeper
+        if 0 < place - math.log(sizes[-1]) < math.log(_FARTHEST):
+            text += f" If the power laws hold beyond that, they cross at {_about(math.exp(place))}."
+    return Overtaking(text, None, pairs)
+
+
+def law_rows(curves: dict[str, Curve], metric: MetricSpec) -> Iterator[Columns]:
+    """Yield a row for each curve that has a power law."""
+    for name, curve in curves.items():
+        if law := power_law(curve, metric):
+            sizes = {"fewest": curve[0]["train_samples"], "most": curve[-1]["train_samples"]}
+            yield {"label": name, **law._asdict(), **sizes, "sizes": len(curve)}
+
+
+def law_lines(rows: Sequence[Columns]) -> list[list[str]]:
+    """Return such rows as text, after a header."""
+    return [["predictor", "exponent", "scale", "sizes", "from", "to"]] + [
+        [
+            row["label"],
+            str(PowerLaw(row["scale"], row["exponent"], row["stderr"])),
+            digits(row["scale"], 3),
+            *(f"{row[key]:,}" for key in ("sizes", "fewest", "most")),
+        ]
+        for row in rows
+    ]
+
+
+def _about(samples: float) -> str:
+    return f"{float(f'{samples:.2g}'):,.0f}"
