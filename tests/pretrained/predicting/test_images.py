@@ -13,7 +13,7 @@ import zoo
 from datamodules import CIFAR10, DataError, Digits
 from tests.pretrained.predicting.models import read_csv, run, saved, served
 from zoo.cli import main
-from zoo.data.images.files import as_levels, open_image
+from zoo.data.images.files import as_levels, drafted, open_image
 from zoo.data.in_memory import Source
 from zoo.models import MLP, PCCN, ConvNet
 from zoo.tasks import Classification
@@ -283,3 +283,17 @@ def test_outputs_beyond_the_classes_are_named_as_such():
     network = MLP(64, 12, width=4)
     table = zoo.TrainedModel.of(Classification(network), Digits(view="vector")).predict(np.eye(8))
     assert list(table.columns[-3:]) == [f"probability_{n}" for n in (9, "output_10", "output_11")]
+
+
+@pytest.mark.parametrize("size, orientation", [((512, 520), 1), ((601, 139), 6), ((515, 777), 3)])
+def test_a_large_jpeg_is_decoded_small_and_gives_the_same_pixels(tmp_path, size, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(picture()).resize(size).save(file := tmp_path / "large.jpg", exif=exif)
+    small = drafted(open_image(file), 8)
+    assert 64 <= min(small.size) < 128
+    found, whole = (as_levels(image, RGB, 255).float() for image in (small, open_image(file)))
+    assert (found - whole).abs().max() <= 3
+    file.write_bytes(file.read_bytes()[:-2000])
+    with pytest.raises(DataError, match="cut off"):
+        as_levels(drafted(open_image(file), 8), RGB, 255)

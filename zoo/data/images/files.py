@@ -23,6 +23,8 @@ SUFFIXES = (
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 CHANNELS = (1, 3, 4)
 """Grey, RGB and RGBA."""
+_DRAFT_PIXELS = 8
+"""At least so many decoded pixels lie along each that the model sees."""
 
 
 def open_image(path: Path) -> Image.Image:
@@ -38,6 +40,18 @@ def open_image(path: Path) -> Image.Image:
         # The second picture in a camera's JPEG is a preview.
         if image.format != "MPO" and getattr(image, "is_animated", False):
             raise DataError("it holds several frames or pages. Save each as its own image.")
+    return image
+
+
+def drafted(image: Image.Image, side: int) -> Image.Image:
+    """Have a large JPEG decoded at 1/2, 1/4 or 1/8 of its size, if it is to be shrunk to `side`.
+
+    Its decoder then skips the high frequencies, which shrinking would remove.
+    """
+    with _explained():
+        draft = image.draft(None, (_DRAFT_PIXELS * side,) * 2)
+        if draft and (box := draft[1])[2:] != image.size:  # the last blocks overhang the picture
+            return image.resize(image.size, Image.Resampling.BILINEAR, box)
     return image
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.data.batches import LoaderBatch
-from zoo.data.images.files import SUFFIXES, as_levels, open_image
+from zoo.data.images.files import SUFFIXES, as_levels, drafted, open_image
 from zoo.data.images.preparation import ImagePreparation
 from zoo.errors import DataError
 from zoo.serving.batch_model import BatchModel, Output
@@ -33,7 +33,10 @@ class Images(OneTable[ImagePreparation]):
         self.white = white
 
     def read(self, file: Path) -> Tensor:
-        return self.samples(open_image(file))
+        image = open_image(file)
+        if self.white is None:  # else pixels are clipped at it, before they are averaged
+            image = drafted(image, max(self.preparation.shape[1:]))
+        return self.samples(image)
 
     def samples(self, raw: object) -> Tensor:
         if is_path(raw):
