@@ -1,15 +1,11 @@
 """A comparison in wandb: one group, with a run for each predictor and one for the table."""
 
-import io
-from collections.abc import Sequence
-from typing import Any
-
 from zoo.comparison.setups import Setup
-from zoo.report.results import Columns, Outcome, Results, Section, method_of
-from zoo.report.table import columns_of
+from zoo.report.results import Columns, Outcome, Results, method_of
 from zoo.training.run_folder import RunFolder
 from zoo.training.tracking.previews import Previews
 from zoo.training.tracking.runs import Run, Tracker
+from zoo.training.tracking.studies import log_report
 
 _LEADING = (
     *("recipe", "label", "method", "approximate", "metric", "train", "val", "test"),
@@ -51,12 +47,15 @@ class Group:
     def log_results(self, results: Results) -> None:
         if not results.rows:
             return
+        rows = [
+            dict.fromkeys(_LEADING) | r | {"approximate": _is_approximate(r)} for r in results.rows
+        ]
+        notes = [(section.recipe, note) for section in results.sections for note in section.notes]
+        notes += [(failure.subject, f"Failed: {failure.message}") for failure in results.failures]
+        tables = {"comparison": rows, "notes": [{"recipe": r, "note": n} for r, n in notes]}
+        pictures = [(s.recipe, picture) for s in results.sections for picture in s.pictures]
         with Run(self.tracker, self.id, "comparison", "report", {}, self.name) as run:
-            if run.is_open:
-                with run.attempt("log the comparison"):
-                    run.log(_tables(results))
-                with run.attempt("log the report's pictures"):
-                    run.log(_pictures(results.sections))
+            log_report(run, tables | results.studies, pictures)
 
     def _run(
         self, tracker: Tracker | None, row: dict, setup: Setup, folder: RunFolder, job_type: str
@@ -81,45 +80,3 @@ def log_outcome(run: Run, outcome: Outcome) -> None:
 
 def _is_approximate(row: Columns) -> bool:
     return bool(row.get("approximate"))
-
-
-def _tables(results: Results) -> dict[str, Any]:
-    import wandb
-
-    rows = [row | {"approximate": _is_approximate(row)} for row in results.rows]
-    columns = columns_of([dict.fromkeys(_LEADING), *rows])
-    notes = [[section.recipe, note] for section in results.sections for note in section.notes]
-    notes += [[failure.subject, f"Failed: {failure.message}"] for failure in results.failures]
-    return {
-        "comparison": _table(rows, columns),
-        "notes": wandb.Table(["recipe", "note"], notes),
-        **{name: _table(study, columns_of(study)) for name, study in results.studies.items()},
-    }
-
-
-def _table(rows: list[Columns], columns: list[str]) -> Any:
-    import wandb
-
-    cells = [[row.get(name) for name in columns] for row in rows]
-    return wandb.Table([*columns], cells, allow_mixed_types=True)
-
-
-def _pictures(sections: Sequence[Section]) -> dict[str, Any]:
-    """All on pages of one size, which wandb needs of a list."""
-    import wandb
-    from PIL import Image
-
-    pictures = [
-        (f"{section.recipe}: {picture.caption}", Image.open(io.BytesIO(picture.png)))
-        for section in sections
-        for picture in section.pictures
-    ]
-    if not pictures:
-        return {}
-    width, height = map(max, zip(*(image.size for _, image in pictures), strict=True))
-    pages = []
-    for caption, image in pictures:
-        page = Image.new("RGB", (width, height), "white")
-        page.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
-        pages.append(wandb.Image(page, caption=caption))
-    return {"pictures": pages}

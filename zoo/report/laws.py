@@ -106,6 +106,9 @@ def overtaking(curves: dict[str, Curve], metric: MetricSpec) -> Overtaking | Non
         return None
     split, sizes = split_of(twin[0]), [own["train_samples"] for own, _ in pairs]
     gaps = [sign * (own[split] - theirs[split]) for own, theirs in pairs]
+    errors = np.array([[error_of(row, metric) or 0 for row in pair] for pair in pairs])
+    if errors.min() > 0:  # between two sizes each follows a power law
+        gaps = np.log(errors[:, 1] / errors[:, 0]).tolist()
     names = f"the {network[-1]['label']}", f"the {twin[-1]['label']}"
     span = f"from {sizes[0]:,} to {sizes[-1]:,} training samples"
     last = next((gap for gap in reversed(gaps) if gap), 0)

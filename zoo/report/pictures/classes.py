@@ -1,22 +1,25 @@
 """Pictures of a classifier's predictions."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from zoo.data.functions.module import FunctionData
 from zoo.data.points.shapes import ShapeDataModule
-from zoo.report.pictures.canvas import Figures, colour_bar, panels
+from zoo.report.pictures.canvas import Figures, colour_bar, line_of, panels
 from zoo.report.pictures.names import key_to, labels_of
 from zoo.report.pictures.samples import draw_cloud, draw_image
 from zoo.report.pictures.tested import by_samples, on_same_samples, truths_and_predictions
 from zoo.report.results import Outcome
 
 _SHOWN = 8
-_NAMED_CLASSES = 40
+_NAMED_CLASSES, _DRAWN_CLASSES = 40, 100
+_NAMED_MISTAKES = 5
 _INK, _RED = "#1c2430", "#c2271a"
 
 
@@ -45,12 +48,40 @@ def examples(outcomes: list[Outcome]) -> Figures:
 def confusion(outcomes: list[Outcome]) -> Figures:
     names = outcomes[0].data.description.class_names
     for group in by_samples(outcomes):
+        if len(names) > _DRAWN_CLASSES:
+            yield _by_class(group, names)
+            continue
         matrices = {}
         for outcome in group:
             truths, logits = truths_and_predictions(outcome)
             matrix = matrices[outcome.label] = np.zeros((len(names), len(names)), int)
             np.add.at(matrix, (truths[truths >= 0], logits.argmax(1)[truths >= 0]), 1)
         yield draw_confusion(f"Confusion on {len(truths):,} test samples.", matrices, names)
+
+
+def _by_class(outcomes: list[Outcome], names: tuple[str, ...]) -> tuple[str, Figure]:
+    """In place of a matrix whose cells would be smaller than pixels."""
+    figure, ((ax,),) = panels(1, 1, 4.2, 2.9)
+    mistakes = Counter[tuple[int, int]]()
+    for index, outcome in enumerate(outcomes):
+        truths, logits = truths_and_predictions(outcome)
+        truths, guesses = truths[truths >= 0], logits.argmax(1)[truths >= 0]
+        is_right, counts = truths == guesses, np.bincount(truths)
+        accuracies = np.bincount(truths, is_right)[counts > 0] / counts[counts > 0]
+        style = line_of(outcome.label, index) | {"marker": "", "label": outcome.label}
+        ax.plot(range(1, len(accuracies) + 1), np.sort(accuracies), **style)
+        mistakes.update(zip(truths[~is_right].tolist(), guesses[~is_right].tolist(), strict=True))
+    ax.set(
+        xlabel="classes, from each predictor's worst to its best", ylabel="accuracy in the class"
+    )
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend()
+    pairs = [
+        f"“{names[truth]}” for “{names[guess]}” ({count:,})"
+        for (truth, guess), count in mistakes.most_common(_NAMED_MISTAKES)
+    ]
+    caption = f"The accuracy in each class, on {len(truths):,} test samples."
+    return caption + f" Together they most often take {', '.join(pairs)}." * bool(pairs), figure
 
 
 def draw_confusion(

@@ -34,7 +34,7 @@ _UNTOUCHED = {
     "matched network": re.compile(r"twin\.(?!network\.|max_)"),
     "twin": re.compile(_TRAINING),
     BASELINE: re.compile(
-        rf"{_TRAINING}|recipe$|model\.(?!class_path)|twin\.(?!network\.data\.|max_)"
+        rf"{_TRAINING}|recipe$|command$|model\.(?!class_path)|twin\.(?!network\.data\.|max_)"
     ),
 }
 """The keys that cannot change a predictor."""

@@ -1,9 +1,9 @@
 """Which scores are of the same held-out samples, so that they may be averaged and ranked."""
 
-import math
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from zoo.metric_specs import MetricSpec
 from zoo.runtime.documents import Document, Settings
@@ -21,13 +21,34 @@ _SERVING = (
 are held out. Any other may make other data."""
 
 
+class Sums(NamedTuple):
+    """A split's fingerprint: for each tensor of its batches, a checksum and its tolerance."""
+
+    samples: int
+    tensors: list[tuple[complex, float]]
+
+    @classmethod
+    def of(cls, stored: Settings) -> Self:
+        tensors = [(complex(x, y), float(most)) for x, y, most in stored["sums"].values()]
+        return cls(stored["samples"], tensors)
+
+    def shares_a_tensor(self, other: Self) -> bool:
+        gaps = (abs(a - b) <= most for a, most in self.tensors for b, _ in other.tensors)
+        return any(gaps) or not (self.tensors or other.tensors)
+
+    def is_equal(self, other: Self) -> bool:
+        pairs = zip(self.tensors, other.tensors, strict=False)
+        is_alike = (self.samples, len(self.tensors)) == (other.samples, len(other.tensors))
+        return is_alike and all(abs(a - b) <= most for (a, most), (b, _) in pairs)
+
+
 @dataclass(eq=False)
 class HeldOut:
     """A data set with its split, or with the splits of one protocol.
 
     Attributes:
         scope: What is known of its content: the digest of its files, or else where it was used.
-        protocol: The numbers of folds and of splits.
+        protocol: The numbers of folds, or 0, and of splits.
         definition: The settings that choose the samples.
         sums: The fingerprints of the validation and the test samples. Format 1 has none.
         is_of_format_1: Whether the first release has run on it.
@@ -38,9 +59,9 @@ class HeldOut:
     metric: MetricSpec
     scope: str
     tested: int | None
-    protocol: tuple[int | None, int]
+    protocol: tuple[int, int]
     definition: Document
-    sums: list[Document] = field(default_factory=list)
+    sums: list[Sums] = field(default_factory=list)
     is_of_format_1: bool = False
     name: str = ""
 
@@ -56,9 +77,9 @@ class HeldOut:
         samples change them. Then the settings must agree, and the targets.
         """
         if self.definition == other.definition:
-            return not self.sums or any(_matches(self.sums[-1], other.sums[-1]))
+            return not self.sums or self.sums[-1].shares_a_tensor(other.sums[-1])
         pairs = list(zip(self.sums, other.sums, strict=True))
-        return bool(pairs) and all(_is_equal(*pair) for pair in reversed(pairs))
+        return bool(pairs) and all(ours.is_equal(theirs) for ours, theirs in reversed(pairs))
 
 
 def definition_of(settings: Settings, is_capped: bool, has_content: bool) -> Document:
@@ -77,21 +98,3 @@ def definition_of(settings: Settings, is_capped: bool, has_content: bool) -> Doc
         elif is_capped and key in ("twin.max_points", "twin.max_test_samples"):
             definition[key] = value
     return {key: value for key, value in definition.items() if value is not None}
-
-
-def _matches(first: Document, second: Document) -> list[bool]:
-    """For each tensor of a split, whether the other has it too, under any name."""
-    theirs = second["sums"].values()
-    found = [any(_is_close(own, one) for one in theirs) for own in first["sums"].values()]
-    return found or [not theirs]
-
-
-def _is_equal(first: Document, second: Document) -> bool:
-    ours, theirs = first["sums"], second["sums"]
-    is_alike = first["samples"] == second["samples"] and ours.keys() == theirs.keys()
-    return is_alike and all(_is_close(ours[name], theirs[name]) for name in ours)
-
-
-def _is_close(first: list[float], second: list[float]) -> bool:
-    """Each is a complex sum and its tolerance."""
-    return math.hypot(first[0] - second[0], first[1] - second[1]) <= first[2]

@@ -13,6 +13,7 @@ from zoo.report.pictures.names import key_to, labels_of
 from zoo.report.pictures.subsets import against_samples
 from zoo.report.results import BASELINE, SPLITS
 from zoo.report.studies.entries import (
+    REPEAT,
     Entry,
     Group,
     Value,
@@ -36,7 +37,7 @@ def plots_of(group: Group) -> Iterator[Plot]:
             if any(len(entry.rivals) > 1 for entry, _ in points):
                 caption += " Each point has the setting that validation chose at its size."
             yield f"samples {recipe}", f"{recipe}: {caption}" if recipe else caption, figure
-    for key in group.keys:
+    for key in (key for key in group.keys if key != REPEAT):
         for contest in reversed(group.contests):
             if len({entry.settings[key] for entry in contest if key in entry.settings}) > 1:
                 caption, figure = _against(key, contest, is_ranked=True)

@@ -6,7 +6,7 @@ from zoo.report.answer import interval
 from zoo.report.figures import measured
 from zoo.report.laws import curves_of, error_label, law_lines, law_rows
 from zoo.report.results import BASELINE, SPLITS, Columns
-from zoo.report.studies.entries import Entry, Group, grouped, in_order, short_names, text_of
+from zoo.report.studies.entries import REPEAT, Entry, Group, grouped, in_order, short_names, text_of
 from zoo.report.studies.findings import learning_curves, setting_of
 from zoo.report.studies.stored import Problem
 from zoo.report.table import Sheet
@@ -92,7 +92,7 @@ def _entries(group: Group) -> Sheet:
 
 def _grids(group: Group) -> Iterator[Sheet]:
     """The scores of each predictor that has just two settings, on the most samples."""
-    names = short_names(group.keys)
+    names = short_names([key for key in group.keys if key != REPEAT])
     for name, own in grouped(group.contests[-1], lambda entry: entry.name).items():
         values = {key: sorted({e.settings.get(key) for e in own}, key=in_order) for key in names}
         keys = sorted((key for key in names if len(values[key]) > 1), key=lambda k: -len(values[k]))

@@ -16,8 +16,8 @@ from zoo.metric_specs import metric_spec
 from zoo.recipes import plain_key
 from zoo.report.folder import file_name, subfolders
 from zoo.report.noise import Run
-from zoo.report.results import BASELINE, Columns, marked, method_of
-from zoo.report.studies.held_out import HeldOut, definition_of
+from zoo.report.results import BASELINE, FAMILIES, SPLITS, Columns, marked, method_of
+from zoo.report.studies.held_out import HeldOut, Sums, definition_of
 from zoo.report.studies.stored import StoredRun
 from zoo.runtime.documents import Document
 from zoo.saving.cards import with_baseline_rows
@@ -29,6 +29,9 @@ _OBJECT = "an object from Python"
 _SOLVED_WITH = {"n_components": "twin.n_components", "landmarks": "twin.landmarks"}
 """The settings that `run.json` leaves out, since a run may go on with others, by their columns."""
 _MANY = 10**9
+"""Stands in for a number of samples that format 1 has not recorded."""
+_LARGEST = 1e150
+"""Of a score whose variance can be taken."""
 
 
 @dataclass
@@ -205,10 +208,7 @@ class _Recipe:
     def _seeds(self, row: Columns, first: Columns, splits: int) -> Iterator[Trial]:
         """Undo `averaged`. `first` is the row of the first split, which the run has identified."""
         row = {key: value for key, value in row.items() if value is not None}
-        for key in "train", "val", "test":
-            if key in row and not math.isfinite(row[key]):
-                raise ValueError(f"The {row['label']}'s {key} score is {row[key]}")
-        if "command" not in self._run.record["settings"] and "test" not in row:
+        if self._name and "test" not in row:
             raise ValueError(f"The {row['label']} has no test score")
         own = {key: row[column] for column, key in _SOLVED_WITH.items() if column in row}
         if row.get("devices", 1) > 1:
@@ -223,7 +223,7 @@ class _Recipe:
             stem = {"network": row["label"] + f", seed {seed}" * (index > 0)}
             stem[BASELINE] = f"baseline {row['label']}"
             file = f"predictions/{file_name(stem.get(row['predictor'], row['predictor']))}.npz"
-            scores = _of_seed(row, index) | {"seed": seed}
+            scores = _checked(_of_seed(row, index) | {"seed": seed})
             parts = self._settings, own, self._asked, data, samples, untested, place / file
             yield Trial(self._run.folder, self._recipe, scores, *parts, row.get("split", 1))
 
@@ -236,7 +236,7 @@ class _Recipe:
         is_capped = is_alone or bool(row.get("matched") and not is_shared)
         found = self._fingerprints.get("twin" if is_capped else "network")
         parts = found["splits"] if found else {}
-        counts = {name: part["samples"] for name, part in parts.items()}
+        counts = {name: int(part["samples"]) for name, part in parts.items()}
         # A baseline may learn from fewer samples than it is given.
         side = [one for one in self._rows if is_shared or one["matched"] == row["matched"]]
         size = max(one.get("train_samples", 0) for one in side) or counts.get("train")
@@ -253,9 +253,9 @@ class _Recipe:
                 metric,
                 json.dumps(content),
                 counts.get("test", row.get("test_samples")),
-                (self._run.record["settings"].get("folds"), splits),
+                (int(self._run.record["settings"].get("folds", 0)), splits),
                 definition,
-                [parts[name] for name in ("val", "test") if found],
+                [Sums.of(parts[name]) for name in ("val", "test") if found],
                 self._run.record["version"] == 1,
             )
         return self._known[key], (size, counts.get("val"))
@@ -273,6 +273,22 @@ def _of_seed(row: Columns, index: int) -> Columns:
             if error := row.get(f"{key}_stderr"):
                 own[f"{key}_stderr"] = math.sqrt(max(error**2 - variance(values) / len(values), 0))
     return own
+
+
+def _checked(row: Columns) -> Columns:
+    """Refuse here what would spoil the whole report later. A further score may be undefined."""
+    checked = {}
+    for key, value in row.items():
+        is_needed = key in (*SPLITS, "seed")
+        if is_needed or key.startswith(("train_", "val_", "test_", "seconds", "ridge")):
+            if isinstance(value, float) and math.isnan(value) and not is_needed:
+                continue
+            if not (isinstance(value, int | float) and abs(value) < _LARGEST):
+                raise ValueError(f"The {row['label']} has the {key} {value!r}")
+        checked[key] = float(value) if key in SPLITS else value
+    if not (row["predictor"] in FAMILIES and row["label"].strip() and row["metric"].strip()):
+        raise ValueError(f"There is no such predictor as {row['predictor']!r}")
+    return checked
 
 
 @cache
