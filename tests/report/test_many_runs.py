@@ -24,7 +24,7 @@ WIDTH, RATE, TESTED = "model.width", "task.optimizer.lr", 400
 
 
 def write_run(folder, scores, keys=None, seed=0, size=100, targets=0, inputs=0):
-    """`scores` has each label's validation and test score, or in place of that its right answers."""
+    """`scores` has each label's validation and test score, or for that its right answers."""
     rows = []
     (folder / "r/predictions").mkdir(parents=True)
     for label, (val, test) in scores.items():
@@ -183,7 +183,8 @@ def test_every_run_that_is_not_whole_is_listed(tmp_path):
 
 
 def test_the_releases_runs_are_read_without_torch():
-    code = "import sys, zoo; print(zoo.results(sys.argv[1]).to_json()); assert 'torch' not in sys.modules"
+    code = "import sys, zoo; print(zoo.results(sys.argv[1]).to_json())"
+    code += "; assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code, RELEASED], capture_output=True, check=True)
     rows = json.loads((RELEASED / "finished/results.json").read_text())["rows"]
     assert list(json.loads(done.stdout)["test"].values()) == pytest.approx(
