@@ -47,6 +47,13 @@ def test_a_scan_is_drawn_in_the_axes_and_the_unit_that_the_model_saw(drawn):
     assert Image.open(PICTURE).width > 500
 
 
+def test_only_what_moves_beside_a_turning_scene_is_coloured():
+    pos = np.random.default_rng(0).uniform(-20, 20, (1000, 3))
+    motion, is_car = np.cross([0, 0, 0.05], pos) + np.r_[1, 0, 0], pos[:, 0] > 14
+    motion[is_car, 1] += 0.5
+    np.testing.assert_allclose(sketches.own_motion(pos + 5e6, motion), 0.5 * is_car, atol=1e-6)
+
+
 def test_frames_of_a_curve_are_drawn_as_one_plane(drawn):
     start = np.sin(np.arange(16) * np.pi / 8) / 4
     np.save("start.npy", start)

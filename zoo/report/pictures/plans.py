@@ -57,6 +57,7 @@ class Plan:
     def frame(self, ax: Axes) -> None:
         ax.set(xlim=self.corners[:, 0], ylim=self.corners[:, 1], aspect="equal")
         ax.set(xlabel=f"x ({self.unit})", ylabel=f"y ({self.unit})")
+        ax.ticklabel_format(useOffset=False, scilimits=(-4, 8))  # map coordinates in full
 
     def scatter(
         self,

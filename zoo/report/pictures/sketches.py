@@ -9,13 +9,14 @@ from typing import ClassVar, TypeVar
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from torch import Tensor
 
 from zoo.data.batches import PyGData
 from zoo.report.pictures import plans
-from zoo.report.pictures.canvas import STYLE, colour_bar, panels
+from zoo.report.pictures.canvas import STYLE, panels
 from zoo.report.pictures.fields import Cut, draw_field
 from zoo.report.pictures.names import font_style, label_of, labels_of
 from zoo.report.pictures.samples import draw_cloud, draw_image
@@ -130,6 +131,17 @@ class Labels(Scan):
         return [self.file, *self.class_names]
 
 
+def own_motion(pos: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    """Return how far each point's motion is from the affine one that fits most points."""
+    terms = np.column_stack([pos - np.median(pos, axis=0), np.ones(len(pos))])
+    gaps = np.zeros(len(pos))
+    for _ in range(5):
+        rows = gaps <= np.median(gaps)
+        fit = np.linalg.lstsq(terms[rows], np.nan_to_num(motion[rows]))[0]
+        gaps = np.linalg.norm(np.nan_to_num(motion) - terms @ fit, axis=1)
+    return gaps
+
+
 @dataclass
 class Motion(Scan):
     motion: np.ndarray
@@ -138,18 +150,19 @@ class Motion(Scan):
     def figure(cls, sketches: Sequence["Motion"]) -> Figure:
         (scan,) = sketches
         plan, figure, above, side = scan._views(motion=scan.motion)
-        lengths = np.linalg.norm(plan["motion"], axis=1)
-        longest = np.quantile(lengths, 0.999) or 1
-        scale: Keywords = {"cmap": "viridis", "vmin": 0, "vmax": longest}
+        lengths = own_motion(plan["pos"], plan["motion"])
+        # Where only the sensor moves, rounding must not fill the scale.
+        longest = max(np.quantile(lengths, 0.999), np.abs(plan["motion"]).mean()) or 1
+        colours = LinearSegmentedColormap.from_list("", ["#aab0ba", "#f08a24", "#c4161c"])
+        scale: Keywords = {"cmap": colours, "vmin": 0, "vmax": longest}
         dots = plan.scatter(above, lengths, **scale)
         plan.scatter(side, lengths, axes=(0, -1), **scale)
-        # What stands out from the scene's own motion gets arrows of its own.
-        usual = np.median(lengths)
-        stands_out = abs(lengths - usual) > max(usual, longest) / 3
+        stands_out = lengths > longest / 3  # and so gets arrows of its own
         rows, stretch = plan.arrow_rows(plan["motion"], stands_out)
         plan.arrows(above, plan["motion"], rows, stretch, "#111111")
         above.set_title(f"{above.get_title()}; arrows are {stretch:g} times as long as the motion")
-        colour_bar(above, dots, f"motion ({scan.unit})")
+        label = f"motion beside the scene's ({scan.unit})"
+        figure.colorbar(dots, ax=side, location="bottom", shrink=0.5, aspect=40, label=label)
         return figure
 
 
