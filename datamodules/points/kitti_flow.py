@@ -87,6 +87,9 @@ class KITTIFlow(CroppedDataModule):
     `[points, 3]`, in metres. `known` marks the points that have one, `moving` those of moving
     objects, and `fast` those that move by half a metre or more beside the scene.
 
+    Static and unlabelled points move by the poses. A moving object also gets the one level shift
+    that registers its two views, so its turning and bending are not modelled.
+
     Args:
         made_up: Further training pairs for each real one, in which labelled objects make known
             motions. They are displaced in the real second scan, or the scene is scanned twice by
@@ -94,7 +97,8 @@ class KITTIFlow(CroppedDataModule):
         held_out: Training sequences that are kept for the test set "test_held_out". Little moves
             at the start of sequence 08.
         redraw: Draw each training sample anew. If false, training takes the pairs as they are
-            scored, so that what a model's transform has found is kept between epochs.
+            scored, so that what a model's transform has found is kept between epochs. That takes
+            about 10 MB a pair, and up to 5% of the free memory.
         remission: Serve it as the one feature. If false, there is none.
         batch_size: The number of pairs in a training batch.
         batch_points: Budget of points of the first scans of a training batch, and of the second.

@@ -43,8 +43,9 @@ class SemanticKITTI(SegmentationDataModule):
             (distance from the sensor, in units of 50 m).
         val_sequences: Training sequences that are held out, unless `val_fraction` is 0.
         mix: Share of the training scans in which half of the turn, or bands of beams, come from
-            another one.
-        paste: Rare objects of the training scans that are put on the ground of each.
+            another one, as in PolarMix and LaserMix.
+        paste: Objects of the training scans that are put on the ground of each: people, signs,
+            and vehicles other than cars. Each is thinned for its new distance, and casts no shadow.
         drop_beams: Share of the training scans that keep only every second to fourth beam.
         drop_remission: Share of them whose remission is a constant. `zoo predict` then takes files
             without any.

@@ -54,6 +54,10 @@ class PCCNFlow(nn.Module):
     over what is then still out of place adds each point's own motion. The second scan is
     `next_pos`, `next_x` and, in a batch, `next_pos_batch`. Its twin is by Monte Carlo.
 
+    All of it is differentiable, and it assumes no vertical axis and no rigid objects. It starts as
+    a robust registration, so untrained it already finds the sensor's motion. From KITTI's real
+    pairs alone it learns no moving object, even at 30 times their weight in the loss.
+
     Args:
         in_channels: Features of a point, which may be 0.
         out_features: Components of the flow, which must be 3.

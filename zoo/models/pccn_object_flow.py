@@ -29,7 +29,13 @@ class PCCNObjectFlow(nn.Module):
 
         r + sum_c exp(l_c) s_c / (1 + sum_c exp(l_c)).
 
-    Objects move level, and are at most 18 m long and 5 m high. Its twin is by Monte Carlo.
+    The geometry is the model's `transform`, and runs on the CPU. It thins both scans to voxels of
+    15 cm and registers them by robust ICP. It clusters what stands above the ground, searches each
+    cluster's level shifts, and refines up to three. A logistic rule gives these their first odds.
+
+    The sensor may turn by up to 15 degrees. Objects move level, by 5 cm or more, and are at most
+    18 m long and 5 m high. One that touches a hedge or a wall along its length may be missed.
+    The twin is by Monte Carlo. It starts from random networks, which are nearly the logistic rule.
 
     Args:
         in_channels: Features of a point, which may be 0.

@@ -24,6 +24,9 @@ class PCCNSegmentation(nn.Module):
 
     It has an infinite-width twin with a norm other than "batch", no dropout and the full form.
 
+    Map coordinates are centred for float32 by a common multiple of the `voxels`, which leaves the
+    grids in place. Choose sizes that have one within 10,000 finest cells, as doubling sizes do.
+
     Args:
         in_channels: Features of a point, which may be 0.
         out_features: Number of classes.
@@ -45,7 +48,8 @@ class PCCNSegmentation(nn.Module):
         radius: A window ends so many of its level's cells away. That bounds what a point sees, and
             with 2 or 3 a GPU finds the windows itself.
         point_head: The last layer also sees each point's own features and its place in its voxel.
-            Without it, the points of one finest voxel share their output.
+            Without it, the points of one finest voxel share their output, and the twin takes less
+            time and memory.
     """
 
     view = "points"

@@ -25,6 +25,11 @@ Item = TypeVar("Item")
 class PointDataModule(DataModule):
     """Base of the datamodules whose samples are PyG `Data`, with the z axis up.
 
+    A sample passes through augmentation, `train_transform`, `transform` and the model's own
+    transform. Normals and motion turn with the cloud. Samples with nothing random in them are kept
+    once finished, in up to 5% of the free memory a split, unless `transform` is set. Each worker
+    keeps its own.
+
     Args:
         max_points: Keep a seeded subset of at most this many points of each cloud, in every split.
         scale: Training scales a cloud by a factor between 1 - scale and 1 + scale.
