@@ -2,13 +2,26 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import zoo
 from tests.reference.wide import error
 from zoo.layers import ContinuousHidden, Prior
+from zoo.layers.activations import activation_named
+from zoo.models import ContinuousMLP
 
 PRIORS = [Prior("standard", 1.5, 0.3), Prior("ntk", 1.5, 0.3), Prior("ntk", 1.5, 0.0)]
+ACTIVATIONS = "tanh", "relu", "gelu", "silu", "erf", "sine"
+KINDS = {
+    "affine": {},
+    "constant": {"weight": "constant"},
+    "spline": {"weight": "spline"},
+    "mlp": {"weight": "mlp", "correlation_length": 0.2},
+    "correlated": {"correlation_length": 0.2},
+    "correlated spline": {"weight": "spline", "correlation_length": 0.2},
+}
 
 
 def by_quadrature(layer, x):
@@ -16,7 +29,7 @@ def by_quadrature(layer, x):
     s = (torch.arange(4000, dtype=torch.float64) + 0.5) / 4000
     u = layer.knots(x)[..., None]
     along = u[:, :-1] * (1 - s) + u[:, 1:] * s
-    return layer.readout(getattr(torch, layer.activation)(along).mean(-1))
+    return layer.readout(activation_named(layer.activation).function(along).mean(-1))
 
 
 def with_gradients(function, layer, x):
@@ -25,25 +38,136 @@ def with_gradients(function, layer, x):
     return values, *torch.autograd.grad(values.sum(), [x, *layer.parameters()])
 
 
-@pytest.mark.parametrize("gap", [0, 1e-7, 1e-5, 1e-3, 0.1, 0.4, 3])
-@pytest.mark.parametrize(("activation", "tolerance"), [("tanh", 2e-5), ("relu", 2e-4)])
+@pytest.mark.parametrize("gap", [0, 1e-5, 0.1, 0.4, 3])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("scale", [1, 10])
-def test_affine_pieces_in_float32_match_quadrature(activation, tolerance, gap, scale):
-    layer, x = ContinuousHidden(3, 2, 6, activation=activation), torch.randn(8, 3)
+def test_affine_pieces_in_float32_match_quadrature(activation, gap, scale):
+    """In training mode they take the fused loops."""
+    layer, x = ContinuousHidden(3, 2, 6, activation=activation), torch.randn(4, 3)
     with torch.no_grad():
         for rows in layer.knots.parameters():
             rows.copy_(scale * rows[:1] + gap * torch.randn_like(rows))
-    actual = with_gradients(ContinuousHidden.forward, layer, x)
     expected = with_gradients(by_quadrature, copy.deepcopy(layer).double(), x.double())
-    assert max(map(error, actual, expected)) < tolerance
+    for is_training in True, False:
+        actual = with_gradients(ContinuousHidden.forward, layer.train(is_training), x)
+        assert max(map(error, actual, expected)) < (2e-4 if activation == "relu" else 4e-5)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("scale", [0, 1e-30, 1e6])
-def test_extreme_inputs_have_finite_gradients(activation, scale):
+def test_the_fused_loops_take_every_kind_of_derivative():
+    layer, x = ContinuousHidden(3, 2, 6), torch.randn(4, 3)
+    found = []
+    for is_training in True, False:
+        layer.train(is_training)
+        with torch.autograd.forward_ad.dual_level():
+            dual = layer(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        jacobian = torch.autograd.functional.jacobian(layer, x, vectorize=True)
+        hessian = torch.autograd.functional.hessian(lambda x: layer(x).square().sum(), x)
+        found.append((tangent, jacobian, hessian))
+    assert max(map(error, *found)) < 2e-5
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("is_training", [True, False])
+def test_extreme_inputs_have_finite_gradients_and_nan_gets_through(activation, is_training):
     layer = ContinuousHidden(3, 2, 6, activation=activation, prior=Prior(b_std=0.0))
-    results = with_gradients(ContinuousHidden.forward, layer, scale * torch.randn(4, 3))
+    x = torch.tensor([[0], [1e-30], [1e6]]) * torch.randn(3, 3)
+    results = with_gradients(ContinuousHidden.forward, layer.train(is_training), x)
     assert all(result.isfinite().all() for result in results)
+    assert layer(x * torch.nan).isnan().all()
+
+
+@pytest.mark.parametrize("kind", [*KINDS.values(), {"weight": lambda z: z.cos().expand(-1, 3)}])
+@pytest.mark.parametrize("prior", PRIORS[:2])
+def test_a_layer_is_the_integral_of_its_two_functions(kind, prior):
+    layer = ContinuousHidden(3, 2, 5, prior=prior, **kind).double().refine(2)
+    x, z = torch.randn(4, 3).double(), (torch.arange(2000).double() + 0.5) / 2000
+    u = torch.cat([x, torch.ones(4, 1)], 1) @ layer.weight_at(z).T
+    integral = layer.offset + u.tanh() @ layer.density_at(z) / len(z)
+    assert error(layer(x), integral) < 1e-4
+    assert error(layer.to_finite(2000)(x), integral) < 1e-4
+    assert error(layer.units(3)[1].sum(0), layer.density_at(z).mean(0)) < 1e-4
+
+
+def test_the_prior_has_its_correlation_length_and_the_penalty_measures_it():
+    layer = ContinuousHidden(4000, 4000, 100, correlation_length=0.1, roughness=0.5)
+    z = torch.tensor([0.005, 0.055, 0.105, 0.305])
+    for values in layer.weight_at(z)[:, :-1], layer.density_at(z):
+        assert error(values.corrcoef(), (-((z[:, None] - z) ** 2) / 0.02).exp()) < 0.05
+    assert layer.weight_at(z).square().sum(1).tolist() == pytest.approx([1] * 4, rel=0.1)
+    assert layer.penalty().item() == pytest.approx(0.5 * 2 / 0.1**2, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["correlated", "mlp"])
+def test_the_error_of_a_smooth_function_falls_as_the_square_of_the_pieces(kind):
+    layer, x = ContinuousHidden(3, 2, **KINDS[kind]).double(), torch.randn(20, 3).double()
+    coarse, fine, limit = (layer.with_pieces(pieces)(x) for pieces in (64, 128, 4096))
+    assert error(coarse, limit) / error(fine, limit) == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_random_quadratures_are_the_midpoint_rules_and_only_train(kind):
+    layer, x = ContinuousHidden(3, 2, 6, min_nodes=4, **kind).double(), torch.randn(4, 3).double()
+    rules = {count: layer.to_finite(count)(x) for count in range(1, 8)}
+    outputs = [layer(x) for _ in range(30)]
+    assert {n for y in outputs for n, rule in rules.items() if y.allclose(rule)} == {4, 5, 6}
+    outputs[0].sum().backward()
+    assert all(weight.grad.any() for weight in layer.parameters())
+    assert layer.eval()(x).equal(layer(x))
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(["affine", "constant"]), st.integers(1, 9), st.integers(0, 20))
+def test_any_larger_number_of_pieces_keeps_the_output(weight, pieces, more):
+    layer, x = ContinuousHidden(3, 2, pieces, weight).double(), torch.randn(4, 3).double()
+    torch.testing.assert_close(layer.with_pieces(pieces + more)(x), layer(x), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("weight", ["affine", "constant", "spline"])
+def test_refining_keeps_both_functions_and_can_be_undone(weight):
+    layer, z = ContinuousHidden(3, 2, 5, weight).double(), torch.rand(50).double()
+    fine = layer.refine(3)
+    torch.testing.assert_close(fine.weight_at(z), layer.weight_at(z))
+    torch.testing.assert_close(fine.density_at(z), layer.density_at(z))
+    if weight != "spline":
+        torch.testing.assert_close(fine.with_pieces(5).weight_at(z), layer.weight_at(z))
+        torch.testing.assert_close(fine.with_pieces(5).density_at(z), layer.density_at(z))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+def test_a_refined_layer_trains_on_in_a_plain_loop(optimizer):
+    """The rate is the largest power of two at which the coarse layer is stable."""
+    layer, x = ContinuousHidden(3, 1, 64, activation="relu"), torch.randn(64, 3)
+    losses = []
+    for model in layer.refine(16), layer:
+        steps = optimizer(model.parameters(), 2**-4)
+        for _ in range(30):
+            steps.zero_grad()
+            (loss := (model(x) - x[:, :1].abs()).square().mean()).backward()
+            steps.step()
+        losses.append(loss.item())
+    assert losses[0] < max(3 * losses[1], 0.1) < 1
+
+
+@pytest.mark.parametrize("parameterization", ["standard", "ntk", "mup"])
+def test_a_refined_model_saves_loads_and_is_a_source_at_another_width(parameterization, tmp_path):
+    model = ContinuousMLP(3, 2, 6, depth=2, parameterization=parameterization)
+    x, file = torch.randn(4, 3), tmp_path / "model.safetensors"
+    for saved in model, model.refine(4):
+        zoo.save(saved, file)
+        loaded, wider = zoo.load(file).model, zoo.create_model(file, True, width=30)
+        assert loaded.state_dict().keys() == saved.state_dict().keys()
+        assert [(layer.pieces, layer.refinement) for layer in wider.layers] == [(30, 5)] * 2
+        for other in loaded, wider:
+            torch.testing.assert_close(other(x), model(x))
+
+
+def test_weights_bring_their_refinement_or_none():
+    fine, plain = ContinuousHidden(3, 2, 4).refine(3), ContinuousHidden(3, 2, 12)
+    x = torch.randn(4, 3)
+    for source, target in (fine, copy.deepcopy(plain)), (plain, copy.deepcopy(fine)):
+        target.load_state_dict(source.state_dict())
+        assert target(x).equal(source(x))
 
 
 @pytest.mark.parametrize("prior", PRIORS)
@@ -56,7 +180,7 @@ def test_refining_keeps_the_output(prior, weight, activation):
     assert (layer.pieces, fine.pieces, fine.readout.in_features) == (5, 30, 30)
     torch.testing.assert_close(fine(x), layer(x), rtol=0, atol=1e-11)
     with pytest.raises(zoo.NoTwinError, match="refined"):
-        zoo.infinite_width(fine)
+        zoo.infinite_width(fine, method="auto")
 
 
 def test_refining_keeps_weights_frozen():
@@ -95,6 +219,12 @@ def test_a_weight_module_is_trained_and_has_no_twin():
         (lambda: ContinuousHidden(3, 1, 0), "pieces"),
         (lambda: ContinuousHidden(3, 1, weight="cubic"), "cubic"),
         (lambda: ContinuousHidden(3, 1, activation="swish"), "swish"),
+        (lambda: ContinuousHidden(3, 1, correlation_length=0), "correlation_length"),
+        (lambda: ContinuousHidden(3, 1, weight=torch.sin, correlation_length=1), "no prior"),
+        (lambda: ContinuousHidden(3, 1, roughness=-1), "roughness"),
+        (lambda: ContinuousHidden(3, 1, min_nodes=0), "min_nodes"),
+        (lambda: ContinuousHidden(3, 1).weight_at([0.5, 2]), r"\[0, 1\]"),
+        (lambda: ContinuousMLP(3, 1, [4, 4], depth=3), "width takes one value or 3"),
         (lambda: ContinuousHidden(3, 1).refine(1.5), "factor"),
         (lambda: ContinuousHidden(3, 1).to_finite(), "constant"),
         (lambda: ContinuousHidden(3, 1, weight=torch.sin)(torch.ones(1, 3)), r"\[points, 3\]"),

@@ -39,12 +39,10 @@ def mean_of_tanh(patch, mean):
 
 
 def to_finite_forgets_the_scale(patch):
-    def unscaled(stock, layer):
-        linear = stock(layer)
-        linear.weight = layer.weight
-        return linear
+    def unscaled(_, layer):
+        return torch.cat([layer.weight, layer.bias[:, None]], 1)
 
-    wrap(patch, continuous_hidden, "_stock", unscaled)
+    wrap(patch, continuous_hidden, "_rows_of", unscaled)
 
 
 def quadrature_weights_sum_to_two(patch):

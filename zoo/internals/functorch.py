@@ -36,3 +36,8 @@ def is_batched(value: object) -> bool:
 def all_true(mask: Tensor) -> Tensor:
     """As `mask.all()`, but over every item of a `vmap` too, so that it may decide a branch."""
     return mask._is_all_true()
+
+
+def is_stored(gradient: Tensor) -> bool:
+    """Whether NumPy can read it, which it cannot where a backward pass takes a batch of them."""
+    return not (is_transformed() or _functorch.is_legacy_batchedtensor(gradient))

@@ -67,8 +67,8 @@ def _calls(model: nn.Module) -> dict[fx.Node, tuple[str, nn.Module]]:
 def _of_layer(layer: nn.Module, fan_in: float, fan_out: float, base: int) -> dict[str, Ratios]:
     """Return the ratios of a layer's parameters, or none for a layer that is not known."""
     if isinstance(layer, ContinuousHidden):
-        pieces = layer.pieces / base
-        found = {name: Ratios() for name, _ in layer.named_parameters()}  # a weight function's
+        pieces = 1.0 if layer.basis else layer.pieces / base
+        found = {name: Ratios() for name, _ in layer.named_parameters()}  # those of z alone
         found |= {"knots.weight": Ratios(fan_in, pieces), "knots.bias": Ratios(1.0, pieces)}
         found |= {"readout.weight": Ratios(pieces, fan_out), "readout.bias": Ratios(1.0, fan_out)}
         return found if layer.kind != "function" or fan_in == 1 else {}

@@ -16,6 +16,7 @@ from zoo.kernels.initialisation import bare_slot, initial_slots
 from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.program.priors import Priors, Slot, carry, slots
 from zoo.kernels.program.schemes import BOUNDS
+from zoo.layers.continuous_hidden import continuous_layers
 from zoo.layers.gaussian import (
     Gaussian,
     GaussianConv2d,
@@ -122,6 +123,8 @@ def parameterize(
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("The model has lazy layers: run it once, to set their sizes")
     is_mup, copy = parameterization == "mup", unwrapped_copy(model, {})
+    for layer in continuous_layers(copy):
+        layer.refinement = None  # its new pieces are independent
     priors = Priors("standard" if is_mup else parameterization, *stds)
     if is_mup:
         copy = _unscaled(copy)

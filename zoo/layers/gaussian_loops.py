@@ -15,8 +15,8 @@ from numpy import float32, ndarray
 from zoo.layers.jit import cached_njit
 
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-_compiled = cached_njit(nogil=True, **_OPTIONS)
-_inlined = njit(inline="always", **_OPTIONS)
+compiled_loop = cached_njit(nogil=True, **_OPTIONS)
+inlined = njit(inline="always", **_OPTIONS)
 
 # Taylor's series in x, highest power first: of sin(pi x) / x and of cos(pi x), to 6e-8 up to 1/2.
 _SINE, _COSINE = (
@@ -47,7 +47,7 @@ def _writer(row: types.Array, i: types.Integer, value: types.Float) -> Callable:
     return write if row.dtype == types.float32 else _write
 
 
-@_inlined
+@inlined
 def _root_mean_square(row: ndarray, eps: float) -> float32:
     total = float32(0)
     for i in range(len(row)):
@@ -55,8 +55,8 @@ def _root_mean_square(row: ndarray, eps: float) -> float32:
     return np.sqrt(total / float32(len(row)) + float32(eps))
 
 
-@_inlined
-def _sine_and_cosine(half_turns: float32) -> tuple[float32, float32]:
+@inlined
+def sine_and_cosine(half_turns: float32) -> tuple[float32, float32]:
     whole = np.rint(half_turns)
     x = half_turns - whole
     sign = float32(1) - float32(4) * abs(float32(0.5) * whole - np.rint(float32(0.5) * whole))
@@ -68,17 +68,17 @@ def _sine_and_cosine(half_turns: float32) -> tuple[float32, float32]:
     return sign * x * sine, sign * cosine
 
 
-@_compiled
+@compiled_loop
 def forward(z: ndarray, gamma: float, eps: float, out: ndarray) -> None:
     for p in range(len(z)):
         row, result = z[p], out[p]
         r = _root_mean_square(row, eps)
         rate, size = float32(gamma**0.5 / math.pi) / r, float32(2**0.5) * r
         for i in range(len(row)):
-            _write(result, i, size * _sine_and_cosine(_read(row, i) * rate + float32(0.25))[0])
+            _write(result, i, size * sine_and_cosine(_read(row, i) * rate + float32(0.25))[0])
 
 
-@_compiled
+@compiled_loop
 def backward(z: ndarray, d_out: ndarray, gamma: float, eps: float, d_z: ndarray) -> None:
     """d_z = g + z (sqrt(2) d_out . sin t - g . z / r) / (channels r), where g is for a fixed r."""
     channels, slope = z.shape[1], float32((2 * gamma) ** 0.5)
@@ -89,7 +89,7 @@ def backward(z: ndarray, d_out: ndarray, gamma: float, eps: float, d_z: ndarray)
         rate, d_r = float32(gamma**0.5 / math.pi) * inverse, float32(0)
         for i in range(channels):
             value, d_value = _read(row, i), _read(d_row, i)
-            sine, cosine = _sine_and_cosine(value * rate + float32(0.25))
+            sine, cosine = sine_and_cosine(value * rate + float32(0.25))
             g = slope * cosine * d_value
             direct[i] = g
             d_r += float32(2**0.5) * sine * d_value - g * value * inverse

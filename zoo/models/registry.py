@@ -67,6 +67,12 @@ def origin_of(model: nn.Module) -> tuple[str, Document] | None:
     return (name, dict(arguments)) if type(model) is _MODELS.get(name) else None
 
 
+def update_origin(model: nn.Module, **arguments: object) -> None:
+    """Note the arguments that would build a registered model as it has become."""
+    name, before = vars(model)["_origin"]
+    vars(model)["_origin"] = name, before | copy.deepcopy(arguments)
+
+
 def list_models() -> list[str]:
     """The names that `create_model` takes."""
     return sorted(_MODELS)

@@ -5,7 +5,6 @@ from typing import Literal
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
-from zoo.layers.activations import ActivationName, activation_named
 from zoo.layers.gaussian import GaussianLinear, GaussianRNN, Prior
 from zoo.models.registry import register
 
@@ -35,14 +34,15 @@ class RNN(nn.Module):
         out_features: int,
         width: int = 128,
         depth: int = 1,
-        activation: ActivationName = "tanh",
+        activation: Literal["tanh", "relu"] = "tanh",
         w_std: float = 1.0,
         b_std: float = 0.1,
         parameterization: Literal["standard", "mup"] = "standard",
     ) -> None:
         super().__init__()
         require_positive(width=width, depth=depth)
-        activation_named(activation)
+        if activation not in ("tanh", "relu"):
+            raise ValueError(f"activation must be one of ['relu', 'tanh'], not {activation!r}")
         if len(input_shape) not in (2, 3):
             raise ValueError(f"input_shape must be (steps, features) or an image's: {input_shape}")
         self.is_image = len(input_shape) == 3

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zoo.layers.continuous_hidden import ContinuousHidden, expect_refinement
 from zoo.layers.fitted import fitted_state
 from zoo.layers.gaussian import Gaussian
 from zoo.models.registry import origin_of
@@ -54,8 +55,13 @@ def take_over(
     Returns:
         The layers that must be trained: the head, and a first layer that has changed.
     """
-    state = model.state_dict()
+    source, state = dict(source), model.state_dict()
     first, last = (_ends(model, arguments, names) for names in (INPUT_SIZES, OUTPUT_SIZES))
+    for path, module in model.named_modules():
+        if isinstance(module, ContinuousHidden):  # the masses come with their refinement
+            expect_refinement(module, source, prefix := f"{path}.".lstrip("."))
+            source.pop(f"{prefix}refinement", None)
+            state.pop(f"{prefix}refinement", None)
     if sizes := {k: v for k, v in old_arguments.items() if k in (*INPUT_SIZES, *OUTPUT_SIZES)}:
         _require_same(_shaped(model, {**arguments, **sizes}), source, ())
     else:
@@ -124,6 +130,7 @@ def _ends(model: nn.Module, arguments: Settings, sizes: Sequence[str]) -> dict[s
     return {
         name: _Axis(axis, grown - size)
         for name, weight in model.state_dict().items()
+        if name in wider
         for axis, (size, grown) in enumerate(zip(weight.shape, wider[name].shape, strict=True))
         if grown != size
     }

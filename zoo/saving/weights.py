@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zoo.internals.module_state import uncompiled
 from zoo.internals.modules import is_wrapper
+from zoo.layers.continuous_hidden import ContinuousHidden, expect_refinement
 
 NO_WEIGHT = "_metadata"
 """Under this key neuraloperator's models add their arguments, and so code, to a `state_dict`."""
@@ -22,6 +23,7 @@ def state_of(module: nn.Module) -> dict[str, Tensor]:
 
 def load_weights(module: nn.Module, state: Mapping[str, Tensor], strict: bool = True) -> str:
     """It takes float64 from the weights. What does not fit is refused, or else is returned."""
+    _expect_refinements(module, state)
     keys, own = _keys(module), module.state_dict()
     given = {_unwrapped(name, keys): value for name, value in state.items()}
     # A task's own buffers are statistics of the data, and take their shapes from the file.
@@ -62,6 +64,16 @@ def prefix_of(module: nn.Module, names: Iterable[str]) -> str:
     if len(best) > 1:
         raise ValueError(f"It holds several such networks, under {best}. Save one alone.")
     return best[0] if best else ""
+
+
+def _expect_refinements(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """A continuous layer has that buffer only if the saved one had, and if its weights fit."""
+    given = {uncompiled(name): value for name, value in state.items()}
+    layers = {path: m for path, m in module.named_modules() if isinstance(m, ContinuousHidden)}
+    for name, key in _keys(module).items() if layers else ():
+        layer = layers.get(key.removesuffix("readout.weight").rstrip("."))
+        if layer and name in given and given[name].shape == layer.readout.weight.shape:
+            expect_refinement(layer, given, name.removesuffix("readout.weight"))
 
 
 def _keys(module: nn.Module) -> dict[str, str]:

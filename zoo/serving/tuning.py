@@ -17,7 +17,7 @@ from zoo.data.base import DataModule
 from zoo.internals.module_state import uncompiled
 from zoo.models.registry import create_model, origin_of
 from zoo.recipes import Recipe, merged, shipped_recipes
-from zoo.runtime.documents import Keywords
+from zoo.runtime.documents import Keywords, Settings
 from zoo.runtime.hashing import tensor_bytes
 from zoo.runtime.seeding import kept_generators
 from zoo.saving import architecture, catalog, transfer
@@ -126,6 +126,9 @@ def with_source(recipe: Recipe, is_scored: bool = False, checkpoint: str | None 
         if class_of(asked, "model") is cls:  # another spelling would count as another class
             section["class_path"] = asked.config["model"]["class_path"]
         settings = merged({**settings, "model": section}, written)
+        if class_of(asked := replace(recipe, settings=settings), "model") is models.ContinuousMLP:
+            kept = _kept_features(source, asked.config["model"])
+            settings = merged(settings, {"model": kept})
     if source.is_zero_on_the_edge and class_of(recipe, "task") is OperatorRegression:
         settings = {**settings, "task": {"target_mean": 0.0, **settings.get("task", {})}}
     # A twin knows no pretraining, so the network that is matched with it has none either.
@@ -154,9 +157,20 @@ def adapted(name: str | os.PathLike, freeze_body: bool, overrides: Keywords) -> 
         shape = (arguments | overrides)["input_shape"]
         overrides["input_shape"] = (overrides.pop("in_channels"), *shape[1:])
     arguments |= overrides
+    arguments |= _kept_features(source, arguments)
     model = create_model(source.network_name, **arguments)
     _start(source, model, Side(arguments), freeze_body)
     return model
+
+
+def _kept_features(source: Source, asked: Settings) -> Keywords:
+    """A `ContinuousMLP` takes other pieces, and the features between its layers stay."""
+    if source.network_name != "continuous-mlp" or asked.get("features") is not None:
+        return {}
+    width, depth = source.arguments["width"], source.arguments["depth"]
+    if depth == 1 or _comparable(asked.get("width", width)) == width:
+        return {}
+    return {"features": width if isinstance(width, int) else list(width[:-1])}
 
 
 def _start_task(
@@ -187,13 +201,21 @@ def _start(
     source: Source, model: nn.Module, new: Side, freeze_body: bool, is_scored: bool = False
 ) -> None:
     old, network = source.side, source.spec.architecture
-    _log.info("%s starts from %s", type(model).__name__, source.name)
     name, arguments = origin_of(model) or ("", new.sizes)
     new, is_same_class = new._replace(sizes=arguments), name == source.network_name
+    has_pieces = is_same_class and isinstance(model, models.ContinuousMLP)
+    if has_pieces and _comparable(width := arguments["width"]) != old.sizes["width"]:
+        with kept_generators():
+            same = models.ContinuousMLP(**arguments | {"width": old.sizes["width"]})
+        _start(source, same, new, freeze_body, is_scored)
+        _log.info("Its width is %s, and was %s", width, old.sizes["width"])
+        model.layers = same.with_width(width).layers
+        return
+    _log.info("%s starts from %s", type(model).__name__, source.name)
     if network and is_same_class:
         architecture.set_priors(model, network)
         for key in sorted(arguments.keys() - LINKED):
-            if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key)):
+            if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key, now)):
                 _log.info("Its %s is %s, and was %s", key, now, before)
     ends = input_end(old, new), output_end(old, new)
     known = old.sizes if is_same_class else {}

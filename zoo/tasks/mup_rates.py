@@ -8,6 +8,7 @@ from typing import Literal, TypeVar, get_args
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
+from zoo.layers.continuous_hidden import continuous_layers
 from zoo.layers.gaussian import Gaussian
 from zoo.layers.mup import Ratios, own_ratios, ratios_of
 from zoo.runtime.documents import Document
@@ -34,8 +35,9 @@ def with_mup_rates(
 
     Args:
         optimizer: It is changed in place. Call this for each new one, also before you resume.
-        model: From `parameterize(model, "mup")`, or one of ours with `parameterization="mup"`. Any
-            other leaves the optimiser as it is.
+        model: From `parameterize(model, "mup")`, or one of ours with `parameterization="mup"`. A
+            continuous layer that was refined r times has r times its o, also without muP. Any other
+            model leaves the optimiser as it is.
         like: The rule for a class that is not torch's SGD, Adam or their kin. "adam" suits steps
             that ignore the gradient's scale, and "adamw" such steps with decoupled weight decay.
 
@@ -58,7 +60,13 @@ def with_mup_rates(
                 f"The layer {path!r} has the prior 'mup', and alone cannot know how it widens. "
                 "Pass the model through zoo.parameterize(model, 'mup')."
             )
-    if not (ratios := {model.get_parameter(p): own for p, own in ratios_of(model).items()}):
+    ratios = {model.get_parameter(path): own for path, own in ratios_of(model).items()}
+    # A refined layer is stable under any optimiser, so an unknown one is no error.
+    if ratios or like or isinstance(optimizer, (optim.SGD, *_ADAPTIVE)):
+        for weight, factor in _refined(model):
+            fan_in, fan_out = ratios.get(weight, Ratios())
+            ratios[weight] = Ratios(fan_in, fan_out * factor)
+    if not ratios:
         return optimizer
     if "_mup" not in vars(optimizer):
         vars(optimizer)["_mup"] = like or _rule_of(optimizer), {}
@@ -66,6 +74,14 @@ def with_mup_rates(
     rule, known = vars(optimizer)["_mup"]
     vars(optimizer)["_mup"] = like or rule, known | ratios
     return optimizer
+
+
+def _refined(model: nn.Module) -> Iterator[tuple[Tensor, float]]:
+    """Yield the parameters that `refine` has cut, with the factor by which their gradients fell."""
+    for layer in continuous_layers(model):
+        for name, weight in layer.named_parameters() if layer.refinement is not None else ():
+            if name in ("knots.weight", "knots.bias", "readout.weight"):
+                yield weight, float(layer.refinement)  # type: ignore[arg-type]
 
 
 def _rule_of(optimizer: Optimizer) -> Rule:

@@ -17,6 +17,7 @@ from zoo.kernels.initialisation import bare_slot, initial_slots, is_of_zoo, seem
 from zoo.kernels.inspecting import unwrapped_copy
 from zoo.kernels.parameterized import NORMS, draw
 from zoo.kernels.program.priors import Priors, Slot
+from zoo.layers.continuous_hidden import continuous_layers
 from zoo.runtime.seeding import kept_generators
 
 Source = tuple[Any, ...]
@@ -48,6 +49,8 @@ class Initialisation:
         """
         model = unwrapped_copy(sharing_copy(module), {}).cpu()
         try:
+            if any(layer.refinement is not None for layer in continuous_layers(model)):
+                raise NoTwinError("its refined layer, whose pieces are not independent")
             with kept_generators(0):
                 return cls(model, _sources(module, model))
         except NoTwinError as reason:

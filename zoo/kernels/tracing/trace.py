@@ -142,8 +142,8 @@ class Trace:
         is_final = any(isinstance(x, Signal) and x.is_final for x in given)
         if is_final and isinstance(result, Signal) and not result.is_final:
             raise NoTwinError(
-                "it reads a sum over channels, or a parameter that all channels share. Neither "
-                "widens, so they have a rule only at the output"
+                "it reads a sum over channels, a parameter that all channels share, or a layer "
+                "with a correlation length. None widens, so they have a rule only at the output"
             )
         return result
 
