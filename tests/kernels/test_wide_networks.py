@@ -103,6 +103,8 @@ CASES = {
     "affine tanh": (partial(continuous, depth=2), VECTOR, OWN),
     "affine relu": (partial(continuous, activation="relu"), VECTOR, NTK),
     "constant": (partial(continuous, weight="constant", parameterization="ntk"), VECTOR, OWN),
+    "affine silu": (partial(continuous, activation="silu"), VECTOR, NTK),
+    "spline gelu": (partial(continuous, depth=2, weight="spline", activation="gelu"), VECTOR, OWN),
     "pooled": (partial(convnet, width=WIDTH * 2, depth=1), IMAGE, OWN),
     "flattened": (partial(convnet, readout="flatten", bias=False), IMAGE, NTK),
 }

@@ -1,10 +1,13 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pytorch_lightning import Trainer
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import zoo
 from tests.reference.wide import error
@@ -135,18 +138,32 @@ def test_refining_keeps_both_functions_and_can_be_undone(weight):
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
-def test_a_refined_layer_trains_on_in_a_plain_loop(optimizer):
-    """The rate is the largest power of two at which the coarse layer is stable."""
+def test_a_refined_layer_trains_on_at_its_rate(optimizer):
     layer, x = ContinuousHidden(3, 1, 64, activation="relu"), torch.randn(64, 3)
-    losses = []
-    for model in layer.refine(16), layer:
-        steps = optimizer(model.parameters(), 2**-4)
+
+    def losses(model, has_rates=False):
+        steps = optimizer(model.parameters(), 0.05)
+        steps = zoo.with_mup_rates(steps, model) if has_rates else steps
         for _ in range(30):
             steps.zero_grad()
             (loss := (model(x) - x[:, :1].abs()).square().mean()).backward()
             steps.step()
-        losses.append(loss.item())
-    assert losses[0] < max(3 * losses[1], 0.1) < 1
+            yield loss.item()
+
+    first, *_, plain = losses(layer.refine(16))
+    *_, scaled = losses(layer.refine(16), has_rates=True)
+    *_, coarse = losses(layer)
+    assert plain < first
+    assert scaled < 1.5 * coarse < first / 2
+
+
+def test_a_task_minimises_the_roughness_too():
+    data = DataLoader(TensorDataset(torch.randn(8, 3), torch.randn(8, 1)), 8)
+    rough = ContinuousMLP(3, 1, 16, roughness=0.01)
+    before = rough.layers[0].penalty()
+    task = zoo.tasks.Regression(rough, optimizer=partial(torch.optim.Adam, lr=0.05))
+    Trainer(max_epochs=20, barebones=True).fit(task, data)
+    assert rough.layers[0].penalty() < before / 2
 
 
 @pytest.mark.parametrize("parameterization", ["standard", "ntk", "mup"])

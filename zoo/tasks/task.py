@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import IO, Any, ClassVar, Literal, NoReturn, Self, cast
 
@@ -32,6 +32,7 @@ from zoo.internals.lightning_modules import (
 )
 from zoo.internals.pytree import tree_map_only
 from zoo.layers.compiling import compiled
+from zoo.layers.continuous_hidden import ContinuousHidden, continuous_layers
 from zoo.layers.fitted import unfitted_layers
 from zoo.runtime.documents import Document, Keywords, Settings, State
 from zoo.saving import architecture, frozen, losses
@@ -90,6 +91,8 @@ class Task(TaskModel, Scored):
     """The `task` in the description of the data that it takes. With None it takes any."""
     _lr: float | None = None
     """The learning rate, if one was set on the task."""
+    _penalised: Sequence[ContinuousHidden] = ()
+    """The layers whose roughness is added to the loss that is minimised, but not to that logged."""
 
     def __init_subclass__(cls) -> None:
         name = vars(cls).get("saved_as")
@@ -275,6 +278,8 @@ class Task(TaskModel, Scored):
         loss = self.loss_of(prediction, batch) if weight else prediction[:0].sum()
         self._loss_sum += loss.detach() * weight
         self._weight_sum += weight
+        for layer in self._penalised if weight else ():
+            loss = loss + layer.penalty()
         if not self.accumulation.is_split:
             return loss
         self.accumulation.measure(self.trainer, self.loss_of, prediction, batch)
@@ -298,6 +303,7 @@ class Task(TaskModel, Scored):
     def on_train_start(self) -> None:
         self.on_train_epoch_start()  # a run that resumes mid-epoch skips that hook
         self.accumulation = Accumulation()
+        self._penalised = [layer for layer in continuous_layers(self.model) if layer.roughness]
         for optimizer in self.trainer.optimizers:
             with_mup_rates(optimizer, self.model)
         if self.compiles:

@@ -40,6 +40,8 @@ def continuous_hidden(call: Call, x: Signal | Known) -> Signal:
     if layer.kind in ("function", "mlp") or layer.refinement is not None:
         what = "a weight function of z" if layer.refinement is None else "a refined layer"
         raise NoTwinError(f"{what} does not have independent pieces")
+    if layer.basis and isinstance(x, Signal) and x.is_final:
+        raise NoTwinError("it follows a layer with a correlation length, which does not widen")
     dual, knots = _DUALS[layer.activation], call.apply(layer.knots, x)
     if layer.basis or layer.kind != "constant":
         if knots.offset:
@@ -52,7 +54,7 @@ def continuous_hidden(call: Call, x: Signal | Known) -> Signal:
     readout = call.weighted(pieces, layer.readout, layer.out_features)
     readout = readout.rearranged(lambda ids: ids.movedim(1, -1))
     # More pieces add no bumps, so the outputs' covariance has a mean but stays random.
-    return replace(readout, is_final=True) if layer.basis else readout
+    return replace(readout, is_final=True, gaussians=()) if layer.basis else readout
 
 
 def _along_z(layer: ContinuousHidden, dual: duals.Dual) -> duals.Dual:
