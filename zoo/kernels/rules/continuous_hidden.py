@@ -54,7 +54,7 @@ def continuous_hidden(call: Call, x: Signal | Known) -> Signal:
     readout = call.weighted(pieces, layer.readout, layer.out_features)
     readout = readout.rearranged(lambda ids: ids.movedim(1, -1))
     # More pieces add no bumps, so the outputs' covariance has a mean but stays random.
-    return replace(readout, is_final=True, gaussians=()) if layer.basis else readout
+    return replace(readout, is_final=True) if layer.basis else readout
 
 
 def _along_z(layer: ContinuousHidden, dual: duals.Dual) -> duals.Dual:
