@@ -247,7 +247,7 @@ class _Recipe:
             definition = definition_of(self._settings, is_capped, bool(found or self._contents))
             path = self._settings.get("data.path")
             source = Path(path).name if isinstance(path, str) else ""
-            source = source or self._settings.get("data.class_path") or "Your data"
+            source = source or str(self._settings.get("data.class_path") or "Your data")
             self._known[key] = HeldOut(
                 source,
                 metric,
