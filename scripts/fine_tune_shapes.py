@@ -3,7 +3,7 @@
     python scripts/fine_tune_shapes.py
 
 Its network learns the five surfaces of `GeneratedShapes`, from scratch and from the shipped
-weights. Each start takes the best learning rate on the shapes of two other seeds, and is then tested.
+weights. Each start takes the best learning rate on two other seeds, and is then tested.
 """
 
 import logging

@@ -31,8 +31,19 @@ def draw_cloud(ax: Any, cloud: PyGData, is_wrong: bool) -> None:
         palest = near.min() - 0.6 * np.ptp(near)
         shades = {"cmap": "Reds" if is_wrong else "Blues", "vmin": palest}
         ax.scatter(right, up, 90 / len(pos) ** 0.5, near, linewidths=0, **shades)
+        _draw_axes(ax, pos.shape[1])
     ax.set_box_aspect(1)
     ax.set_aspect("equal", adjustable="datalim")
+
+
+def _draw_axes(ax: Axes, dim: int) -> None:
+    """In a corner, so that a wrong up axis or heading shows."""
+    corner = np.array([0.06, 0.02])
+    for name, along in zip("xyz"[:dim], _CAMERA[:2].T, strict=False):
+        line = np.stack([corner, corner + 0.1 * along])
+        ax.plot(*line.T, "k", linewidth=0.6, clip_on=False, transform=ax.transAxes)
+        x, y = corner + 0.15 * along
+        ax.text(x, y, name, ha="center", va="center", size=6, transform=ax.transAxes)
 
 
 def _stretched(values: torch.Tensor) -> torch.Tensor:
