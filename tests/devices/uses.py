@@ -259,7 +259,10 @@ def compare_a_module():
 @use
 def compare_splits_and_uncertainty():
     options = {"seeds": 2, "splits": 2, "predictors": "network,nngp", "trainer.max_steps": 1}
-    assert len(zoo.compare(mlp, data("cuda", 20), **options).attrs["uncertainty"]) == 3
+    compared = zoo.compare(mlp, data("cuda", 20), out="splits", **options)
+    assert len(compared.attrs["uncertainty"]) == 3
+    assert list(zoo.results("splits").test_stderr) == pytest.approx(list(compared.test_stderr))
+    command("report splits")
 
 
 @use
