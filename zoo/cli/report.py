@@ -16,7 +16,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
         "--out", metavar="DIR", help="default: the study's folder if one is named, or else report"
     )
-    options = parser.parse_intermixed_args(argv)
+    options = parser.parse_args(argv)
     first = Path(options.runs[0]).expanduser()
     is_study = len(options.runs) == 1 and (first / "study.json").is_file()
 
