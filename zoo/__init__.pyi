@@ -24,6 +24,7 @@ from zoo.saving.catalog import list_models as list_models
 from zoo.serving.creating import create_model as create_model
 from zoo.serving.creating import from_recipe as from_recipe
 from zoo.serving.loading import load as load
+from zoo.serving.resampling import resample as resample
 from zoo.serving.storing import save as save
 from zoo.serving.trained import TrainedModel as TrainedModel
 from zoo.tasks.mup_rates import with_mup_rates as with_mup_rates

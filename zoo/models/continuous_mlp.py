@@ -2,15 +2,21 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self, TypeVar
+from typing import Self, TypeVar, get_args
 
+import torch
 from torch import Tensor, nn
 
 from zoo.errors import require_positive
-from zoo.layers.activations import ActivationName
+from zoo.layers.activations import ActivationName, activation_named
 from zoo.layers.continuous_hidden import ContinuousHidden, PieceKind, continuous_layers
 from zoo.layers.gaussian import Parameterization, Prior
+from zoo.layers.ordering import smoothest_order
+from zoo.layers.perceptron import Affine, Perceptron
+from zoo.layers.reading import read_perceptron
+from zoo.layers.stock import stock_layer
 from zoo.models.registry import register, update_origin
+from zoo.runtime.seeding import kept_generators
 
 Setting = TypeVar("Setting")
 
@@ -85,6 +91,48 @@ class ContinuousMLP(nn.Module):
             )
             self.layers.append(layer)
 
+    @classmethod
+    def from_finite(cls, mlp: nn.Module) -> Self:
+        """Return the continuous network, of constant pieces, that equals a trained finite one.
+
+        Each unit becomes a piece. The order of a layer's units does not change its function, so
+        they take that in which W(z) is smoothest: a short travelling salesman's path for the sum
+        of |W(z[i + 1]) - W(z[i])|^2, with the bias as a last entry of W.
+
+        Args:
+            mlp: A chain of `Linear` layers and of the activations that this class has, with any
+                BatchNorm or Dropout, as they act in eval mode. It is not changed.
+
+        Returns:
+            A model from `[batch, in_features]` to `[batch, out_features]`, on the MLP's device.
+
+        Raises:
+            ValueError: A layer, which the message names, has no continuous form.
+
+        Example:
+            >>> mlp, x = zoo.models.MLP(8, 3, width=32), torch.randn(5, 8)
+            >>> torch.allclose(zoo.models.ContinuousMLP.from_finite(mlp)(x), mlp(x), atol=1e-4)
+            True
+        """
+        finite = read_perceptron(mlp)
+        activations = _activations_of(finite)
+        affines, widths = finite.affines, [layer.size for layer in finite.hidden]
+        for at in range(len(widths)):
+            own, following = affines[at : at + 2]
+            order = smoothest_order(torch.cat([own.matrix, own.bias[:, None]], 1))
+            affines[at] = own.rows(order)
+            affines[at + 1] = Affine(following.matrix[:, order], following.bias)
+        sizes = affines[0].matrix.shape[1], len(finite.readout.bias)
+        with kept_generators():
+            model = cls(*sizes, _shortest(widths), len(widths), "constant", _shortest(activations))
+        model.to(next(mlp.parameters()))
+        # The features between two layers are the units themselves, so each W(z) is the MLP's own.
+        readouts = [Affine.identity(width, finite.readout.bias) for width in widths[:-1]]
+        for layer, *maps in zip(model.layers, affines, [*readouts, affines[-1]], strict=False):
+            for linear, affine in zip((layer.knots, layer.readout), maps, strict=True):
+                linear.load_state_dict({"weight": affine.matrix, "bias": affine.bias})
+        return model.train(mlp.training)
+
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(x)
 
@@ -107,6 +155,21 @@ class ContinuousMLP(nn.Module):
         return other
 
 
+def _activations_of(finite: Perceptron) -> list[ActivationName]:
+    if any(layer.continuous for layer in finite.hidden):
+        raise ValueError("from_finite takes Linear layers, and this model has a ContinuousHidden")
+    if last := [name for name, *_ in finite.tail if name not in ("Flatten", "Unflatten")]:
+        raise ValueError(f"A ContinuousMLP ends in an integral: leave out the last {last[0]}")
+    names = {activation_named(name).module.__name__: name for name in get_args(ActivationName)}
+    for at, layer in enumerate(finite.hidden):
+        if layer.activation[0] not in names or layer.activation[1:] not in ((), ("none",)):
+            raise ValueError(
+                f"Hidden layer {at} has the activation {stock_layer(layer.activation)}, and a "
+                f"continuous one takes {', '.join(names)}. zoo.resample takes the MLP as it is."
+            )
+    return [names[str(layer.activation[0])] for layer in finite.hidden]
+
+
 def _each(name: str, given: Setting | Sequence[Setting], count: int) -> list[Setting]:
     if isinstance(given, str) or not isinstance(given, Sequence):
         return [given] * count  # type: ignore[list-item]
@@ -115,5 +178,5 @@ def _each(name: str, given: Setting | Sequence[Setting], count: int) -> list[Set
     return list(given)
 
 
-def _shortest(sizes: list[int]) -> int | tuple[int, ...]:
-    return sizes[0] if len(set(sizes)) == 1 else tuple(sizes)
+def _shortest(values: list[Setting]) -> Setting | tuple[Setting, ...]:
+    return values[0] if len(set(values)) == 1 else tuple(values)

@@ -12,6 +12,7 @@ from torch import nn
 from zoo.errors import suggest
 from zoo.layers.gaussian import Gaussian
 from zoo.layers.mup import BASE_WIDTH, ratios_between, set_ratios
+from zoo.layers.stock import SEQUENTIAL, sequential
 from zoo.runtime.documents import Document
 from zoo.runtime.seeding import kept_generators
 
@@ -64,7 +65,8 @@ def at_width(model: nn.Module, width: int) -> nn.Module:
 def origin_of(model: nn.Module) -> tuple[str, Document] | None:
     """The name and all the arguments that built it. A user's class, a subclass too, has none."""
     name, arguments = vars(model).get("_origin", (None, {}))
-    return (name, dict(arguments)) if type(model) is _MODELS.get(name) else None
+    kind = nn.Sequential if name == SEQUENTIAL else _MODELS.get(name)
+    return (name, dict(arguments)) if type(model) is kind else None
 
 
 def update_origin(model: nn.Module, **arguments: object) -> None:
@@ -80,6 +82,8 @@ def list_models() -> list[str]:
 
 def create_model(name: str, **arguments: object) -> nn.Module:
     """A newly initialised model, for example `create_model("mlp", in_features=8, ...)`."""
+    if name == SEQUENTIAL:  # a resampled network, in a file
+        return sequential(**arguments)  # type: ignore[arg-type]
     if name not in _MODELS:
         raise ValueError(f"There is no model {name!r}. {suggest(name, _MODELS)}")
     return _MODELS[name](**arguments)

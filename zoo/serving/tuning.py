@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from zoo import models
 from zoo.data.base import DataModule
 from zoo.internals.module_state import uncompiled
+from zoo.layers.stock import SEQUENTIAL
 from zoo.models.registry import create_model, origin_of
 from zoo.recipes import Recipe, merged, shipped_recipes
 from zoo.runtime.documents import Keywords, Settings
@@ -59,6 +60,11 @@ class Source:
         if spec and spec.twin:
             raise ValueError(
                 f"{name} is a twin, which has no weights to fine-tune. Name a network."
+            )
+        if spec and spec.architecture and spec.architecture.name == SEQUENTIAL:
+            raise ValueError(
+                f"{name} is resampled, and no recipe builds it. Start from the wide model and "
+                "resample the result, or fit zoo.load(source).task with a Trainer of your own."
             )
         weights = {uncompiled(key): value for key, value in saved.items()}
         statistics = {}

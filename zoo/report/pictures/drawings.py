@@ -14,6 +14,7 @@ from zoo.report.pictures import (
     functions,
     kernels,
     numbers,
+    resampling,
     scans,
     studies,
     subsets,
@@ -69,6 +70,7 @@ def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]
         *own,
         functions.against_resolution,
         numbers.columns_that_mattered,
+        resampling.score_against_width,
     )
     paintings = [("results", painter.__name__, painter(outcomes)) for painter in painters]
     paintings += [
