@@ -105,6 +105,15 @@ def mup(device):
 
 
 @on_both
+def resampling(device):
+    x, _ = data(device)
+    continuous = zoo.models.ContinuousMLP.from_finite(mlp(nn.BatchNorm1d(4)).to(device))
+    for model in continuous, mlp().to(device), zoo.models.ContinuousMLP(3, 2, 4, 2).to(device):
+        yield zoo.resample(model, 3, x.cpu(), steps=2)(x)
+        yield zoo.resample(model, 5)(x)
+
+
+@on_both
 def twins(device):
     class Twice(nn.Module):
         def forward(self, x):
@@ -364,6 +373,7 @@ def from_a_table_to_a_file():
     command("test fitted")
     command("predict fitted table.csv --out by-network")
     command("export fitted --out fitted.pt2")
+    command("export fitted --width 4 --steps 2 --out narrow.safetensors")
     command(f"compare {recipe} --predictors [nngp] --out compared")
     command(f"predict {next(Path('compared').rglob('nngp.safetensors'))} table.csv --out by-twin")
 
