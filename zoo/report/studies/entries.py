@@ -15,6 +15,7 @@ from zoo.report.noise import Run, Runs, averaged, difference, over_splits
 from zoo.report.results import BASELINE, FAMILIES, Columns
 from zoo.report.studies.held_out import LOCATIONS, SIZES, HeldOut
 from zoo.report.studies.trials import Trial
+from zoo.runtime.documents import Settings
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -198,6 +199,10 @@ def _plain(value: object) -> Value:
     return "nan" if value != value else value  # type: ignore[return-value]
 
 
+def _plain_values(settings: Settings) -> Values:
+    return {key: _plain(value) for key, value in settings.items()}
+
+
 def _on_shared_data(trials: Sequence[Trial]) -> list[Trial]:
     """Give the trials of the same samples one `HeldOut`, and one place where those lie."""
     kinds: dict[Hashable, list[Trial]] = {}
@@ -348,13 +353,16 @@ def _telling(settings: Sequence[Values], keys: Sequence[str]) -> list[str]:
 
 def _name(data: list[HeldOut], keys: list[str]) -> None:
     for source, own in grouped(data, lambda one: one.source).items():
-        definitions = [{k: _plain(v) for k, v in one.definition.items()} for one in own]
+        definitions = [_plain_values(one.definition) for one in own]
         named = dict.fromkeys([*keys, *(key for one in definitions for key in one)])
         telling, seen = _telling(definitions, list(named)), Counter[str]()
+        by_values = grouped(own, lambda one: json.dumps(_plain_values(one.definition)))
         has_both = len({one.is_of_format_1 for one in own}) > 1
         for one, values in zip(own, definitions, strict=True):
             folds, splits = one.protocol
-            parts = [source, *(f"{key}={text_of(values.get(key))}" for key in telling)]
+            parts = [source, *(f"{key}={text_of(values[key])}" for key in telling if key in values)]
+            alike = (other for other in by_values[json.dumps(values)] if other.tested != one.tested)
+            parts += [f"{one.tested:,} test samples"] if one.tested and any(alike) else []
             parts += [f"{splits} splits"] * (splits > 1) + [f"{folds} folds"] * bool(folds)
             parts += ["format 1"] * (has_both and one.is_of_format_1)
             seen[name := ", ".join(parts)] += 1

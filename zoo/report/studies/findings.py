@@ -89,6 +89,8 @@ def _choice(rivals: list[Entry], group: Group) -> list[str]:
         if metric.higher_is_better is None:
             reason = f"the task does not say whether a higher {metric.label} is better"
         return [f"No setting is chosen for {name}: {reason}."]
+    if len(ranked) == 1:
+        return [f"For {name}, only {setting_of(ranked[0], group)} has a validation score."]
     best, others = ranked[0], [entry for entry in rivals if entry is not ranked[0]]
     leads = [found for entry in others if (found := entry.behind)]
     beyond = [found["difference"] > 0 for found in leads if found["beyond_noise"]]
@@ -110,8 +112,7 @@ def _choice(rivals: list[Entry], group: Group) -> list[str]:
         parts = [words.format(count) for words, count in counts.items() if count]
         score += f". Of the {len(others):,} other settings it is {', and '.join(parts)}"
     found = [f"Validation chose {setting_of(best, group)} for {name}. {verdict}", f"{score}."]
-    if len(ranked) > 1:
-        found.append(_gap("It", best, ranked[1], f"the runner-up, {setting_of(ranked[1], group)}"))
+    found.append(_gap("It", best, ranked[1], f"the runner-up, {setting_of(ranked[1], group)}"))
     if ties := sum(rounded(entry.row["val"]) == rounded(best.row["val"]) for entry in ranked[1:]):
         found.append(f"On validation it ties with {ties:,}, and is the first of them in the table.")
     return found

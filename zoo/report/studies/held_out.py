@@ -95,6 +95,6 @@ def definition_of(settings: Settings, is_capped: bool, has_content: bool) -> Doc
         if own.startswith("data.") and own.split(".")[1] not in _SERVING:
             if not (SIZES.match(key) or (has_content and own in LOCATIONS)):
                 definition[own] = value
-        elif is_capped and key in ("twin.max_points", "twin.max_test_samples"):
+        elif is_capped and key == "twin.max_points":
             definition[key] = value
     return {key: value for key, value in definition.items() if value is not None}

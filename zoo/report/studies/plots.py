@@ -59,8 +59,9 @@ def plots_across(groups: Sequence[Group], keys: Sequence[str]) -> Iterator[Plot]
         if len({repr(group.data.definition.get(key)) for group in groups}) == 1:
             continue
         for own in grouped(groups, rest).values():
-            if len({repr(group.data.definition.get(key)) for group in own}) == len(own) > 1:
-                entries = [e for group in own for e in group.contests[-1] if key in e.settings]
+            entries = [e for group in own for e in group.contests[-1] if key in e.settings]
+            values = {entry.data: entry.settings[key] for entry in entries}
+            if len(set(values.values())) == len(own) > 1:
                 caption, figure = _against(key, entries, is_ranked=False)
                 yield f"against {key}", f"{own[0].data.source}: {caption}", figure
 

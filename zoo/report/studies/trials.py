@@ -28,6 +28,7 @@ _NO_SETTING = re.compile(
 _OBJECT = "an object from Python"
 _SOLVED_WITH = {"n_components": "twin.n_components", "landmarks": "twin.landmarks"}
 """The settings that `run.json` leaves out, since a run may go on with others, by their columns."""
+_OF_ANY_ROW = "metric", "test_samples", "matched", "seed"
 _MANY = 10**9
 """Stands in for a number of samples that format 1 has not recorded."""
 _LARGEST = 1e150
@@ -178,12 +179,13 @@ class _Recipe:
         for row in splits or rows:
             own = [other for other in splits if other["label"] == row["label"]] or [row]
             yield from self._seeds(row, own[0], len({other.get("split") for other in own}))
+        firsts = [row for row in splits if row["split"] == 1] or rows
         for row in self._table("widths"):
-            yield from self._at_width(row)
+            yield from self._at_width(row, firsts)
         for row in self._table("subsets"):
-            like = next(r for r in splits or rows if self._is_curve_of(r, row))
+            like = next(one for one in firsts if self._is_curve_of(one, row))
             if splits or row["train_samples"] != like["train_samples"]:
-                shared = {key: like[key] for key in ("metric", "test_samples", "matched", "seed")}
+                shared = {key: like[key] for key in _OF_ANY_ROW}
                 own = {"data.train_subset": row["train_samples"]}
                 for trial in self._seeds(shared | row, like, 1):
                     samples = row["train_samples"], trial.samples[1]
@@ -194,16 +196,25 @@ class _Recipe:
         is_beside = row["matched"] or not has_twin
         return is_beside and row["predictor"] == point["predictor"]
 
-    def _at_width(self, row: Columns) -> Iterator[Trial]:
-        width = {"model.width": row["width"]}
-        networks = [other for other in self._rows if other["predictor"] == "network"]
-        like = networks[-1]  # the matched one, if there is any
+    def _at_width(self, row: Columns, firsts: list[Columns]) -> Iterator[Trial]:
+        """The trials of a row of `--widths`, which are on the first split, as `firsts` are."""
+        width, by_kind = {"model.width": row["width"]}, {one["predictor"]: one for one in firsts}
+        like = by_kind["network"]  # the matched one, if there is any
+        for kind in (kind for kind in ("ntk", "nngp") if kind in row and kind in by_kind):
+            twin = by_kind[kind]
+            if not math.isclose(row[kind], twin["test"]):  # of another kernel only that is kept
+                twin = {key: twin[key] for key in (*_OF_ANY_ROW, "predictor", "label")}
+                twin |= {"train_samples": like["train_samples"], "test": row[kind]}
+            for trial in self._seeds(twin, like, 1):
+                file = trial.predictions if "val" in twin else None
+                yield replace(trial, own=trial.own | width, predictions=file)
+        is_own = all(row.get(key) == like.get(key) for key in ("parameters", "train", "test"))
         scores = {k: v for k, v in row.items() if not k.startswith(("ntk", "nngp", "width"))}
-        for trial in self._seeds(scores | {"label": like["label"]}, like, 1):
+        for trial in self._seeds(like if is_own else scores | {"label": like["label"]}, like, 1):
             stem = f"network, width {row['width']}, seed {trial.row['seed']}"
             file = self._folder / f"predictions/{file_name(stem)}.npz"
-            own = file if file.is_file() else trial.predictions
-            yield replace(trial, own=trial.own | width, predictions=own)
+            file = trial.predictions if is_own else file
+            yield replace(trial, own=trial.own | width, predictions=file)
 
     def _seeds(self, row: Columns, first: Columns, splits: int) -> Iterator[Trial]:
         """Undo `averaged`. `first` is the row of the first split, which the run has identified."""
