@@ -103,14 +103,20 @@ def parse(in_scratch, monkeypatch):
             stop()
         return values
 
-    def check_recipes(recipes, *_, **__):
-        for recipe in recipes:
-            RunConfig(recipe)
+    def check_recipes(subjects, *_, **__):
+        for subject in subjects:
+            RunConfig(subject.recipe)
+        stop()
+
+    def check_study(study):
+        for subject in study.subjects:
+            study.parse(study.first_of(subject))
         stop()
 
     monkeypatch.setenv("ZOO_DEBUG", "1")
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stop_after_parsing)
     monkeypatch.setattr("zoo.comparison.run.run_comparison", check_recipes)
+    monkeypatch.setattr("zoo.comparison.study.Study.run", check_study)
     monkeypatch.setattr("zoo.training.stages.run_stage", stop)
 
     def parse(words):

@@ -2,11 +2,10 @@
 
 import argparse
 import difflib
-import os
 import re
-import sys
 
-from zoo.cli.overrides import CommandLine
+from zoo.cli.endings import finish_study, tell
+from zoo.cli.overrides import CommandLine, whole
 from zoo.recipes import DEFAULT_RECIPES, load_recipe
 from zoo.runtime.documents import Keywords
 from zoo.runtime.starting import starting
@@ -14,6 +13,7 @@ from zoo.runtime.starting import starting
 _SWITCHES = "--wandb", "--explain", "--trust_code"
 _COUNTS = "seeds", "iterations", "splits", "folds", "subsets"
 _OPTIONS = *_SWITCHES, *(f"--{name}" for name in _COUNTS), "--widths", "--config", "--out"
+_OPTIONS += "--vary", "--jobs"
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -23,7 +23,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     words, widths = _without_widths(argv)
     line = CommandLine(words, _SWITCHES)
     typed = dict(line.options)
-    counts: Keywords = {key: _whole(typed.pop(key)) for key in _COUNTS if key in typed}
+    counts: Keywords = {key: whole(typed.pop(key)) for key in _COUNTS if key in typed}
     if key := next((key for key in typed if key.endswith("+")), None):
         raise ValueError(
             f"`zoo compare` cannot append to a list. Give one value as --{key[:-1]} NAME, "
@@ -32,21 +32,18 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     recipes = [line.applied(load_recipe(name), typed) for name in line.names or DEFAULT_RECIPES]
 
     with starting():
+        from zoo.comparison.options import Options
         from zoo.comparison.run import run_comparison
-        from zoo.comparison.study import Study
+        from zoo.comparison.studies import Comparisons
+        from zoo.comparison.variations import Subject
+        from zoo.training.tracking.runs import Tracker
 
-    results = run_comparison(
-        recipes,
-        line.out,
-        Study("--explain" in argv, widths, **counts),
-        argv=["compare", *argv],
-        wandb="--wandb" in argv,
-    )
-    for failure in results.failures:
-        if os.environ.get("ZOO_DEBUG"):
-            raise failure.error
-        print(f"zoo: error: {failure.subject}: {failure.message}", file=sys.stderr)
-    return 1 if results.failures else 0
+    subjects, options = list(map(Subject, recipes)), Options("--explain" in argv, widths, **counts)
+    command, wandb = ["compare", *argv], "--wandb" in argv
+    if line.is_study:
+        return finish_study(Comparisons(subjects, options, **line.of_study(command), wandb=wandb))
+    tracker = Tracker() if wandb else None
+    return tell(run_comparison(subjects, line.out, options, command, tracker).failures)
 
 
 def _without_widths(argv: list[str]) -> tuple[list[str], list[int | str]]:
@@ -63,7 +60,7 @@ def _without_widths(argv: list[str]) -> tuple[list[str], list[int | str]]:
             text += f" {rest.pop(0)}"
         if not (found := re.findall(r"[^\s,\[\]]+", text)):
             raise ValueError("--widths needs numbers, as in --widths 64 128 256")
-        widths += map(_whole, found)
+        widths += map(whole, found)
     return words, widths
 
 
@@ -73,11 +70,6 @@ def _meant(flag: str) -> str:
         return ""
     others = {"--seed": "--seeds N or --seed_everything", "--width": "--widths or --model.width"}
     return others.get(flag) or "".join(difflib.get_close_matches(flag.lower(), _OPTIONS, 1, 0.8))
-
-
-def _whole(text: str) -> int | str:
-    """Anything else stays text, for the option's own message."""
-    return int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
 
 
 def _describe(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +90,14 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--iterations", metavar="N", help="the most for each fit of --explain (default: 1000)"
     )
+    parser.add_argument(
+        "--vary",
+        metavar="KEY=a,b,c",
+        action="append",
+        help="a study, with a run for each combination of values. --seeds, --widths and --subsets "
+        "are then keys too. The tasks of a SLURM array share the runs",
+    )
+    parser.add_argument("--jobs", metavar="N", help="make N runs of a study at once, one a GPU")
     parser.add_argument("--widths", nargs="+", metavar="W", help="train at these widths too")
     parser.add_argument("--seeds", metavar="N", help="train each network from N seeds")
     parser.add_argument("--splits", metavar="N", help="run everything on N random splits")

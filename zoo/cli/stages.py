@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from zoo.cli.endings import finish_study
 from zoo.cli.overrides import CommandLine, value_of
 from zoo.recipes import STAGE_KEYS, Recipe, load_recipe, run_folders_of
 
@@ -18,13 +19,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     line = CommandLine(argv, (*printing, *_SWITCHES))
     if len(line.names) > 1 or not (line.names or line.options or printing):
         raise ValueError(f"`zoo {stage}` takes one recipe. `zoo list` shows them.")
+    if line.is_study and (stage != "fit" or not line.vary):
+        raise ValueError("A study is made by `zoo fit` or `zoo compare`, with --vary KEY=a,b,c")
     typed, flags = _without_flags(line.options)
     out, checkpoint = line.out, dict(line.options).get("ckpt_path")
 
     if not line.names:
         recipe = Recipe("", {})
     elif folder := _run_folder(Path(line.names[0]).expanduser(), stage):
-        recipe = _saved_recipe(folder, stage)
+        recipe = saved_recipe(folder, stage)
         if stage == "fit":
             out = out or folder
         elif checkpoint is None:
@@ -37,6 +40,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         recipe = recipe.reading(Path(checkpoint))
     if out:
         recipe = recipe.reading(out)
+    if line.is_study and not printing:
+        from zoo.comparison.studies import Trainings
+        from zoo.comparison.variations import Subject
+
+        given = line.of_study([stage, *argv]) | {"wandb": "--wandb" in argv}
+        other_data = "--other_data" in argv
+        return finish_study(
+            Trainings([Subject(recipe)], flags=flags, other_data=other_data, **given)
+        )
 
     from zoo.runtime.state import kept_process
     from zoo.serving.tuning import with_source
@@ -72,7 +84,8 @@ def _without_flags(options: list[tuple[str, str]]) -> tuple[dict[str, str], list
     return typed, flags
 
 
-def _saved_recipe(folder: Path, stage: str) -> Recipe:
+def saved_recipe(folder: Path, stage: str) -> Recipe:
+    """Return the recipe of a network's run folder, as a stage reads it."""
     recipe = load_recipe(folder / "config.yaml")
     recipe = replace(recipe, run_folders=(*recipe.run_folders, folder.resolve()), is_saved=True)
     if stage == "fit":

@@ -1,20 +1,27 @@
 """`zoo.compare`: the comparison from Python."""
 
 import os
+import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from torch import nn
 
+from zoo.comparison.options import Options
 from zoo.comparison.run import run_comparison
-from zoo.comparison.setups import Model
-from zoo.comparison.study import Study
-from zoo.recipes import DEFAULT_RECIPES, Recipe, load_recipe
+from zoo.comparison.studies import Comparisons
+from zoo.comparison.variations import Model, Subject
+from zoo.recipes import DEFAULT_RECIPES, Recipe, dotted, load_recipe
+from zoo.report.results import Failure
+from zoo.report.studies import results as results_of
 from zoo.tasks.task import Task
 from zoo.training.given import as_datamodule
+from zoo.training.slurm import place_in_array
+from zoo.training.tracking.runs import Tracker
 
 Source = str | os.PathLike
 
@@ -28,10 +35,12 @@ def compare(
     explain: bool = False,
     widths: Iterable[int] = (),
     seeds: int = 1,
-    iterations: int = Study.iterations,
+    iterations: int = Options.iterations,
     splits: int = 1,
     folds: int | None = None,
     subsets: int = 0,
+    vary: Mapping[str, Iterable[object]] | None = None,
+    jobs: int = 1,
     **overrides: Any,
 ) -> pd.DataFrame:
     """Train a network, solve its infinite-width twin on the same data, and score both.
@@ -54,16 +63,25 @@ def compare(
         splits: Run all predictors on this many random splits, and give the means.
         folds: Make the splits the folds of a cross-validation. More `splits` repeat it.
         subsets: Also fit on so many nested subsets of the training samples, each half of the next.
+        vary: Make a study, with a run for each combination of these keys' values, as in
+            `{"model.width": [64, 256], "task.optimizer.lr": [1e-3, 1e-2]}`. `seeds`, `widths` and
+            `subsets` are then further keys. A function that builds the model gets each `model.`
+            key as an argument, and your own data takes each `data.` key as an attribute. With
+            `out`, finished runs are skipped.
+        jobs: Make so many of a study's runs at once, each on a GPU of its own. Start the script
+            with `torchrun --standalone --nproc-per-node N` for that, and give `out`.
         overrides: Any keys of a recipe, as in `trainer={"max_epochs": 5}`.
 
     Returns:
         The rows of `results.json`, one for each predictor: the network, the matched network if
         the twin's samples or architecture differ, the NTK, the NNGP and each baseline. The
-        frame's `attrs` hold that file's other tables, such as `differences` and `steps`.
+        frame's `attrs` hold that file's other tables, such as `differences` and `steps`. A study
+        gives what `zoo.results` gives for its folder.
 
     Raises:
         ValueError: A key, an option or the data does not suit a recipe. Where only some of
-            several recipes fail while they run, each gives a warning instead. So does a baseline.
+            several recipes fail while they run, each gives a warning instead. So does a baseline,
+            and a run of a study.
 
     Example:
         ```python
@@ -73,7 +91,7 @@ def compare(
         print(table[["label", "test", "test_stderr"]])
         ```
     """
-    study = Study(explain, widths, seeds, iterations, splits, folds, subsets)
+    options = Options(explain, widths, seeds, iterations, splits, folds, subsets)
     model = subject if callable(subject) else None
     if model is not None and data is None:
         raise ValueError("A module needs data to be compared on: zoo.compare(model, (x, y))")
@@ -89,15 +107,44 @@ def compare(
     datamodule = None if data is None else as_datamodule(data)
 
     folder = None if out is None else Path(out)
-    results = run_comparison(recipes, folder, study, model, datamodule, wandb=wandb)
+    subjects = [Subject(recipe, model, datamodule) for recipe in recipes]
+    if vary is not None or jobs != 1:
+        return _study(subjects, options, vary or {}, folder, jobs, wandb)
+    results = run_comparison(subjects, folder, options, tracker=Tracker() if wandb else None)
     ended = [failure for failure in results.failures if not (failure.label and results.rows)]
     if ended and (len(recipes) == 1 or not results.rows):
         raise ended[0].error
-    for failure in results.failures:
-        warnings.warn(f"{failure.subject} failed: {failure.message}", stacklevel=2)
+    _warn_of(results.failures)
     table = pd.DataFrame(results.rows)
     table.attrs.update(results.studies)
     return table
+
+
+def _study(
+    subjects: list[Subject],
+    options: Options,
+    vary: Mapping[str, Iterable[object]],
+    out: Path | None,
+    jobs: int,
+    wandb: bool,
+) -> pd.DataFrame:
+    if not isinstance(vary, Mapping):
+        raise ValueError(f"vary takes values by key, as in {{'model.width': [64, 128]}}: {vary!r}")
+    if out is None and (jobs != 1 or "LOCAL_RANK" in os.environ or place_in_array()[1] > 1):
+        raise ValueError("Several processes need a folder in which to share a study: give out=")
+    with ExitStack() as stack:
+        out = out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        study = Comparisons(subjects, options, list(dotted(vary)), out=out, jobs=jobs, wandb=wandb)
+        study.run()
+        if study.failures and len(study.failures) == study.count:
+            raise study.failures[0].error
+        _warn_of(study.failures)
+        return results_of(study.folder)
+
+
+def _warn_of(failures: list[Failure]) -> None:
+    for failure in failures:
+        warnings.warn(f"{failure.subject} failed: {failure.message}", stacklevel=3)
 
 
 def _recipes_of(subject: Source | Sequence[Source] | Model) -> list[Recipe]:

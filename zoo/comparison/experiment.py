@@ -2,34 +2,38 @@
 
 import copy
 import logging
-import re
+import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from pytorch_lightning import Callback
-from torch import Tensor
 
-from zoo.comparison.baselines import BASELINES, Baseline, TooCostlyError
+from zoo.comparison.baselines import Baseline, TooCostlyError, baselines_of
 from zoo.comparison.explaining.parts import Part, parts_of, without
 from zoo.comparison.explaining.scores import drift_rows, step_notes, step_rows
 from zoo.comparison.explaining.steps import Explainer, Snapshots, step_of
+from zoo.comparison.fits import Fits
 from zoo.comparison.planning import Planner
 from zoo.comparison.predictions import save_predictions
 from zoo.comparison.predictors.network import Network
 from zoo.comparison.predictors.twin import Twin
-from zoo.comparison.progress import Progress
+from zoo.comparison.progress import Fitted, Progress
 from zoo.comparison.scoring import evaluate
 from zoo.comparison.setting import setting_of
 from zoo.comparison.setups import Setup
 from zoo.comparison.subsets import Subsets
 from zoo.comparison.tracked import Group, log_outcome
 from zoo.comparison.uncertainty import first_batches, uncertainty
-from zoo.comparison.widths import is_same_twin, prediction_distance, signature, twins_scores
+from zoo.comparison.variations import SEED, WIDTH, Changes
+from zoo.comparison.widths import prediction_distance, twins_scores
 from zoo.data.functions.module import FunctionData
-from zoo.report.folder import PAPER
+from zoo.inference.memo import Memo
+from zoo.report.folder import PAPER, file_name
 from zoo.report.noise import Run, Table, averaged, summarise
 from zoo.report.pictures.drawings import draw
 from zoo.report.results import BASELINE, Columns, Failure, Outcome, Section
@@ -55,6 +59,7 @@ class Experiment:
     Args:
         report: Writes the results so far. It is called after each predictor.
         failures: Takes each baseline that fails.
+        fits: Those of the study that it is a run of.
     """
 
     def __init__(
@@ -65,10 +70,13 @@ class Experiment:
         group: Group,
         report: Callable[[], None],
         failures: list[Failure],
+        fits: Fits | None = None,
     ) -> None:
         self._planner, self._progress, self._run, self._group = planner, progress, run, group
-        self._name, self._study, self._section = planner.name, planner.study, progress.section
-        self._report, self._failures = report, failures
+        self._name, self._options, self._section = planner.name, planner.options, progress.section
+        self._report, self._failures, self._fits = report, failures, fits
+        if self._options.widths:
+            self._fits = Fits(run.path / "shared")
         self._plan = planner.plan(self._section, run.path)
         self._outcomes: list[Outcome] = []
         """Those of the table's rows, for the first seed."""
@@ -84,24 +92,32 @@ class Experiment:
         """Fill the recipe's section of the results in."""
         plan, failed = self._plan, len(self._failures)
         self._section.setting = setting_of(plan, bool(self._planner.kinds)) | {"finished": False}
+        wants_subsets = self._options.subsets
+        memo = (
+            plan.twin.remember(self._run.path / "shared") if plan.twin and wants_subsets else None
+        )
         tables = [self._table()]
         self._summarise(tables)
-        for index in range(1, self._study.splits):
-            tables.append(self._at_split(index, with_pictures))
+        for number, changes in enumerate(self._planner.splits[1:], 2):
+            tables.append(self._at_split(f"split {number}", changes))
             self._summarise(tables)
-        if self._study.splits > 1 and (with_pictures or self._study.explain or self._study.widths):
+        if self._options.splits > 1 and (
+            with_pictures or self._options.explain or self._options.widths
+        ):
             self._section.notes.append("Pictures, and any steps or widths, are the first split's.")
         if plan.explainer:
             self._explain(plan.explainer)
-        if self._study.widths:
+        if self._options.widths:
             self._widths()
-        if self._study.subsets or (with_pictures and isinstance(plan.full.data, FunctionData)):
-            self._subsets(list(tables[0].rows.values()))
+        if wants_subsets or (with_pictures and isinstance(plan.full.data, FunctionData)):
+            self._subsets(list(tables[0].rows.values()), memo)
         if with_pictures and self._outcomes:
             stem = self._run.path.parent / PAPER / self._run.path.name
             self._section.pictures = ranks.from_first(draw, self._outcomes, self._section, stem)
         self._section.setting["finished"] = True
         self._progress.save(finished=len(self._failures) == failed)
+        if ranks.is_first():
+            shutil.rmtree(self._run.path / "shared", ignore_errors=True)
         self._report()
 
     def _table(self) -> Table:
@@ -121,14 +137,14 @@ class Experiment:
         shown = {row["label"]: row for row in self._section.rows}
         return Table({label: shown[label] for label in self._runs}, self._runs, self._uncertainty())
 
-    def _at_split(self, index: int, is_kept: bool) -> Table:
+    def _at_split(self, name: str, changes: Changes) -> Table:
         """Run a further split in a folder of its own, which has the same files as the first's."""
-        planner, name = self._planner.at_split(index), f"split {index + 1}"
-        run = self._run.part(_file_name(name))
+        planner, run = self._planner.varied(changes), self._run.part(file_name(name))
         progress = Progress(run.path, Section(self._name, self._section.description))
-        planner.read(run, is_kept)
+        planner.read(run, is_kept=bool(self._planner.fingerprints))
         progress.take_up(planner.config.values.twin if planner.kinds else None)
-        split = Experiment(planner, progress, run, self._group, lambda: None, self._failures)
+        parts = planner, progress, run, self._group, lambda: None, self._failures
+        split = Experiment(*parts, None if self._options.widths else self._fits)
         split._suffix = f", {name}"
         table = split._table()
         notes = (note for note in progress.section.notes if note not in self._section.notes)
@@ -146,7 +162,7 @@ class Experiment:
 
     def _uncertainty(self) -> list[Columns]:
         """Set the seeds' ensemble beside the twin."""
-        if self._study.seeds == 1:
+        if self._options.seeds == 1:
             return []
         networks = [matched.trained for matched in self._matched.values()]
         try:
@@ -164,12 +180,12 @@ class Experiment:
         is_matched = base is self._plan.matched
         for seed in self._planner.seeds(base):
             is_first = not rows
-            setup = base if is_first else self._planner.setups.varied(base, seed)
+            setup = base if is_first else self._planner.setups.varied(base, {SEED: seed})
             name = label if is_first else f"{label}, seed {seed}"
-            untrained, folder = setup, self._run.path / _file_name(name)
-            if is_matched and (self._study.explain or self._study.widths):
+            untrained, folder = setup, self._run.path / file_name(name)
+            if is_matched and (self._options.explain or self._options.widths):
                 untrained = _copied(setup)
-            callbacks = [Snapshots(folder)] if is_matched and self._study.explain else []
+            callbacks = [Snapshots(folder)] if is_matched and self._options.explain else []
             outcome = self._network(name, setup, is_matched, *callbacks)
             if is_matched:
                 self._matched[seed] = _Matched(untrained, outcome, folder)
@@ -182,7 +198,7 @@ class Experiment:
 
     def _network(self, label: str, setup: Setup, is_matched: bool, *callbacks: Callback) -> Outcome:
         _log.info("%s: training the %s%s", self._name, label, self._suffix)
-        part, fingerprints = _file_name(label), self._planner.fingerprints
+        part, fingerprints = file_name(label), self._planner.fingerprints
         run, done = self._run.part(part), self._progress.outcomes(part, setup)
         found = fingerprints.get("twin" if is_matched and "twin" in fingerprints else "network")
         with self._group.network(self._name, label + self._suffix, setup, run, not done) as tracked:
@@ -191,7 +207,9 @@ class Experiment:
                 network.fit()  # which loads its weights, for the pictures
                 return done[0]
             is_beside_twin = is_matched and self._plan.twin is not None
-            (outcome,) = evaluate(network, run.path, is_beside_twin, self._study.seeds > 1)
+            fits = None if self._options.explain else self._fits  # whose steps follow the training
+            with fits.network(setup, run) if fits else nullcontext():
+                (outcome,) = evaluate(network, run.path, is_beside_twin, self._options.seeds > 1)
             self._save_predictions(outcome, part)
             log_outcome(tracked, outcome)
         self._progress.keep(part, [outcome])
@@ -199,36 +217,48 @@ class Experiment:
 
     def _twin(self, twin: Twin) -> list[Outcome]:
         """Solve the table's twin, or a variant of it. Each kernel has an outcome."""
-        part = _file_name(f"twin{twin.suffix}")
-        if done := self._progress.outcomes(part, twin.setup):
-            return done
-        _log.info(
-            "%s: solving the twin%s: %s", self._name, twin.suffix + self._suffix, twin.forecast
-        )
-        if not twin.variant:
+        part = file_name(f"twin{twin.suffix}")
+        done = self._progress.outcomes(part, twin.setup)
+        if not (done or twin.variant):
             self._progress.begin_twin(twin.uses_features)
-        run = self._run.part(part) if twin.variant else self._run
-        ranks.from_first(partial(run.path.mkdir, exist_ok=True))
+        solve = (lambda _: Fitted(done)) if done else self._solved
         try:
-            is_uncertain = self._study.seeds > 1 and not twin.variant
-            outcomes = evaluate(twin, run.path / twin.kind, True, is_uncertain)
-            if is_uncertain and not isinstance(twin.setup.task, ClassTask):
-                taken = first_batches(twin.setup.data, twin.setup.data.splits.tests["test"])
-                for kind, outcome in zip(twin.kinds, outcomes, strict=True):
-                    outcome.deviations = ranks.from_first(twin.deviations, kind, taken)
-            notes = twin.notes()
+            if self._fits is None or (done and self._fits.varied is not None):
+                (outcomes, notes), is_new = solve(twin), True
+            else:
+                curve = () if twin.variant else self._planner.curve(self._run.path)
+                (outcomes, notes), is_new = self._fits.twin(twin, solve, curve)
         except MemoryError as reason:  # as meshes may, whose Gram matrix has no structure
-            if not self._outcomes or self._study.explain:
+            if not self._outcomes or self._options.explain:
                 raise
             ranks.require_shared(reason)
-            outcomes, notes = [], [f"The twin is left out. {reason}"]
+            outcomes, notes, is_new = [], [f"The twin is left out. {reason}"], False
+        if done:
+            return done
         self._section.notes += [f"At {twin.variant}: {n}" if twin.variant else n for n in notes]
         for outcome in outcomes:
-            self._save_predictions(outcome, _file_name(outcome.row.predictor + twin.suffix))
-        self._group.log_twins(outcomes, self._outcomes, twin.setup, run)
+            self._save_predictions(outcome, file_name(outcome.row.predictor + twin.suffix))
+        if is_new:
+            run = self._run.part(part) if twin.variant else self._run
+            self._group.log_twins(outcomes, self._outcomes, twin.setup, run)
         self._progress.save()  # its notes
         self._progress.keep(part, outcomes)
         return outcomes
+
+    def _solved(self, twin: Twin) -> Fitted:
+        name = twin.suffix + self._suffix
+        name += f" of {twin.train_samples:,} samples" if self._fits and self._fits.sizes else ""
+        _log.info("%s: solving the twin%s: %s", self._name, name, twin.forecast)
+        ranks.from_first(partial(twin.folder.mkdir, parents=True, exist_ok=True))
+        is_uncertain, notes = self._options.seeds > 1 and not twin.variant, self._section.notes
+        known = len(notes)
+        outcomes = evaluate(twin, twin.folder / twin.kind, True, is_uncertain)
+        if is_uncertain and not isinstance(twin.setup.task, ClassTask):
+            taken = first_batches(twin.setup.data, twin.setup.data.splits.tests["test"])
+            for kind, outcome in zip(twin.kinds, outcomes, strict=True):
+                outcome.deviations = ranks.from_first(twin.deviations, kind, taken)
+        warned, notes[known:] = notes[known:], []  # they go with it to each run that has it
+        return Fitted(outcomes, [*warned, *twin.notes()])
 
     def _baselines(self) -> None:
         """Fit them on the network's samples, and on the twin's too where those differ."""
@@ -237,7 +267,7 @@ class Experiment:
             groups = [("", plan.full), *[("matched ", plan.matched)] * (not plan.shares_samples)]
         for prefix, setup in groups:
             is_matched = bool(plan.twin) and (setup is plan.matched or plan.shares_samples)
-            for baseline in (kind(setup) for kind in BASELINES):
+            for baseline in baselines_of(setup):
                 baseline.label = label = prefix + baseline.label
                 try:
                     if baseline.applies():
@@ -251,44 +281,50 @@ class Experiment:
         self._report()
 
     def _baseline(self, baseline: Baseline, is_matched: bool) -> None:
-        part = _file_name(f"baseline {baseline.label}")
-        if not (outcomes := self._progress.outcomes(part, baseline.setup)):
+        part = file_name(f"baseline {baseline.label}")
+        is_large = baseline.setup.data.description.task in ("segmentation", "flow")  # gigabytes
+
+        def fit() -> Fitted:
             _log.debug("%s: fitting the baseline %r", self._name, baseline.label)
-            outcomes = evaluate(baseline, self._run.path, is_matched)
-            if baseline.setup.data.description.task not in ("segmentation", "flow"):  # gigabytes
+            (outcome,) = evaluate(baseline, self._run.path)
+            return Fitted([replace(outcome, predictions=[]) if is_large else outcome])
+
+        if not (outcomes := self._progress.outcomes(part, baseline.setup)):
+            outcomes = (self._fits.baseline(baseline, fit) if self._fits else fit()).outcomes
+            outcomes[0].row.matched = is_matched
+            if not is_large:
                 self._save_predictions(outcomes[0], part)
             outcomes[0].predictions = []  # no picture shows them
             self._progress.keep(part, outcomes)
         self._show(outcomes)
 
     def _save_predictions(self, outcome: Outcome, name: str) -> None:
-        file = self._run.path / f"predictions/{name}.npz"
-        method = outcome.row.details.get("method")
-        ranks.from_first(save_predictions, outcome.predictions, outcome.data, file, method)
+        file, method = self._run.path / f"predictions/{name}.npz", outcome.row.details.get("method")
+        parts = outcome.predictions, outcome.data, file, method, outcome.shares
+        ranks.from_first(save_predictions, *parts)
 
     def _explain(self, explainer: Explainer) -> None:
-        section, seeds, plain = self._section, [], self._plan.plain_twin
+        section, plain = self._section, self._plan.plain_twin
         twin = (self._twin(plain) if plain else self._twins)[0]
         first = next(iter(self._matched.values()))
         parts = ranks.from_first(parts_of, first.untrained, first.folder)
+        cuts = list(range(1, len(parts)))  # a step trains by the parts before its cut
+        explained: list[tuple[Columns, dict[int, Columns | None]]] = []
         for seed, (untrained, trained, folder) in self._matched.items():
             found = ranks.from_first(explainer.explain, untrained, twin, trained, folder)
-            seeds.append(found)
-            index = 0
-            while index + 1 < len(parts):
-                lacking = [part for some in parts[index + 1 :] for part in some]
-                if step := self._step_without(lacking, untrained, seed):
-                    found["steps"].insert(-1, step)
-                    index += 1
-                else:  # its part goes with the next step's, for all seeds
-                    parts[index : index + 2] = [parts[index] + parts[index + 1]]
-                    for earlier in seeds[:-1]:
-                        del earlier["steps"][index - len(parts) - 1]
-            section.steps = step_rows(seeds, twin.row.columns(), parts)
+            at = {cut: self._step_without([*chain(*parts[cut:])], untrained, seed) for cut in cuts}
+            explained.append((found, at))
+            cuts = [cut for cut in cuts if at[cut]]  # one that diverges goes, for all seeds
+            added = [[*chain(*parts[a:b])] for a, b in pairwise([0, *cuts, len(parts)])]
+            seeds = [
+                one | {"steps": [*one["steps"][:-1], *map(own.get, cuts), one["steps"][-1]]}
+                for one, own in explained
+            ]
+            section.steps = step_rows(seeds, twin.row.columns(), added)
             section.drift = drift_rows(seeds)
             self._progress.save()
             self._report()
-        section.notes += step_notes(section.steps, self._study.iterations)
+        section.notes += step_notes(section.steps, self._options.iterations)
 
     def _step_without(self, parts: list[Part], untrained: Setup, seed: int) -> Columns | None:
         """Train by the recipe less some of its parts. None if that diverges."""
@@ -302,15 +338,12 @@ class Experiment:
             return None
         return ranks.from_first(step_of, untrained, outcome)
 
-    def _subsets(self, rows: list[Columns]) -> None:
+    def _subsets(self, rows: list[Columns], memo: Memo | None) -> None:
         train, folder = partial(self._network, is_matched=True), self._run.path / "subsets"
-        subsets, count = (
-            Subsets(self._planner, self._plan, rows, folder, train),
-            self._study.subsets,
-        )
+        subsets = Subsets(self._planner, self._plan, rows, folder, train, memo)
         found: list[Columns] = []
         try:
-            found += subsets.asked_for(count) if count else subsets.cheap()
+            found += subsets.asked_for() if self._options.subsets else subsets.cheap()
         except (ValueError, FloatingPointError, MemoryError) as reason:
             ranks.require_shared(reason)
             self._section.notes.append(f"Some training subsets are left out. {reason}")
@@ -318,17 +351,16 @@ class Experiment:
 
     def _widths(self) -> None:
         plan, setups, rows = self._plan, self._planner.setups, []
-        solved: list[tuple[Tensor, list[Outcome]]] = []
-        if plan.twin and self._twins and not plan.twin.fits_prior:
-            solved.append((signature(plan.twin), self._twins))
-        for width in self._study.widths:
-            is_own = width == setups.width(plan.matched)
+        for width in self._options.widths:
+            is_own = width == self._planner.width(plan.matched)
             runs: list[Columns] = []
             twins, twins_ntk = list[Outcome](), None
             for seed, (setup, outcome, _) in self._matched.items():
-                setup = setup if is_own else setups.varied(plan.matched, seed, width)
+                setup = setup if is_own else setups.varied(plan.matched, {SEED: seed, WIDTH: width})
                 if plan.twin and self._twins and not runs:
-                    twins, twins_ntk = self._twins_at(width, _copied(setup), solved)
+                    twin = self._planner.twin_at(width, _copied(setup), self._run.path)
+                    twins = self._twin(twin)
+                    twins_ntk = plan.probe.twins_ntk(twin.kernel) if plan.probe else None
                 distances = {}
                 if plan.probe and twins_ntk is not None:
                     distances["kernel_distance"] = plan.probe.distance(setup.task.model, twins_ntk)
@@ -347,25 +379,7 @@ class Experiment:
             self._progress.save()
             self._report()
 
-    def _twins_at(
-        self, width: int, setup: Setup, solved: list[tuple[Tensor, list[Outcome]]]
-    ) -> tuple[list[Outcome], Tensor | None]:
-        """Return the outcomes of a width's twin, and its NTK on the probe.
-
-        `solved` has the twins so far, by their signature, so that none is solved twice.
-        """
-        twin, probe = self._planner.twin_at(width, setup, self._run.path), self._plan.probe
-        own = signature(twin)
-        same = [outcomes for other, outcomes in solved if is_same_twin(own, other)]
-        outcomes = same[0] if same else self._twin(twin)
-        solved.append((own, outcomes))
-        return outcomes, probe.twins_ntk(twin.kernel) if probe else None
-
 
 def _copied(setup: Setup) -> Setup:
     """Copy the task, since training changes its weights, and a solve its mode."""
     return replace(setup, task=copy.deepcopy(setup.task))
-
-
-def _file_name(label: str) -> str:
-    return "-".join(re.findall(r"[\w.]+", label))

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,28 @@ def tested(data: DataModule) -> Iterator[Any]:
     return iter(data.rank_loader(data.splits.tests["test"], 0, 1))
 
 
+def rebatched(predictions: list[Tensor], data: DataModule) -> list[Tensor]:
+    """Return them for this data's batches, which may be of another size than theirs."""
+    targets = (batches.unpack(batch).targets for batch in tested(data))
+    if not predictions or len(first := next(targets)) == len(predictions[0]):
+        return predictions
+    whole, found, start = batches.join_padded(predictions), [], 0
+    for y in chain([first], targets):
+        if start + len(y) > len(whole):
+            break
+        positions = map(slice, y.shape[2:] if y.ndim == whole.ndim else ())
+        found.append(whole[start : (start := start + len(y)), :, *positions])
+    return found
+
+
 def save_predictions(
-    predictions: Sequence[Tensor], data: DataModule, file: Path, method: object = None
+    predictions: Sequence[Tensor],
+    data: DataModule,
+    file: Path,
+    method: object = None,
+    shares: Tensor | None = None,
 ) -> None:
-    """All but `class_names`, `version` and a twin's `method` have a row a sample, or a point."""
+    """Each array but `class_names`, `shares`, `method` and `version` has a row a prediction."""
     parts: dict[str, list[Tensor]] = {}
     samples: Any = data.splits.tests["test"]
     count, total = 0, len(samples)
@@ -47,6 +66,8 @@ def save_predictions(
             whole["source_row"] = picked.numpy()[whole["sample"]]
     if names := data.description.class_names:
         whole["class_names"] = np.array(names, str)
+    if shares is not None:
+        whole["shares"] = shares.float().numpy()
     if method:
         whole["method"] = np.array(method, str)
     if count < total:

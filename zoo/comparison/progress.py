@@ -4,10 +4,10 @@ import base64
 import json
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsonargparse import Namespace
 from torch import Tensor
@@ -96,12 +96,7 @@ class Progress:
 
     def outcomes(self, part: str, setup: Setup) -> list[Outcome]:
         """Those that an earlier process has added, if any."""
-        outcomes, task = [], setup.task
-        for text, predictions, counts, curves, *later in ranks.from_first(self._read_part, part):
-            row = Row.from_columns(with_baseline_rows([_with_method(json.loads(text))])[0])
-            tally = restored(task.new_metric(), counts)
-            outcomes.append(Outcome(row, task, setup.data, predictions, tally, curves, *later))
-        return outcomes
+        return load_fitted(self._file(part), setup).outcomes
 
     def show(self, rows: list[Columns]) -> None:
         """Each replaces the row of its label. Baselines stay at the end."""
@@ -110,21 +105,7 @@ class Progress:
         self.save()
 
     def keep(self, part: str, outcomes: list[Outcome]) -> None:
-        parts = [
-            (
-                _json(o.row.columns()),
-                o.predictions,
-                o.tally.metric_state,
-                o.curves,
-                o.shares,
-                o.validation,
-                o.deviations,
-                o.relevance,
-            )
-            for o in outcomes
-        ]
-        saved = {"version": FORMAT.version, "outcomes": tree_map_only(Tensor, Tensor.cpu, parts)}
-        ranks.from_first(save_state, saved, self._file(part))
+        save_fitted(self._file(part), Fitted(outcomes))
 
     def save(self, finished: bool = False) -> None:
         self.section.notes[:] = dict.fromkeys(self.section.notes)  # a restart makes some again
@@ -156,10 +137,46 @@ class Progress:
         FORMAT.require(saved["version"], file)
         return saved
 
-    def _read_part(self, part: str) -> list:
+
+class Fitted(NamedTuple):
+    """What one fit has given: an outcome for each variant, and notes for the report."""
+
+    outcomes: list[Outcome]
+    notes: Sequence[str] = ()
+
+
+def save_fitted(file: Path, fitted: Fitted) -> None:
+    parts = [
+        (
+            _json(one.row.columns()),
+            one.predictions,
+            one.tally.metric_state,
+            one.curves,
+            one.shares,
+            one.validation,
+            one.deviations,
+            one.relevance,
+        )
+        for one in fitted.outcomes
+    ]
+    saved = {"outcomes": tree_map_only(Tensor, Tensor.cpu, parts), "notes": list(fitted.notes)}
+    ranks.from_first(save_state, {"version": FORMAT.version, **saved}, file)
+
+
+def load_fitted(file: Path, setup: Setup) -> Fitted:
+    """It has no outcomes if the file is absent or damaged."""
+
+    def read() -> dict[str, Any]:
         with suppress(FileNotFoundError, DamagedError):
-            return FORMAT.read(load_state(file := self._file(part)), file)["outcomes"]
-        return []
+            return FORMAT.read(load_state(file), file)
+        return {"outcomes": []}
+
+    saved, outcomes, task = ranks.from_first(read), [], setup.task
+    for text, predictions, counts, curves, *later in saved["outcomes"]:
+        row = Row.from_columns(with_baseline_rows([_with_method(json.loads(text))])[0])
+        tally = restored(task.new_metric(), counts)
+        outcomes.append(Outcome(row, task, setup.data, predictions, tally, curves, *later))
+    return Fitted(outcomes, saved.get("notes", ()))
 
 
 def _could_have_solved(twin: Namespace | None, rows: list[Columns]) -> bool:

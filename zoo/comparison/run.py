@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from typing import Any
 import torch
 
 from zoo.comparison.experiment import Experiment
+from zoo.comparison.fits import Fits
+from zoo.comparison.options import OptionError, Options
 from zoo.comparison.planning import Planner
 from zoo.comparison.progress import Progress
-from zoo.comparison.setups import Model
-from zoo.comparison.study import OptionError, Study
 from zoo.comparison.tracked import Group
-from zoo.data.base import DataModule
+from zoo.comparison.variations import Subject
 from zoo.recipes import Recipe
 from zoo.report.folder import subfolders, write_results
 from zoo.report.results import Failure, Results, Section
@@ -38,13 +39,12 @@ _log = logging.getLogger(__name__)
 @interruptible()
 @quiet_lightning()
 def run_comparison(
-    recipes: Sequence[Recipe],
+    subjects: Sequence[Subject],
     out: Path | None,
-    study: Study,
-    model: Model | None = None,
-    data: DataModule | None = None,
+    options: Options,
     argv: Sequence[str] | None = None,
-    wandb: bool = False,
+    tracker: Tracker | None = None,
+    fits: Fits | None = None,
 ) -> Results:
     """Parse the recipes, start the ranks, and compare in a run folder.
 
@@ -52,27 +52,29 @@ def run_comparison(
 
     Args:
         out: The run folder. Without it and `argv`, a temporary one.
-        study: What is measured beyond the table.
-        model: Stands in for the recipes' own, and so does `data`.
+        options: What is measured beyond the table.
         argv: The command line, if there is one. Then further ranks can be started, the table is
             printed, and the results are kept even without `out`.
-        wandb: Log to wandb too.
+        tracker: Logs to wandb too.
+        fits: Those of the study that this is a run of. Such a run draws no pictures.
     """
-    tracker, names = Tracker() if wandb else None, subfolders(recipe.name for recipe in recipes)
-    is_kept = out is not None or argv is not None
+    recipes, is_kept = [one.recipe for one in subjects], out is not None or argv is not None
+    names = subfolders(recipe.name for recipe in recipes)
+    sizes, objects = (fits.sizes, fits.objects) if fits else ((), None)
     with _isolated(recipes), ExitStack() as stack:
         planners = {}
-        for name, recipe in zip(names, recipes, strict=True):
+        for name, recipe, subject in zip(names, recipes, subjects, strict=True):
             with _named(recipe.name):
-                planners[name] = Planner(recipe.reading(out) if out else recipe, study, model, data)
-        requests = {name: planner.request() for name, planner in planners.items()}
-        command = Command({"recipes": names, **study.chosen()}, requests)
+                own = replace(subject, recipe=recipe.reading(out)) if out else subject
+                planners[name] = Planner(own, options, sizes)
+        requests = {name: planner.request(objects) for name, planner in planners.items()}
+        command = Command({"recipes": names, **options.chosen()}, requests)
 
         configs = [one for p in planners.values() for one in (p.config, p.twin_config)]
         stack.enter_context(launched([vars(one.values.trainer) for one in configs], argv))
         if not is_kept:
             out = Path(ranks.from_first(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
-        work = partial(_compare, planners, command, tracker, is_kept or wandb)
+        work = partial(_compare, planners, command, tracker, is_kept or bool(tracker), fits)
         results, folder = in_run_folder(out, command, work)
         is_first = ranks.is_first()
     if argv is not None and not is_first:
@@ -88,10 +90,11 @@ def _compare(
     command: Command,
     tracker: Tracker | None,
     is_kept: bool,
+    fits: Fits | None,
     run: RunFolder,
 ) -> tuple[Results, Path]:
     """Plan every recipe, and then carry out each plan. Recipes go by their subfolders' names."""
-    _log.info("Run folder: %s", run.path)
+    _log.log(logging.DEBUG if fits else logging.INFO, "Run folder: %s", run.path)
     planners = {name: _as_begun(planner, name, command, run) for name, planner in planners.items()}
     sections = {name: Section(one.name, one.description) for name, one in planners.items()}
     progresses = {name: Progress(run.path / name, section) for name, section in sections.items()}
@@ -106,17 +109,18 @@ def _compare(
                 _log.info("%s: finished already", planner.name)
                 planner.release()
             else:
-                planner.check(sections[name], run.part(name), keep=not planned)
+                planner.check(sections[name], run.part(name), keep=not planned, is_told=not fits)
                 planned.append(name)
 
     for name in planned:
         planner = planners[name]
         with _failure_kept(results, planner.name, run.path), _warnings_as_notes(sections[name]):
             parts = planner, progresses[name], run.part(name), group, report, results.failures
-            Experiment(*parts).run(is_kept)
+            Experiment(*parts, fits).run(with_pictures=is_kept and not fits)
 
     report()
-    group.log_results(results)
+    if not fits:  # a study has one table of all its runs
+        group.log_results(results)
     if not results.failures:
         run.finish()
     return results, run.path
@@ -127,7 +131,7 @@ def _as_begun(planner: Planner, name: str, command: Command, run: RunFolder) -> 
     if (recipe := command.continued(name, run.record, run.path)) is None:
         return planner
     with _named(recipe.name):
-        begun = Planner(recipe, planner.study, planner.setups.model, planner.setups.data)
+        begun = Planner(replace(planner.subject, recipe=recipe), planner.options, planner.sizes)
     begun.kept = differences(begun.request().values, command.requests[name].values)
     return begun
 

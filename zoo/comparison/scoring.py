@@ -65,8 +65,8 @@ def _score(
     loaders = {name: setup.data.rank_loader(samples, *place) for name, samples in splits if samples}
     kept = Predictions(list(loaders).index("test") if "test" in loaders else -1, len(variants))
     counts = SampleCounts(kept.loader, setup.task, len(variants))
-    held = Predictions(list(loaders).index("val") if with_validation and "val" in loaders else -1)
-    held.most = len(variants) * MOST_NUMBERS
+    val = list(loaders).index("val") if with_validation and "val" in loaders else -1
+    held = Predictions(val, len(variants), MOST_NUMBERS)
     with without_hooks(module):
         setup.trainer(folder, kept, counts, held, _Bar()).test(module, loaders, verbose=False)
     outcomes, clusters = [], setup.data.test_clusters()

@@ -26,6 +26,7 @@ def setting_of(plan: Plan, wants_twin: bool) -> Columns:
         "train_samples": train,
         "val_samples": len(cast(Sized, data.splits.val or ())),
         "test_samples": test,
+        "untested_samples": None if data.test_origin == "generated" else data.untested_samples,
         **{"test_origin": data.test_origin, "folds": data.test_folds},
         **{
             key: str(v)

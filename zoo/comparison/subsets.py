@@ -9,17 +9,18 @@ from pathlib import Path
 
 from torch.utils.data import Dataset
 
-from zoo.comparison.baselines import BASELINES, TooCostlyError
+from zoo.comparison.baselines import TooCostlyError, baselines_of
 from zoo.comparison.planning import Plan, Planner
 from zoo.comparison.predictors.twin import Twin
 from zoo.comparison.scoring import evaluate
 from zoo.comparison.setups import Setup
+from zoo.comparison.variations import SUBSET, subsets_of
+from zoo.inference.memo import Memo
 from zoo.report.results import BASELINE, Columns, Outcome
 from zoo.runtime import ranks
 
 _SHARE_OF_TIME = 0.1
 """What a curve that was not asked for may add to the time of the table."""
-_FEWEST_SAMPLES = 4
 _CURVED_BASELINES = "linear", "nearest neighbour"
 _COLUMNS = "predictor", "label", "train_samples", "test", "test_stderr"
 
@@ -42,6 +43,7 @@ class Subsets:
         rows: The table's, which give each curve its last point.
         folder: For what a twin stores while it is solved. It is removed.
         train: Trains a network of a label.
+        memo: The kernel's work for the table's twin.
     """
 
     planner: Planner
@@ -49,12 +51,13 @@ class Subsets:
     rows: list[Columns]
     folder: Path
     train: Callable[[str, Setup], Outcome]
+    memo: Memo | None
 
-    def asked_for(self, count: int) -> Iterator[Columns]:
-        """All the predictors, on so many subsets, each half as large as the next."""
+    def asked_for(self) -> Iterator[Columns]:
+        """All the predictors, on the subsets of `--subsets`."""
         labels = {row["label"] for row in self.rows}
-        for size in self._sizes([2**power for power in range(count, 0, -1)]):
-            setup = self.planner.setups.subset(self.plan.matched, size)
+        for size in self._sizes(self.planner.options.halvings):
+            setup = self.planner.setups.varied(self.plan.matched, {SUBSET: size})
             yield from self._baselines(setup, labels) + self._twins(setup)
             if "network" in self.planner.predictors:
                 row = self.train(f"network, {size} samples", setup).row.columns()
@@ -76,7 +79,7 @@ class Subsets:
                 labels = {name for name in _CURVED_BASELINES if name in seconds}
                 labels = {name for name in labels if has_time(1 + seconds[name] / 2)}
                 if labels or (twin and has_time(1 + twin / 2)):
-                    setup = self.planner.setups.subset(self.plan.matched, size)
+                    setup = self.planner.setups.varied(self.plan.matched, {SUBSET: size})
                     yield from self._baselines(setup, labels)
                     yield from self._twins(setup) if has_time(twin / 2) else ()
 
@@ -98,12 +101,11 @@ class Subsets:
         return "network" if self.plan.matched is self.plan.full else "matched network"
 
     def _sizes(self, shares: list[int]) -> list[int]:
-        total = self.plan.matched.samples[0]
-        return [total // share for share in shares if total // share >= _FEWEST_SAMPLES]
+        return subsets_of(self.plan.matched.samples[0], shares)
 
     def _baselines(self, setup: Setup, labels: set[str]) -> list[Columns]:
         rows = []
-        for baseline in (kind(setup) for kind in BASELINES):
+        for baseline in baselines_of(setup):
             if baseline.label in labels.intersection(_CURVED_BASELINES) and baseline.applies():
                 with suppress(TooCostlyError):
                     rows += [outcome.row.columns() for outcome in evaluate(baseline, self.folder)]
@@ -115,6 +117,8 @@ class Subsets:
         planner = self.planner
         options = planner.config.values.twin
         twin = _ScoredTwin(setup, options, planner.kinds, self.folder, planner.uses_features)
+        if self.memo:
+            twin.remember(self.memo.folder.parent, self.memo)
         rows = [outcome.row.columns() for outcome in evaluate(twin, self.folder)]
         ranks.from_first(lambda: shutil.rmtree(self.folder, ignore_errors=True))
         return rows

@@ -6,10 +6,11 @@ import logging
 import yaml
 from torch.utils.data import Dataset
 
+from zoo.comparison.options import Options
 from zoo.comparison.planning import Planner
 from zoo.comparison.predictors.twin import Twin
 from zoo.comparison.scoring import evaluate
-from zoo.comparison.study import Study
+from zoo.comparison.variations import Subject
 from zoo.metric_specs import metric_spec
 from zoo.report.figures import measured
 from zoo.report.folder import VERSION
@@ -35,7 +36,7 @@ class _ValidatedTwin(Twin):
 @quiet_lightning()
 def fit_twin(run: RunFolder, config: RunConfig, tracker: Tracker | None) -> None:
     """Leave a model file for each kernel in the run's folder, and their rows in `results.json`."""
-    planner, resolved = Planner(config.recipe, Study(), None, None), config.resolved({})
+    planner, resolved = Planner(Subject(config.recipe), Options()), config.resolved({})
     if not planner.kinds:
         raise ValueError("`zoo fit` needs network, ntk or nngp among the predictors")
     planner.read(run, is_kept=True)

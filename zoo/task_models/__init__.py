@@ -18,7 +18,7 @@ _MODELS: dict[str | None, type[TaskModel]] = {
     "regression": RegressionModel,
     "segmentation": SegmentationModel,
 }
-_OF_TRAINING = frozenset(
+OF_TRAINING = frozenset(
     {"schedule", "schedule_interval", "warmup", "class_weights", "mean_over", "lovasz"}
     | {"moving_weight", "data_weight", "h1_weight", "residual_weight"}
 )
@@ -39,7 +39,7 @@ def restored(spec: ModelSpec, network: nn.Module | None = None) -> TaskModel | N
     if saved is None or saved.own_class or saved.name not in _MODELS:
         return None
     model = _MODELS[saved.name]()
-    arguments = {name: v for name, v in saved.arguments.items() if name not in _OF_TRAINING}
+    arguments = {name: v for name, v in saved.arguments.items() if name not in OF_TRAINING}
     model.link = arguments.pop("link", "auto")
     model.model = architecture.build(spec.architecture, network)
     try:

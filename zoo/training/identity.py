@@ -63,12 +63,15 @@ class Request:
     Args:
         has_objects: Whether a model or data comes from Python. Nothing tells whether two such
             objects are the same, so that run is like no other.
+        objects: A digest of their content, which does tell.
     """
 
-    def __init__(self, config: RunConfig, has_objects: bool = False) -> None:
+    def __init__(
+        self, config: RunConfig, has_objects: bool = False, objects: str | None = None
+    ) -> None:
         self.recipe = recipe = config.recipe
         self._stage, self._config = config.stage, config.resolved({})
-        self.values, self.digests = binding(self._config), _digests(recipe, has_objects)
+        self.values, self.digests = binding(self._config), _digests(recipe, has_objects, objects)
         flags = (flag.removeprefix("--").partition("=")[0].rstrip("+") for flag in config.flags)
         written = {*recipe.written(), *map(plain_key, flags)}
         shipped = recipe.name if recipe.name in shipped_recipes() else None
@@ -273,7 +276,7 @@ def _own(settings: Settings, name: str) -> Document:
     return {key: value for key, value in own.items() if key != "command"}
 
 
-def _digests(recipe: Recipe, has_objects: bool) -> Document:
+def _digests(recipe: Recipe, has_objects: bool, objects: str | None) -> Document:
     """Of what a config only names: the user's classes, and pretrained weights."""
     digests = {}
     for section in CLASS_SECTIONS:
@@ -284,7 +287,7 @@ def _digests(recipe: Recipe, has_objects: bool) -> Document:
     if isinstance(recipe, FineTuning):
         digests[_WEIGHTS] = recipe.digest
     if has_objects or not _is_plain(recipe.overrides):
-        digests["an object from Python"] = uuid.uuid4().hex[:8]
+        digests["an object from Python"] = (objects or uuid.uuid4().hex)[:8]
     return digests
 
 

@@ -7,6 +7,12 @@ Their rows come in the order in which their files are imported here.
 from zoo.comparison.baselines import constant, vectors, functions, motion  # noqa: F401
 
 # isort: on
-from zoo.comparison.baselines.base import BASELINES, Baseline, TooCostlyError, register
+from zoo.comparison.baselines.base import (
+    BASELINES,
+    Baseline,
+    TooCostlyError,
+    baselines_of,
+    register,
+)
 
-__all__ = ["BASELINES", "Baseline", "TooCostlyError", "register"]
+__all__ = ["BASELINES", "Baseline", "TooCostlyError", "baselines_of", "register"]

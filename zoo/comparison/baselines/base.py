@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from functools import cache
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch.utils.data import Dataset
 
@@ -12,6 +12,7 @@ from zoo.comparison.setups import Setup
 from zoo.data.batches import LoaderBatch
 from zoo.report.results import BASELINE, Details
 
+T = TypeVar("T")
 Grid = Mapping[str, Sequence[float]]
 """The values that each setting may take, in rising order. A search starts in their middle."""
 
@@ -32,6 +33,8 @@ class Baseline(Predictor):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.settings: Details = {}
+        self.prepared: dict[object, Any] = {}
+        """What `once` keeps. The baselines of one setup share it."""
 
     @abstractmethod
     def applies(self) -> bool:
@@ -53,9 +56,18 @@ class Baseline(Predictor):
         data, count = self.setup.data, len(cast(Sized, samples))
         picked = data.shuffled(count)[:most].sort().values
         for indices in picked.split(data.batch_size) if count else ():
-            # A DataLoader would start workers, and draw from the global generator.
-            take = getattr(samples, "__getitems__", lambda rows: [samples[row] for row in rows])
-            yield data.collate(take(indices.tolist()))
+            yield data.batch_of(samples, indices.tolist())
+
+    def once(self, name: object, samples: Dataset, most: int, prepare: Callable[[], T]) -> T:
+        """Return what `prepare` makes of at most so many samples, or what another baseline has.
+
+        Args:
+            name: Tells apart the ways of preparing them. The result must be left unchanged.
+        """
+        key = name, id(samples), min(most, len(cast(Sized, samples)))
+        if key not in self.prepared:
+            self.prepared[key] = samples, prepare()
+        return self.prepared[key][1]
 
 
 BASELINES: list[type[Baseline]] = []
@@ -68,6 +80,15 @@ def register(baseline: B) -> B:
     """Add a class to every comparison that it applies to."""
     BASELINES.append(baseline)
     return baseline
+
+
+def baselines_of(setup: Setup) -> Iterator[Baseline]:
+    """Yield one of each kind. Together they read and prepare the samples once."""
+    prepared: dict[object, Any] = {}
+    for kind in BASELINES:
+        baseline = kind(setup)
+        baseline.prepared = prepared
+        yield baseline
 
 
 def descend(grid: Grid, error: Callable[[dict[str, float]], float]) -> dict[str, float]:

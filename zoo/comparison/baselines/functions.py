@@ -93,6 +93,10 @@ class FromPairs(OnFunctions):
 
     def pairs(self, samples: Dataset, most: int) -> tuple[Tensor, Tensor]:
         """Return the vectors of at most so many samples' inputs and targets."""
+        name = FromPairs, self.task.increments
+        return self.once(name, samples, most, lambda: self._pairs(samples, most))
+
+    def _pairs(self, samples: Dataset, most: int) -> tuple[Tensor, Tensor]:
         pairs = [
             (self._vectors(x), self._outputs.read(y, x.get("queries"), weights))
             for x, y, weights in self._examples(samples, most)

@@ -131,6 +131,9 @@ class OnVectors(Baseline):
         return lambda x: fitted.predict_proba(x) @ every[fitted.classes_]
 
     def _tensors(self, samples: Dataset, most: int) -> tuple[Tensor, Tensor]:
+        return self.once(OnVectors, samples, most, lambda: self._joined(samples, most))
+
+    def _joined(self, samples: Dataset, most: int) -> tuple[Tensor, Tensor]:
         pairs = [
             (batches.unpack(batch).inputs, target_rows(self.setup.task, batch))
             for batch in self.read(samples, most)

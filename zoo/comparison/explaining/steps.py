@@ -17,10 +17,10 @@ from zoo.comparison.explaining.descent import descend
 from zoo.comparison.explaining.examples import Examples
 from zoo.comparison.explaining.scores import score
 from zoo.comparison.explaining.tangent import TangentRidge
+from zoo.comparison.options import OptionError
 from zoo.comparison.predictions import save_predictions
 from zoo.comparison.probe import Probe
 from zoo.comparison.setups import Setup
-from zoo.comparison.study import OptionError
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.scale import Scale

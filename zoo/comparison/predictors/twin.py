@@ -21,10 +21,12 @@ from zoo.data.batches import Inputs, LoaderBatch
 from zoo.data.tables.preparation import TablePreparation
 from zoo.errors import NoTwinError
 from zoo.inference.checks import require_signal
+from zoo.inference.memo import Memo
 from zoo.inference.scale import Scale
 from zoo.inference.solvers import SolverOptions
 from zoo.kernels import Kernel
 from zoo.kernels.feature_map import FeatureMap
+from zoo.kernels.gram.store.keys import key_of
 from zoo.kernels.gram.store.store import GramStore, require_disk
 from zoo.kernels.kernel import Kind
 from zoo.report.results import HALF_RANK, Details, marked
@@ -66,9 +68,10 @@ class Twin(Predictor):
         variant: str = "",
     ) -> None:
         super().__init__(setup)
-        self.kind, self.folder, self._rank = kinds[0], folder, options.rank
+        self.kind, self._rank = kinds[0], options.rank
         self.variant, self.suffix = variant, variant and f", {variant}"
         self._notes: list[str] = []
+        self._is_subset = False
         self._bias = WidthBias({})
         names = [
             "ridge",
@@ -82,8 +85,9 @@ class Twin(Predictor):
         ]
         names += ["method", "samples", "store", *(field.name for field in fields(SolverOptions))]
         arguments = {name: options[name] for name in names}
+        self._arguments = arguments
         self._module = KernelBaseline(setup.task, kinds[0], kinds=kinds, **arguments)
-        self._module.default_store = folder / "grams"
+        self.move_to(folder)
         self._regression = self._module.predictor
         first = _first_inputs(setup)
         self.kernel = self._regression.kernel = self._regression.kernel.resolved(first)
@@ -138,6 +142,42 @@ class Twin(Predictor):
         seconds, memory = self.estimate.seconds, self.estimate.memory
         length = f"about {duration(seconds)}" if seconds >= 2 else "a second or so"
         return f"{method}, in {length} of one core" + f" and {in_words(memory)}" * (memory > 1e9)
+
+    @property
+    def sees_batches(self) -> bool:
+        """Whether it depends on the size of the batches, or on their augmentation."""
+        return bool(self._module.copies) or self.kernel.method == "monte_carlo"
+
+    def settings(self) -> object:
+        """Return what its fit depends on, besides its samples and the values of an exact kernel."""
+        idle = {"store", "assume_wide", "exact", "solver", "method", "class_weights"}
+        idle |= {"n_components", "landmarks"} if self.method == "exact" else set()
+        options = {name: value for name, value in self._arguments.items() if name not in idle}
+        is_drawn = self.kernel.method == "monte_carlo"
+        networks = self.kernel.identity(_first_inputs(self.setup)) if is_drawn else None
+        weights = self._module.weights
+        return options, self._regression.solver.name, list(self.kinds), weights, networks
+
+    def move_to(self, folder: Path) -> None:
+        """Keep its work and its files in another folder."""
+        self.folder, self._module.default_store = folder, folder / "grams"
+
+    def remember(self, folder: Path, earlier: Memo | None = None) -> Memo | None:
+        """Share the kernel's work with the twins of smaller subsets, which get the result.
+
+        Args:
+            earlier: That of a larger subset. It serves if the kernel and the samples' preparation
+                are the same.
+        """
+        task, data = self.setup.task, self.setup.data
+        x = task.twin_example(data.batch_of(data.splits.tests["test"], [0]))[0]
+        if self.fits_prior or self.kernel.output_positions(x) != ():
+            return None
+        rank = self._regression.options.n_components
+        folder /= f"memo-{key_of((self.kernel.identity(x), x, list(self.kinds), rank))}"
+        self._is_subset = earlier is not None and earlier.folder == folder
+        self._regression.memo = earlier if self._is_subset else Memo(folder)
+        return self._regression.memo
 
     def fit(self) -> None:
         trainer = self.setup.trainer(self.folder / self.kind)
@@ -258,6 +298,8 @@ class Twin(Predictor):
             notes.append("The twin has none of the loss's class weights. Only features take them.")
         if self._scored_samples < self.setup.samples[0]:
             notes.append(f"The twin's train score is that of {self._scored_samples:,} samples.")
+        if self._is_subset:
+            notes.append("The twin's seconds leave out the kernel's work for a larger subset.")
         if regression.reused:
             notes.append(
                 f"The twin's seconds leave out the {regression.reused:.1%} of its work that "

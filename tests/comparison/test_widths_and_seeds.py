@@ -25,8 +25,8 @@ from zoo.comparison import experiment
 from zoo.comparison.predictors.network import Network
 from zoo.comparison.predictors.twin import Twin
 from zoo.models import MLP
-from zoo.report import pictures
 from zoo.report.paper import as_csv, as_latex
+from zoo.report.pictures import files
 from zoo.report.pictures.narrow import fit_to_phone
 from zoo.report.table import Sheet
 
@@ -122,13 +122,13 @@ def test_a_study_continues_and_writes_its_files(monkeypatch, capsys):
     assert (found["rows"], found["steps"]) == (before["rows"], before["steps"])
 
     network = found["rows"][0]
-    files = [
+    stored = [
         np.load(f"a/digits-continuous-mlp/predictions/network{name}.npz")
         for name in ("", "-seed-1", "-width-8-seed-0", "-width-8-seed-1")
     ]
-    scores = [(file["predictions"].argmax(1) == file["targets"]).mean() for file in files]
-    assert all((file["source_row"] == files[0]["source_row"]).all() for file in files)
-    assert not np.allclose(files[0]["predictions"], files[1]["predictions"])
+    scores = [(file["predictions"].argmax(1) == file["targets"]).mean() for file in stored]
+    assert all((file["source_row"] == stored[0]["source_row"]).all() for file in stored)
+    assert not np.allclose(stored[0]["predictions"], stored[1]["predictions"])
     assert network["test_by_seed"] == pytest.approx(scores[:2])
     assert network["test"] == pytest.approx(np.mean(scores[:2]))
     assert network["test_spread"] == pytest.approx(np.std(scores[:2], ddof=1))
@@ -264,7 +264,7 @@ def test_on_a_phone_panels_are_stacked_and_each_has_its_labels():
     axes = figure.subplots(1, 3, sharey=True)
     axes[0].set_ylabel("error")
     assert fit_to_phone(figure)
-    pictures._saved(figure, "png")
+    files._saved(figure, "png")
     assert figure.get_figwidth() < 4.5
     assert [ax.get_ylabel() for ax in axes] == ["error"] * 3
     assert all(ax.get_yticklabels() for ax in axes)

@@ -1,0 +1,127 @@
+"""The runs of `zoo compare --vary` and of `zoo fit --vary`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from zoo.comparison.fits import Fits
+from zoo.comparison.options import OptionError, Options
+from zoo.comparison.planning import Planner
+from zoo.comparison.run import run_comparison
+from zoo.comparison.setups import Setups
+from zoo.comparison.study import SHARED, Run, Study, Values
+from zoo.comparison.twin_fit import fit_twin
+from zoo.comparison.variations import SEED, SUBSET, WIDTH, Subject, seeds_from, subsets_of
+from zoo.runtime.documents import Document
+from zoo.runtime.state import kept_process
+from zoo.serving.tuning import with_source
+from zoo.tasks.task import Task
+from zoo.training.assembly import assemble, seed
+from zoo.training.config import RunConfig
+from zoo.training.stages import run_stage
+from zoo.training.trainer import build_trainer
+
+_log = logging.getLogger(__name__)
+
+
+class Comparisons(Study):
+    """Each run is a comparison. `--seeds`, `--widths` and `--subsets` are keys like any other.
+
+    The splits stay within each run, since only their mean has a standard error.
+    """
+
+    command = "compare"
+
+    def __init__(
+        self,
+        subjects: Sequence[Subject],
+        options: Options,
+        vary: Sequence[tuple[str, object]],
+        **others: Any,
+    ) -> None:
+        self._given, self._within = options, replace(options, seeds=1, widths=(), subsets=0)
+        self._told: set[str] = set()
+        cases = {WIDTH: options.widths, SUBSET: [None] if options.subsets else []}
+        cases[SEED] = list(range(options.seeds)) if options.seeds > 1 else []
+        super().__init__(subjects, [*vary, *(c for c in cases.items() if c[1])], **others)
+        if not self.vary:
+            raise OptionError(
+                "--jobs shares out the runs of --vary, --seeds, --widths or --subsets"
+            )
+
+    def values_for(self, subject: Subject) -> Values:
+        values, given = dict(self.vary), self._given
+        if given.seeds > 1:
+            seeded = self.first_of(subject).varied({SEED: subject.recipe.config[SEED]})
+            if isinstance(first := self.parse(seeded).values.seed_everything, bool):
+                raise OptionError("--seeds needs a number for seed_everything")
+            values[SEED] = seeds_from(first, given.seeds)
+        if given.subsets:
+            total = Setups(self.first_of(subject)).full().samples[0]
+            values[SUBSET] = [*subsets_of(total, given.halvings), None]
+        return values
+
+    def options(self) -> Document:
+        return self._within.chosen()
+
+    def parse(self, subject: Subject) -> RunConfig:
+        return RunConfig(with_source(subject.recipe))
+
+    def build(self, subject: Subject) -> None:
+        planner = Planner(subject, replace(self._within, seeds=min(self._given.seeds, 2)))
+        plan = planner.try_out(self.folder)
+        for line in planner.outlook(plan):
+            if self.is_first and line not in self._told:
+                self._told.add(line)
+                _log.info("%s", line)
+        if "network" in planner.predictors:
+            _try_training(plan.full.task, plan.full.config, self.folder)
+
+    def make(self, run: Run, folder: Path) -> None:
+        fits = Fits(self.folder / SHARED, run.varied, run.sizes, run.origin)
+        results = run_comparison([run.subject], folder, self._within, None, self.tracker, fits)
+        if results.failures:
+            raise results.failures[0].error
+
+
+class Trainings(Study):
+    """Each run is a `zoo fit`.
+
+    Args:
+        flags: As in `RunConfig`.
+        other_data: As in `run_stage`.
+    """
+
+    command = "fit"
+
+    def __init__(self, *given: Any, flags: Sequence[str], other_data: bool, **others: Any) -> None:
+        super().__init__(*given, **others)
+        self._flags, self._other_data = flags, other_data
+
+    def options(self) -> Document:
+        return {"flags": list(self._flags)}
+
+    def parse(self, subject: Subject) -> RunConfig:
+        if subject.attributes:
+            raise OptionError(f"There is no key 'data.{next(iter(subject.attributes))}'")
+        typed = dict(flag.removeprefix("--").partition("=")[::2] for flag in self._flags)
+        checkpoint = typed.get("ckpt_path", subject.recipe.config.get("ckpt_path"))
+        recipe = subject.recipe.reading(Path(checkpoint)) if checkpoint else subject.recipe
+        return RunConfig(with_source(recipe, False, checkpoint), "fit", self._flags)
+
+    def build(self, subject: Subject) -> None:
+        seed((config := self.parse(subject)).values)
+        _try_training(assemble(config.recipe, config.instantiated())[0], config, self.folder)
+
+    def make(self, run: Run, folder: Path) -> None:
+        with kept_process():
+            config = self.parse(replace(run.subject, recipe=run.subject.recipe.reading(folder)))
+            run_stage(config, folder, None, self.tracker, self._other_data, fit_twin)
+
+
+def _try_training(task: Task, config: RunConfig, folder: Path) -> None:
+    """An optimiser and a Trainer check their own arguments."""
+    task.optimizer(list(task.parameters()))
+    build_trainer(vars(config.instantiated().trainer), folder, quiet=True)
