@@ -20,14 +20,14 @@ from zoo.comparison.explaining.tangent import TangentRidge
 from zoo.comparison.probe import Probe
 from zoo.kernels.finite.jacobian import Network
 from zoo.models import MLP, ConvNet
-from zoo.report import pictures
+from zoo.report.pictures import files
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
-    monkeypatch.setattr(pictures, "_saved", lambda *_, **__: b"")
+    monkeypatch.setattr(files, "_saved", lambda *_, **__: b"")
 
 
 def examples(x, y):

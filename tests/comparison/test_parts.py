@@ -10,7 +10,7 @@ from torch import nn
 
 import zoo
 from datamodules import Tensors
-from zoo.report import pictures
+from zoo.report.pictures import files
 
 X = torch.randn(90, 4, generator=torch.Generator().manual_seed(0))
 LABELS, VALUES = X[:, :3].argmax(1), X[:, :1].sin()
@@ -19,7 +19,7 @@ OPTIONS = {"trainer": {"max_epochs": 2}, "predictors": ["network", "ntk"]}
 
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
-    monkeypatch.setattr(pictures, "_saved", lambda *_, **__: b"")
+    monkeypatch.setattr(files, "_saved", lambda *_, **__: b"")
 
 
 def network(outputs, dropout=0.0):

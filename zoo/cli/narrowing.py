@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from zoo.cli.stages import _saved_recipe
+from zoo.cli.stages import saved_recipe
 from zoo.data.base import DataModule
 from zoo.errors import require_positive
 from zoo.layers.reading import read_perceptron
@@ -70,4 +70,4 @@ def _recipe_of(model: TrainedModel, source: str) -> Recipe:
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     if file.suffix != ".ckpt" or not (folder / "config.yaml").is_file():
         raise ValueError(f"{source} is not a run, so its training data is not known. {_MEND}")
-    return _saved_recipe(folder, "validate")
+    return saved_recipe(folder, "validate")
