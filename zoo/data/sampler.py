@@ -80,8 +80,11 @@ class ResumableLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, since Lightning asks for the iterator before it restores a run's position.
-        with starting_workers(self):
-            items = super().__iter__()
+        if self.num_workers or self.pin_memory:
+            with starting_workers(self):
+                items: Iterable[Any] = super().__iter__()
+        else:  # the loader would add nothing but a tenth of a millisecond to each batch
+            items = map(self.dataset.__getitem__, self.sampler)
         for batch, seed in items:
             if seed is not None:  # for dropout, whichever process has drawn the augmentation
                 seed_generators(seed)

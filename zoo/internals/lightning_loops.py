@@ -24,12 +24,11 @@ def uncount_batch(checkpoint: dict[str, Any]) -> None:
 def may_validate_after(trainer: Trainer, batch_idx: int) -> bool:
     """Tell whether Lightning may validate after a batch of the step that begins here."""
     loop = trainer.fit_loop.epoch_loop
-    if not (loop._should_check_val_epoch() and any(trainer.num_val_batches)):
-        return False
-    if (every := trainer.val_check_batch) is None:  # by the clock
-        return True
     done = loop.total_batch_idx if trainer.check_val_every_n_epoch is None else batch_idx
-    return done % every + trainer.accumulate_grad_batches >= every
+    every = trainer.val_check_batch  # None, if the clock decides
+    if every and done % every + trainer.accumulate_grad_batches < every:
+        return False
+    return loop._should_check_val_epoch() and any(trainer.num_val_batches)
 
 
 def carry_on(trainer: Trainer) -> None:

@@ -75,8 +75,9 @@ class Accumulation:
             return len(labels)
         if type(loss) is nn.CrossEntropyLoss or type(loss) is nn.NLLLoss:
             counted = labels != loss.ignore_index
-            weights = 1 if loss.weight is None else loss.weight[labels * counted]
-            return (weights * counted).sum()
+            if loss.weight is None:
+                return counted.sum()
+            return (loss.weight[labels * counted] * counted).sum()
         if not self.is_split or isinstance(loss, nn.MSELoss):
             return len(labels)
         if self._label_weights is None:

@@ -15,6 +15,7 @@ from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.metric_specs import ACCURACY
 from zoo.runtime.documents import Keywords
 from zoo.task_models.samples import ClassificationModel, SingleOutput
+from zoo.tasks.epoch_tally import Rows
 from zoo.tasks.ignoring import IgnoredLabels
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
@@ -155,6 +156,9 @@ class Classification(ClassificationModel, ClassTask):
             counted = ~self._ignored.among(labels, self.loss, prediction.shape[1])
             prediction, labels = prediction[counted], labels[counted]
         metric.update((prediction.argmax(1) == labels) & prediction.isfinite().all(1), labels)
+
+    def rows_to_count(self, prediction: Tensor, batch: LoaderBatch) -> Rows:
+        return prediction.clone(), unpack(batch).targets.clone()
 
 
 class Accuracy(SampleMean):

@@ -10,6 +10,7 @@ from zoo.data.batches import Inputs, LoaderBatch, unpack
 from zoo.data.statistics import standardise
 from zoo.metric_specs import RMSE
 from zoo.task_models.samples import RegressionModel, as_rows
+from zoo.tasks.epoch_tally import Rows
 from zoo.tasks.metrics import SampleMean
 from zoo.tasks.task import Task
 
@@ -62,6 +63,9 @@ class Regression(RegressionModel, Task):
 
     def update_metric(self, metric: Metric, prediction: Tensor, batch: LoaderBatch) -> None:
         metric.update((prediction - as_rows(unpack(batch).targets)).square().mean(1))
+
+    def rows_to_count(self, prediction: Tensor, batch: LoaderBatch) -> Rows:
+        return prediction.clone(), unpack(batch).targets.clone()
 
     def _standardised(self, y: Tensor) -> Tensor:
         return standardise(as_rows(y), self.target_mean, self.target_std)

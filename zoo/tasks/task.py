@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
+from torchmetrics import Metric
 
 from zoo.data import batches
 from zoo.data.base import DataModule, Splits
@@ -43,6 +44,7 @@ from zoo.saving.weights import NO_WEIGHT, load_weights
 from zoo.task_models.base import TaskModel
 from zoo.tasks import hooks, schedules
 from zoo.tasks.accumulation import Accumulation
+from zoo.tasks.epoch_tally import EpochTally, Rows
 from zoo.tasks.fitted_layers import fit_to_data
 from zoo.tasks.hyperparameters import hyperparameters_of
 from zoo.tasks.ignoring import ignore_index_of
@@ -98,6 +100,8 @@ class Task(TaskModel, Scored):
         name = vars(cls).get("saved_as")
         if name and TASKS.get(name, cls).__module__ == cls.__module__:  # no other module's is taken
             TASKS[name] = cls
+        if cls.update_metric is not _owner(cls, "rows_to_count").update_metric:
+            cls.rows_to_count = Task.rows_to_count  # type: ignore[method-assign]  # it may need more
 
     def __init__(
         self,
@@ -253,6 +257,20 @@ class Task(TaskModel, Scored):
         A NaN in that output means that there is no target there.
         """
 
+    def rows_to_count(self, prediction: Tensor, batch: LoaderBatch) -> Rows | None:
+        """Return what `count_rows` needs of a training batch, so that many are counted at once.
+
+        It is called after `loss_of`. With None, `update_metric` counts the batch at once.
+        """
+        return None
+
+    def count_rows(self, metric: Metric, *rows: Tensor) -> None:
+        """Count the joined rows of some batches: by default their predictions and targets."""
+        self.update_metric(metric, rows[0], rows)
+
+    def _count_rows(self, *rows: Tensor) -> None:
+        self.count_rows(self._metrics["train"], *rows)
+
     def twin_samples(self, splits: Splits) -> Dataset:
         """What the twin is fitted on: the training samples, not augmented."""
         return splits.train
@@ -270,20 +288,22 @@ class Task(TaskModel, Scored):
         return torch.cat([self.distance(*triple) for triple in triples]).double().mean().item()
 
     def training_step(self, batch: LoaderBatch, batch_idx: int) -> Tensor:
-        counts = not is_filler(self.trainer.train_dataloader, batch_idx)
-        prediction = self._score("train", self.predict(batch), batch, counts)
-        self.accumulation.begin_batch(self.trainer)
-        weight = self.loss_weight(prediction, batch) * counts
+        trainer = self.trainer
+        counts = not is_filler(trainer.train_dataloader, batch_idx)
+        prediction = self.predict(batch)
+        self.accumulation.begin_batch(trainer)
+        weight = self.loss_weight(prediction, batch) if counts else 0
         # A mean over nothing is NaN. This 0 has the gradients that other ranks wait for.
         loss = self.loss_of(prediction, batch) if weight else prediction[:0].sum()
-        self._loss_sum += loss.detach() * weight
-        self._weight_sum += weight
+        rows = self.rows_to_count(prediction.detach(), batch) if counts else None
+        self._score("train", prediction, batch, counts and rows is None)
+        self._tally.add(loss, weight, rows)
         for layer in self._penalised if weight else ():
             loss = loss + layer.penalty()
         if not self.accumulation.is_split:
             return loss
-        self.accumulation.measure(self.trainer, self.loss_of, prediction, batch)
-        return self.accumulation.scaled(self.trainer, loss, weight)
+        self.accumulation.measure(trainer, self.loss_of, prediction, batch)
+        return self.accumulation.scaled(trainer, loss, weight)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self.accumulation.finish_step(self.parameters())
@@ -313,12 +333,13 @@ class Task(TaskModel, Scored):
         self._compiled = None
 
     def on_train_epoch_start(self) -> None:
-        self._loss_sum, self._weight_sum = (torch.zeros((), device=self.device) for _ in range(2))
+        self._tally = EpochTally(self._count_rows)
 
     def on_train_epoch_end(self) -> None:
         if "train" not in self._metrics:
             return
-        sums = torch.stack([self._loss_sum, self._weight_sum])
+        self._tally.settle()
+        sums = torch.tensor([self._tally.loss, self._tally.weight], device=self.device)
         total, weight = self.trainer.strategy.reduce(sums).tolist()
         # A search raises the rate until the loss diverges.
         if not (math.isfinite(total) or searches_learning_rate(self.trainer)):
@@ -334,16 +355,16 @@ class Task(TaskModel, Scored):
 
     def epoch_state(self) -> State:
         """What this rank has counted in the epoch so far."""
+        self._tally.settle()
         metric = self._metrics.get("train")
         return {
-            "loss": self._loss_sum.item(),
-            "weight": self._weight_sum.item(),
+            "loss": self._tally.loss,
+            "weight": self._tally.weight,
             "metric": metric and tree_map_only(Tensor, Tensor.cpu, metric.metric_state),
         }
 
     def load_epoch_state(self, state: State) -> None:
-        self._loss_sum.fill_(state["loss"])
-        self._weight_sum.fill_(state["weight"])
+        self._tally.loss, self._tally.weight = state["loss"], state["weight"]
         if state["metric"]:
             self._metrics["train"] = restored(self.new_metric(), state["metric"]).to(self.device)
 
@@ -535,6 +556,11 @@ class Task(TaskModel, Scored):
         if left_out := load_weights(task, weights, strict is not False):
             warnings.warn(f"Some weights were not loaded:{left_out}", stacklevel=2)
         return task.to(map_location) if isinstance(map_location, str | torch.device) else task
+
+
+def _owner(cls: type[Task], name: str) -> type[Task]:
+    """Return the class that defines a method."""
+    return next(base for base in cls.__mro__ if name in vars(base))
 
 
 def _listed(saved: TaskSpec) -> type[Task]:

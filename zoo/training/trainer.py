@@ -1,21 +1,26 @@
 """Where every Trainer of the `zoo` command is built."""
 
 import copy
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, RichProgressBar
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.plugins.io import CheckpointIO
 
 from zoo.internals.lightning_loops import joins_running_ranks, leave_signals_alone
+from zoo.internals.lightning_steps import shorten_steps
 from zoo.runtime import ranks
 from zoo.runtime.documents import Settings
 from zoo.training import launch
 from zoo.training.checkpoints import AtomicCheckpoints
 from zoo.training.metrics_file import MetricsFile
+
+_DRAWINGS_A_SECOND = 2
 
 
 def build_trainer(
@@ -45,8 +50,7 @@ def build_trainer(
     if quiet:
         options["enable_progress_bar"], options["enable_model_summary"] = has_bar, False
     elif not (has_bar or options.get("barebones") or options.get("enable_progress_bar") is False):
-        # Lightning's own is drawn up to 100 times a second, which slows short steps.
-        options["callbacks"].append(RichProgressBar(refresh_rate=4))
+        options["callbacks"].append(_CalmBar())
 
     if (loggers := options.get("logger")) is not False:
         local = [MetricsFile(folder / log)] if log else []
@@ -70,7 +74,29 @@ def build_trainer(
         raise ValueError("The ranks are running already: set trainer.strategy to auto or ddp")
     # Lightning's handler of SIGTERM saves nothing, and broadcasts in the midst of other traffic.
     leave_signals_alone(trainer)
+    shorten_steps(trainer)
     return trainer
+
+
+class _CalmBar(RichProgressBar):
+    """Lightning's own gathers the metrics after every step, and is drawn 100 times a second."""
+
+    def __init__(self) -> None:
+        super().__init__(refresh_rate=_DRAWINGS_A_SECOND)
+        self._due, self._is_behind = 0.0, False
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._is_behind = True
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *step: Any) -> None:
+        is_final = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        is_final = is_final or trainer.global_step == trainer.max_steps
+        if (now := time.monotonic()) >= self._due or is_final:
+            self._due = now + 1 / _DRAWINGS_A_SECOND
+            if self._is_behind:  # this draws at once, and an epoch may take a few milliseconds
+                super().on_train_epoch_start(trainer, pl_module)
+                self._is_behind = False
+            super().on_train_batch_end(trainer, pl_module, *step)
 
 
 def _has_bfloat16(accelerator: object) -> bool:

@@ -285,7 +285,9 @@ def test_outputs_beyond_the_classes_are_named_as_such():
     assert list(table.columns[-3:]) == [f"probability_{n}" for n in (9, "output_10", "output_11")]
 
 
-@pytest.mark.parametrize("size, orientation", [((512, 520), 1), ((601, 139), 6), ((515, 777), 3)])
+@pytest.mark.parametrize(
+    ("size", "orientation"), [((512, 520), 1), ((601, 139), 6), ((515, 777), 3)]
+)
 def test_a_large_jpeg_is_decoded_small_and_gives_the_same_pixels(tmp_path, size, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
