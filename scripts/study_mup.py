@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -102,10 +102,7 @@ def coordinates(case: Case, width: int, data: Split, is_centred: bool = False) -
 
 
 def losses(case: Case, width: int, data: Split, size: Size) -> list[list[float]]:
-    """Return powers of two and the training loss at each such rate, around the best one.
-
-    From the middle of the range it goes each way, until the loss has risen twice.
-    """
+    """Return powers of two and the training loss at each such rate, around the best one."""
 
     def loss(power: int, seed: int) -> float:
         model = build(case, width, data.x, seed)
@@ -114,13 +111,18 @@ def losses(case: Case, width: int, data: Split, size: Size) -> list[list[float]]
             value = F.cross_entropy(model(data.x[:1000]), data.y[:1000]).item()
         return value if value < 1e3 else 1e3  # NaN too
 
-    powers, found = POWERS[case[1]], dict[int, float]()
-    middle = len(powers) // 2
+    seeds = range(size.seeds)
+    return around_the_best(lambda power: fmean(loss(power, s) for s in seeds), POWERS[case[1]])
+
+
+def around_the_best(loss: Callable[[int], float], powers: range) -> list[list[float]]:
+    """From the middle of the range go each way, until the loss has risen twice."""
+    found, middle = dict[int, float](), len(powers) // 2
     for way in powers[middle:], powers[middle::-1]:
         for power in way:
             if power not in found:
-                found[power] = fmean(loss(power, seed) for seed in range(size.seeds))
-            best = min(found, key=found.__getitem__)
+                found[power] = loss(power)
+            best = min(sorted(found), key=found.__getitem__)  # where all diverge, the lowest
             if (power - best) * way.step >= 2:
                 break
     return [[power, found[power]] for power in sorted(found)]

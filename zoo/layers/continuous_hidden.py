@@ -308,7 +308,7 @@ class ContinuousHidden(nn.Module):
         u, (nodes, weights) = widened(u), self._gauss_rule(u.device)
         cubics = splines.b_splines(nodes, 3)
         with full_precision(u):
-            around = torch.stack([u[..., k : k + self.pieces] for k in range(4)], -2)
+            around = torch.stack([u[..., k : k - 3 or None] for k in range(4)], -2)
             values = self._g.function(cubics.to(u.dtype) @ around)
             parts = ((cubics.T * weights).to(u.dtype) @ values).unbind(-2)
         return torch.stack([F.pad(part, (k, 3 - k)) for k, part in enumerate(parts)]).sum(0)

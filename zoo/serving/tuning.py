@@ -220,7 +220,7 @@ def _start(
     _log.info("%s starts from %s", type(model).__name__, source.name)
     if network and is_same_class:
         architecture.set_priors(model, network)
-        for key in sorted(arguments.keys() - LINKED):
+        for key in sorted(arguments.keys() - LINKED - {"features"}):
             if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key, now)):
                 _log.info("Its %s is %s, and was %s", key, now, before)
     ends = input_end(old, new), output_end(old, new)
