@@ -13,7 +13,7 @@ from zoo.metric_specs import MetricSpec
 from zoo.recipes import plain_key
 from zoo.report.noise import Run, Runs, averaged, difference, over_splits
 from zoo.report.results import BASELINE, FAMILIES, Columns
-from zoo.report.studies.held_out import LOCATIONS, SIZES, HeldOut
+from zoo.report.studies.held_out import LOCATIONS, SIZES, HeldOut, firsts_of
 from zoo.report.studies.trials import Trial
 from zoo.runtime.documents import Settings
 
@@ -205,12 +205,9 @@ def _plain_values(settings: Settings) -> Values:
 
 def _on_shared_data(trials: Sequence[Trial]) -> list[Trial]:
     """Give the trials of the same samples one `HeldOut`, and one place where those lie."""
-    kinds: dict[Hashable, list[Trial]] = {}
-    shared = []
-    for own in grouped(trials, lambda trial: trial.data).values():
-        known = kinds.setdefault(own[0].data.kind, [])
-        if not (first := next((one for one in known if one.data.is_same(own[0].data)), None)):
-            known.append(first := own[0])
+    by_data, shared = grouped(trials, lambda trial: trial.data), []
+    for data, same in firsts_of(list(by_data)).items():
+        own, first = by_data[data], by_data[same][0]
         if any(first.settings.get(key) != own[0].settings.get(key) for key in LOCATIONS):
             settings = own[0].settings | {key: first.settings.get(key) for key in LOCATIONS}
             own = [replace(trial, settings=settings) for trial in own]

@@ -1,9 +1,12 @@
 """Which scores are of the same held-out samples, so that they may be averaged and ranked."""
 
+import json
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from zoo.metric_specs import MetricSpec
 from zoo.runtime.documents import Document, Settings
@@ -80,6 +83,26 @@ class HeldOut:
             return not self.sums or self.sums[-1].shares_a_tensor(other.sums[-1])
         pairs = list(zip(self.sums, other.sums, strict=True))
         return bool(pairs) and all(ours.is_equal(theirs) for ours, theirs in reversed(pairs))
+
+
+def firsts_of(data: Sequence[HeldOut]) -> dict[HeldOut, HeldOut]:
+    """Return for each the first that holds out the same samples."""
+    firsts: dict[HeldOut, HeldOut] = {}
+    by_kind: dict[Hashable, list[HeldOut]] = {}
+    for one in data:
+        by_kind.setdefault(one.kind, []).append(one)
+    for own in by_kind.values():
+        # All pairs would take long. Only equal settings or a near checksum can make a match.
+        tensors = [one.sums[-1].tensors[:1] if one.sums else [] for one in own]
+        sums, most = np.array([first[0] if first else (0j, 0.0) for first in tensors]).T
+        texts = [json.dumps(one.definition, sort_keys=True) for one in own]
+        numbers, is_first = np.unique(texts, return_inverse=True)[1], np.zeros(len(own), bool)
+        for at, one in enumerate(own):
+            is_near = (numbers == numbers[at]) | (abs(sums - sums[at]) <= most.real)
+            near = (own[index] for index in np.flatnonzero(is_first & is_near))
+            firsts[one] = next((other for other in near if other.is_same(one)), one)
+            is_first[at] = firsts[one] is one
+    return firsts
 
 
 def definition_of(settings: Settings, is_capped: bool, has_content: bool) -> Document:

@@ -27,7 +27,7 @@ from zoo.report.studies.findings import learning_curves
 Plot = tuple[str, str, Figure]
 """The name of its file, its caption and itself."""
 
-_MOST_TICKS = 8
+_MOST_TICKS, _MOST_BARS = 8, 40
 
 
 def plots_of(group: Group) -> Iterator[Plot]:
@@ -99,7 +99,11 @@ def _against(key: str, entries: list[Entry], is_ranked: bool) -> tuple[str, Figu
                 ax.plot(*_points(others, places, key, split)[:2], ".", **faint)
             if in_order(values[0])[0]:  # names have no order, and nothing lies between them
                 style["linestyle"] = ""
-            ax.errorbar(*_points(line, places, key, split), capsize=2, elinewidth=0.8, **style)
+            x, y, errors = _points(line, places, key, split)
+            if len(line) > _MOST_BARS:
+                ax.plot(x, y, **style | {"marker": ".", "linestyle": "", "markersize": 3})
+            else:
+                ax.errorbar(x, y, errors, capsize=2, elinewidth=0.8, **style)
             if is_ranked and (chosen := [e for e in own if e.chosen and len(e.rivals) > 1]):
                 has_ring, ring = True, {"color": style["color"], "mfc": "none", "markersize": 11}
                 ax.plot(*_points(chosen, places, key, split)[:2], "o", **ring)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 FORMAT = Format(1)
 _MOST_PLOTS, _MOST_PRINTED_PARTS, _MOST_PRINTED_LINES = 12, 8, 60
+_MOST_PARTS = 20
+"""Whose LaTeX tables have files of their own."""
 _SCORES = "train", "val", "test", "test_stderr"
 _OF_ONE_TRIAL = "recipe", "seed", "split", "matched", "fit"
 
@@ -179,6 +182,7 @@ class Report:
         yield "results.csv", as_csv(self.rows)
         yield from ((f"{n.replace('_', '-')}.csv", as_csv(t)) for n, t in self.tables.items() if t)
         blocks = [f"**{self.amiss}**"] * bool(self.problems)
+        tables: dict[str, list[str]] = {}
         for part, prefix in zip(self.parts, self._prefixes, strict=True):
             said = part.answer
             blocks += [f"## {markdown_text(part.name)}", f"**{markdown_text(said.verdict)}**"]
@@ -186,7 +190,9 @@ class Report:
             for sheet, name in zip(part.sheets, _files(s.name for s in part.sheets), strict=True):
                 blocks.append(as_markdown(sheet))
                 noted = sheet._replace(caption=f"{sheet.caption} {self.amiss}")
-                yield f"{prefix}{name}.tex", as_latex(noted)
+                file = f"{prefix}{name}.tex" if len(self.parts) <= _MOST_PARTS else "results.tex"
+                tables.setdefault(file, []).append(as_latex(noted))
+        yield from ((file, "\n".join(texts)) for file, texts in tables.items())
         for last in self.overview, self.problems and problem_sheet(self.problems):
             if last:
                 blocks += [f"## {last.name.capitalize()}", as_markdown(last)]
@@ -233,7 +239,9 @@ def _files(names: Iterable[str]) -> list[str]:
 def _shortened(sheet: Sheet) -> Sheet:
     if (count := len(sheet.lines) - 1) <= _MOST_PRINTED_LINES:
         return sheet
-    marked = sorted({line for line, _ in sheet.bold})[:_MOST_PRINTED_LINES] or range(1, 11)
+    counts = Counter(line[0] for line in sheet.lines)
+    lone = (at for at, line in enumerate(sheet.lines) if at and counts[line[0]] == 1)
+    marked = sorted({*lone, *(at for at, _ in sheet.bold)})[:_MOST_PRINTED_LINES] or range(1, 11)
     caption = f"{sheet.caption} These are {len(marked)} of {count:,} lines. The page has all."
     return Sheet(sheet.name, caption, [sheet.lines[at] for at in (0, *marked)])
 
