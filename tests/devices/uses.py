@@ -105,6 +105,21 @@ def mup(device):
 
 
 @on_both
+def continuous_layers(device):
+    x, _ = data(device)
+    for weight, length in ("affine", None), ("spline", None), ("constant", 0.3), ("mlp", 0.3):
+        options = {"weight": weight, "correlation_length": length, "roughness": 0.1, "min_nodes": 2}
+        model = zoo.models.ContinuousMLP(3, 2, 6, activation="silu", **options).to(device)
+        model = model.refine(2).with_width(15)
+        layer, z = model.layers[0], torch.linspace(0, 1, 5)
+        loss = model(x).sum() + model.eval()(x).sum() + layer.penalty()
+        loss.backward()
+        zoo.with_mup_rates(torch.optim.SGD(model.parameters(), 0.01), model).step()
+        parts = layer.weight_at(z), layer.density_at(z), layer.to_finite(4)(x), layer.offset
+        yield sum(part.sum().item() for part in parts)
+
+
+@on_both
 def resampling(device):
     x, _ = data(device)
     continuous = zoo.models.ContinuousMLP.from_finite(mlp(nn.BatchNorm1d(4)).to(device))

@@ -89,7 +89,9 @@ def parameterize(
 
     Under muP (Yang et al., 2022) features change in training by as much at any width, and the best
     learning rate stays that of the base. So it has no kernel limit in training. Its readout starts
-    with the variance w_std^2 base fan_in / fan_in^2, and `with_mup_rates` gives its rates.
+    with the variance w_std^2 base fan_in / fan_in^2, and `with_mup_rates` gives its rates. There
+    are no multipliers in the forward pass. It refuses a widening `Parameter` that may be a matrix,
+    a readout that is tied to an embedding, `nn.LSTM` and `nn.MultiheadAttention`.
 
     Args:
         model: The model to copy, which is left unchanged.
@@ -100,7 +102,9 @@ def parameterize(
         b_std: Standard deviation of the biases.
         base: For "mup", a new model of the width at which you tune, whose shapes tell which axes
             widen and whose initialisation is taken. Or that width, by default 32: of our models'
-            `width`, and otherwise of every layer's output but the last.
+            `width`, and otherwise of every layer's output but the last. The latter takes linear
+            layers, convolutions, embeddings, normalisations and `ContinuousHidden`, with one
+            readout and variances that go as 1 / fan-in.
         prior: An estimator's `prior_`, for the options that are not given. The copy then rescales
             its inputs first, and its twin is the estimator's `kernel_`.
 

@@ -30,6 +30,10 @@ def with_mup_rates(
         Adam:  lr / i,    weight_decay i / o,  eps / o
         AdamW: lr / i,    weight_decay i,      eps / o
 
+    In a network that is m times as wide, (i, o) is (1, m) for the first layer, biases and gains,
+    (m, m) for hidden layers, and (m, 1) for the readout. Adamax, NAdam, RMSprop, Adagrad and
+    SparseAdam scale as Adam.
+
     The parameters are grouped by these factors only within `step`. So `param_groups` keeps the
     base model's settings, and any scheduler or checkpoint works as it does without muP.
 

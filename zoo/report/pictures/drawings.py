@@ -12,6 +12,7 @@ from zoo.report.pictures import (
     curves,
     dynamics,
     functions,
+    hidden,
     kernels,
     numbers,
     resampling,
@@ -70,6 +71,7 @@ def draw(outcomes: list[Outcome], section: Section, stem: Path) -> list[Picture]
         *own,
         functions.against_resolution,
         numbers.columns_that_mattered,
+        hidden.weights_and_densities,
         resampling.score_against_width,
     )
     paintings = [("results", painter.__name__, painter(outcomes)) for painter in painters]
