@@ -12,8 +12,12 @@
 
 # One job of an array has the array's own id, which would name all its siblings too.
 job=$SLURM_JOB_ID
+out=runs/job-$SLURM_JOB_ID
 if [[ -n $SLURM_ARRAY_TASK_ID ]]; then
   job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+  if [[ " $*" =~ \ --(vary|jobs)[\ =] ]]; then  # the tasks share one study
+    out=runs/job-$SLURM_ARRAY_JOB_ID
+  fi
 fi
 
 # Some releases of srun do not inherit --cpus-per-task. And --gpus-per-task hides a node's other
@@ -30,7 +34,7 @@ trap : TERM
 
 # Unless the command has its own --out, the job has one. A signal may come just after the run has
 # finished, and the requeued job must then find that run, and not start another.
-srun "${options[@]}" zoo "$1" --out "runs/job-$SLURM_JOB_ID" "${@:2}" &
+srun "${options[@]}" zoo "$1" --out "$out" "${@:2}" &
 tasks=$!
 while kill -0 $tasks 2>/dev/null; do wait $tasks; done  # a signal ends a wait
 wait $tasks

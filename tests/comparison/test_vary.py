@@ -103,6 +103,20 @@ def test_a_study_goes_on_after_a_failure_and_a_signal_and_is_shared_by_an_array(
     assert states("a") == dict.fromkeys(names, "finished")
 
 
+def test_another_task_fits_a_split_ahead_of_its_run(monkeypatch):
+    words = f"compare {RECIPE} --predictors network,ntk --folds 2"
+    alone = zoo.compare(RECIPE, predictors=["network", "ntk"], folds=2)
+    trained = counted(monkeypatch, zoo.tasks.Classification, "on_fit_start")
+    solved = counted(monkeypatch, Twin, "fit")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "2")
+    for count, task in enumerate("10", 1):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", task)
+        assert command(f"{words} --jobs 1 --out a") == 0
+        assert len(trained) == len(solved) == count
+    found = [row["test_by_split"] for row in rows_of("a/splits=2").values()]
+    assert found == alone["test_by_split"].tolist()
+
+
 def test_a_twins_setting_trains_one_network(monkeypatch):
     steps = counted(monkeypatch, zoo.tasks.Classification, "on_fit_start")
     vary = {"twin.ridge": [1e-3, 1e3]}

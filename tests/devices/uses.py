@@ -321,6 +321,12 @@ def explain_a_recurrent_network():
 
 
 @use
+def compare_a_learning_curve():
+    sizes = "--vary data.train_subset=3,all --vary twin.solver=cholesky,features"
+    command(f"compare digits/continuous-mlp {OPTIONS} {sizes} --predictors nngp --out curve")
+
+
+@use
 def compare_images():
     command(f"compare digits/convnet {OPTIONS} --model.width 4 --model.depth 2 --out images")
 

@@ -17,7 +17,6 @@ from zoo.comparison.studies import Comparisons
 from zoo.comparison.variations import Model, Subject
 from zoo.recipes import DEFAULT_RECIPES, Recipe, dotted, load_recipe
 from zoo.report.results import Failure
-from zoo.report.studies import results as results_of
 from zoo.tasks.task import Task
 from zoo.training.given import as_datamodule
 from zoo.training.slurm import place_in_array
@@ -44,6 +43,20 @@ def compare(
     **overrides: Any,
 ) -> pd.DataFrame:
     """Train a network, solve its infinite-width twin on the same data, and score both.
+
+    Your random generators, environment and `sys.path` are left as they were. A single run that was
+    given a module, data or another object cannot be continued, since nothing tells that they are
+    the same. Copies of a module are trained, each with its own copy of any callback's state.
+
+    A LightningModule trains by its own steps, optimisers and hooks, unless `task={...}` gives a
+    loss, an optimiser or a schedule in their place. Its `forward` must give logits, or targets in
+    the data's own units, which the task scores: `test_step` is not run. One output that is trained
+    as the logit or the probability of labels 0 and 1 is scored by accuracy.
+
+    The twin and the scores need fixed samples. So a Dataset, or each loader of a datamodule that is
+    not ours, is read once into memory, while training draws any augmentation anew in each epoch.
+    Hooks on batches run for every predictor; for the twin and the scores they run on the CPU, as
+    in testing. No file holds a hook, so such a saved model takes batches, and no raw input.
 
     Args:
         subject: What to compare. It is a recipe's name or file, or a list of them; your own
@@ -135,11 +148,12 @@ def _study(
     with ExitStack() as stack:
         out = out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         study = Comparisons(subjects, options, list(dotted(vary)), out=out, jobs=jobs, wandb=wandb)
-        study.run()
-        if study.failures and len(study.failures) == study.count:
-            raise study.failures[0].error
-        _warn_of(study.failures)
-        return results_of(study.folder)
+        report = study.run()
+    assert report is not None
+    if study.failures and not report.rows:
+        raise study.failures[0].error
+    _warn_of(study.failures)
+    return report.frame()
 
 
 def _warn_of(failures: list[Failure]) -> None:

@@ -201,15 +201,17 @@ class Experiment:
         part, fingerprints = file_name(label), self._planner.fingerprints
         run, done = self._run.part(part), self._progress.outcomes(part, setup)
         found = fingerprints.get("twin" if is_matched and "twin" in fingerprints else "network")
-        with self._group.network(self._name, label + self._suffix, setup, run, not done) as tracked:
+        fits = None if done or self._options.explain else self._fits  # its steps watch the training
+        with (
+            fits.network(setup, run) if fits else nullcontext(not done) as is_new,
+            self._group.network(self._name, label + self._suffix, setup, run, is_new) as tracked,
+        ):
             network = Network(setup, label, run, tracked, [*callbacks, KeepsFingerprint(found)])
             if done:
                 network.fit()  # which loads its weights, for the pictures
                 return done[0]
             is_beside_twin = is_matched and self._plan.twin is not None
-            fits = None if self._options.explain else self._fits  # whose steps follow the training
-            with fits.network(setup, run) if fits else nullcontext():
-                (outcome,) = evaluate(network, run.path, is_beside_twin, self._options.seeds > 1)
+            (outcome,) = evaluate(network, run.path, is_beside_twin, self._options.seeds > 1)
             self._save_predictions(outcome, part)
             log_outcome(tracked, outcome)
         self._progress.keep(part, [outcome])

@@ -57,12 +57,14 @@ class Fits:
             each twin then keeps its files where it is asked for first.
         sizes: The points of the study's learning curve, from the largest down.
         objects: A digest of the study's objects from Python.
+        has_splits: Whether other processes may train the networks of a run's splits.
     """
 
     folder: Path
     varied: Changes | None = None
     sizes: Sequence[Changes] = ()
     objects: str | None = None
+    has_splits: bool = False
     _data: tuple[Setup, Document] | None = field(default=None, init=False)
 
     def twin(
@@ -92,12 +94,17 @@ class Fits:
         return fitted
 
     @contextmanager
-    def network(self, setup: Setup, run: RunFolder) -> Iterator[None]:
-        """Give a network's folder the weights of a run that differs only in its twin."""
+    def network(self, setup: Setup, run: RunFolder) -> Iterator[bool]:
+        """Give a network's folder the weights that another run has trained for the same settings.
+
+        Yields:
+            Whether there are none, so that it is this run's to train.
+        """
         varied = self.varied or {}
         others = {key: value for key, value in varied.items() if not _is_of_no_network(key)}
-        if others == varied or setup.config.values.seed_everything is False:
-            yield
+        is_alone = others == varied and not self.has_splits
+        if is_alone or setup.config.values.seed_everything is False:
+            yield True
             return
         config = setup.config.resolved(setup.data_changes)
         settings = {
@@ -108,7 +115,7 @@ class Fits:
         with _held(entry / ".lock"):
             run.save_config(config)
             ranks.from_first(_link, entry, run.path, names)
-            yield
+            yield not ranks.from_first((entry / FINAL).exists)
             ranks.from_first(_link, run.path, entry, names)
 
     def _solve_all(self, curve: Iterable[Twin], solve: Callable[[Twin], Fitted]) -> None:

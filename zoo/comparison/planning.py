@@ -123,7 +123,7 @@ class Planner:
         for config in self._randomly_seeded:
             config.values.seed_everything = run.seed
         self.release()
-        self._split()
+        self.split()
         full, matched = self._read = self._networks()
         for name, setup in {"network": full, "twin": matched}.items():
             is_new = name == "network" or matched is not full
@@ -137,6 +137,13 @@ class Planner:
         """The twin's own network and data, once they are read."""
         assert self._read is not None
         return self._read[1]
+
+    def split(self) -> None:
+        """List the `splits`. From here on, the setups are those of the first."""
+        if self.options.splits > 1 and not self.splits:
+            seed = self.config.values.seed_everything
+            self.splits = splits_of(self.setups.full().data, self.options, seed)
+            self.setups = self.varied(self.splits[0]).setups
 
     def varied(self, changes: Changes) -> "Planner":
         """Return the planner of another split or size, which has only the table's rows."""
@@ -160,7 +167,7 @@ class Planner:
 
     def try_out(self, folder: Path) -> Plan:
         """Build the plan without a word, so as to raise what it can."""
-        self._split()
+        self.split()
         plan = self._prepare(Section(self.name, ""), folder)
         if self.options.seeds > 1:
             self._check_seeds(plan.full)
@@ -232,13 +239,6 @@ class Planner:
             sizes.add(sum(weight.numel() for weight in setup.task.model.parameters()))
         if len(sizes) == 1 < len(self.options.widths):
             raise OptionError(f"The model has {sizes.pop():,} parameters at each of the widths")
-
-    def _split(self) -> None:
-        """From here on, the setups are those of the first split."""
-        if self.options.splits > 1 and not self.splits:
-            seed = self.config.values.seed_everything
-            self.splits = splits_of(self.setups.full().data, self.options, seed)
-            self.setups = self.varied(self.splits[0]).setups
 
     def _twin(self, setup: Setup, folder: Path) -> Twin:
         return Twin(setup, self.config.values.twin, self.kinds, folder, self.uses_features)

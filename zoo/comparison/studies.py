@@ -29,7 +29,8 @@ _log = logging.getLogger(__name__)
 class Comparisons(Study):
     """Each run is a comparison. `--seeds`, `--widths` and `--subsets` are keys like any other.
 
-    The splits stay within each run, since only their mean has a standard error.
+    A run holds all of its splits, since only their mean has a standard error. Other processes fit
+    some of them ahead of it.
     """
 
     command = "compare"
@@ -46,9 +47,10 @@ class Comparisons(Study):
         cases = {WIDTH: options.widths, SUBSET: [None] if options.subsets else []}
         cases[SEED] = list(range(options.seeds)) if options.seeds > 1 else []
         super().__init__(subjects, [*vary, *(c for c in cases.items() if c[1])], **others)
-        if not self.vary:
+        self.splits = options.splits
+        if not self.vary and self.splits == 1:
             raise OptionError(
-                "--jobs shares out the runs of --vary, --seeds, --widths or --subsets"
+                "--jobs shares out the runs of --vary, --seeds, --splits and their like"
             )
 
     def values_for(self, subject: Subject) -> Values:
@@ -80,8 +82,14 @@ class Comparisons(Study):
             _try_training(plan.full.task, plan.full.config, self.folder)
 
     def make(self, run: Run, folder: Path) -> None:
-        fits = Fits(self.folder / SHARED, run.varied, run.sizes, run.origin)
-        results = run_comparison([run.subject], folder, self._within, None, self.tracker, fits)
+        subject, options = run.subject, self._within
+        if run.split:
+            with kept_process():
+                planner = Planner(subject, options)
+                planner.split()
+            subject, options = subject.varied(planner.splits[run.split]), Options()
+        fits = Fits(self.folder / SHARED, run.varied, run.sizes, run.origin, self.splits > 1)
+        results = run_comparison([subject], folder, options, None, self.tracker, fits)
         if results.failures:
             raise results.failures[0].error
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -63,6 +63,8 @@ class Run:
     """A digest of all that it has in common with the other runs of its recipe."""
     sizes: list[Changes]
     """The points of the learning curve that it is part of, from the largest down."""
+    split: int = 0
+    """From 1 on, it makes only the fits of that further split, for the whole run to find."""
 
     @property
     def subject(self) -> Subject:
@@ -87,10 +89,11 @@ class Study(ABC):
 
     Attributes:
         failures: The runs of this process's share that have failed, by their names.
-        count: The number of all runs.
     """
 
     command: ClassVar[str]
+    splits = 1
+    """The number of each run's splits."""
 
     def __init__(
         self,
@@ -105,7 +108,6 @@ class Study(ABC):
         self.jobs = whole_number("jobs is", jobs, _MOST_JOBS)
         self.tracker = Tracker() if wandb else None
         self.failures: list[Failure] = []
-        self.count = 0
         self.is_first = True
         """Whether this process is the one that tells the results."""
         self._out = out
@@ -159,8 +161,7 @@ class Study(ABC):
             self.is_first &= ranks.is_first()
             with kept_process():
                 runs = self._runs(origins)
-            self.count = len(runs)
-            self._make_all(runs, runs[share.runs])
+            self._make_all(runs, share.runs)
             if self.is_first or self.argv is None:
                 return self._report(runs)
         return None
@@ -200,6 +201,7 @@ class Study(ABC):
             origin = json_digest([origin, *(ordered[:1] if set(_SUBSETS) & set(self.vary) else ())])
             combinations = grid(values)
             for varied, name in zip(combinations, _names(combinations, prefix), strict=True):
+                name = name or f"splits={self.splits}"
                 runs.append(Run(subject, varied, name, origin, grid({key: ordered})))
         return runs
 
@@ -232,29 +234,38 @@ class Study(ABC):
                 raise OptionError(f"{subject.recipe.name} with {words}: {cause}") from cause
         return _listed([(key, [own[at] for at in sorted(own)]) for key, own in typed.items()])
 
-    def _make_all(self, runs: list[Run], own: list[Run]) -> None:
+    def _make_all(self, runs: list[Run], share: slice) -> None:
+        is_alone = self.jobs == 1 and share.step == 1
+        own = (runs if is_alone else [one for run in runs for one in self._with_splits(run)])[share]
         self._id = ranks.from_first(self._register, [])
         if self.tracker:
             self.tracker.group = f"{self.folder.resolve().name[:40]}-{self._id[:6]}"
         self._before = ranks.from_first(lambda: {run.name: self._record(run) for run in own})
-        finished = [run for run in own if self._before[run.name].get("state") == "finished"]
+        whole = [run for run in own if not run.split]
+        finished = [run for run in whole if self._before[run.name].get("state") == "finished"]
         # These go the whole way, which refuses them if the settings, data or code have changed.
         for run in _covering(finished):
             self._attempt(run, f"Checking {run.name}", wait=True, even_if_finished=True)
         ranks.from_first(self._register, runs)
         if self.is_first:
-            share = f"{len(own):,} of its " if len(own) < len(runs) else ""
-            count = f"{share}{len(runs):,} runs, of which {len(finished):,} are finished"
+            some = f"{len(whole):,} of its " if len(whole) < len(runs) else ""
+            count = f"{some}{len(runs):,} runs, of which {len(finished):,} are finished"
             _log.info("Study folder: %s, for %s", self.folder, count)
         for wait in False, True:  # the second pass waits for other processes, or takes over
             for number, run in enumerate(own, 1):
                 self._attempt(run, f"Run {number:,} of {len(own):,}: {run.name}", wait)
-        records = ranks.from_first(lambda: [self._record(run) for run in own])
+        records = ranks.from_first(lambda: [self._record(run) for run in whole])
         self.failures = [
             Failure(run.name, self._errors.get(run.name) or RuntimeError(record["error"]))
-            for run, record in zip(own, records, strict=True)
+            for run, record in zip(whole, records, strict=True)
             if record.get("state") == "failed"
         ]
+
+    def _with_splits(self, run: Run) -> Iterator[Run]:
+        """Yield a run, and then its further splits from the last on, which it comes to last."""
+        yield run
+        for split in range(self.splits - 1, 0, -1):
+            yield replace(run, name=f"{SHARED}/{run.name},split={split + 1}", split=split)
 
     def _attempt(self, run: Run, title: str, wait: bool, even_if_finished: bool = False) -> None:
         """Make a run, unless another process is making it, or it is over."""
@@ -279,7 +290,8 @@ class Study(ABC):
             if before.get("state") != "finished":
                 self._note(run, "started")
             if self.tracker:
-                self.tracker.suffix = f", {_words(run.varied)}"
+                split = {"split": run.split + 1} if run.split else {}
+                self.tracker.suffix = f", {_words(run.varied | split)}"
             try:
                 self.make(run, folder)
             except OtherRunError:

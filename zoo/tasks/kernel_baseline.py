@@ -37,6 +37,8 @@ class KernelBaseline(Scored):
     """The twin of a task's network, with that task's metrics. `Trainer.fit` solves it.
 
     It reads the batches as it needs them, so with features its memory does not grow with the data.
+    That holds for our datamodules and for a plain `DataLoader`. Any other iterable is read into
+    memory once.
 
     Args:
         task: A task whose network is not trained yet.
