@@ -1,6 +1,6 @@
 """Both of a twin's predictors, fitted on batches with one pass over the kernel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -11,7 +11,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.errors import NoTwinError
 from zoo.inference.memo import Memo
-from zoo.inference.posterior import Expansion, Solution, means_of
+from zoo.inference.posterior import Expansion, Solution, from_rows, means_of
 from zoo.inference.prior.search import UNCONVERGED, fit_prior, require_learnable
 from zoo.inference.regressor import KernelRegressor
 from zoo.inference.solvers import Estimate, Example, Problem, Solver, SolverOptions, Workload
@@ -111,10 +111,12 @@ class TwinPredictor:
         store: GramStore | None = None,
         class_weights: Tensor | None = None,
         copies: Sequence[Sequence[Example]] = (),
+        rollout_error: Callable[[Callable[[Inputs], Tensor]], float] | None = None,
     ) -> None:
         """Without a given ridge, it is chosen on `validation`, or without any on `train`.
 
         A Gram matrix to the `tests` is part of the same job. All ranks get the same solutions.
+        `rollout_error` is that of `Problem`, for a function that stands in for the model.
         """
         if self.fit_prior:
             self._fit_prior(train, Ranks(store is not None and store.distributed))
@@ -131,6 +133,7 @@ class TwinPredictor:
             class_weights=class_weights if self.takes_weights else None,
             copies=copies,
             memo=self.memo,
+            rollout_error=rollout_error and (lambda found: rollout_error(partial(_mean, found))),
         )
         fit = self.solver.fit(problem)
         self._expansions = fit.expansions
@@ -199,6 +202,11 @@ class TwinPredictor:
         expansion = self.solver.expansion(self.kernel, kind, self.solutions[kind], support, grams)
         regressor = KernelRegressor(self.kernel, kind, self.ridge, **options)
         return regressor.set_params(fit_intercept=self.fit_intercept).adopt(expansion)
+
+
+def _mean(expansion: Expansion, x: Inputs) -> Tensor:
+    rows = torch.cat([expansion.mean(x, design) for design in expansion.designs(x, None)])
+    return from_rows(rows, expansion.kernel.output_positions(x)).to(dtype_of(x))
 
 
 def _both(whole: dict[Kind, Tensor], half: dict[Kind, Tensor] | None) -> _Outputs:

@@ -1,7 +1,7 @@
 """What a solver is given: a problem, or before any work its size."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.memo import Memo
+from zoo.inference.posterior import Expansion
 from zoo.inference.scale import Number
 from zoo.kernels.gram.store import GramStore
 from zoo.kernels.kernel import Kernel, Kind
@@ -86,6 +87,8 @@ class Problem:
             weigh as one sample.
         weights: That of each training sample, `[n]`, by which its penalty is divided.
         memo: The kernel's work for an earlier fit, on more of these samples.
+        rollout_error: For a function that is to be applied to its own outputs, its relative error
+            when it is. A ridge that the solver chooses is raised for as long as that falls.
     """
 
     kernel: Kernel
@@ -102,6 +105,7 @@ class Problem:
     copies: Sequence[Iterable[Example]] = ()
     weights: Tensor | None = None
     memo: Memo | None = None
+    rollout_error: Callable[[Expansion], float] | None = None
 
     def __post_init__(self) -> None:
         if self.ridge is not None and self.noise is not None:

@@ -130,6 +130,31 @@ def by_descending(candidates: list[float], error: Callable[[float], float]) -> f
     return best
 
 
+def by_rollouts(least: float, error: Callable[[float], float]) -> float:
+    """Raise the ridge that is best for one step to the one that is best for many.
+
+    A small ridge leans on directions in which the training inputs hardly vary. A rollout's own
+    errors do lie along them, and are amplified by each step. An error of 1 or more has diverged.
+    """
+    ridge, step, errors = least, 10**0.5, dict[float, float]()
+
+    def tried(ridge: float) -> float:
+        if ridge not in errors:
+            errors[ridge] = error(ridge)
+            _log.info("A ridge of %g has a rollout error of %.6g", ridge, errors[ridge])
+        return errors[ridge]
+
+    while tried(ridge) >= 1:
+        if ridge >= CANDIDATES[-1]:
+            return min(reversed(errors), key=tried)
+        ridge *= 10
+    if ridge > least:  # so near the edge, other starts may diverge
+        ridge *= step
+    while ridge < CANDIDATES[-1] and tried(ridge * step) < tried(ridge):
+        ridge *= step
+    return ridge
+
+
 def _by_leave_one_out(system: System, y: Tensor) -> float:
     """Leave each sample out with its copies, which would otherwise predict it without any ridge.
 

@@ -24,6 +24,7 @@ from zoo.tasks.hooks import BatchHooks
 from zoo.tasks.scored import Scored
 from zoo.tasks.task import Task
 from zoo.tasks.twin_examples import Examples, Prepare, count_samples, examples_of
+from zoo.tasks.twin_rollouts import rollout_error
 
 
 class _Splits(NamedTuple):
@@ -44,7 +45,8 @@ class KernelBaseline(Scored):
         task: A task whose network is not trained yet.
         kind: The predictor that is scored. It may be changed afterwards, to any of `kinds`.
         ridge: As in `KernelRegressor`. By default it is chosen on the validation split, or by
-            leave-one-out where there is none.
+            leave-one-out where there is none. For a stepper it is then raised, for as long as the
+            error of a few whole rollouts falls.
         rank: Of the approximation to each continuous convolution. By default it is exact.
         assume_wide: Take a narrow hidden layer to widen too, and do not refuse it.
         kinds: The predictors that are fitted.
@@ -146,7 +148,10 @@ class KernelBaseline(Scored):
             folder = self.store or self.default_store or Path(trainer.default_root_dir, "grams")
             store = GramStore(folder, distributed=trainer.world_size > 1)
         tests = () if store is None and predictor.memo is None else splits.tests
-        predictor.fit(splits.train, splits.validation, tests, store, self.weights, splits.copies)
+        error = rollout_error(self.task, data, self.device)
+        predictor.fit(
+            splits.train, splits.validation, tests, store, self.weights, splits.copies, error
+        )
 
     @property
     def weights(self) -> Tensor | None:

@@ -16,10 +16,10 @@ from zoo.inference.features.variance import Variance, unexplained
 from zoo.inference.memo import Memo
 from zoo.inference.posterior import Expansion, Posterior, Query, Solution, count_rows
 from zoo.inference.variance import DESIGN_ENTRIES
-from zoo.kernels.backends.features.by_mode import ModalFeatures
+from zoo.kernels.backends.features.by_mode import ModalFeatures, OutputBasis
 from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store import GramStore
-from zoo.kernels.kernel import Kernels, Kind
+from zoo.kernels.kernel import Kernel, Kernels, Kind
 from zoo.runtime.memory import require_memory
 
 SAVED_ENTRIES = 2**24 + 2**20
@@ -185,12 +185,14 @@ class ModalExpansion(FeatureExpansion):
     def _unfitted(self) -> FeatureMap:
         return ModalFeatures.of(super()._unfitted())
 
-    def _basis(self, x: Inputs) -> Tensor:
+    def _basis(self, x: Inputs) -> OutputBasis:
         return cast(ModalFeatures, self.features).basis(x)
 
     def _row_entries(self, x: Inputs) -> float:
-        points, modes = self._basis(batches.take(x, slice(1))).shape[1:]
-        return modes + len(self.solution.coefficients) / points
+        points = count_rows(x, self.kernel.output_positions(x)) / batches.count(x)
+        own = len(self.solution.intercept) + len(self.solution.coefficients) / points
+        basis = self._basis(batches.take(x, slice(1)))
+        return own if basis.is_shared else own + basis.matrix.shape[2]
 
     def _variances(self, x: Inputs, design: Any, is_whole: bool) -> tuple[Tensor, Tensor]:
         spread = ModalVariance.from_state(self._state["variance"])(design, is_whole)
@@ -202,6 +204,11 @@ def distinct(
 ) -> tuple[dict[Kind, Tensor], Tensor | None]:
     """Return `features.distinct(x)`, from the memo if that has them."""
     return (memo.features(x, features), None) if memo else features.distinct(x)
+
+
+def expansion_of(kernel: Kernel, kind: Kind, solution: Solution, support: Inputs) -> Expansion:
+    is_modal = solution.state and solution.state.get("is_modal")
+    return (ModalExpansion if is_modal else FeatureExpansion)(kernel, kind, solution, support)
 
 
 def are_alike(now: Tensor, before: Tensor) -> bool:

@@ -11,13 +11,19 @@ from torch import Tensor
 from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import require_signal
-from zoo.inference.features.expansion import SAVED_ENTRIES, are_alike, distinct, lightened
+from zoo.inference.features.expansion import (
+    SAVED_ENTRIES,
+    are_alike,
+    distinct,
+    expansion_of,
+    lightened,
+)
 from zoo.inference.features.journal import FORMAT, Journal, Tensors
 from zoo.inference.features.layout import is_tiny
 from zoo.inference.features.modes import ModalRegression
 from zoo.inference.features.pieces import Piece, Survey
-from zoo.inference.features.regression import Regression, RowRegression, Solved
-from zoo.inference.posterior import count_rows, from_rows
+from zoo.inference.features.regression import Judge, Regression, RowRegression, Solved
+from zoo.inference.posterior import Solution, count_rows, from_rows
 from zoo.kernels.backends.features.by_mode import ModalFeatures
 from zoo.kernels.feature_error import measured_error
 from zoo.kernels.feature_map import FeatureMap
@@ -78,7 +84,10 @@ class Job:
         others = filter(None, ranks.each(lambda: journal.name)[1:])
         solved = ranks.first(partial(self._solved, [*done, *others]))
         device = torch.device("cpu") if self.problem.is_shared else journal.device
-        completed = {kind: self._with_features(kind, found) for kind, found in solved.items()}
+        completed = {
+            kind: found._replace(solution=self._with_features(found.solution))
+            for kind, found in solved.items()
+        }
         return batches.map_tensors(lambda tensor: tensor.to(device), completed)
 
     def _folder(self, store: Path) -> Path:
@@ -181,7 +190,7 @@ class Job:
         measured = f"measured on {unseen}" if count else "unknown, as exact entries cost too much"
         has_start = self.features.has_start
         for kind, regression in self._regressions.items():
-            solved = regression.solve()
+            solved = regression.solve(self._judge(kind))
             solution = solved.solution
             require_signal(self.kernel, kind, solution.signal, first.x, first.targets)
             rank, count = self.features.n_components, len(solution.coefficients)
@@ -198,14 +207,23 @@ class Job:
             found[kind] = Solved(solution) if has_start else solved._replace(solution=solution)
         return batches.map_tensors(Tensor.cpu, found) if self.ranks.size > 1 else found
 
-    def _with_features(self, kind: Kind, solved: Solved) -> Solved:
-        state = (solved.solution.state or {}) | {
+    def _judge(self, kind: Kind) -> Judge | None:
+        if (error := self.problem.rollout_error) is None:
+            return None
+        return lambda solution: error(
+            expansion_of(self.kernel, kind, self._with_features(solution), self.support)
+        )
+
+    def _with_features(self, solution: Solution) -> Solution:
+        state = (solution.state or {}) | {
             "kinds": list(self.problem.kinds),
             "n_components": self.features.n_components,
             "map": self.features.state(),
             "has_prior": self._has_prior,
         }
-        return solved._replace(solution=solved.solution._replace(state=state))
+        if isinstance(self.features, ModalFeatures):
+            state["is_modal"] = True
+        return solution._replace(state=state)
 
 
 def _has_cheap_diagonal(kernel: Kernel, x: Inputs) -> bool:

@@ -12,6 +12,7 @@ where u are the coefficients of the constant 1. The intercept b is eliminated in
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -22,12 +23,13 @@ from zoo.inference.calibration import Calibration, expected
 from zoo.inference.features.journal import Journal, Tensors
 from zoo.inference.features.pieces import Piece, Survey
 from zoo.inference.features.probes import CALIBRATING, held_out_scores
-from zoo.inference.features.regression import Regression, Solved
+from zoo.inference.features.regression import Judge, Regression, Solved
 from zoo.inference.landmarks import landmarks_among
 from zoo.inference.posterior import Solution
 from zoo.inference.problem import Estimate
+from zoo.inference.ridge import by_rollouts
 from zoo.inference.scale import Number, Scale
-from zoo.kernels.backends.features.by_mode import ModalFeatures
+from zoo.kernels.backends.features.by_mode import ModalFeatures, OutputBasis
 from zoo.kernels.gram.structured import eigh
 from zoo.runtime.core_speed import FLOAT64_SPEED
 
@@ -63,8 +65,7 @@ class ModalDesign(NamedTuple):
 
     features: Tensor
     """`[samples, 1 or modes, size]`, in float64."""
-    basis: Tensor
-    """`[1 or samples, points, modes]`."""
+    basis: OutputBasis
 
     @property
     def device(self) -> torch.device:
@@ -72,8 +73,8 @@ class ModalDesign(NamedTuple):
 
     def __matmul__(self, coefficients: Tensor) -> Tensor:
         """From `[modes x size, outputs]` to `[samples x points, outputs]`."""
-        weights = coefficients.unflatten(0, (self.basis.shape[2], -1))
-        return _at_points(self.basis, _by_mode(self.features, weights))
+        weights = coefficients.unflatten(0, (-1, self.features.shape[2]))
+        return self.basis(_by_mode(self.features, weights)).flatten(0, 1)
 
 
 class Modes(NamedTuple):
@@ -125,7 +126,7 @@ class ModalVariance(NamedTuple):
         """Return the variance of each row, or if `is_whole` their covariance."""
         turned = _by_mode(design.features, self.vectors.double())
         is_turned = design.features.shape[1] == 1  # modes with features of their own stay apart
-        basis = design.basis @ self.rotation if is_turned else design.basis
+        basis = design.basis.matrix @ self.rotation if is_turned else design.basis.matrix
         offsets = (1 - design @ self.pull)[:, 0]
         if not is_whole:
             by_mode = _by_mode(turned.square(), self.shares[..., None])
@@ -153,14 +154,15 @@ class ModalRegression(Regression):
     ) -> None:
         self.name, self.survey, self.tally, self.half = name, survey, journal.tally, half
         self._features, x = features, batches.take(survey.landmarks, slice(1))
-        self.modes = Modes.of(features.basis(x)[0], features.rows_a_sample(x))
+        self.basis = features.basis(x)
+        self.modes = Modes.of(self.basis.matrix[0], features.rows_a_sample(x))
         self.held = survey.held_out(_PROBES)
 
     def add(self, piece: Piece, features: Tensor, prior: Callable[[], Tensor | None]) -> None:
-        basis, count = self._features.basis(piece.x), batches.count(piece.x)
-        if basis.shape != (1, *self.modes.basis.shape) or not basis.allclose(self.modes.basis):
+        count = batches.count(piece.x)
+        if not self._has_same_queries(piece.x):
             raise ValueError("All training and validation batches must have the same queries")
-        if len(piece.targets) != (rows := count * basis.shape[1]):
+        if len(piece.targets) != (rows := count * len(self.modes.basis)):
             raise ValueError(f"y has {len(piece.targets)} rows for {rows} output points")
         z, y = features.unflatten(0, (count, -1)), piece.targets.unflatten(0, (count, -1))
         if piece.original is None:
@@ -173,6 +175,14 @@ class ModalRegression(Regression):
         if is_held.any() and (piece.original is None or piece.original is piece.x):
             for name, values in ("features", z), ("targets", y):
                 self.tally.parts[f"{self.name}/probes/{name}/{piece.number:09}"] = values[is_held]
+
+    def _has_same_queries(self, x: batches.Inputs) -> bool:
+        """One function with all modes tells, at a fraction of the cost of the basis."""
+        if not (basis := self._features.basis(x)).is_shared:
+            return False
+        mixed = torch.arange(len(self.modes.rotation)).to(self.modes.basis).cos()[None, :, None]
+        ours, theirs = self.basis(mixed), basis(mixed)
+        return ours.shape == theirs.shape and ours.allclose(theirs)
 
     def _sum(self, part: str, z: Tensor, y: Tensor) -> None:
         if not len(z):
@@ -197,13 +207,13 @@ class ModalRegression(Regression):
             *(torch.as_tensor(sum(sums.get(n, 0) for n in each)) / weight for each in names)
         )
 
-    def solve(self) -> Solved:
+    def solve(self, judge: Judge | None) -> Solved:
         problem, sums = self.survey.problem, self._sums("train")
         z, y = (self.tally.parts_of(f"{self.name}/probes/{n}/") for n in ("features", "targets"))
-        probes = _Probes(torch.cat(z).double(), torch.cat(y), self.modes.basis) if z else None
+        probes = _Probes(torch.cat(z).double(), torch.cat(y), self.basis) if z else None
         columns = torch.arange(sums.features.shape[1], device=sums.features.device)
         half, model = (
-            self._fitted(sums, kept, probes) for kept in (self.half.to(columns), columns)
+            self._fitted(sums, kept, probes, judge) for kept in (self.half.to(columns), columns)
         )
         details: dict[str, float] = {}
         calibration = Calibration(torch.ones_like(model.intercept), 0 * model.intercept)
@@ -215,19 +225,22 @@ class ModalRegression(Regression):
                 self._sums("train", "held"), columns, self.modes, problem.fit_intercept
             )
             model = equations.solved(model.ridge if problem.noise is None else None, problem.noise)
-        state = {"variance": model.variance()._asdict() | calibration._asdict(), "is_modal": True}
+        state = {"variance": model.variance()._asdict() | calibration._asdict()}
         return Solved(model.solution()._replace(state=state, details=details, half=half.solution()))
 
-    def _fitted(self, sums: "_Sums", columns: Tensor, probes: "_Probes | None") -> "_Model":
+    def _fitted(
+        self, sums: "_Sums", columns: Tensor, probes: "_Probes | None", judge: Judge | None
+    ) -> "_Model":
         """Solve on some columns, at the ridge that is given or at the best."""
         problem = self.survey.problem
         equations = _Equations(sums, columns, self.modes, problem.fit_intercept)
         if not problem.chooses_ridge:
             return equations.solved(problem.ridge, problem.noise)
-        ridges = equations.scale.half_decades
-        if probes is None:
-            return equations.solved(ridges[0], None)
-        return min((equations.solved(ridge, None) for ridge in ridges), key=probes.error)
+        at, ridges = partial(equations.solved, noise=None), equations.scale.half_decades
+        best = min(map(at, ridges), key=probes.error) if probes else at(ridges[0])
+        if judge is None:
+            return best
+        return at(by_rollouts(best.ridge, lambda ridge: judge(at(ridge).solution())))
 
 
 class _Sums(NamedTuple):
@@ -322,8 +335,8 @@ class _Model:
 class _Probes:
     """Samples that a model has not seen. Points without a target do not count."""
 
-    def __init__(self, features: Tensor, targets: Tensor, basis: Tensor) -> None:
-        self._design = ModalDesign(features, basis[None])
+    def __init__(self, features: Tensor, targets: Tensor, basis: OutputBasis) -> None:
+        self._design = ModalDesign(features, basis)
         self._kept = ~targets.isnan().any(2).flatten()
         self._targets = targets.flatten(0, 1)[self._kept]
 

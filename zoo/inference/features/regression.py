@@ -27,12 +27,15 @@ from zoo.inference.features.spectrum import Spectrum
 from zoo.inference.features.variance import Variance, unexplained
 from zoo.inference.landmarks import landmarks_among
 from zoo.inference.posterior import HeldOut, Solution
-from zoo.inference.ridge import by_descending
+from zoo.inference.ridge import by_descending, by_rollouts
 from zoo.runtime.hashing import json_digest
 
 _LEFT_OUT = 2048  # the most samples that are left out one by one
 _FEWEST_HELD = 8  # samples, however many rows each has
 _SEARCH_TOLERANCE = 1e-3
+
+Judge = Callable[[Solution], float]
+"""The problem's `rollout_error` of a solution."""
 
 
 class Solved(NamedTuple):
@@ -56,7 +59,7 @@ class Regression(ABC):
         """Take in a piece. `prior` gives the exact kernel's diagonal, where that is cheap."""
 
     @abstractmethod
-    def solve(self) -> Solved:
+    def solve(self, judge: Judge | None) -> Solved:
         """Choose the ridge unless the problem gives it, and solve."""
 
 
@@ -161,14 +164,13 @@ class RowRegression(Regression):
                 weights.sign(),
             )
 
-    def solve(self) -> Solved:
+    def solve(self, judge: Judge | None) -> Solved:
         has_intercept, moments = self.survey.problem.fit_intercept, self.form.moments()
         probes = Probes(self.probes, self.frame, self.leaves_out)
 
         def fitted(size: int) -> Model:
-            return self._fitted(
-                Equations(self.form, moments, self.frame, size, has_intercept), probes
-            )
+            equations = Equations(self.form, moments, self.frame, size, has_intercept)
+            return self._fitted(equations, probes, judge)
 
         half = fitted(self.half_size)
         half_means, half_solution = probes.predictions([half])[0], self._solution(half)
@@ -200,7 +202,7 @@ class RowRegression(Regression):
             return Solved(solution, means, half_means)
         return Solved(solution)
 
-    def _fitted(self, equations: Equations, probes: Probes) -> Model:
+    def _fitted(self, equations: Equations, probes: Probes, judge: Judge | None) -> Model:
         """Solve at the ridge that is given, or at the best, if only roughly."""
         problem, scale = self.survey.problem, equations.scale
         spectrum = self._spectrum(equations)
@@ -220,15 +222,19 @@ class RowRegression(Regression):
         ridges = [
             ridge for ridge in scale.half_decades if ridge * scale.unit >= 2 * spectrum.rounding
         ]
-        if not len(probes):
-            return at(ridges[0])
 
         def errors(*ridges: float) -> list[float]:
             return list(map(probes.error, probes.predictions(list(map(at, ridges)))))
 
-        if equations.is_decomposed:
-            return at(min(zip(errors(*ridges), ridges, strict=True))[1])
-        return at(by_descending(ridges, lambda ridge: errors(ridge)[0]))
+        if not len(probes):
+            best = ridges[0]
+        elif equations.is_decomposed:
+            best = min(zip(errors(*ridges), ridges, strict=True))[1]
+        else:
+            best = by_descending(ridges, lambda ridge: errors(ridge)[0])
+        if judge is None:
+            return at(best)
+        return at(by_rollouts(best, lambda ridge: judge(self._solution(at(ridge)))))
 
     def _finished(self, model: Model, equations: Equations) -> Model:
         """Solve to the full tolerance at the model's ridge, perhaps with further rows."""

@@ -10,7 +10,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import cannot_pass, wants_gradient
 from zoo.inference.features import layout, modes
-from zoo.inference.features.expansion import FeatureExpansion, ModalExpansion
+from zoo.inference.features.expansion import expansion_of
 from zoo.inference.features.job import Job
 from zoo.inference.features.pieces import Survey
 from zoo.inference.posterior import Expansion, Solution, count_rows
@@ -42,8 +42,7 @@ class Features(Solver):
         support: Inputs,
         grams: Kernels | None = None,
     ) -> Expansion:
-        is_modal = solution.state and solution.state.get("is_modal")
-        return (ModalExpansion if is_modal else FeatureExpansion)(kernel, kind, solution, support)
+        return expansion_of(kernel, kind, solution, support)
 
     def estimate(self, workload: Workload) -> Estimate:
         return self._estimate(workload, self._features(workload))
@@ -58,7 +57,7 @@ class Features(Solver):
         if workload.is_weighted or not ModalFeatures.applies(features, x):
             return features
         modal = ModalFeatures.of(features)
-        return modal if modes.separates(modal.basis(x), modal.rows_a_sample(x)) else features
+        return modal if modes.separates(modal.basis(x).matrix, modal.rows_a_sample(x)) else features
 
     def _estimate(self, workload: Workload, features: FeatureMap) -> Estimate:
         kernel, kinds, x = workload.kernel, workload.kinds, workload.x

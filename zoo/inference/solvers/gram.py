@@ -17,7 +17,7 @@ from zoo.inference.checks import require_graph, require_signal, wants_gradient
 from zoo.inference.memo import Memo
 from zoo.inference.posterior import SAVED_ROWS, Expansion, Solution, means_of, to_rows
 from zoo.inference.problem import Estimate, Example, Problem, Workload, joined
-from zoo.inference.ridge import Validation
+from zoo.inference.ridge import Validation, by_rollouts
 from zoo.inference.solvers.base import Fit, Solver
 from zoo.kernels.gram.store.store import GramStore, Pairs, gram_matrices
 from zoo.kernels.gram.structured import DenseGram, Gram, ModalGram
@@ -96,7 +96,18 @@ class GramSolver(Solver):
             held = (getattr(crosses[0], kind), to_rows(targets[1])) if problem.validation else None
             solution = self.solve(getattr(own, kind), y, problem, held)
             require_signal(kernel, kind, solution.signal, x, y)
-            return solution
+            if (error := problem.rollout_error) is None or not problem.chooses_ridge:
+                return solution
+
+            def at(ridge: float) -> Solution:
+                if ridge == solution.ridge:
+                    return solution
+                return self.solve(getattr(own, kind), y, replace(problem, ridge=ridge), None)
+
+            def judged(ridge: float) -> float:
+                return error(self.expansion(kernel, kind, at(ridge), support))
+
+            return at(by_rollouts(solution.ridge, judged))
 
         def solved_for_all() -> tuple[dict[Kind, Solution], list[dict[Kind, Tensor]]]:
             solutions = {kind: solved(kind).portable() for kind in problem.kinds}

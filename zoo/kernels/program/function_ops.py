@@ -68,7 +68,12 @@ class Synthesis(OfBasis, PositionMap):
     """
 
     basis: OfSide
+    _is_shared: Callable[[Side], bool]
     carries_terms = False
+
+    def is_shared(self, side: Side) -> bool:
+        """Tell whether all samples have one basis, without building it."""
+        return self._is_shared(side)
 
     def apply(self, values: Tensor, side: Side, step: Step) -> Tensor:
         return values[..., None] * side.memo(self, self.basis).mT[:, None]

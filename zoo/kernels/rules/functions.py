@@ -253,8 +253,12 @@ def _synthesised(
 ) -> Step:
     """The function whose coefficients are independent, with the variances of `step`."""
     if not isinstance(basis, LearnedBasis):
-        transform = _synthesis(basis, queries)
-        op = Synthesis(_at(basis, queries), _transform=transform, _is_fixed=is_fixed)
+        op = Synthesis(
+            _at(basis, queries),
+            lambda side: basis.box.locate(queries(side)).is_shared,
+            _transform=_synthesis(basis, queries),
+            _is_fixed=is_fixed,
+        )
         return Step(op, (step,), math.prod(shape))
 
     def edges(side: Side) -> tuple[Tensor, Tensor]:

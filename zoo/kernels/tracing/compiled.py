@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,8 +35,8 @@ class Compiled:
         shape: That of one sample's output, as the model returns it.
         positions: The shape of one channel of one sample's output. It is () for a vector, and None
             where each cloud has outputs of its own number.
-        basis: [points, modes], where the output is a sum of fixed functions with independent
-            coefficients. The program's last step is then that sum.
+        has_basis: Whether the output is a sum of fixed functions with independent coefficients, at
+            points that the samples share. The program's last step is then that sum.
     """
 
     def __init__(self, trace: Trace, x: Inputs) -> None:
@@ -70,10 +71,14 @@ class Compiled:
         self.positions: tuple[int, ...] | None = output.shape[2:]
         if self.is_clouds and not self._is_by_cloud():
             self.positions = None
-        self.basis: Tensor | None = None
-        if isinstance(self.program.op, Synthesis):
-            basis = self.program.op.basis(Side(example, 2, batches.values_of(x).device))
-            self.basis = basis[0] if len(basis) == 1 else None
+        op, side = self.program.op, Side(example, 2, batches.values_of(x).device)
+        self._side = side if isinstance(op, Synthesis) and op.is_shared(side) else None
+        self.has_basis = self._side is not None
+
+    @cached_property
+    def basis(self) -> Tensor | None:
+        """Those functions, [points, modes], if it `has_basis`."""
+        return None if self._side is None else cast(Synthesis, self.program.op).basis(self._side)[0]
 
     def known(self, batch: Inputs) -> dict[str, Any]:
         return self.trace.recording.known(self._widened(batch))
