@@ -7,6 +7,7 @@ import zoo
 from zoo import models
 from zoo.data import batches
 from zoo.inference.features.expansion import FeatureExpansion, ModalExpansion
+from zoo.kernels.backends.features.by_mode import OutputBasis
 
 CENTRES, UNEVEN = (torch.arange(8).double() + 0.5) / 8, torch.linspace(0, 1, 8).double() ** 1.3
 
@@ -109,6 +110,14 @@ def test_no_step_takes_the_square_of_the_points(tmp_path):
     gp = zoo.KernelRegressor(kernel, "nngp", 1e-3, solver="features", n_components=8)
     zoo.save(gp.fit(x, x["values"].expand(-1, 2, -1, -1)), tmp_path / "twin.safetensors")
     torch.testing.assert_close(zoo.load(tmp_path / "twin.safetensors").predict(x), gp.predict(x))
+
+
+def test_a_mean_on_another_grid_needs_no_matrix_of_the_basis(monkeypatch):
+    gp = zoo.KernelRegressor(twin("diagonal"), "nngp", 1e-3, solver="features").fit(*pairs(12))
+    new, _ = pairs(3, UNEVEN)
+    expected, _ = gp.predict(new, return_std=True)
+    monkeypatch.delattr(OutputBasis, "matrix")
+    torch.testing.assert_close(gp.predict(new), expected)
 
 
 def test_float32_inputs_keep_the_faint_curvature_of_a_nearly_linear_network():

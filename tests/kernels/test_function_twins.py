@@ -67,6 +67,7 @@ CASES = {
     "MLP operators": (shallow(models.OperatorAfterOperator, basis="mlp", nodes=3), on_meshes),
     "MLP functional and basis": (shallow(models.BasisAfterFunctional, basis="mlp"), on_a_line),
     "radial, at nodes": (network(SQUARE, basis="fourier", mixing="radial", nodes=3), on_a_square),
+    "gated": (network(gated=True), on_a_line),
 }
 
 

@@ -56,6 +56,20 @@ def test_the_h1_error_at_scattered_points_is_the_integral_without_the_padding():
     assert h1(y + error + 99 * (1 - weights), batch) == pytest.approx(WAVE_OVER_PLANE, rel=0.04)
 
 
+@pytest.mark.parametrize("shift", [0, 5])
+def test_the_h1_error_of_a_periodic_model_reaches_around_the_ends(shift):
+    def error(axis, model):
+        batch = grid_batch(torch.ones_like, axis)
+        task = OperatorRegression(model, data_weight=0, h1_weight=1)
+        spike = (torch.arange(len(axis)) == shift).float()
+        return task.loss_of(1 + spike, (*batch[:2], torch.ones(1, 1, len(axis)))).item()
+
+    periodic, axis = zoo.models.FNO(1, 1, ((0, 3),), width=1, modes=3), 3 * torch.arange(16) / 16
+    assert error(axis, periodic) == pytest.approx(math.sqrt((1 + 2 * 16**2) / 16))
+    for other in axis[:8], torch.linspace(0, 3, 16):  # half a period, and one with both its ends
+        assert error(other, periodic) == error(other, NOTHING)
+
+
 def test_the_h1_error_takes_no_difference_across_a_mask():
     x, y, weights = grid_batch(torch.ones_like, torch.linspace(0, 1, 9))
     weights[..., 4] = 0

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -53,11 +53,12 @@ class Mesh:
         is_own = isinstance(points, Tensor) and points.ndim == 3
         return Mesh(points[:1] if is_own else points, self.weights[:1])
 
-    def slopes(self, values: Tensor) -> tuple[Tensor, Tensor]:
+    def slopes(self, values: Tensor, periods: Sequence[float] = ()) -> tuple[Tensor, Tensor]:
         """Differences d, `[n, channels, count]`, and weights w, with sum w d^2 = int |grad f|^2.
 
         Lengths are shares of the box around the points, so no axis's unit matters. Differences
-        are taken between neighbours, since central ones would not see a checkerboard.
+        are taken between neighbours, since central ones would not see a checkerboard. With a
+        period for each axis, the ends of a grid that stops one step short of it are neighbours.
         """
         if isinstance(self.points, Tensor):
             rows, offsets = self._neighbours(4 * self.dim + 1)
@@ -66,10 +67,12 @@ class Mesh:
             return slopes.flatten(2), self.weights.repeat_interleave(rows.shape[2], 2)
         parts, weights = [], []
         for index, axis in enumerate(self.points, 2):
-            steps = (axis.diff() / (axis[-1] - axis[0])).to(values)
-            before, after = (self.weights.narrow(index, first, len(steps)) for first in (0, 1))
-            parts.append(values.diff(dim=index) / steps.view(-1, *[1] * (values.ndim - index - 1)))
-            weights.append(before.maximum(after).where(before.minimum(after) > 0, 0))
+            steps = _steps(axis, periods[index - 2] if len(periods) == self.dim else 0.0)
+            steps = steps.to(values).view(-1, *[1] * (values.ndim - index - 1))
+            before, after = self.weights, self.weights.roll(-1, index)
+            are_neighbours = (before.minimum(after) > 0) & (steps > 0)
+            parts.append((values.roll(-1, index) - values) / steps.where(steps > 0, math.inf))
+            weights.append(before.maximum(after).where(are_neighbours, 0))
         return _joined(parts), _joined(weights)
 
     def derivative(
@@ -215,6 +218,14 @@ class SampledFunction:
         """Give `[n or 1, points]` as many axes as `values` has."""
         ones = [1] * (self.values.ndim - len(self.mesh.shape) - 1)
         return by_point.reshape(len(by_point), *ones, *self.mesh.shape)
+
+
+def _steps(axis: Tensor, period: float) -> Tensor:
+    """From each point to the next, as shares of the length. The last is around the ends, or 0."""
+    steps = axis.diff(append=axis[-1:])
+    gap = period - (axis[-1] - axis[0])
+    steps[-1] = gap.where((gap > TOLERANCE * steps.max()) & (gap <= 1.5 * steps.max()), 0)
+    return steps / steps.sum()
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

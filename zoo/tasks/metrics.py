@@ -61,11 +61,17 @@ def relative_l2(
 
 
 def relative_h1(
-    mesh: Mesh, prediction: Tensor, target: Tensor, _: Tensor, size: Tensor, least: float = 0.0
+    mesh: Mesh,
+    periods: Sequence[float],
+    prediction: Tensor,
+    target: Tensor,
+    _: Tensor,
+    size: Tensor,
+    least: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """As `relative_l2`, in the norm with |f|^2 = int f^2 + |grad f|^2 on the unit cube."""
     both = torch.stack([prediction, target], 1).reshape(len(target), -1, *mesh.shape)
-    slopes, weights = mesh.slopes(both)
+    slopes, weights = mesh.slopes(both, periods)
     prediction, target = torch.cat([both.flatten(2), slopes], 2).chunk(2, 1)
     weights = torch.cat([mesh.weights.flatten(2), weights], 2)
     return relative_l2(prediction, target, weights, size, least)

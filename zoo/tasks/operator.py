@@ -19,6 +19,7 @@ from zoo.data.batches import LoaderBatch, unpack
 from zoo.data.functions.trajectories import Trajectories, until
 from zoo.data.statistics import standardise
 from zoo.layers.functions.bases import Expansion, modes_held
+from zoo.layers.functions.interpolation import periods_of
 from zoo.layers.functions.sampling import Box, Points
 from zoo.layers.precision import full_precision
 from zoo.metric_specs import NRMSE, RELATIVE_L2
@@ -76,7 +77,8 @@ class OperatorRegression(OperatorModel, Task):
         nrmse: Also score by PDEBench's nRMSE, as its files are by default.
         paired_share: The share of the training inputs that have targets. The others' are NaN.
         data_weight: The factor of `loss`. With 0, the other terms train alone.
-        h1_weight: The factor of the error in the H1 norm, which counts the gradient too.
+        h1_weight: The factor of the error in the H1 norm, which counts the gradient too. It
+            comes from differences between neighbours, around the ends too for a periodic model.
         residual: A function of the input and the prediction, each a `SampledFunction`. It returns
             `[n, channels, *queries]`, which is 0 where its equation holds, or a tuple of such.
         residual_weight: The factor of the residual's L2 norm, relative to that of a wrong answer.
@@ -175,7 +177,7 @@ class OperatorRegression(OperatorModel, Task):
                 extra = {"weights": weights} if self._loss_takes_weights else {}
                 terms.append(share * self.data_weight * self.loss(prediction, y, **extra))
             if self.h1_weight:
-                norm = partial(relative_h1, _meshes(batch)[1])
+                norm = partial(relative_h1, _meshes(batch)[1], periods_of(self.model))
                 errors = self.errors_of(prediction, y, weights, norm=norm)[0]
                 terms.append(share * self.h1_weight * errors.mean().to(self._precision))
         return sum(terms[1:], terms[0])
@@ -252,12 +254,12 @@ class OperatorRegression(OperatorModel, Task):
         prediction, batch = self._paired(prediction, batch)
         if not len(prediction):
             return
-        scores: tuple[Tensor, ...] = self.errors(prediction, batch)
+        y, weights = self.weighted_targets(batch)
+        scores: tuple[Tensor, ...] = self.errors_of(prediction, y, weights)
         if self.error != "relative":
-            scores += relative_l2(prediction, *self.weighted_targets(batch), self.target_size)[:1]
+            scores += relative_l2(prediction, y, weights, self.target_size)[:1]
         if self.nrmse:
-            dim = unpack(batch).weights.ndim - 2
-            scores += (nrmse(prediction, *self.weighted_targets(batch), dim),)
+            scores += (nrmse(prediction, y, weights, unpack(batch).weights.ndim - 2),)
         metric.update(*scores)
 
     def twin_example(self, batch: LoaderBatch) -> tuple[batches.Inputs, Tensor]:

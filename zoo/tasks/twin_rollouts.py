@@ -12,9 +12,9 @@ from torch.utils.data import Subset
 
 from zoo.data.base import DataModule
 from zoo.data.batches import Inputs
+from zoo.task_models.base import Model
 from zoo.tasks.hooks import BatchHooks
 from zoo.tasks.operator import OperatorRegression
-from zoo.tasks.scored import Model
 from zoo.tasks.task import Task
 
 _TRAJECTORIES = 8

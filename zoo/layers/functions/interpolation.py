@@ -20,6 +20,14 @@ def is_periodic(model: nn.Module) -> bool:
     return bool(bases) and all(basis.name == "fourier" for basis in bases)
 
 
+def periods_of(model: nn.Module) -> list[float]:
+    """The period of the output along each axis, or none unless the model `is_periodic`."""
+    if not is_periodic(model):
+        return []
+    *_, last = (part for part in model.modules() if isinstance(part, Expansion))
+    return [high - low for low, high in last.box.bounds]
+
+
 def regridded(
     values: Tensor, known: Sequence[Tensor], asked: Sequence[Tensor], domain: Domain, periodic: bool
 ) -> Tensor:
