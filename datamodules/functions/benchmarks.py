@@ -31,7 +31,11 @@ class Benchmark(FunctionData):
     """An equation's solutions on an even grid, which are scored by the papers' plain relative L2.
 
     Without a `path` the samples are generated, on a GPU if there is one, and cached under
-    `root`/generated. They follow the published recipe, and are not the published files.
+    `root`/generated. They follow the published recipe, and are not the published files. The
+    paper and its scripts differ in some constants, so each subclass states ours. No draw has a
+    constant mode. A sample depends on the settings, `seed` and its own number, so a killed run
+    continues, and more samples extend fewer. A solver that diverges, does not converge or does not
+    resolve its solution raises an error, and those samples are not kept.
 
     Args:
         path: A published file, whose first samples are for training, in place of generated ones.
@@ -151,6 +155,7 @@ class Benchmark(FunctionData):
 class DarcyBenchmark(Benchmark):
     """Darcy flow: from a coefficient a of 3s and 12s to the u with -div(a grad u) = 1.
 
+    a is 12 where a draw from N(0, (-Laplacian + 9)^-2) in the cosine basis is at least 0.
     u is 0 on the edge of the unit square, and the grid has both edges. The published files are
     piececonst_r421_N1024_smooth1.mat as `path`, and piececonst_r421_N1024_smooth2.mat as
     `test_path`. Batches are those of `FunctionPairs`.
@@ -188,6 +193,7 @@ class DarcyBenchmark(Benchmark):
 class BurgersBenchmark(Benchmark):
     """Burgers' equation with the viscosity 0.1, periodic on [0, 2 pi]: from time 0 to time 1.
 
+    The start is a draw from N(0, 625 (-Laplacian + 25)^-2) on the unit interval, stretched.
     The published file is burgers_data_R10.mat. Batches are those of `FunctionPairs`.
 
     Args:
@@ -217,6 +223,8 @@ class BurgersBenchmark(Benchmark):
 class NavierStokesBenchmark(Benchmark):
     """The vorticity of a forced flow on the unit torus, with a frame at each whole time.
 
+    It follows w_t + u . grad w = viscosity Laplacian w + 0.1 (sin + cos)(2 pi (x + y)), from a
+    draw from N(0, 343 (-Laplacian + 49)^-2.5) at time 0.
     The first `history` frames give the rest. The published file for the default viscosity is
     ns_V1e-3_N5000_T50.mat. Batches are those of `FunctionPairs` with trajectories.
 

@@ -30,6 +30,10 @@ SHORTEST_LENGTH_SCALE, LONGEST_LENGTH_SCALE = 0.001, 0.05
 class GeneratedOperator(FunctionData):
     """Gaussian processes f on [0, 1], and what an operator makes of them, at cell centres.
 
+    Each f is a finite Fourier series of period 2, so it is not periodic on the domain, and its
+    transforms have closed forms. Raise the resolution in proportion when you shorten the length
+    scale.
+
     With l the length scale, and F(v) the integral of f(s) exp(-2 pi i v s) over [0, 1]:
 
         antiderivative  the integral of f from 0 to t                 t in [0, 1]

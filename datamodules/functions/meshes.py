@@ -61,6 +61,8 @@ class GeneratedMeshes(FunctionData):
     """From a source f and a scalar c to the u with -Laplacian(u) + c u = f and u = 0 on the edge.
 
     Each sample has its own shape within [-1, 1]^2, its own nodes and its own number of them.
+    A shape is a random conformal image of the disk, c lies in [0, 30], and each node is weighted by
+    its area. The solution is drawn first, and its source follows in closed form.
 
     Batches are those of `FunctionPairs`, padded with points of weight zero.
 

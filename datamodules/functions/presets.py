@@ -25,7 +25,7 @@ class OperatorFiles(FunctionPairs):
 class Darcy(OperatorFiles):
     """Darcy flow: from a two-phase medium to its pressure, on the grid i/n of the unit square.
 
-    It trains at 16x16, and tests at 16x16 ("test") and at 32x32 ("test_32").
+    It has 1,000 pairs at 16x16, and tests 50 at 16x16 ("test") and at 32x32 ("test_32").
 
     The files are neuraloperator's, in `root`/operators. Batches and further arguments are those of
     `FunctionPairs`.
@@ -44,6 +44,8 @@ class Darcy(OperatorFiles):
 class Burgers(OperatorFiles):
     """Burgers' equation on the grid i/16: from the initial state to frames 1 to 16, as channels.
 
+    It has 800 pairs to train on, and 400 to test.
+
     The files are neuraloperator's, in `root`/operators. Batches and further arguments are those of
     `FunctionPairs`.
     """
@@ -61,6 +63,9 @@ class Burgers(OperatorFiles):
 
 class BurgersSteps(OperatorFiles):
     """Burgers' equation as trajectories of 17 frames, to be stepped forward in time.
+
+    The files hold no times. `time_step` is 0.06, at which their first Fourier mode satisfies the
+    equation with the files' viscosity of 0.01.
 
     The files are neuraloperator's, in `root`/operators. Batches and further arguments are those of
     `FunctionPairs`.

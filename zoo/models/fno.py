@@ -30,7 +30,7 @@ class FNO(nn.Module):
         modes: Real Fourier functions along each axis: the paper's 12 frequencies are 23. That is
             the default, and in a recipe no more than the training points hold.
         padding: For data that is not periodic, the period exceeds the domain by this share.
-            The gap is bridged linearly.
+            The gap is bridged linearly, where the paper's authors put zeros.
         coordinates: The channels that tell the network where it is: "plain", "periodic",
             "symmetric" or "none".
         parameterization: "ntk" scales in the forward pass, and "mup" keeps one rate at any width.

@@ -24,9 +24,15 @@ class OperatorNetwork(nn.Module):
     """A deep neural operator: residual blocks, and then one operator layer to the queries.
 
     It maps `[batch, in_channels, *points]` to `[batch, out_channels, *queries]`.
+    It appends coordinates, lifts to `width` channels, and applies blocks
+    h + V gelu(T h + U h) / sqrt(depth), with an operator layer T and pointwise maps U and V.
     The blocks work at the input's points, or at `nodes`. Only the last operator layer and the
     pointwise decoder see the queries, so the answer at one query is smooth and does not depend on
     the others.
+
+    With the "fourier" basis, "convolution" and no coordinates, it commutes with shifts. With
+    "symmetric" mixing and coordinates, it commutes with a square's reflections and swaps, but for
+    the bias function.
 
     Args:
         in_channels: Channels of the input function.
@@ -57,7 +63,8 @@ class OperatorNetwork(nn.Module):
         w_std: Initial standard deviation of the weights, times the root of their fan-in.
         b_std: Initial standard deviation of the biases.
         nodes: The blocks work on a grid of their own, with so many nodes along each axis, on which
-            the input is projected. Their cost and their answer then no longer depend on the points.
+            the input is projected. Their cost and their answer then no longer depend on the points,
+            and finer detail is lost. Masked points count as the mean.
         out_smoothness: The last operator layer's `smoothness`, by default the same.
         gated: Each block multiplies its activation by a second linear term, as a gated linear unit
             does. That suits equations with products, and doubles a block's weights.

@@ -145,6 +145,8 @@ class SampledFunction:
     Values and coordinates are in the data's own units. On a whole grid, even or not, a derivative
     is that of the polynomial through five points of each axis, or seven from the third on. At
     scattered points and with a mask, it is that of a cubic that is fitted to the nearest points.
+    Each differentiation magnifies float32's rounding by the number of points along the axis.
+    At a grid's ends it is one-sided and less accurate, unless the function is `periodic`.
 
     Example:
         ```python
@@ -205,7 +207,10 @@ class SampledFunction:
 
     @property
     def boundary(self) -> Tensor:
-        """True on a grid's outermost points and beside its mask. It broadcasts against `values`."""
+        """True on a grid's outermost points and beside its mask. It broadcasts against `values`.
+
+        On a grid of cell centres, those lie half a cell inside the domain.
+        """
         if isinstance(self.mesh.points, Tensor):
             raise ValueError("Only a grid has a known boundary. Mark a mesh's in an input channel.")
         inside = used = self.mesh.weights[:, 0] > 0

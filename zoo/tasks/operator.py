@@ -60,6 +60,13 @@ class OperatorRegression(OperatorModel, Task):
 
         data_weight * loss + h1_weight * relative H1 error + residual_weight * relative residual.
 
+    The H1 norm has |e|^2 = int e^2 + |grad e|^2, with lengths as shares of the box around the
+    points. Scores and the twin depend on none of these factors.
+
+    A stepper that was trained on a whole grid always steps on that grid. Input on another one is
+    interpolated to it, and the frames back. So it gains no detail from a finer grid, and refuses
+    masks and scattered points.
+
     Args:
         model: The network.
         input_mean: The training inputs' mean, for each channel. Checkpoints hold all four.
@@ -81,7 +88,9 @@ class OperatorRegression(OperatorModel, Task):
             comes from differences between neighbours, around the ends too for a periodic model.
         residual: A function of the input and the prediction, each a `SampledFunction`. It returns
             `[n, channels, *queries]`, which is 0 where its equation holds, or a tuple of such.
-        residual_weight: The factor of the residual's L2 norm, relative to that of a wrong answer.
+            A recipe names it by its import path. No file holds it, so predicting never runs it.
+        residual_weight: The factor of the residual's L2 norm, relative to that of a wrong answer:
+            a smooth wave with the targets' mean and standard deviation.
 
     The data gives each of the arguments up to `paired_share` that is None.
     """

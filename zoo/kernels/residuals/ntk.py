@@ -25,12 +25,20 @@ class ResidualNTK:
     for the network's own NTK Theta. Under gradient descent on half their sum of squares, the
     residuals change at the rate -K r.
 
+    A twin's derivatives are central differences in float64, whose steps follow the kernel's own
+    length. For one tanh layer with Gaussian weights on one input, a block's largest error relative
+    to its diagonal was under 0.1%, 0.3%, 2% and 6% at the orders 1 to 4, against a sum over 2^15
+    Sobol points, on six points within 4 of zero. With PyTorch's uniform weights on one to three
+    inputs it was 3% and 6% at the orders 1 and 2, and higher ones are refused. So is a derivative
+    that meets a kink, such as ReLU's, where the limit is infinite.
+
     Args:
         model: A module from `[points, dimensions]` to `[points, outputs]`, or its exact twin.
         around: For a twin, the function at which to linearise a residual that is not linear.
         **residuals: Each is `(residual, x)`, with the points x as `[points, dimensions]`.
             `residual(u, x)` calls u in the place of the model, differentiates it by
-            `torch.autograd.grad`, and returns `[points]` or `[points, components]`.
+            `torch.autograd.grad`, and returns `[points]` or `[points, components]`, or a tuple
+            of such. It may call u several times, as for a periodic boundary, but not `torch.func`.
 
     Example:
         >>> def slope(u, x):
