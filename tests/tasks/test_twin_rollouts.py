@@ -13,13 +13,26 @@ from zoo.inference.ridge import by_rollouts
 
 @pytest.mark.parametrize(
     ("edge", "best", "chosen"),
-    [(0, 1e-12, 1e-9), (0, 1e-4, 1e-4), (5e-7, 1e-3, 1e-3), (5e-7, 1e-9, 10**-5.5), (99, 1, 10)],
+    [
+        (0, 1e-12, 1e-9),
+        (0, 1e-4, 1e-4),
+        (5e-7, 1e-3, 1e-3),
+        (5e-7, 1e-9, 10**-5.5),
+        (3, 300, 10**2.5),
+    ],
 )
 def test_the_ridge_rises_to_the_best_but_keeps_off_the_edge_of_divergence(edge, best, chosen):
     def error(ridge):
         return math.inf if ridge < edge else abs(math.log10(ridge / best)) / 20
 
     assert by_rollouts(1e-9, error) == pytest.approx(chosen)
+
+
+def test_a_flat_error_does_not_end_the_search():
+    def error(ridge):
+        return 0.3 if 50 < ridge < 5000 else 0.9 + min(ridge, 0.01)
+
+    assert error(by_rollouts(1e-9, error)) == 0.3
 
 
 @pytest.mark.filterwarnings("ignore")

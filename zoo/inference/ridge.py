@@ -17,6 +17,7 @@ from zoo.kernels.gram.structured import Gram, eigh
 
 CANDIDATES = [10.0**power for power in range(-9, 2)]
 
+_LARGEST = 1e8  # ridge for rollouts, which shrinks even so many rows
 _ROWS = 256  # of a Gram matrix, in which copies are looked for at a time
 
 _log = logging.getLogger(__name__)
@@ -134,25 +135,29 @@ def by_rollouts(least: float, error: Callable[[float], float]) -> float:
     """Raise the ridge that is best for one step to the one that is best for many.
 
     A small ridge leans on directions in which the training inputs hardly vary. A rollout's own
-    errors do lie along them, and are amplified by each step. An error of 1 or more has diverged.
+    errors do lie along them, and are amplified by each step. So the ridge acts as noise on the
+    inputs would, and must grow with the rows. An error of 1 or more has diverged.
     """
-    ridge, step, errors = least, 10**0.5, dict[float, float]()
+    errors: dict[int, float] = {}
 
-    def tried(ridge: float) -> float:
-        if ridge not in errors:
-            errors[ridge] = error(ridge)
-            _log.info("A ridge of %g has a rollout error of %.6g", ridge, errors[ridge])
-        return errors[ridge]
+    def ridge(half_decades: int) -> float:
+        return least * 10 ** (half_decades / 2)
 
-    while tried(ridge) >= 1:
-        if ridge >= CANDIDATES[-1]:
-            return min(reversed(errors), key=tried)
-        ridge *= 10
-    if ridge > least:  # so near the edge, other starts may diverge
-        ridge *= step
-    while ridge < CANDIDATES[-1] and tried(ridge * step) < tried(ridge):
-        ridge *= step
-    return ridge
+    def tried(at: int) -> float:
+        if at not in errors:
+            errors[at] = error(ridge(at))
+            _log.info("A ridge of %g has a rollout error of %.6g", ridge(at), errors[at])
+        return errors[at]
+
+    # The error may be flat over many decades, so only a clear rise ends the search.
+    for at in range(0, round(2 * math.log10(_LARGEST / least)) + 1, 4):
+        if 1.2 * min(errors.values(), default=math.inf) < min(tried(at), 1.2):
+            break
+    best = min(errors, key=lambda at: (errors[at], -at if math.isinf(errors[at]) else at))
+    for step in 2, 1:
+        best = min([best, max(best - step, 0), best + step], key=tried)
+    is_at_edge = best > 0 and tried(best - 1) >= 1 > tried(best)  # where other starts may diverge
+    return ridge(best + is_at_edge)
 
 
 def _by_leave_one_out(system: System, y: Tensor) -> float:

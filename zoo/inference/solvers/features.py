@@ -10,7 +10,7 @@ from zoo.data import batches
 from zoo.data.batches import Inputs
 from zoo.inference.checks import cannot_pass, wants_gradient
 from zoo.inference.features import layout, modes
-from zoo.inference.features.expansion import expansion_of
+from zoo.inference.features.expansion import FeatureExpansion, expansion_of
 from zoo.inference.features.job import Job
 from zoo.inference.features.pieces import Survey
 from zoo.inference.posterior import Expansion, Solution, count_rows
