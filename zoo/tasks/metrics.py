@@ -22,10 +22,14 @@ class SampleMean(Metric):
     def __init__(self, name: str, root: bool = False) -> None:
         super().__init__()
         self.name, self.root = name, root
+        self.each: list[Tensor] | None = None
+        """Set it to a list, to which each update then adds its scores."""
         self.add_state("moments", torch.zeros(3, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, scores: Tensor) -> None:
         scores = scores.detach().double()
+        if self.each is not None:
+            self.each.append(scores.flatten())
         count = scores.new_tensor(scores.numel())
         self.moments = self.moments + torch.stack([count, scores.sum(), scores.square().sum()])
 
