@@ -74,7 +74,7 @@ def test_seeds_are_averaged_a_shared_twin_counts_once_and_only_validation_choose
         0.01,
     )
     assert verdict(tmp_path) == (
-        "Validation chose width=8, lr=0.2 for the network. The test set does not confirm it."
+        "Validation chose width=8, lr=0.2 for the network, and the test set does not confirm it."
     )
     backwards = zoo.results(sorted(tmp_path.iterdir(), reverse=True))
     assert backwards.drop(columns="runs").equals(frame.drop(columns="runs"))
@@ -146,13 +146,16 @@ def test_a_power_law_is_the_regression_of_logarithms(errors):
 
 def test_a_crossing_beyond_the_data_is_called_that():
     rows = [
-        {"label": label, "train_samples": n, "test": scale * n**-exponent}
+        {"label": label, "predictor": "", "train_samples": n, "test": scale * n**-exponent}
         for label, scale, exponent in [("network", 100, 1), ("NTK", 1, 0.5)]
         for n in (100, 200, 400)
     ]
     found = overtaking(curves_of(rows), metric_spec("rmse"))
     assert found.samples is None
-    assert found.text.endswith("If the power laws hold beyond that, they cross at 10,000.")
+    assert found.remarks.endswith("If the power laws hold on, they cross at 10,000 samples.")
+    for row in rows:
+        row["test_stderr"] = 1
+    assert "is within noise of" in overtaking(curves_of(rows), metric_spec("rmse")).text
 
 
 def test_every_run_that_is_not_whole_is_listed(tmp_path):

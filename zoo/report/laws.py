@@ -1,17 +1,21 @@
 """Learning curves: the power law of each, and where a network overtakes its twin."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from zoo.metric_specs import MetricSpec
+from zoo.report.answer import predictor_name
 from zoo.report.figures import digits, measured
+from zoo.report.noise import Estimate
 from zoo.report.results import Columns
 
 Curve = list[Columns]
 """A predictor's rows, from the fewest training samples to the most."""
+Differ = Callable[[Columns, Columns], bool]
+"""Tells whether two rows' scores differ beyond noise."""
 
 _FEWEST_SIZES = 3
 _FARTHEST = 100
@@ -37,12 +41,12 @@ class Overtaking(NamedTuple):
 
     Attributes:
         samples: Where they last cross within the measured sizes, or None.
-        pairs: The network's and the twin's row, at each size that both have.
+        remarks: On noise, and on a crossing beyond those sizes.
     """
 
     text: str
     samples: float | None
-    pairs: list[tuple[Columns, Columns]]
+    remarks: str
 
 
 def curves_of(rows: Iterable[Columns]) -> dict[str, Curve]:
@@ -92,7 +96,16 @@ def power_law(curve: Curve, metric: MetricSpec) -> PowerLaw | None:
     return PowerLaw(math.exp(y.mean() - slope * x.mean()), float(-slope), math.sqrt(variance))
 
 
-def overtaking(curves: dict[str, Curve], metric: MetricSpec) -> Overtaking | None:
+def differ_unpaired(first: Columns, second: Columns) -> bool:
+    """Return whether two scores differ beyond noise, as far as their standard errors tell."""
+    split = split_of(first)
+    variance = sum(row.get(f"{split}_stderr", 0) ** 2 for row in (first, second))
+    return Estimate(first[split] - second[split], variance, math.inf).columns()["beyond_noise"]
+
+
+def overtaking(
+    curves: dict[str, Curve], metric: MetricSpec, differ: Differ = differ_unpaired
+) -> Overtaking | None:
     """Set the network beside the kernel that validates best on the most samples, or the NTK."""
     twins = [curves[name] for name in ("NTK", "NNGP") if name in curves]
     network = curves.get("matched network") or curves.get("network")
@@ -109,26 +122,30 @@ def overtaking(curves: dict[str, Curve], metric: MetricSpec) -> Overtaking | Non
     errors = np.array([[error_of(row, metric) or 0 for row in pair] for pair in pairs])
     if errors.min() > 0:  # between two sizes each follows a power law
         gaps = np.log(errors[:, 1] / errors[:, 0]).tolist()
-    names = f"the {network[-1]['label']}", f"the {twin[-1]['label']}"
+
+    names = predictor_name(network[-1]), predictor_name(twin[-1])
     span = f"from {sizes[0]:,} to {sizes[-1]:,} training samples"
-    last = next((gap for gap in reversed(gaps) if gap), 0)
+    if not (clear := [at for at, pair in enumerate(pairs) if gaps[at] and differ(*pair)]):
+        return Overtaking(f"T{names[0][1:]} is within noise of {names[1]}, {span}.", None, "")
+    near = [f"{size:,}" for at, size in enumerate(sizes) if at not in clear]
+    noise = f"Their gap is within noise at {' and '.join(near)} samples."
+    noise = noise if near else "Their gap is beyond noise at every size."
+    last = next(gap for gap in reversed(gaps) if gap)
     ahead, behind = names if last > 0 else names[::-1]
-    ahead = "T" + ahead[1:]
-    if not last:
-        return Overtaking(f"{ahead} is level with {behind}, {span}.", None, pairs)
-    if before := [index for index, gap in enumerate(gaps) if gap * last < 0]:
-        at = before[-1]
-        share = gaps[at] / (gaps[at] - gaps[at + 1])
-        samples = sizes[at] * (sizes[at + 1] / sizes[at]) ** share
-        text = f"{ahead} overtakes {behind} at about {_about(samples)} training samples"
-        return Overtaking(f"{text}, between {sizes[at]:,} and {sizes[at + 1]:,}.", samples, pairs)
-    text = f"{ahead} is {'ahead of' if all(gaps) else 'never behind'} {behind}, {span}."
+    # A lead counts as lost only if it has been beyond noise.
+    if any(gaps[at] * last < 0 for at in clear):
+        at = max(index for index, gap in enumerate(gaps) if gap * last < 0)
+        samples = sizes[at] * (sizes[at + 1] / sizes[at]) ** (gaps[at] / (gaps[at] - gaps[at + 1]))
+        verb = "overtakes" if clear[-1] > at else "catches up with"
+        text = f"T{ahead[1:]} {verb} {behind} at about {_about(samples)} training samples"
+        return Overtaking(f"{text}, between {sizes[at]:,} and {sizes[at + 1]:,}.", samples, noise)
+    text = f"T{ahead[1:]} is ahead of {behind}{', or within noise of it' * bool(near)}, {span}."
     laws = [power_law(list(curve), metric) for curve in zip(*pairs, strict=True)]
     if last < 0 and laws[0] and laws[1] and (steeper := laws[0].exponent - laws[1].exponent) > 0:
         place = math.log(laws[0].scale / laws[1].scale) / steeper
         if 0 < place - math.log(sizes[-1]) < math.log(_FARTHEST):
-            text += f" If the power laws hold beyond that, they cross at {_about(math.exp(place))}."
-    return Overtaking(text, None, pairs)
+            noise += f" If the power laws hold on, they cross at {_about(math.exp(place))} samples."
+    return Overtaking(text, None, noise)
 
 
 def law_rows(curves: dict[str, Curve], metric: MetricSpec) -> Iterator[Columns]:

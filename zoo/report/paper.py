@@ -32,6 +32,8 @@ _LATEX = str.maketrans(
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
 _MOST_LINES = 45
 """Of a table that fits on a page."""
+_MOST_LETTERS = 400
+"""Of a cell. TeX stops at a line that is wider than about 3,000."""
 
 
 def write_tables(results: Results, names: Sequence[str], folder: Path) -> None:
@@ -63,8 +65,8 @@ def as_latex(sheet: Sheet) -> str:
     header, *body = (" & ".join(line) + r" \\" for line in cells)
     caption = f"% {' '.join(printable(sheet.caption).split())}"
     columns = "l" * sheet.texts + "r" * (len(cells[0]) - sheet.texts)
-    if sheet.texts == len(cells[0]) > 1:  # sentences, which wrap
-        columns = rf"*{{{sheet.texts}}}{{p{{{0.85 / sheet.texts:.2f}\linewidth}}}}"
+    if sheet.texts == len(cells[0]) > 1:  # it ends with sentences, which wrap
+        columns = columns[:-1] + r"p{0.5\linewidth}"
     if len(body) > _MOST_LINES:
         head = r"\toprule", header, r"\midrule\endhead"
         begin = rf"{{\footnotesize\setlength{{\tabcolsep}}{{3pt}}\begin{{longtable}}{{{columns}}}"
@@ -116,6 +118,7 @@ def _heading(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
+    text = text[:_MOST_LETTERS] + "…" * (len(text) > _MOST_LETTERS)
     text = " ".join(unicodedata.normalize("NFC", printable(text)).split()).translate(_LATEX)
     text = re.sub(
         r"(?<=[-'])(?=[-'])", "{}", re.sub(r"(^|(?<= ))-(?=\d)", "$-$", text)

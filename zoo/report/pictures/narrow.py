@@ -52,6 +52,8 @@ def _wrap_legends(figure: Figure) -> float:
         handles: Any = legend.legend_handles
         labels = [text.get_text() for text in legend.get_texts()]
         legend.remove()
-        figure.legend(handles, labels, loc="outside lower center", ncols=3, fontsize=8)
-        extra += 0.17 * len(labels) / 3
+        longest = max(map(len, labels), default=0)
+        across = 3 if longest < 20 else 2 if longest < 30 else 1
+        figure.legend(handles, labels, loc="outside lower center", ncols=across, fontsize=8)
+        extra += 0.17 * len(labels) / across
     return extra

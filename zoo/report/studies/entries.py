@@ -32,10 +32,10 @@ _TRAINING = (
 )
 _UNTOUCHED = {
     "network": re.compile(r"twin\."),
-    "matched network": re.compile(r"twin\.(?!network\.|max_)"),
+    "matched network": re.compile(r"twin\.(?!network\.|max_|train_subset)"),
     "twin": re.compile(_TRAINING),
     BASELINE: re.compile(
-        rf"{_TRAINING}|recipe$|command$|model\.(?!class_path)|twin\.(?!network\.data\.|max_)"
+        rf"{_TRAINING}|recipe$|command$|model\.(?!class_path)|twin\.(?!network\.data\.|max_|train_subset)"
     ),
 }
 """The keys that cannot change a predictor."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zoo.report.answer import Answer, gap_sentence, predictor_name
 from zoo.report.figures import measured
-from zoo.report.laws import curves_of, error_label, overtaking, power_law
+from zoo.report.laws import curves_of, differ_unpaired, error_label, overtaking, power_law
 from zoo.report.results import BASELINE, SPLITS, Columns
 from zoo.report.studies.entries import (
     REPEAT,
@@ -19,8 +19,20 @@ from zoo.report.studies.entries import (
     text_of,
 )
 
-Points = list[tuple[Entry, Columns]]
-"""Entries, each with its row as a point of a learning curve."""
+
+class Points:
+    """The entries of some learning curves, with their `rows` as `laws` takes them."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        self.rows = [entry.row | {"train_samples": entry.samples} for entry in entries]
+
+    def differ(self, first: Columns, second: Columns) -> bool:
+        """Return whether two of those rows differ beyond noise, paired where that can be done."""
+        own, theirs = (self.entries[self.rows.index(row)] for row in (first, second))
+        return (
+            found["beyond_noise"] if (found := own.lead(theirs)) else differ_unpaired(first, second)
+        )
 
 
 def answer_of(group: Group) -> Answer:
@@ -66,8 +78,7 @@ def learning_curves(group: Group) -> dict[str, Points]:
         by_name = grouped(filter(None, chosen), lambda entry: entry.name).values()
         points = [entry for some in by_name if len(some) > 1 for entry in some]
         if points:
-            rows = [entry.row | {"train_samples": entry.samples} for entry in points]
-            curves[recipe if len(recipes) > 1 else ""] = list(zip(points, rows, strict=True))
+            curves[recipe if len(recipes) > 1 else ""] = Points(points)
     return curves
 
 
@@ -100,21 +111,22 @@ def _choice(rivals: list[Entry], group: Group) -> list[str]:
         "behind {} beyond noise": beyond.count(False),
         "not measured against {}": len(others) - len(leads),
     }
-    verdict = "It wins beyond noise."
+    verdict = ": it wins beyond noise."
     if False in beyond:
-        verdict = "The test set does not confirm it."
-    elif len(beyond) < len(leads):
-        verdict = "Its win is within noise."
+        verdict = ", and the test set does not confirm it."
+    elif near := len(leads) - len(beyond):
+        verdict = f": it is within noise of {_settings(near)}."
     elif len(leads) < len(others):
-        verdict = "Whether it wins beyond noise has not been measured."
+        verdict = ". Whether it wins beyond noise has not been measured."
     score = f"It has the {_score(best)}"
     if len(others) > 1:
         parts = [words.format(count) for words, count in counts.items() if count]
         score += f". Of the {len(others):,} other settings it is {', and '.join(parts)}"
-    found = [f"Validation chose {setting_of(best, group)} for {name}. {verdict}", f"{score}."]
-    found.append(_gap("It", best, ranked[1], f"the runner-up, {setting_of(ranked[1], group)}"))
+    found = [f"Validation chose {setting_of(best, group)} for {name}{verdict}", f"{score}."]
+    runner_up = f"validation's second choice, {setting_of(ranked[1], group)}"
+    found.append(_gap("It", best, ranked[1], runner_up))
     if ties := sum(rounded(entry.row["val"]) == rounded(best.row["val"]) for entry in ranked[1:]):
-        found.append(f"On validation it ties with {ties:,}, and is the first of them in the table.")
+        found.append(f"On validation it ties with {_settings(ties)}, and comes first in the table.")
     return found
 
 
@@ -142,19 +154,9 @@ def _has_twin(group: Group) -> bool:
 def _curves(group: Group) -> Iterator[str]:
     metric = group.data.metric
     for recipe, points in learning_curves(group).items():
-        curves, entries = curves_of(row for _, row in points), {id(row): e for e, row in points}
-        opening = recipe and f"{recipe}: "
-        if found := overtaking(curves, metric):
-            yield opening + found.text
-            leads = [entries[id(own)].lead(entries[id(twin)]) for own, twin in found.pairs]
-            sizes = [f"{own['train_samples']:,}" for own, _ in found.pairs]
-            near = [
-                n for n, lead in zip(sizes, leads, strict=True) if lead and not lead["beyond_noise"]
-            ]
-            if near:
-                yield f"Their gap is within noise at {', '.join(near)} samples."
-            elif all(leads):
-                yield "Their gap is beyond noise at every size."
+        curves, opening = curves_of(points.rows), recipe and f"{recipe}: "
+        if found := overtaking(curves, metric, points.differ):
+            yield from filter(None, [opening + found.text, found.remarks])
         laws = [
             f"{law} for {predictor_name(curve[-1])}"
             for curve in curves.values()
@@ -221,6 +223,10 @@ def _score(entry: Entry) -> str:
     metric, row, split = entry.data.metric, entry.row, entry.split
     score = measured(row[split], row.get(f"{split}_stderr"), metric.name)
     return f"{SPLITS[split]} {metric.label} {score}"
+
+
+def _settings(count: int) -> str:
+    return f"{count:,} other setting{'s' * (count > 1)}"
 
 
 def _name(entry: Entry) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.lines import Line2D
 
 from zoo.report.pictures.canvas import label_log_axis, line_of, panels
 from zoo.report.pictures.names import key_to, labels_of
@@ -33,8 +33,8 @@ _MOST_TICKS, _MOST_BARS = 8, 40
 def plots_of(group: Group) -> Iterator[Plot]:
     """Yield a group's learning curves, and its scores against each setting."""
     for recipe, points in learning_curves(group).items():
-        for caption, figure in against_samples([row for _, row in points], group.data.metric):
-            if any(len(entry.rivals) > 1 for entry, _ in points):
+        for caption, figure in against_samples(points.rows, group.data.metric, points.differ):
+            if any(len(entry.rivals) > 1 for entry in points.entries):
                 caption += " Each point has the setting that validation chose at its size."
             yield f"samples {recipe}", f"{recipe}: {caption}" if recipe else caption, figure
     for key in (key for key in group.keys if key != REPEAT):
@@ -79,7 +79,8 @@ def _against(key: str, entries: list[Entry], is_ranked: bool) -> tuple[str, Figu
     values = sorted({e.settings[key] for e in entries if key in e.settings}, key=in_order)
     splits = [s for s in ("val", "test") if any(s in entry.row for entry in entries)] or ["train"]
     figure, (axes,) = panels(1, len(splits), 3.25 if len(splits) > 1 else 4, 2.9, sharey=True)
-    has_others, has_ring = False, False
+    handles: dict[str, Line2D] = {}
+    rest, has_ring = [], False
     for ax, split in zip(axes, splits, strict=True):
         places, legend = _axis(ax, key, values)
         for index, own in enumerate(shown.values()):
@@ -91,14 +92,15 @@ def _against(key: str, entries: list[Entry], is_ranked: bool) -> tuple[str, Figu
             if key not in own[0].settings:
                 if level := choice(own):
                     _level(ax, level, split, style)
+                    handles[label] = Line2D([], [], **style | {"marker": ""})
                 continue
             by_value = grouped(own, lambda entry: entry.settings[key])
             line = [e for v in values if v in by_value and (e := choice(by_value[v]))]
             if others := [entry for entry in own if entry not in set(line)]:
-                has_others, faint = True, {"color": style["color"], "alpha": 0.3, "markersize": 4}
-                ax.plot(*_points(others, places, key, split)[:2], ".", **faint)
+                rest.append((ax, _points(others, places, key, split)[:2], style["color"]))
             if in_order(values[0])[0]:  # names have no order, and nothing lies between them
                 style["linestyle"] = ""
+            handles[label] = Line2D([], [], **style)
             x, y, errors = _points(line, places, key, split)
             if len(line) > _MOST_BARS:
                 ax.plot(x, y, **style | {"marker": ".", "linestyle": "", "markersize": 3})
@@ -110,19 +112,22 @@ def _against(key: str, entries: list[Entry], is_ranked: bool) -> tuple[str, Figu
         ax.set_title(SPLITS[split], fontsize=9)
     axes[0].set_ylabel(metric.label)
     if metric.is_share:
-        axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+        axes[0].yaxis.set_major_formatter(lambda value, _: f"{round(100 * value, 6):g}%")
     elif axes[0].dataLim.ymax > 10 * axes[0].dataLim.ymin > 0:
         axes[0].set_yscale("log")
         label_log_axis(axes[0].yaxis)
-    handles = dict(zip(*axes[-1].get_legend_handles_labels()[::-1], strict=True))
-    labels = sorted(handles, key=lambda label: list(shown).index(label.partition(" (")[0]))
-    figure.legend([handles[label] for label in labels], labels, loc="outside lower center", ncols=4)
+    if all(choice(own) for own in shown.values()):
+        axes[0].set_ylim(axes[0].get_ylim())  # a setting that fails must not flatten the lines
+    for ax, (x, y), colour in rest:
+        ax.plot(x, y, ".", color=colour, alpha=0.3, markersize=4)
+    across = 4 if sum(map(len, handles)) < 15 * len(splits) + 12 else 2
+    figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=across)
     caption = f"The {metric.label} against {key}, with standard errors where they are known."
     caption += " Each value is other data, so nothing is chosen among them." * (not is_ranked)
     caption += " A ring marks what validation chose." * has_ring
-    caption += " At each value validation has chosen the other settings; the rest are faint." * (
-        has_others
-    )
+    if rest:
+        caption += " At each value, validation has chosen the other settings."
+        caption += " Faint dots are the rest, as far as they lie within the axes."
     return caption + legend, figure
 
 

@@ -31,7 +31,7 @@ def laws_of(group: Group) -> list[Columns]:
     return [
         {"data": group.data.name, "recipe": recipe, **row}
         for recipe, points in learning_curves(group).items()
-        for row in law_rows(curves_of(row for _, row in points), group.data.metric)
+        for row in law_rows(curves_of(points.rows), group.data.metric)
     ]
 
 
@@ -75,13 +75,16 @@ def _entries(group: Group) -> Sheet:
         columns[SPLITS[split]] = [_score(entry, split, split == "val") for entry in entries]
     behind = [interval(entry.behind) if entry.behind else "" for entry in entries]
     columns["behind the chosen by"] = behind
-    if any(entry.seeds > 1 for entry in entries):
+    seeds = {entry.seeds for entry in entries if entry.seeds > 1 or entry.family == "network"}
+    if len(seeds) > 1:
         columns["seeds"] = [str(entry.seeds) for entry in entries]
     lines = [*zip(*([name, *cells] for name, cells in columns.items() if any(cells)), strict=True)]
     chosen = [at for at, entry in enumerate(entries, 1) if _is_marked(entry)]
 
     caption = f"The {metric.label} on {group.data.name}, with standard errors where they are known."
-    caption += " Scores are means over seeds." * ("seeds" in columns) + _MARKED * bool(chosen)
+    if max(seeds, default=1) > 1:
+        caption += f" Scores are means over {'the' if len(seeds) > 1 else max(seeds)} seeds."
+    caption += _MARKED * bool(chosen)
     if any(behind):
         caption += " The gap to it is a 95% interval, of the test scores where both have one."
     if any(key not in entry.settings for key in group.keys for entry in entries):
