@@ -1,5 +1,6 @@
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from tests.reference.wide import error
 from zoo.layers import ContinuousHidden, Prior
 from zoo.layers.activations import activation_named
 from zoo.models import ContinuousMLP
+from zoo.report.pictures.hidden import weights_and_densities
+from zoo.saving.weights import load_weights
 
 PRIORS = [Prior("standard", 1.5, 0.3), Prior("ntk", 1.5, 0.3), Prior("ntk", 1.5, 0.0)]
 ACTIVATIONS = "tanh", "relu", "gelu", "silu", "erf", "sine"
@@ -179,11 +182,13 @@ def test_a_refined_model_saves_loads_and_is_a_source_at_another_width(parameteri
             torch.testing.assert_close(other(x), model(x))
 
 
-def test_weights_bring_their_refinement_or_none():
+@pytest.mark.parametrize("load", [nn.Module.load_state_dict, load_weights])
+def test_weights_bring_their_refinement_or_none(load):
+    """The first release saved a refined layer's masses as they act, as a plain layer's are."""
     fine, plain = ContinuousHidden(3, 2, 4).refine(3), ContinuousHidden(3, 2, 12)
     x = torch.randn(4, 3)
     for source, target in (fine, copy.deepcopy(plain)), (plain, copy.deepcopy(fine)):
-        target.load_state_dict(source.state_dict())
+        load(nn.Sequential(target), nn.Sequential(source).state_dict())
         assert target(x).equal(source(x))
 
 
@@ -198,6 +203,16 @@ def test_refining_keeps_the_output(prior, weight, activation):
     torch.testing.assert_close(fine(x), layer(x), rtol=0, atol=1e-11)
     with pytest.raises(zoo.NoTwinError, match="refined"):
         zoo.infinite_width(fine, method="auto")
+
+
+def test_the_report_draws_both_functions_of_each_layer():
+    model = ContinuousMLP(1, 1, 8, depth=2, features=1)
+    row, task = SimpleNamespace(predictor="network"), SimpleNamespace(model=model)
+    ((_, figure),) = weights_and_densities([SimpleNamespace(row=row, task=task, label="network")])
+    functions = [f for layer in model.layers for f in (layer.weight_at, layer.density_at)]
+    for ax, function in zip(figure.axes, functions, strict=True):
+        z, drawn = map(torch.tensor, ax.lines[0].get_xydata().T)
+        assert error(drawn, function(z)[:, 0]) < 1e-6
 
 
 def test_refining_keeps_weights_frozen():

@@ -70,7 +70,8 @@ class ContinuousMLP(nn.Module):
     ) -> None:
         super().__init__()
         require_positive(depth=depth)
-        widths, activations = _each("width", width, depth), _each("activation", activation, depth)
+        widths = _each("width", width, depth)
+        activations: list[ActivationName] = _each("activation", activation, depth)
         between = widths[:-1] if features is None else _each("features", features, depth - 1)
         for name, sizes in ("width", widths), ("features", between):
             for size in sizes:
@@ -128,7 +129,8 @@ class ContinuousMLP(nn.Module):
         model.to(next(mlp.parameters()))
         # The features between two layers are the units themselves, so each W(z) is the MLP's own.
         readouts = [Affine.identity(width, finite.readout.bias) for width in widths[:-1]]
-        for layer, *maps in zip(model.layers, affines, [*readouts, affines[-1]], strict=False):
+        layers = continuous_layers(model)
+        for layer, *maps in zip(layers, affines, [*readouts, affines[-1]], strict=False):
             for linear, affine in zip((layer.knots, layer.readout), maps, strict=True):
                 linear.load_state_dict({"weight": affine.matrix, "bias": affine.bias})
         return model.train(mlp.training)

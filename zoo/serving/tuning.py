@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from zoo import models
 from zoo.data.base import DataModule
 from zoo.internals.module_state import uncompiled
+from zoo.layers.continuous_hidden import continuous_layers
 from zoo.layers.stock import SEQUENTIAL
 from zoo.models.registry import create_model, origin_of
 from zoo.recipes import Recipe, merged, shipped_recipes
@@ -216,6 +217,12 @@ def _start(
         _start(source, same, new, freeze_body, is_scored)
         _log.info("Its width is %s, and was %s", width, old.sizes["width"])
         model.layers = same.with_width(width).layers
+        pairs = zip(continuous_layers(model), continuous_layers(same), strict=True)
+        if any(now.pieces < before.pieces and not now.basis for now, before in pairs):
+            _log.warning(
+                "Fewer pieces keep only some of the source's knots, so it must be trained again. "
+                "`zoo export --width` fits fewer units to the same function."
+            )
         return
     _log.info("%s starts from %s", type(model).__name__, source.name)
     if network and is_same_class:

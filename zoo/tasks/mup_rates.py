@@ -80,7 +80,7 @@ def with_mup_rates(
     return optimizer
 
 
-def _refined(model: nn.Module) -> Iterator[tuple[Tensor, float]]:
+def _refined(model: nn.Module) -> Iterator[tuple[nn.Parameter, float]]:
     """Yield the parameters that `refine` has cut, with the factor by which their gradients fell."""
     for layer in continuous_layers(model):
         for name, weight in layer.named_parameters() if layer.refinement is not None else ():

@@ -36,14 +36,15 @@ def weights_and_densities(outcomes: list[Outcome]) -> Figures:
         "layers, each in its largest components."
     )
     if min(reaches) < 1:
-        caption += " Where pieces are many and independent, only the first are shown."
+        caption += " Where they vary too fast to be drawn whole, only their start is shown."
     yield caption, figure
 
 
 def _reach(layer: ContinuousHidden) -> float:
     """The part of [0, 1] that holds as many independent values as a panel can tell apart."""
-    independent = layer.basis.size if layer.basis else layer.pieces / float(layer.refinement or 1)
-    return min(64 / independent, 1.0)
+    if layer.basis:
+        return min(50 * layer.basis.length, 1.0)
+    return min(32 * float(layer.refinement or 1) / layer.pieces, 1.0)
 
 
 def _largest(values: Tensor) -> list[int]:

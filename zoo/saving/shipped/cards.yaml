@@ -92,6 +92,9 @@ cifar10/continuous-mlp:
       It sees 32 by 32 pixels, and names one of its ten classes for any picture at all. It is small,
       briefly trained and not tuned: a baseline for its twin, and far from the best on CIFAR-10.
   summary: A continuous MLP with affine pieces, which sorts small colour images into ten classes.
+  limits: >-
+    It sees 32 by 32 pixels, and names one of its ten classes for any picture at all. It knows nothing of
+    which pixels are neighbours, so it is far behind a ConvNet. Its twins saw no augmented images.
 
 cifar10/convnet:
   <<: *cifar10
