@@ -87,6 +87,9 @@ def test_a_twin_keeps_the_settings_that_change_it(tmp_path):
     twins = zoo.results(tmp_path).query("label == 'NTK'")
     assert (list(twins["model.depth"]), list(twins.chosen)) == ([1, 2], [False, True])
     assert twins[RATE].isna().all()
+    for std in 1, 2:  # equal scores are no proof of one kernel
+        write_run(tmp_path / f"same/{std}", {"NTK": (1, 0.9)}, {"model.w_std": std})
+    assert list(zoo.results(tmp_path / "same")["model.w_std"]) == [1, 2]
 
 
 @pytest.mark.parametrize(("more", "words"), [(2, "is within noise"), (12, "wins beyond noise")])

@@ -198,3 +198,15 @@ def test_a_study_has_a_run_for_each_network_and_its_tables(tmp_path, caplog):
     assert [row["test_by_seed"] for row in table(report, "steps")] == [
         row["test_by_seed"] for row in steps
     ]
+
+
+def test_a_study_is_one_group_with_one_table_and_its_plots(tmp_path):
+    keys = "--predictors=nngp", "--data.max_train_samples=24", "--vary=model.depth=1,2"
+    assert main(["fit", "digits/continuous-mlp", *keys, "--out=study", "--wandb"]) == 0
+    *twins, study = runs = logged(tmp_path)
+    assert len({run.run.run_group for run in runs}) == 1
+    assert [run.run.display_name.partition(", ")[2] for run in twins] == ["depth=1", "depth=2"]
+    rows = table(study, "comparison")
+    assert [row["model.depth"] for row in rows] == [1, 2]
+    assert [row["val"] for row in rows] == [run.curve("val_accuracy")[1] for run in twins]
+    assert [row["pictures"]["count"] for row in study.history if "pictures" in row] == [1]

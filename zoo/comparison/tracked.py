@@ -52,7 +52,8 @@ class Group:
         ]
         notes = [(section.recipe, note) for section in results.sections for note in section.notes]
         notes += [(failure.subject, f"Failed: {failure.message}") for failure in results.failures]
-        tables = {"comparison": rows, "notes": [{"recipe": r, "note": n} for r, n in notes]}
+        tables: dict[str, list[Columns]] = {"comparison": rows}
+        tables["notes"] = [{"recipe": recipe, "note": note} for recipe, note in notes]
         pictures = [(s.recipe, picture) for s in results.sections for picture in s.pictures]
         with Run(self.tracker, self.id, "comparison", "report", {}, self.name) as run:
             log_report(run, tables | results.studies, pictures)

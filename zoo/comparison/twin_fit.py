@@ -20,7 +20,7 @@ from zoo.runtime.documents import Settings
 from zoo.training.config import RunConfig
 from zoo.training.quiet import quiet_lightning
 from zoo.training.run_folder import RunFolder
-from zoo.training.tracking.runs import Run, Tracker
+from zoo.training.tracking.runs import Run, Tracker, name_of
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def fit_twin(run: RunFolder, config: RunConfig, tracker: Tracker | None) -> None
     ranks.from_first(run.require_data, "", planner.fingerprints)
     _log.info("Run folder: %s", run.path)
     shown = resolved | {"recipe": planner.name, "predictor": "twin"}
-    with Run(tracker, run.id, f"{planner.name} {run.path.name}", "twin", shown) as tracked:
+    with Run(tracker, run.id, name_of(tracker, planner.name, run.path), "twin", shown) as tracked:
         if not (rows := ranks.from_first(_stored_rows, run, resolved)):
             twin = _ValidatedTwin(planner.matched, config.values.twin, planner.kinds, run.path)
             _log.info("Solving the twin: %s", twin.forecast)

@@ -201,7 +201,7 @@ def _paired(first: Sequence[Run], second: Sequence[Run]) -> tuple[float, float] 
         # Scores on the same samples err together, so this is too large rather than too small.
         each = (fmean((run.stderr or 0) ** 2 for run in side) for side in (first, second))
         return sum(each), max(first[0].tested - 1, 1)
-    ours, theirs = (np.mean(side, 0, np.float64) for side in sides)
+    ours, theirs = (np.asarray(side, np.float64).mean(0) for side in sides)
     return float(np.square(ours - theirs).sum()) * len(ours) / (len(ours) - 1), len(ours) - 1
 
 

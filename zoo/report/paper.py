@@ -128,7 +128,7 @@ def _escaped(text: str) -> str:
 
 def _letter(letter: str) -> str:
     """pdfLaTeX stops at most that are not Latin, so it gets their code points."""
-    base, *accents = unicodedata.normalize("NFD", letter)
+    base, *accents = list(unicodedata.normalize("NFD", letter))
     is_accented = base.isascii() and ord(letter) < 0x180 and set(accents) <= set(_ACCENTS)
     if is_accented or letter in "ßæÆøØœŒłŁ…“”":
         return letter

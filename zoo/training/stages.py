@@ -22,7 +22,7 @@ from zoo.training.launch import launched
 from zoo.training.migration import with_old_defaults
 from zoo.training.provenance import KeepsFingerprint, require_same_data, require_unseen
 from zoo.training.run_folder import RunFolder, in_run_folder
-from zoo.training.tracking.runs import Run, Tracker
+from zoo.training.tracking.runs import Run, Tracker, name_of
 from zoo.training.tracking.training import followed
 from zoo.training.trainer import build_trainer
 
@@ -100,7 +100,7 @@ def _run_in(run: RunFolder, config: RunConfig, tracker: Tracker | None, other_da
     _log.info("Run folder: %s", run.path)
     shown = resolved | {"recipe": recipe.name, "predictor": "network"}
     job_type = "network" if stage == "fit" else stage
-    name = recipe.name if tracker and tracker.suffix else f"{recipe.name} {run.path.name}"
+    name = name_of(tracker, recipe.name, run.path)
     with Run(tracker, run.id, name, job_type, shown) as tracked:
         if stage == "fit":
             _replace_optimizer(task, values)

@@ -39,6 +39,7 @@ _UNTOUCHED = {
     ),
 }
 """The keys that cannot change a predictor."""
+_WIDENING = re.compile(r"(width|channels|hidden)\w*$|batch_size$")
 _ORDER = "network", "matched network", "NTK", "NNGP"
 _FEW_KEYS = 5
 
@@ -290,20 +291,25 @@ def _entries(trials: list[Trial], keys: list[str]) -> list[Entry]:
 
 
 def _touching(pairs: list[tuple[Values, Trial]], keys: list[str], is_twin: bool) -> list[str]:
-    """Leave out each key, such as a width, whose values are seen to give the very same scores."""
-    scores = [_scores(trial) for _, trial in pairs]
+    """Leave out each key whose values are seen to give the same fit.
 
-    def count(some: list[str], with_scores: bool) -> int:
-        rows = zip(pairs, scores if with_scores else [()] * len(pairs), strict=True)
-        return len(
-            {(t.samples, t.split, t.row["seed"], s, *map(v.get, some)) for (v, t), s in rows}
-        )
+    A study names its shared fits. Elsewhere only the scores tell, and two kernels may well have
+    the same accuracy. So they decide only for a key that is likely to leave a kernel as it is.
+    """
+    likely = [key for key in keys if _WIDENING.search(key) or not is_twin]
+    proofs: list[tuple[list[str], list[Hashable]]] = [(likely, [_scores(t) for _, t in pairs])]
+    if all("fit" in trial.row for _, trial in pairs):
+        proofs.append((keys, [str(trial.row["fit"]) for _, trial in pairs]))
 
-    free = [key for key in keys if not ((is_twin and key.startswith("twin.")) or SIZES.match(key))]
-    for tried in [free, *([key] for key in free)]:
-        rest = [key for key in keys if key not in tried]
-        if rest != keys and count(rest, True) == count(rest, False) < count(keys, False):
-            keys = rest
+    def places(some: list[str]) -> list[Hashable]:
+        return [(t.samples, t.split, t.row["seed"], *map(own.get, some)) for own, t in pairs]
+
+    for free, fits in proofs:
+        for tried in [free, *([key] for key in free)]:
+            merged = places(rest := [key for key in keys if key not in tried or SIZES.match(key)])
+            is_same_fit = len(set(zip(merged, fits, strict=True))) == len(set(merged))
+            if is_same_fit and len(set(merged)) < len(set(places(keys))):
+                keys = rest
     return keys
 
 

@@ -103,7 +103,7 @@ def _choice(rivals: list[Entry], group: Group) -> list[str]:
     if len(ranked) == 1:
         return [f"For {name}, only {setting_of(ranked[0], group)} has a validation score."]
     best, others = ranked[0], [entry for entry in rivals if entry is not ranked[0]]
-    leads = [found for entry in others if (found := entry.behind)]
+    leads = [entry.behind for entry in others if entry.behind]
     beyond = [found["difference"] > 0 for found in leads if found["beyond_noise"]]
     counts = {
         "ahead of {} beyond noise": beyond.count(True),
@@ -163,7 +163,7 @@ def _curves(group: Group) -> Iterator[str]:
             if curve[0]["predictor"] != BASELINE and (law := power_law(curve, metric))
         ]
         if laws:
-            text = f"The {error_label(metric)} falls as a power of the samples, with the exponent"
+            text = f"The power law of the {error_label(metric)} has the exponent"
             yield f"{opening}{text} {', '.join(laws)}."
 
 
@@ -172,7 +172,7 @@ def _gap(subject: str, entry: Entry, rival: Entry, name: str) -> str:
     if split == "train" or metric.higher_is_better is None:
         return f"{subject} cannot be ranked against {name}."
     if split == "val":
-        name += " on validation"
+        name += ", on validation"
     lead = (entry.row[split] - rival.row[split]) * (1 if metric.higher_is_better else -1)
     is_level = rounded(entry.row[split]) == rounded(rival.row[split])
     return gap_sentence(subject, name, 0 if is_level else lead, entry.lead(rival), metric.name)

@@ -91,8 +91,9 @@ def _against(key: str, entries: list[Entry], is_ranked: bool) -> tuple[str, Figu
             style: dict[str, Any] = line_of(label, index) | {"label": label}
             if key not in own[0].settings:
                 if level := choice(own):
+                    style["marker"] = ""
+                    handles[label] = Line2D([], [], **style)
                     _level(ax, level, split, style)
-                    handles[label] = Line2D([], [], **style | {"marker": ""})
                 continue
             by_value = grouped(own, lambda entry: entry.settings[key])
             line = [e for v in values if v in by_value and (e := choice(by_value[v]))]
@@ -177,5 +178,5 @@ def _points(
 def _level(ax: Axes, entry: Entry, split: str, style: dict[str, Any]) -> None:
     """A predictor that the setting does not touch."""
     score, error = entry.row[split], entry.row.get(f"{split}_stderr", 0)
-    ax.axhline(score, **style | {"marker": ""})
+    ax.axhline(score, **style)
     ax.axhspan(score - error, score + error, color=style["color"], alpha=0.08, linewidth=0)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -145,7 +145,8 @@ class Report:
     def write(self, folder: Path) -> None:
         """Write the page and `paper/`. They replace an earlier report's files, and no others."""
         _earlier_files(folder, ["report.html"])  # before the time that pictures take
-        files = {f"{PAPER}/{name}": text for name, text in chain(self._texts(), self._plots())}
+        files: dict[str, str | bytes] = {f"{PAPER}/{name}": text for name, text in self._texts()}
+        files |= {f"{PAPER}/{name}": pdf for name, pdf in self._plots()}
         files["report.html"] = page_of("report/studies/study.html.jinja", report=self)
         earlier = _earlier_files(folder, files)
         answers = [{"data": part.name, "answer": str(part.answer)} for part in self.parts]

@@ -86,7 +86,8 @@ def _entries(group: Group) -> Sheet:
         caption += f" Scores are means over {'the' if len(seeds) > 1 else max(seeds)} seeds."
     caption += _MARKED * bool(chosen)
     if any(behind):
-        caption += " The gap to it is a 95% interval, of the test scores where both have one."
+        caption += " The gap to it is a 95% interval"
+        caption += ", of the test scores where both have one." if "test" in splits else "."
     if any(key not in entry.settings for key in group.keys for entry in entries):
         caption += " An empty cell is a setting that does not touch the predictor."
     bold = {(at, column) for at in chosen for column in range(len(lines[0]))}

@@ -24,7 +24,7 @@ _FORMATS = {
     "study.json": Format(1),
     "variation.json": Format(1),
 }
-_OF_A_RUN = {"run.json", "variation.json", "results.json", "final.ckpt", ".lock"}
+_OF_A_RUN = {"run.json", "variation.json", "results.json", "final.ckpt"}
 _OF_A_STUDY = "shared", PAPER
 _INTERRUPTED = "It was interrupted."
 _UNFINISHED = "It is still going, or has been stopped. The same command continues it."
@@ -155,7 +155,8 @@ class Search:
         if not is_study and _OF_A_RUN.intersection(is_folder):
             self.folders.append(folder)
             return True
-        names = sorted(n for n in is_folder if is_folder[n] and not (is_study and n in _OF_A_STUDY))
+        names = sorted(n for n in is_folder if is_folder[n] and not n.startswith("."))
+        names = [name for name in names if not (is_study and name in _OF_A_STUDY)]
         found = {name for name in names if self._visit(folder / name)}
         if is_study:
             try:

@@ -168,9 +168,9 @@ class _Recipe:
         self._asked = dict.fromkeys(written, 1)
         for key, value in run.variation.get("varied", {}).items():
             self._asked[key] = 2
-            if _typed(key) and key not in saved and f"{key}.class_path" not in saved:
-                is_resolved = any(known.startswith(f"{key}.") for known in self._settings)
-                self._settings |= {} if is_resolved else {key: value}
+            is_spelled_out = any(known.startswith(f"{key}.") for known in self._settings)
+            if _typed(key) and self._settings.get(key) is None and not is_spelled_out:
+                self._settings[key] = value
 
     def trials(self, rows: list[Columns]) -> Iterator[Trial]:
         """Yield those of its rows, and of its tables of splits, widths and subsets."""
@@ -186,10 +186,10 @@ class _Recipe:
             like = next(one for one in firsts if self._is_curve_of(one, row))
             if splits or row["train_samples"] != like["train_samples"]:
                 shared = {key: like[key] for key in _OF_ANY_ROW}
-                own = {"data.train_subset": row["train_samples"]}
+                subset = {"data.train_subset": row["train_samples"]}
                 for trial in self._seeds(shared | row, like, 1):
                     samples = row["train_samples"], trial.samples[1]
-                    yield replace(trial, own=own, samples=samples, predictions=None)
+                    yield replace(trial, own=subset, samples=samples, predictions=None)
 
     def _is_curve_of(self, row: Columns, point: Columns) -> bool:
         has_twin = any(other["matched"] for other in self._rows)
@@ -231,9 +231,9 @@ class _Recipe:
         untested = self._stated.get("untested_samples", sum(filter(None, samples))) or math.inf
         seeds = row.get("seeds") or [row.get("seed", self._seed)]
         for index, seed in enumerate(seeds):
-            stem = {"network": row["label"] + f", seed {seed}" * (index > 0)}
-            stem[BASELINE] = f"baseline {row['label']}"
-            file = f"predictions/{file_name(stem.get(row['predictor'], row['predictor']))}.npz"
+            kind, label = str(row["predictor"]), str(row["label"])
+            stems = {"network": label + f", seed {seed}" * (index > 0), BASELINE: f"{kind} {label}"}
+            file = f"predictions/{file_name(stems.get(kind, kind))}.npz"
             scores = _checked(_of_seed(row, index) | {"seed": seed})
             parts = self._settings, own, self._asked, data, samples, untested, place / file
             yield Trial(self._run.folder, self._recipe, scores, *parts, row.get("split", 1))

@@ -190,6 +190,11 @@ class Run:
                 raise
 
 
+def name_of(tracker: Tracker | None, recipe: str, folder: Path) -> str:
+    """Return that of a stage's run. In a study, its folder would only repeat what differs."""
+    return recipe if tracker and tracker.suffix else f"{recipe} {folder.name}"
+
+
 def as_typed(config: Settings) -> Document:
     """Return a config under the keys that a command line or a sweep has: without `init_args`."""
     config = {**config, **(config.get("init_args") or {})}
