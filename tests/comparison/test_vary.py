@@ -17,12 +17,16 @@ from tests.training.mishaps import zoo as command
 from zoo.cli.overrides import CommandLine
 from zoo.comparison import study
 from zoo.comparison.baselines.constant import Constant
+from zoo.comparison.options import Options
+from zoo.comparison.planning import Planner
 from zoo.comparison.predictors.network import Network
 from zoo.comparison.predictors.twin import Twin
+from zoo.comparison.variations import Subject
 from zoo.inference.memo import Memo
 from zoo.inference.predictor import TwinPredictor
 from zoo.inference.solvers import SolverOptions
 from zoo.models import MLP
+from zoo.recipes import Recipe
 from zoo.report.studies import Report
 from zoo.training import launch, slurm
 
@@ -103,6 +107,20 @@ def test_a_study_goes_on_after_a_failure_and_a_signal_and_is_shared_by_an_array(
     assert states("a") == dict.fromkeys(names, "finished")
 
 
+@pytest.mark.parametrize("change", [{"depth": 13}, {"activation": torch.nn.ReLU6}])
+def test_kernels_that_look_alike_are_not_one(change):
+    """A deep stock network's kernel is nearly constant, and small inputs never reach ReLU6's 6."""
+
+    def twin(depth=12, activation=torch.nn.ReLU):
+        layers = [one for _ in range(depth) for one in (torch.nn.Linear(64, 64), activation())]
+        model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 1))
+        planner = Planner(Subject(Recipe("", {"predictors": ["ntk"]}), model, data), Options())
+        return planner.try_out(Path()).twin.identity()
+
+    data = Tensors((torch.randn(20, 64), torch.randn(20)))
+    assert twin() == twin() != twin(**change)
+
+
 def test_another_task_fits_a_split_ahead_of_its_run(monkeypatch):
     words = f"compare {RECIPE} --predictors network,ntk --folds 2"
     alone = zoo.compare(RECIPE, predictors=["network", "ntk"], folds=2)
@@ -144,8 +162,8 @@ def test_objects_from_python_are_varied_and_known_again(monkeypatch):
 
 
 def test_zoo_fit_names_each_run_and_tells_of_one_that_fails(capsys):
-    words = f"fit {RECIPE} --task.optimizer SGD --trainer.max_epochs 3"
-    assert command(f"{words} --vary task.optimizer.init_args.lr=1e30,1e-2") == 1
+    words = f"fit {RECIPE} --optimizer SGD --trainer.max_epochs 3"
+    assert command(f"{words} --vary optimizer.init_args.lr=1e30,1e-2") == 1
     (folder,) = Path("runs").glob("tiny-lr-*")
     assert states(folder) == {"lr=1e+30": "failed", "lr=0.01": "finished"}
     assert "zoo: error: lr=1e+30: " in capsys.readouterr().err
@@ -156,7 +174,7 @@ def test_zoo_fit_names_each_run_and_tells_of_one_that_fails(capsys):
 def test_a_learning_curve_keeps_validation_whole(part, monkeypatch):
     solved = counted(monkeypatch, Twin, "fit")
     vary = f"--vary {part}.max_train_samples=20,50"
-    assert command(f"compare {RECIPE} --predictors ntk {vary} --out a") == 0
+    assert command(f"compare {RECIPE} --predictors network,ntk {vary} --out a") == 0
     large, small = (twin.setup.data.splits for (twin,) in solved)
     assert (len(small.train), len(large.train)) == (20, 50)
     assert torch.isin(small.train.rows, large.train.rows).all()

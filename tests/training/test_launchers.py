@@ -12,13 +12,13 @@ from datamodules import download
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
-def calls(script, srun_then="", **variables):
+def calls(script, srun_then="", words=(), **variables):
     for name in ("zoo", "torchrun", "srun", "scancel", "scontrol"):
         then = {"srun": srun_then, "scancel": "touch signalled"}.get(name, "")
         Path(name).write_text(f"#!/bin/sh\nprintf '%s|' {name} \"$@\"; echo; {then}")
         Path(name).chmod(0o755)
     env = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", **variables}
-    command = [SCRIPTS / script, "fit", "my recipe.yaml"]
+    command = [SCRIPTS / script, "fit", "my recipe.yaml", *words]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     return done.returncode, done.stdout.splitlines()
 
@@ -41,6 +41,12 @@ def test_a_job_of_an_array_leaves_its_siblings_alone_and_passes_its_resources_on
     _, (srun, *rest) = calls("train_slurm.sh", warned, **{f"SLURM_{k}": slurm[k] for k in slurm})
     assert "|--cpus-per-task=8|--gpu-bind=none|zoo|" in srun
     assert rest == ["scancel|--signal=USR1|7_0|", "scontrol|requeue|7_0|"]
+
+
+@pytest.mark.parametrize(("words", "job"), [([], 8), (["--vary", "model.width=8,16"], 7)])
+def test_the_tasks_of_an_array_have_one_folder_only_for_a_study(words, job):
+    slurm = {"SLURM_JOB_ID": "8", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "1"}
+    assert f"|--out|runs/job-{job}|" in calls("train_slurm.sh", words=words, **slurm)[1][0]
 
 
 def test_the_other_launchers_pass_the_command_on():

@@ -234,9 +234,9 @@ class Experiment:
             if not self._outcomes or self._options.explain:
                 raise
             ranks.require_shared(reason)
-            outcomes, notes, is_new = [], [f"The twin is left out. {reason}"], False
-        if done:
-            return done
+            outcomes, notes, is_new = [], [f"The twin is left out. {reason}"], True
+        if done or (twin.variant and not is_new):
+            return done or outcomes
         self._section.notes += [f"At {twin.variant}: {n}" if twin.variant else n for n in notes]
         for outcome in outcomes:
             self._save_predictions(outcome, file_name(outcome.row.predictor + twin.suffix))

@@ -1,19 +1,16 @@
 """Fits that several variations have in common, each of which is made once.
 
-A fit is known by what it depends on: the samples, the task's way of scoring, and for a twin the
-values of its kernel. So no list says which keys of a recipe touch a twin.
+A fit is known by what it depends on: the samples, the task's way of scoring, and for a twin its
+kernel's program. So no list says which keys of a recipe touch a twin.
 """
 
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from zoo.comparison.baselines import Baseline
 from zoo.comparison.predictions import rebatched
@@ -27,7 +24,6 @@ from zoo.kernels.gram.store.keys import key_of
 from zoo.runtime import atomic, ranks
 from zoo.runtime.documents import Document
 from zoo.runtime.locks import locked
-from zoo.saving.checkpoint import DamagedError, load_state, save_state
 from zoo.saving.format import FINAL
 from zoo.task_models import OF_TRAINING
 from zoo.tasks.hooks import unhooked
@@ -43,9 +39,7 @@ _OF_TRAINING = {
 """These reach a twin or a baseline only through its class weights, its labels or its copies."""
 _OF_NO_SAMPLE = "num_workers", "root", "download", "cache_dir", "train_subset"
 """The fingerprint tells what these have done."""
-_FITTED, _SIGNATURE = "fitted.pt", "signature.pt"
-_EXACT_WORK, _RANK = 1e10, 32  # nanoseconds, and the features that stand in beyond them
-_PROBED, _TOLERANCE = 4, 1e-6
+_FITTED = "fitted.pt"
 
 
 @dataclass
@@ -65,7 +59,7 @@ class Fits:
     sizes: Sequence[Changes] = ()
     objects: str | None = None
     has_splits: bool = False
-    _data: tuple[Setup, Document] | None = field(default=None, init=False)
+    _data: tuple[Setup, str] | None = field(default=None, init=False)
 
     def twin(
         self, twin: Twin, solve: Callable[[Twin], Fitted], curve: Iterable[Twin] = ()
@@ -88,7 +82,7 @@ class Fits:
 
     def baseline(self, baseline: Baseline, fit: Callable[[], Fitted]) -> Fitted:
         """Return `fit()`, or that of the same baseline on the same samples."""
-        key = key_of((type(baseline), self._scoring(baseline.setup)))
+        key = ranks.from_first(key_of, (type(baseline), self._scoring(baseline.setup)))
         fitted = self._once(self.folder / f"baseline-{key}", baseline.setup, fit)
         fitted.outcomes[0].row.label = baseline.label
         return fitted
@@ -110,7 +104,7 @@ class Fits:
         settings = {
             key: value for key, value in binding(config).items() if not _is_of_no_network(key)
         }
-        key = key_of((settings, others, self.objects, self._scoring(setup)))
+        key = ranks.from_first(key_of, (settings, others, self.objects, self._scoring(setup)))
         entry, names = self.folder / f"network-{key}", ["metrics.csv", FINAL]
         with _held(entry / ".lock"):
             run.save_config(config)
@@ -151,29 +145,14 @@ class Fits:
         return fitted
 
     def _entry_of(self, twin: Twin) -> Path:
-        """Kernels that agree but for rounding have one."""
-        setup = twin.setup
-        of_batches = _settings(setup, "data") if twin.sees_batches else None
-        stem = f"twin-{key_of((twin.settings(), of_batches, self._scoring(setup)))}"
+        of_batches = _settings(twin.setup, "data") if twin.sees_batches else None
+        known = twin.identity(), of_batches, self._scoring(twin.setup)
+        return self.folder / f"twin-{ranks.from_first(key_of, known)}"
 
-        def find() -> Path:
-            own = _signature(twin)
-            with locked(self.folder / ".lock", wait=True):
-                for file in sorted(self.folder.glob(f"{stem}-*/{_SIGNATURE}")):
-                    with suppress(DamagedError):
-                        other = load_state(file)["signature"]
-                        if other.shape == own.shape and (other - own).norm() < _TOLERANCE:
-                            return file.parent
-                entry = self.folder / f"{stem}-{key_of(own)[:8]}"
-                save_state({"signature": own}, entry / _SIGNATURE)
-                return entry
-
-        return ranks.from_first(find)
-
-    def _scoring(self, setup: Setup) -> Document:
-        """Return what a predictor's scores depend on, besides the predictor."""
+    def _scoring(self, setup: Setup) -> str:
+        """Return a digest of what a predictor's scores depend on, besides the predictor."""
         if self._data is None or self._data[0] is not setup:
-            self._data = setup, ranks.from_first(_scoring, setup)
+            self._data = setup, ranks.from_first(lambda: key_of(_scoring(setup)))
         return self._data[1]
 
 
@@ -198,47 +177,20 @@ def _scoring(setup: Setup) -> Document:
 def _settings(setup: Setup, section: str) -> Document:
     found = setup.config.values[section].as_dict()
     if section == "data":
-        found |= plain_settings(unhooked(setup.data))
-    return {key: value for key, value in found.items() if key not in _OF_NO_SAMPLE}
+        data = unhooked(setup.data)
+        found = {k: v for k, v in found.items() if vars(data).get(k, v) is not None}
+        found |= plain_settings(data)
+    return {key: found[key] for key in sorted(found) if key not in _OF_NO_SAMPLE}
 
 
 def plain_settings(data: DataModule) -> Document:
     """Return those of a datamodule's settings that are numbers or text."""
     settings = {key: value for key, value in vars(data).items() if not key.startswith("_")}
-    return {key: v for key, v in settings.items() if v is None or isinstance(v, str | int | float)}
+    return {key: value for key, value in settings.items() if isinstance(value, str | int | float)}
 
 
 def _is_of_no_network(key: str) -> bool:
     return key.partition(".")[0] in ("twin", "predictors")
-
-
-@torch.no_grad()
-def _signature(twin: Twin) -> Tensor:
-    """Both kernels on a few inputs, without their scale, which a relative ridge ignores.
-
-    A further test set, as at another resolution, may show what the training samples do not.
-    """
-    kernel, task, data = twin.kernel, twin.setup.task, twin.setup.data
-    if kernel.method == "monte_carlo":  # whose settings hold its networks
-        return torch.zeros(())
-    further = [part for name, part in data.splits.tests.items() if name != "test"]
-    generator, images = torch.Generator().manual_seed(0), []
-    for samples in task.twin_samples(data.splits), *further:
-        rows = list(range(min(_PROBED, len(samples))))  # type: ignore[arg-type]
-        x = task.twin_example(data.batch_of(samples, rows))[0]
-        if not twin.uses_features or kernel.cost(x).work <= _EXACT_WORK:
-            products = [(k.shape[1], k.__matmul__) for k in kernel(x, dtype=torch.float64)]
-        else:  # equal kernels have equal features, at any rank
-            features = kernel.features(("nngp", "ntk"), _RANK).fit(x)(x).values()
-            products = [(len(z), partial(_through, z.double())) for z in features]
-        for size, times in products:
-            image = times(torch.randn(size, 4, generator=generator, dtype=torch.float64))
-            images.append((image / image.norm()).nan_to_num().flatten())
-    return torch.cat(images)
-
-
-def _through(features: Tensor, vectors: Tensor) -> Tensor:
-    return features @ (features.T @ vectors)
 
 
 @contextmanager

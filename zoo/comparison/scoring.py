@@ -64,7 +64,8 @@ def _score(
     place, splits = (ranks.rank(), ranks.count()), predictor.scored_splits().items()
     loaders = {name: setup.data.rank_loader(samples, *place) for name, samples in splits if samples}
     kept = Predictions(list(loaders).index("test") if "test" in loaders else -1, len(variants))
-    counts = SampleCounts(kept.loader, setup.task, len(variants))
+    tests = [f"{prefix_of(variant, variants)}test" for variant in variants]
+    counts = SampleCounts(kept.loader, setup.task, tests)
     val = list(loaders).index("val") if with_validation and "val" in loaders else -1
     held = Predictions(val, len(variants), MOST_NUMBERS)
     with without_hooks(module):

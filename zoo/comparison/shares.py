@@ -9,11 +9,13 @@ import math
 import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
+from torchmetrics import Metric
 
 from zoo.data import batches
 from zoo.data.batches import LoaderBatch
@@ -21,7 +23,7 @@ from zoo.internals.pytree import tree_map_only
 from zoo.metric_specs import metric_spec
 from zoo.runtime import ranks
 from zoo.tasks.metrics import SampleMean
-from zoo.tasks.scored import restored
+from zoo.tasks.scored import Scored, restored
 from zoo.tasks.task import Task
 from zoo.training.callbacks import place_of_test_batch
 
@@ -31,9 +33,10 @@ Counts = Tensor | dict[str, Tensor]
 
 def counts_of(task: Task, prediction: Tensor, batch: LoaderBatch) -> Iterator[Counts]:
     """Yield what a batch adds to the metric. Where that is no mean, each cloud counts apart."""
-    if isinstance(task.new_metric(), SampleMean):
-        task.update_metric(cast(Any, kept := _Kept()), prediction, batch)
-        yield from kept
+    if isinstance(mean := task.new_metric().to(prediction.device), SampleMean):
+        mean.each = []
+        task.update_metric(mean, prediction, batch)
+        yield from mean.each
         return
     for part in _by_cloud(prediction, batch):
         task.update_metric(metric := task.new_metric().to(prediction.device), *part)
@@ -65,11 +68,33 @@ def shares_of(task: Task, counts: Sequence[Counts]) -> tuple[float, Tensor]:
 
 
 class SampleCounts(Callback):
-    """Keeps the counts of one test loader's samples, for each of some predictors."""
+    """Keeps what each batch of one test loader adds to the metrics of some predictors.
 
-    def __init__(self, loader: int, task: Task, predictors: int) -> None:
-        self._loader, self._task, self._predictors = loader, task, predictors
+    Only a batch of several clouds is counted again, since each cloud needs counts of its own.
+
+    Args:
+        splits: The name under which each predictor's metric counts that loader.
+    """
+
+    def __init__(self, loader: int, task: Task, splits: Sequence[str]) -> None:
+        self._loader, self._task, self._splits = loader, task, splits
         self._own: dict[int, list[list[Counts]] | None] = {}
+
+    def on_test_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: LoaderBatch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if dataloader_idx == self._loader:
+            self._metrics = list(map(cast(Scored, pl_module).running_metric, self._splits))
+            states = [metric.metric_state for metric in self._metrics]
+            self._before: list[Any] = tree_map_only(Tensor, Tensor.clone, states)
+            for metric in self._metrics:
+                if isinstance(metric, SampleMean):
+                    metric.each = []
 
     def on_test_batch_end(
         self,
@@ -83,12 +108,21 @@ class SampleCounts(Callback):
         place = place_of_test_batch(trainer, dataloader_idx, batch_idx)
         if dataloader_idx != self._loader or place is None:
             return
-        each = outputs if self._predictors > 1 else [outputs]
+        each = outputs if len(self._splits) > 1 else [outputs]
         try:
-            counts = [list(counts_of(self._task, prediction, batch)) for prediction in each]
+            counts = list(map(partial(self._added, batch), self._metrics, self._before, each))
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-            counts = None  # a user's metric may need whole batches, or a true `Metric`
+            counts = None  # a user's metric may need whole batches, or keep lists
         self._own[place] = tree_map_only(Tensor, Tensor.cpu, counts)
+
+    def _added(
+        self, batch: LoaderBatch, metric: Metric, before: dict[str, Tensor], prediction: Tensor
+    ) -> list[Counts]:
+        if isinstance(metric, SampleMean):
+            return list(metric.each or ())
+        if len(list(_by_cloud(prediction, batch))) > 1:
+            return list(counts_of(self._task, prediction, batch))
+        return [{name: getattr(metric, name) - value for name, value in before.items()}]
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches = [counts for _, counts in sorted(ChainMap(*ranks.gather(self._own)).items())]
@@ -105,13 +139,6 @@ class SampleCounts(Callback):
         if clusters is not None and len(clusters) == len(shares):
             shares = clusters.unique(return_inverse=True)[1].bincount(shares)
         return shares if len(shares) > 1 and math.isclose(value, score, rel_tol=1e-4) else None
-
-
-class _Kept(list):
-    """Stands in for a `SampleMean`."""
-
-    def update(self, scores: Tensor, *_: object, **__: object) -> None:
-        self.append(scores.detach().flatten())
 
 
 def _by_cloud(prediction: Tensor, batch: LoaderBatch) -> Iterator[tuple[Tensor, LoaderBatch]]:

@@ -14,6 +14,8 @@ from zoo.comparison.setups import Setups
 from zoo.comparison.study import SHARED, Run, Study, Values
 from zoo.comparison.twin_fit import fit_twin
 from zoo.comparison.variations import SEED, SUBSET, WIDTH, Subject, seeds_from, subsets_of
+from zoo.recipes import STAGE_KEYS
+from zoo.report.studies.entries import text_of
 from zoo.runtime.documents import Document
 from zoo.runtime.state import kept_process
 from zoo.serving.tuning import with_source
@@ -114,10 +116,14 @@ class Trainings(Study):
     def parse(self, subject: Subject) -> RunConfig:
         if subject.attributes:
             raise OptionError(f"There is no key 'data.{next(iter(subject.attributes))}'")
-        typed = dict(flag.removeprefix("--").partition("=")[::2] for flag in self._flags)
-        checkpoint = typed.get("ckpt_path", subject.recipe.config.get("ckpt_path"))
-        recipe = subject.recipe.reading(Path(checkpoint)) if checkpoint else subject.recipe
-        return RunConfig(with_source(recipe, False, checkpoint), "fit", self._flags)
+        overrides = dict(subject.recipe.overrides)
+        staged = [key for key in overrides if key.partition(".")[0] in STAGE_KEYS]
+        flags = [*self._flags, *(f"--{key}={text_of(overrides.pop(key))}" for key in staged)]
+        checkpoint = dict(flag.partition("=")[::2] for flag in flags).get("--ckpt_path")
+        recipe = replace(subject.recipe, overrides=overrides)
+        if checkpoint not in (None, "null"):
+            recipe = recipe.reading(Path(checkpoint))
+        return RunConfig(with_source(recipe, False, checkpoint), "fit", flags)
 
     def build(self, subject: Subject) -> None:
         seed((config := self.parse(subject)).values)

@@ -21,7 +21,7 @@ from zoo.recipes import dotted, plain_key
 from zoo.report.folder import subfolders
 from zoo.report.results import Failure
 from zoo.report.studies import Report, report_runs
-from zoo.report.studies.entries import short_names
+from zoo.report.studies.entries import short_names, text_of
 from zoo.runtime import atomic, ranks
 from zoo.runtime.documents import Document
 from zoo.runtime.hashing import json_digest
@@ -45,7 +45,7 @@ Values = dict[str, list[Any]]
 
 FORMAT = Format(1)
 MOST_RUNS, _MOST_JOBS = 10_000, 256
-SHARED = "shared"
+SHARED, _VARIATION = "shared", "variation.json"
 _SUBSETS = {f"{part}.max_train_samples": f"{part}.train_subset" for part in ("data", "twin")}
 _BUILT, _TRIES = 64, 4
 """So many values of a key are built as well as parsed, beside so many of the other keys' values."""
@@ -295,7 +295,7 @@ class Study(ABC):
             try:
                 self.make(run, folder)
             except OtherRunError:
-                ranks.from_first(atomic.replace, folder / "variation.json", json.dumps(before))
+                ranks.from_first(self._write, run, before)
                 raise
             except Exception as error:
                 ranks.require_shared(error)
@@ -310,15 +310,21 @@ class Study(ABC):
     def _record(self, run: Run) -> Document:
         """Return a run's `variation.json`. With a damaged one, the run is looked at again."""
         with suppress(FileNotFoundError, ValueError):
-            if isinstance(record := _read(self.folder / run.name / "variation.json"), dict):
+            if isinstance(record := _read(self.folder / run.name / _VARIATION), dict):
                 return record
         return {}
 
     def _note(self, run: Run, state: str, error: str | None = None) -> None:
         record = {"version": FORMAT.version, "study": self._id, "recipe": run.base.recipe.name}
         record |= {"varied": run.varied, "state": state, "error": error, "request": run.request}
-        text = json.dumps(record | {"attempt": uuid.uuid4().hex[:8]}, indent=1)
-        ranks.from_first(atomic.replace, self.folder / run.name / "variation.json", text)
+        ranks.from_first(self._write, run, record | {"attempt": uuid.uuid4().hex[:8]})
+
+    def _write(self, run: Run, record: Document) -> None:
+        file = self.folder / run.name / _VARIATION
+        if record:
+            atomic.replace(file, json.dumps(record, indent=1))
+        else:
+            file.unlink()
 
     def _register(self, runs: list[Run]) -> str:
         """Add runs to `study.json`, and return the study's id."""
@@ -435,14 +441,14 @@ def _covering(runs: list[Run]) -> Iterator[Run]:
 
 def _words(changes: Changes) -> str:
     keys = _short_keys(list(changes))
-    return ", ".join(f"{keys[key]}={_text(value)}" for key, value in changes.items())
+    return ", ".join(f"{keys[key]}={text_of(value)}" for key, value in changes.items())
 
 
 def _names(combinations: list[Changes], prefix: str) -> list[str]:
     """Return names of folders, which differ also where a disk ignores the case of letters."""
     keys = {key: _safe(short) for key, short in _short_keys(list(combinations[0])).items()}
     names = [
-        prefix + ",".join(f"{keys[key]}={_safe(_text(value))}" for key, value in one.items())
+        prefix + ",".join(f"{keys[key]}={_safe(text_of(value))}" for key, value in one.items())
         for one in combinations
     ]
     counts = Counter(map(str.casefold, names))
@@ -457,10 +463,6 @@ def _names(combinations: list[Changes], prefix: str) -> list[str]:
 def _short_keys(keys: list[str]) -> dict[str, str]:
     """Each key's shortest end that tells it from the others."""
     return short_names({*keys, SEED, "seed"}) | {SEED: "seed"}
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _safe(text: str, most: int = _LONGEST_VALUE) -> str:

@@ -149,11 +149,16 @@ class Scored(OneNamespace, LightningModule, ABC):
     def on_test_epoch_end(self) -> None:
         self._log_scores(list(self._metrics))
 
-    def _score(self, split: str, prediction: Tensor, batch: LoaderBatch, counts: bool) -> Tensor:
+    def running_metric(self, split: str) -> Metric:
+        """Return the metric that counts a split's batches in this epoch, on this rank."""
         if split not in self._metrics:
             self._metrics[split] = self.new_metric().to(self.device)
+        return self._metrics[split]
+
+    def _score(self, split: str, prediction: Tensor, batch: LoaderBatch, counts: bool) -> Tensor:
+        metric = self.running_metric(split)
         if counts:
-            self.update_metric(self._metrics[split], prediction.detach(), batch)
+            self.update_metric(metric, prediction.detach(), batch)
         return prediction
 
     def _log_scores(self, splits: list[str]) -> None:

@@ -39,6 +39,7 @@ from zoo.tasks import KernelBaseline
 
 _PROBED, _PROBE_WORK = 4, 2e9  # samples, and nanoseconds
 _PROBE_RANK = 8
+_DIGITS = 12  # the rounding of a variance depends on the width
 _RELEVANT, _NAMED = 0.25, 5  # of the largest relevance, and the most columns that a note names
 _SCORED_SHARE, _SCORING_SECONDS = 0.05, 10
 
@@ -148,15 +149,18 @@ class Twin(Predictor):
         """Whether it depends on the size of the batches, or on their augmentation."""
         return bool(self._module.copies) or self.kernel.method == "monte_carlo"
 
-    def settings(self) -> object:
-        """Return what its fit depends on, besides its samples and the values of an exact kernel."""
+    def identity(self) -> str:
+        """Return a digest of all that it depends on, besides its samples and their scoring.
+
+        A kernel counts by its program, which may be another for a further test set's resolution.
+        """
         idle = {"store", "assume_wide", "exact", "solver", "method", "class_weights"}
         idle |= {"n_components", "landmarks"} if self.method == "exact" else set()
         options = {name: value for name, value in self._arguments.items() if name not in idle}
-        is_drawn = self.kernel.method == "monte_carlo"
-        networks = self.kernel.identity(_first_inputs(self.setup)) if is_drawn else None
-        weights = self._module.weights
-        return options, self._regression.solver.name, list(self.kinds), weights, networks
+        tests = self.setup.data.splits.tests if self.kernel.method == "exact" else ()
+        inputs = [_first_inputs(self.setup), *map(self._first_of, list(tests)[1:])]
+        programs = [*map(self.kernel.identity, inputs), list(self.kinds), self._module.weights]
+        return key_of((options, self._regression.solver.name, programs), _DIGITS)
 
     def move_to(self, folder: Path) -> None:
         """Keep its work and its files in another folder."""
@@ -169,15 +173,18 @@ class Twin(Predictor):
             earlier: That of a larger subset. It serves if the kernel and the samples' preparation
                 are the same.
         """
-        task, data = self.setup.task, self.setup.data
-        x = task.twin_example(data.batch_of(data.splits.tests["test"], [0]))[0]
+        x = self._first_of("test")
         if self.fits_prior or self.kernel.output_positions(x) != ():
             return None
         rank = self._regression.options.n_components
-        folder /= f"memo-{key_of((self.kernel.identity(x), x, list(self.kinds), rank))}"
+        folder /= f"memo-{key_of((self.kernel.identity(x), x, list(self.kinds), rank), _DIGITS)}"
         self._is_subset = earlier is not None and earlier.folder == folder
         self._regression.memo = earlier if self._is_subset else Memo(folder)
         return self._regression.memo
+
+    def _first_of(self, test: str) -> Inputs:
+        task, data = self.setup.task, self.setup.data
+        return task.twin_example(data.batch_of(data.splits.tests[test], [0]))[0]
 
     def fit(self) -> None:
         trainer = self.setup.trainer(self.folder / self.kind)

@@ -18,14 +18,19 @@ from zoo.runtime.hashing import tensor_bytes
 
 _PLAIN = bool | int | float | complex | str | bytes | None | torch.dtype | slice
 _LIBRARIES = {"zoo", "torch", "torch_geometric", "numpy", *sys.stdlib_module_names}
+_LIBRARIES |= {"pytorch_lightning", "lightning", "lightning_fabric", "torchmetrics"}
 
 
-def key_of(value: object) -> str:
-    """Equal keys mean equal values. What cannot be read, as a C object, counts by its address."""
-    return _digest(value, {}).hex()[:24]
+def key_of(value: object, digits: int | None = None) -> str:
+    """Equal keys mean equal values. What cannot be read, as a C object, counts by its address.
+
+    Args:
+        digits: Only so many of each float's count, though all of a tensor's do.
+    """
+    return _digest(value, {}, digits).hex()[:24]
 
 
-def _digest(value: object, seen: dict[int, tuple[object, bytes]]) -> bytes:
+def _digest(value: object, seen: dict[int, tuple[object, bytes]], digits: int | None) -> bytes:
     """`seen` holds each object, so that no other takes its id."""
     if id(value) in seen:
         return seen[id(value)][1]
@@ -36,11 +41,13 @@ def _digest(value: object, seen: dict[int, tuple[object, bytes]]) -> bytes:
             digest.update(tensor_bytes(value))
     elif isinstance(value, np.ndarray):
         digest.update(f"{value.dtype} {value.shape}".encode() + value.tobytes())
+    elif digits and isinstance(value, float):
+        digest.update(f"{value:.{digits}g}".encode())
     elif (parts := _parts(value)) is None:
         digest.update(_name(value).encode())
     else:
         kind = str(formula_of(type(value)) or type(value).__name__)
-        digest.update(kind.encode() + b"".join(_digest(part, seen) for part in parts))
+        digest.update(kind.encode() + b"".join(_digest(part, seen, digits) for part in parts))
     seen[id(value)] = value, digest.digest()
     return digest.digest()
 
