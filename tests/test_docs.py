@@ -116,7 +116,7 @@ def parse(in_scratch, monkeypatch):
     monkeypatch.setenv("ZOO_DEBUG", "1")
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stop_after_parsing)
     monkeypatch.setattr("zoo.comparison.run.run_comparison", check_recipes)
-    monkeypatch.setattr("zoo.comparison.study.Study.run", check_study)
+    monkeypatch.setattr("zoo.comparison.studies.study.Study.run", check_study)
     monkeypatch.setattr("zoo.training.stages.run_stage", stop)
 
     def parse(words):

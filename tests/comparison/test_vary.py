@@ -15,12 +15,12 @@ from datamodules import Digits, Tensors
 from tests.comparison.test_widths_and_seeds import counted
 from tests.training.mishaps import zoo as command
 from zoo.cli.overrides import CommandLine
-from zoo.comparison import study
 from zoo.comparison.baselines.constant import Constant
 from zoo.comparison.options import Options
 from zoo.comparison.planning import Planner
 from zoo.comparison.predictors.network import Network
 from zoo.comparison.predictors.twin import Twin
+from zoo.comparison.studies.folder import names_of
 from zoo.comparison.variations import Subject
 from zoo.inference.memo import Memo
 from zoo.inference.predictor import TwinPredictor
@@ -101,6 +101,11 @@ def test_a_study_goes_on_after_a_failure_and_a_signal_and_is_shared_by_an_array(
     assert trained[3:] == [names[3], names[0], names[2]]
     assert states("a") == dict.fromkeys(names, "finished")
     assert len(solved) == 1  # under this parameterisation, the width does not touch it
+
+    Path("a", names[2], "results.json").write_text("{")
+    assert command(words) == 0
+    assert rows_of(Path("a", names[2]))
+    assert len(trained) == 6
 
     assert command(f"{words} --task.warmup 0.5") == 1
     assert "task.warmup was 0.05 and is 0.5" in capsys.readouterr().err
@@ -237,7 +242,7 @@ def test_a_comma_in_brackets_or_quotes_belongs_to_its_value():
     )
 )
 def test_each_value_has_a_plain_folder_of_its_own(values):
-    names = study._names([{"data.path": value, "model.path": "x" * 99} for value in values], "")
+    names = names_of([{"data.path": value, "model.path": "x" * 99} for value in values], "")
     assert len({name.casefold() for name in names}) == len(values)
     assert all(Path(name).name == name and len(name.encode()) < 255 for name in names)
     assert not set("".join(names)) & set("\\:*?\"'<>|$`; \n\0")

@@ -34,7 +34,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     with starting():
         from zoo.comparison.options import Options
         from zoo.comparison.run import run_comparison
-        from zoo.comparison.studies import Comparisons
+        from zoo.comparison.studies.commands import Comparisons
         from zoo.comparison.variations import Subject
         from zoo.training.tracking.runs import Tracker
 

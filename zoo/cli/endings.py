@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from zoo.comparison.study import Study
+    from zoo.comparison.studies.study import Study
     from zoo.report.results import Failure
 
 

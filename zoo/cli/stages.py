@@ -41,7 +41,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if out:
         recipe = recipe.reading(out)
     if line.is_study and not printing:
-        from zoo.comparison.studies import Trainings
+        from zoo.comparison.studies.commands import Trainings
         from zoo.comparison.variations import Subject
 
         given = line.of_study([stage, *argv]) | {"wandb": "--wandb" in argv}

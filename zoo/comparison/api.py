@@ -13,7 +13,7 @@ from torch import nn
 
 from zoo.comparison.options import Options
 from zoo.comparison.run import run_comparison
-from zoo.comparison.studies import Comparisons
+from zoo.comparison.studies.commands import Comparisons
 from zoo.comparison.variations import Model, Subject
 from zoo.recipes import DEFAULT_RECIPES, Recipe, dotted, load_recipe
 from zoo.report.results import Failure

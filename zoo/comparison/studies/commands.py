@@ -11,7 +11,9 @@ from zoo.comparison.options import OptionError, Options
 from zoo.comparison.planning import Planner
 from zoo.comparison.run import run_comparison
 from zoo.comparison.setups import Setups
-from zoo.comparison.study import SHARED, Run, Study, Values
+from zoo.comparison.studies.folder import SHARED, Run
+from zoo.comparison.studies.study import Study
+from zoo.comparison.studies.values import Values
 from zoo.comparison.twin_fit import fit_twin
 from zoo.comparison.variations import SEED, SUBSET, WIDTH, Subject, seeds_from, subsets_of
 from zoo.recipes import STAGE_KEYS
@@ -75,13 +77,13 @@ class Comparisons(Study):
 
     def build(self, subject: Subject) -> None:
         planner = Planner(subject, replace(self._within, seeds=min(self._given.seeds, 2)))
-        plan = planner.try_out(self.folder)
+        plan = planner.try_out(self.path)
         for line in planner.outlook(plan):
             if self.is_first and line not in self._told:
                 self._told.add(line)
                 _log.info("%s", line)
         if "network" in planner.predictors:
-            _try_training(plan.full.task, plan.full.config, self.folder)
+            _try_training(plan.full.task, plan.full.config, self.path)
 
     def make(self, run: Run, folder: Path) -> None:
         subject, options = run.subject, self._within
@@ -90,7 +92,7 @@ class Comparisons(Study):
                 planner = Planner(subject, options)
                 planner.split()
             subject, options = subject.varied(planner.splits[run.split]), Options()
-        fits = Fits(self.folder / SHARED, run.varied, run.sizes, run.origin, self.splits > 1)
+        fits = Fits(self.path / SHARED, run.varied, run.sizes, run.origin, self.splits > 1)
         results = run_comparison([subject], folder, options, None, self.tracker, fits)
         if results.failures:
             raise results.failures[0].error
@@ -107,8 +109,8 @@ class Trainings(Study):
     command = "fit"
 
     def __init__(self, *given: Any, flags: Sequence[str], other_data: bool, **others: Any) -> None:
-        super().__init__(*given, **others)
         self._flags, self._other_data = flags, other_data
+        super().__init__(*given, **others)
 
     def options(self) -> Document:
         return {"flags": list(self._flags)}
@@ -127,7 +129,7 @@ class Trainings(Study):
 
     def build(self, subject: Subject) -> None:
         seed((config := self.parse(subject)).values)
-        _try_training(assemble(config.recipe, config.instantiated())[0], config, self.folder)
+        _try_training(assemble(config.recipe, config.instantiated())[0], config, self.path)
 
     def make(self, run: Run, folder: Path) -> None:
         with kept_process():
