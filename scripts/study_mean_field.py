@@ -23,8 +23,8 @@ from zoo.models import ContinuousMLP
 from zoo.report.pictures.canvas import STYLE, label_log_axis, panels
 
 BATCH, LENGTH, MARKS = 64, 0.05, 6
-POWERS = {"SGD": range(-12, 8), "Adam": range(-11, 3)}
-KINDS = "mean-field", "correlated", "standard"
+POWERS = {"SGD": range(-12, 8), "Adam": range(-11, 4)}
+KINDS = "mean-field", "correlated", "muP from 64", "standard"
 
 Case = tuple[str, str]
 """One of the kinds, and an optimiser's name."""
@@ -57,10 +57,12 @@ def build(kind: str, pieces: int, seed: int, **options: object) -> ContinuousMLP
     torch.manual_seed(seed)
     if kind == "correlated":
         options["correlation_length"] = LENGTH
+    elif kind == "mean-field":
+        options["parameterization"] = kind
     model = zoo.create_model(
         "continuous-mlp", in_features=8, out_features=1, width=pieces, activation="relu", **options
     )
-    return zoo.parameterize(model, "mup", base=64) if kind == "mean-field" else model  # type: ignore[return-value]
+    return zoo.parameterize(model, "mup", base=64) if kind == "muP from 64" else model  # type: ignore[return-value]
 
 
 def train(
@@ -120,7 +122,7 @@ def errors(weight: str, data: Split, size: Size) -> list[float]:
 
 @mpl.rc_context(STYLE)
 def draw(results: dict[Case, Sweep], size: Size, file: Path) -> None:
-    figure, axes = panels(2 * len(OPTIMIZERS), len(KINDS), 3.1, 2.0, sharey=True)
+    figure, axes = panels(2 * len(OPTIMIZERS), len(KINDS), 2.5, 1.9, sharey=True)
     colours = mpl.colormaps["viridis"](np.linspace(0.85, 0, len(size.pieces)))
     steps = (np.arange(MARKS) + 0.5) * size.steps / MARKS
     for (kind, optimizer), found in results.items():

@@ -84,6 +84,22 @@ def test_refined_pieces_train_as_the_coarse_ones_do(optimizer):
     torch.testing.assert_close(trained(fine, x, make), trained(coarse, x, make))
 
 
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_mean_field_training_has_a_limit(optimizer, depth):
+    x, outputs = torch.randn(9, 5), []
+    for width in 128, 512:
+        model = ContinuousMLP(5, 1, width, depth, activation="relu", parameterization="mean-field")
+        steps = zoo.with_mup_rates(optimizer(model.parameters(), 0.2), model)
+        for _ in range(20):
+            steps.zero_grad()
+            (model(x) - x[:, :1]).square().mean().backward()
+            steps.step()
+        outputs.append(model(x))
+    assert outputs[1].std() > 0.1
+    assert (outputs[0] - outputs[1]).norm() < 0.3 * outputs[1].norm()
+
+
 def test_the_readout_alone_starts_smaller_and_the_twin_knows():
     def variances(model):
         return [(w.var() * w.shape[1]).item() for w in model.parameters() if w.ndim == 2]

@@ -169,7 +169,7 @@ def test_a_task_minimises_the_roughness_too():
     assert rough.layers[0].penalty() < before / 2
 
 
-@pytest.mark.parametrize("parameterization", ["standard", "ntk", "mup"])
+@pytest.mark.parametrize("parameterization", ["standard", "ntk", "mup", "mean-field"])
 def test_a_refined_model_saves_loads_and_is_a_source_at_another_width(parameterization, tmp_path):
     model = ContinuousMLP(3, 2, 6, depth=2, parameterization=parameterization)
     x, file = torch.randn(4, 3), tmp_path / "model.safetensors"

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self, TypeVar, get_args
+from typing import Literal, Self, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +35,9 @@ class ContinuousMLP(nn.Module):
         depth: Number of continuous layers.
         weight: The form of the weight function.
         activation: The activation under the integral, or one for each layer.
-        parameterization: "ntk" scales in the forward pass. "mup" is the mean-field
-            parameterization, which keeps one learning rate at any width.
+        parameterization: "ntk" scales in the forward pass. "mean-field" keeps one learning rate
+            at any width, for SGD and for Adam. It is "mup" from a base of one piece and not of 32:
+            the last layer's masses go as 1 / pieces, and its random output is small.
         w_std: Initial standard deviation of the weights, times the root of their fan-in.
         b_std: Initial standard deviation of the biases.
         features: Outputs of each layer but the last, or one number for all. By default its pieces.
@@ -60,7 +61,7 @@ class ContinuousMLP(nn.Module):
         depth: int = 1,
         weight: PieceKind = "affine",
         activation: ActivationName | Sequence[ActivationName] = "tanh",
-        parameterization: Parameterization = "standard",
+        parameterization: Parameterization | Literal["mean-field"] = "standard",
         w_std: float = 2**0.5,
         b_std: float = 0.1,
         features: int | Sequence[int] | None = None,
@@ -76,7 +77,8 @@ class ContinuousMLP(nn.Module):
         for name, sizes in ("width", widths), ("features", between):
             for size in sizes:
                 require_positive(**{name: size})
-        sizes, prior = [in_features, *between, out_features], Prior(parameterization, w_std, b_std)
+        sizes = [in_features, *between, out_features]
+        prior = Prior("mup" if parameterization == "mean-field" else parameterization, w_std, b_std)
         self.layers = nn.Sequential()
         for at in range(depth):
             layer = ContinuousHidden(

@@ -24,7 +24,8 @@ _MODELS: dict[str, type[nn.Module]] = {}
 def register(name: str) -> Callable[[Model], Model]:
     """Each instance remembers its constructor's arguments, so that a file can build it again.
 
-    One whose layers have the prior "mup" is scaled against itself at the base `width`.
+    One whose layers have the prior "mup" is scaled against itself at the base `width`, which is 1
+    for the parameterization "mean-field".
     """
 
     def add(model: Model) -> Model:
@@ -38,7 +39,8 @@ def register(name: str) -> Callable[[Model], Model]:
             vars(self)["_origin"] = name, copy.deepcopy(dict(given.arguments))
             priors = (layer.prior for layer in self.modules() if isinstance(layer, Gaussian))
             if "width" in given.arguments and any(p.parameterization == "mup" for p in priors):
-                _scale_for_mup(self, given.arguments["width"])
+                is_mean_field = given.arguments.get("parameterization") == "mean-field"
+                _scale_for_mup(self, given.arguments["width"], 1 if is_mean_field else BASE_WIDTH)
 
         model.__init__ = remembering  # type: ignore[method-assign]
         _MODELS[name] = model
@@ -48,8 +50,8 @@ def register(name: str) -> Callable[[Model], Model]:
 
 
 @torch.no_grad()
-def _scale_for_mup(model: nn.Module, width: int) -> None:
-    ratios = ratios_between(model, model if width == BASE_WIDTH else at_width(model, BASE_WIDTH))
+def _scale_for_mup(model: nn.Module, width: int, base: int) -> None:
+    ratios = ratios_between(model, model if width == base else at_width(model, base))
     set_ratios(model, ratios)
     for path, own in ratios.items():
         model.get_parameter(path).mul_(own.shrink**0.5)
