@@ -8,6 +8,7 @@ from typing import Any
 from zoo.cli.endings import finish_study
 from zoo.cli.overrides import CommandLine, value_of
 from zoo.recipes import STAGE_KEYS, Recipe, load_recipe, run_folders_of
+from zoo.runtime.starting import starting
 
 _PRINTING = ("-h", "--help", "--print_config")
 _SWITCHES = ("--wandb", "--other_data", "--trust_code")
@@ -41,8 +42,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if out:
         recipe = recipe.reading(out)
     if line.is_study and not printing:
-        from zoo.comparison.studies.commands import Trainings
-        from zoo.comparison.variations import Subject
+        with starting():
+            from zoo.comparison.studies.commands import Trainings
+            from zoo.comparison.variations import Subject
 
         given = line.of_study([stage, *argv]) | {"wandb": "--wandb" in argv}
         other_data = "--other_data" in argv
@@ -50,11 +52,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             Trainings([Subject(recipe)], flags=flags, other_data=other_data, **given)
         )
 
-    from zoo.runtime.state import kept_process
-    from zoo.serving.tuning import with_source
-    from zoo.training.config import RunConfig
-    from zoo.training.stages import run_stage
-    from zoo.training.tracking.runs import Tracker
+    with starting():
+        from zoo.runtime.state import kept_process
+        from zoo.serving.tuning import with_source
+        from zoo.training.config import RunConfig
+        from zoo.training.stages import run_stage
+        from zoo.training.tracking.runs import Tracker
 
     with kept_process():
         recipe = with_source(recipe, stage != "fit" and checkpoint is None, checkpoint)

@@ -32,9 +32,12 @@ def write(file: Path, document: Mapping[str, Any], weights: Mapping[str, Any]) -
         raise TypeError(f"A model file holds tensors alone as weights, and {others[0]} is not one")
     tensors = dict(weights)
     encoded = {"version": FORMAT.version, **_encoded(plain(document), "", tensors)}
-    # Copies, since safetensors refuses tied weights.
-    layout = torch.contiguous_format
-    tensors = {k: v.detach().to("cpu", copy=True, memory_format=layout) for k, v in tensors.items()}
+    seen = set()
+    for name, value in tensors.items():
+        tensor = value.detach().cpu().resolve_conj().contiguous()
+        is_tied = (place := tensor.untyped_storage().data_ptr()) in seen  # safetensors refuses that
+        tensors[name] = tensor.clone() if is_tied else tensor
+        seen.add(place)
     encoded["sha256"] = _checksum(encoded, tensors)
     atomic.replace(file, safetensors.torch.save(tensors, {_KEY: json.dumps(encoded)}), shared=True)
 

@@ -29,6 +29,10 @@ class Output(NamedTuple):
     std: Tensor | None
     """A twin's standard deviation, of the same shape and in the same units. A network has none."""
 
+    def rows(self, start: int, stop: int) -> "Output":
+        """Return the answer for some of the batch's samples."""
+        return Output(self.mean[start:stop], None if self.std is None else self.std[start:stop])
+
 
 class BatchModel(nn.Module):
     """A task with what it knows of its training data. `TrainedModel` adds raw input and files."""

@@ -28,6 +28,7 @@ from zoo.runtime.documents import Document, Keywords, State
 from zoo.saving.spec import ModelSpec
 from zoo.task_models.operator import ByChannel, Error, OperatorModel, by_channel
 from zoo.tasks.derivatives import Mesh, SampledFunction
+from zoo.tasks.epoch_tally import Rows
 from zoo.tasks.metrics import (
     MeanRelativeL2,
     Norm,
@@ -122,6 +123,7 @@ class OperatorRegression(OperatorModel, Task):
         super().__init__(model, **kwargs)
         self.data_weight, self.h1_weight = data_weight, h1_weight
         self.residual, self.residual_weight = residual, residual_weight
+        self._latest_errors: list[Rows] = []
         for name in _WEIGHTS:
             if not 0 <= (weight := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {weight}")
@@ -271,6 +273,14 @@ class OperatorRegression(OperatorModel, Task):
             scores += (nrmse(prediction, y, weights, unpack(batch).weights.ndim - 2),)
         metric.update(*scores)
 
+    def rows_to_count(self, prediction: Tensor, batch: LoaderBatch) -> Rows | None:
+        """The default loss has worked out each sample's error already."""
+        errors = self._latest_errors.pop() if self._latest_errors else None
+        return None if self.error != "relative" or self.nrmse else errors
+
+    def count_rows(self, metric: Metric, *rows: Tensor) -> None:
+        metric.update(*rows)
+
     def twin_example(self, batch: LoaderBatch) -> tuple[batches.Inputs, Tensor]:
         samples = unpack(batch)
         x, y, weights = samples.inputs, samples.targets, samples.weights
@@ -303,7 +313,10 @@ class OperatorRegression(OperatorModel, Task):
             self.configure_data(**self._adopted, **self._given)
 
     def _mean_error(self, prediction: Tensor, target: Tensor, weights: Tensor) -> Tensor:
-        return self.errors_of(prediction, target, weights)[0].mean().to(self._precision)
+        errors, is_zero = self.errors_of(prediction, target, weights)
+        if self.training and errors.requires_grad:
+            self._latest_errors[:] = [(errors.detach(), is_zero)]
+        return errors.mean().to(self._precision)
 
 
 def _check_modes(model: nn.Module, queries: Points | None) -> None:

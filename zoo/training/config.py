@@ -55,7 +55,7 @@ class RunConfig:
             recipe = with_old_defaults(recipe)
         self.recipe = recipe = recipe.overridden({"version": FORMAT.version})
         self.stage, self.flags = stage, flags
-        self._parser = parser = parser_for(recipe, stage)
+        self._parser = parser = parser_for(recipe, stage, shared=not flags)
         config = recipe.config
         for key in STAGE_KEYS:  # a stage's saved config has them, and is a recipe for any command
             if config.get(key) is None or key in ("verbose", "weights_only"):

@@ -16,6 +16,7 @@ from zoo.internals.parsers import set_argument_type
 from zoo.internals.pytree import tree_leaves, tree_map, tree_map_only
 from zoo.recipes import Recipe
 from zoo.runtime.documents import Document
+from zoo.training.schema import forget_parsers
 from zoo.training.trust import imported
 
 _CONVERTED = "callbacks", "logger"
@@ -74,6 +75,7 @@ def _classes(value: object, recipe: Recipe) -> Iterable[type]:
 
 
 def _take_both(parser: ArgumentParser) -> None:
+    forget_parsers()  # later recipes do not get this one
     theirs = sys.modules["lightning.pytorch"]
     callback, logger = Callback | theirs.Callback, Logger | theirs.loggers.Logger
     set_argument_type(parser, "trainer.callbacks", list[callback] | callback | None)  # type: ignore[valid-type]

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, Literal, get_args
 
@@ -121,8 +122,25 @@ def _ours(name: str, section: str, home: ModuleType) -> Any:
     return found
 
 
-def parser_for(recipe: Recipe, stage: str | None) -> LightningArgumentParser:
-    """Return a parser of the keys that a recipe's classes take, and of those of a stage."""
+def parser_for(recipe: Recipe, stage: str | None, shared: bool = False) -> LightningArgumentParser:
+    """Return a parser of the keys that a recipe's classes take, and of those of a stage.
+
+    Args:
+        shared: Reuse one, since building it takes longer than parsing. Flags such as
+            `--print_config` leave their state in a parser, and need one of their own.
+    """
+    sections = []
+    for section in _BASES:
+        linked = frozenset(_FROM_DATA.get(section, ())) - set(recipe.config.get(section, ()))
+        skip = linked | {"model"} if section == "task" else linked
+        sections.append((section, class_of(recipe, section), skip))
+    return (_parser if shared else _parser.__wrapped__)(stage, *sections)
+
+
+@lru_cache(32)
+def _parser(
+    stage: str | None, *sections: tuple[str, type | None, frozenset[str]]
+) -> LightningArgumentParser:
     parser = LightningArgumentParser(
         prog=f"zoo {stage or 'compare'}", description="", epilog=_EPILOG, exit_on_error=False
     )
@@ -149,13 +167,11 @@ def parser_for(recipe: Recipe, stage: str | None) -> LightningArgumentParser:
         default=False,
         help="With pretrained: train only the head, and a first layer that has changed.",
     )
-    for section in _BASES:
+    for section, cls, skip in sections:
         parser.add_argument(f"--{section}.class_path", type=str | None, help="The class.")
-        if (cls := class_of(recipe, section)) is not None:
-            linked = set(_FROM_DATA.get(section, ())) - set(recipe.config[section])
-            skip = linked | {"model"} if section == "task" else linked
+        if cls is not None:
             parser.add_class_arguments(
-                cls, section, skip=skip, instantiate=False, fail_untyped=False
+                cls, section, skip={*skip}, instantiate=False, fail_untyped=False
             )
     parser.add_class_arguments(Twin, "twin", instantiate=False)
     parser.add_class_arguments(Checkpoints, "checkpoints", instantiate=False)
@@ -182,3 +198,8 @@ def parser_for(recipe: Recipe, stage: str | None) -> LightningArgumentParser:
         given = built.intersection(inspect.signature(getattr(Trainer, stage)).parameters)
         parser.add_method_arguments(Trainer, stage, skip={*given})
     return parser
+
+
+def forget_parsers() -> None:
+    """Share none of the parsers so far, since one of them has been changed."""
+    _parser.cache_clear()

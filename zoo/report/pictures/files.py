@@ -28,5 +28,8 @@ def pdf_of(figure: Figure, caption: str) -> bytes:
 
 
 def _saved(figure: Figure, kind: str, **options: Any) -> bytes:
+    if engine := figure.get_layout_engine():  # it would lay the figure out again for each file
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     figure.savefig(file := io.BytesIO(), format=kind, **options)
     return file.getvalue()

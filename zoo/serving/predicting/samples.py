@@ -92,9 +92,8 @@ class OneTable(Batched[Prepared]):
         for group in _groups(files, self.batch_size):
             output, start = self.outputs(torch.cat([x for _, x in group]), job), 0
             for file, x in group:
-                rows, start = slice(start, start + len(x)), start + len(x)
-                std = None if output.std is None else output.std[rows]
-                yield file, x, output._replace(mean=output.mean[rows], std=std)
+                yield file, x, output.rows(start, start + len(x))
+                start += len(x)
 
 
 def table_of(model: BatchModel, done: list[tuple[Path, Output]]) -> Columns:

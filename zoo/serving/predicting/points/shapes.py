@@ -1,11 +1,15 @@
 """A class for each mesh or cloud."""
 
+import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 
 from zoo.data.batches import PyGData
 from zoo.data.folders import files_in
@@ -18,9 +22,9 @@ from zoo.data.points.shape_preparation import (
     occupancies,
     served_shape,
 )
-from zoo.errors import DataError
+from zoo.errors import DataError, require_counts
 from zoo.report.pictures.sketches import Labelled
-from zoo.serving.batch_model import BatchModel
+from zoo.serving.batch_model import BatchModel, Output
 from zoo.serving.predicting.finding import is_path
 from zoo.serving.predicting.handler import Handler
 from zoo.serving.predicting.job import Job
@@ -33,7 +37,14 @@ from zoo.serving.predicting.points.attributes import (
 )
 from zoo.serving.predicting.points.input_checks import InputChecks
 from zoo.serving.predicting.points.sources import Opener, Source, as_array, clouds_among, is_data
-from zoo.serving.predicting.sheets import as_frame, in_brief, predicted_columns, write_csv
+from zoo.serving.predicting.samples import joined, table_of
+from zoo.serving.predicting.sheets import (
+    as_frame,
+    in_brief,
+    predicted_columns,
+    require_finite,
+    write_csv,
+)
 
 
 class Shapes(Handler[ShapePreparation]):
@@ -48,8 +59,11 @@ class Shapes(Handler[ShapePreparation]):
         up: str | None = None,
         features: Features = None,
         columns: str | Sequence[str] | None = None,
+        batch_size: int = 16,
     ) -> None:
         super().__init__(model)
+        require_counts(batch_size=batch_size)
+        self.batch_size = batch_size
         trained, self.checks = self.preparation, InputChecks()
         self.open = Opener(trained, columns)
         self.attributes = Attributes(trained.features, features, self.checks)
@@ -61,33 +75,46 @@ class Shapes(Handler[ShapePreparation]):
         )
 
     def predict(self, raw: object) -> pd.DataFrame:
-        rows = [self._row(self.open(shape, "The shape")) for shape in _each_shape(raw)]
-        return pd.concat(rows, ignore_index=True)
+        shapes, done = _each_shape(raw), []
+        for start in range(0, len(shapes), self.batch_size):
+            sources = [self.open(one, "The shape") for one in shapes[start:][: self.batch_size]]
+            outputs = self._outputs(list(map(self._sample, sources)))
+            done.append(([str(s.path) if s.is_file else None for s in sources], outputs))
+        files = [file for names, _ in done for file in names]
+        columns = predicted_columns(self.model, joined([output for _, output in done]))
+        return as_frame(({"file": np.array(files, object)} if any(files) else {}) | columns)
 
     def write(self, job: Job) -> None:
-        files, rows = clouds_among(job.files), []
+        files, done = clouds_among(job.files), []
         job.advance(len(job.files) - len(files))
-        for file in files:
-            with job.attempt(file):
-                rows.append(self._row(self.open(file)))
-        if rows:
+        for start in range(0, len(files), self.batch_size):
+            samples, group = {}, files[start : start + self.batch_size]
+            for file in group:
+                with job.reporting(file):
+                    samples[file] = self._sample(self.open(file))
+            job.advance(len(group) - len(samples))
+            together = None
+            with suppress(Exception):  # then each is tried alone, and the failure names its file
+                together = self._outputs(list(samples.values()))
+            for at, (file, sample) in enumerate(samples.items()):
+                with job.attempt(file):
+                    output = together.rows(at, at + 1) if together else self._outputs([sample])
+                    require_finite(output.mean)
+                    done.append((file, output))
+                    if self.is_sketching:
+                        brief = in_brief(predicted_columns(self.model, output))
+                        self.show(Labelled(file.name, sample, brief))
+        if done:
             with job.writing(job.named("predictions.csv")) as scratch:
-                table = pd.concat(rows, ignore_index=True)
-                write_csv({name: table[name].to_numpy() for name in table}, scratch)
+                write_csv(table_of(self.model, done), scratch)
 
-    def _row(self, source: Source) -> pd.DataFrame:
-        trained, sample = self.preparation, self._sample(source)
+    def _outputs(self, samples: list[PyGData]) -> Output:
+        trained = self.preparation
         if trained.view == "points":
-            output = self.on_clouds([sample])
-        else:
-            cells = occupancies(trained.voxels, trained.view, {"pos": sample.pos[None]})
-            output = self.model.outputs((cells["x"], None))
-        columns = predicted_columns(self.model, output)
-        self.show(Labelled(source.path.name, sample, in_brief(columns)))
-        row = as_frame(columns)
-        if source.is_file:
-            row.insert(0, "file", str(source.path))
-        return row
+            return self.on_clouds([copy.copy(sample) for sample in samples])
+        each = ({"pos": sample.pos[None]} for sample in samples)
+        cells = [occupancies(trained.voxels, trained.view, cloud)["x"] for cloud in each]
+        return self.model.outputs((torch.cat(cells), None))
 
     def _sample(self, source: Source) -> PyGData:
         trained, contents = self.preparation, finite_part(source.path, source.whole())[0]
