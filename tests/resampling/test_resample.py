@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import zoo
 from zoo.cli import main
 from zoo.layers import ContinuousHidden
 from zoo.models import MLP, ContinuousMLP
+from zoo.report.pictures.resampling import score_against_width
 from zoo.resampling.quadrature import select
 
 
@@ -109,7 +111,7 @@ def test_samples_come_in_any_container_and_mode():
     wide, x = MLP(3, 2, width=16, depth=1), torch.randn(40, 3)
     expected = zoo.resample(wide, 4, x, steps=3)
     assert b"zoo" not in pickle.dumps(expected)
-    for samples in x.numpy(), x.tolist(), x.view(4, 10, 3), DataLoader(TensorDataset(x, x), 16):
+    for samples in x.numpy(), x.tolist(), DataLoader(TensorDataset(x, x), 16):
         with torch.inference_mode(), torch.autocast("cpu"):
             narrow = zoo.resample(wide, 4, samples, steps=3)
         assert torch.equal(narrow(x), expected(x))
@@ -122,6 +124,7 @@ def test_samples_come_in_any_container_and_mode():
         (0, None, "width must be a positive"),
         (4, torch.zeros(0, 3), "must hold samples"),
         (4, torch.zeros(9, 5), r"fails on a batch \[2, 5\]"),
+        (4, torch.zeros(9, 5, 3), "each part as a row"),
         (4, torch.tensor([[0, 0, 0], [0, torch.nan, 0]]), "Sample 1 .* not finite"),
     ],
 )
@@ -162,3 +165,30 @@ def test_a_run_is_exported_at_another_width(in_scratch, capsys):
         assert (narrow.predict("t.csv").iloc[:, -1] - wide).std() < 0.1 * wide.std()
     assert main(["export", "a.safetensors", "--width", "4", "--out", "c.safetensors"])
     assert "--samples" in capsys.readouterr().err
+
+
+def test_a_task_and_a_network_take_their_datamodule():
+    task, data = zoo.from_recipe("digits/continuous-mlp", model={"width": 16})
+    narrow = zoo.resample(task, 64, data, steps=0)
+    assert narrow.resampling["measured_on"] == len(data.splits.val)
+    assert isinstance(task.model, ContinuousMLP)
+    x, _ = next(iter(data.test_dataloader()))
+    assert error(narrow, task, x) < 0.05
+    assert torch.equal(zoo.resample(task.model, 64, data, steps=0)(x), narrow(x))
+
+
+def test_the_report_scores_each_width():
+    task, data = zoo.from_recipe("digits/continuous-mlp", model={"width": 32})
+    x, _ = tensors = next(iter(data.loader(data.splits.train, shuffle=True)))
+    optimizer = torch.optim.Adam(task.parameters(), 0.03)
+    for _ in range(30):
+        optimizer.zero_grad()
+        task.loss_of(task(x), tensors).backward()
+        optimizer.step()
+    outcome = SimpleNamespace(task=task, data=data, row=SimpleNamespace(predictor="network"))
+    ((_, figure),) = score_against_width([outcome])
+    full, midpoint, fitted, moved = (line.get_ydata() for line in figure.axes[0].lines)
+    right = torch.cat([task(x).argmax(1) == y for x, y in data.test_dataloader()])
+    assert full[0] == pytest.approx(right.float().mean().item())
+    assert midpoint[-1] < min(fitted[-1], moved[-1])
+    assert moved[-1] > full[0] - 0.15

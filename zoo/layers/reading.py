@@ -47,8 +47,7 @@ def read_perceptron(model: nn.Module, x: Tensor | None = None) -> Perceptron:
         raise ValueError("The model has lazy layers: run it once, to set their sizes")
     like = next(model.parameters(), torch.zeros(()))
     size = next((m.in_features for m in model.modules() if hasattr(m, "in_features")), 1)
-    is_rows = x is None or x.shape[-1] == size
-    probe = like.new_ones(2, size) if is_rows or x is None else like.new_ones(2, *x.shape[1:])
+    probe = like.new_ones(2, *([size] if x is None else x.shape[1:]))
     reader = _Reader(probe)
     with ExitStack() as stack:
         for path, module in model.named_modules():
@@ -176,7 +175,7 @@ class _Reader(TorchFunctionMode):
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         weight, bias = given["weight"], given.get("bias")
         if self.current.shape[1:].numel() != self.current.shape[-1] or weight.ndim != 2:
-            raise self.refusal("it acts on parts of a sample")
+            raise self.refusal("it acts on parts of a sample", "Pass each part as a row of x.")
         weight = (weight if func.__name__ == "linear" else weight.T).to(self.like)
         bias = weight.new_zeros(len(weight)) if bias is None else bias.to(weight)
         self._compose(Affine(weight, bias))

@@ -84,7 +84,7 @@ def previews(
 
     It is quick: it adds few samples, takes a node for each piece, and shares what it can.
     """
-    x = enlarged(x[:_PREVIEWED_SAMPLES].to(wide.readout.bias), 8 * max(widths), wide)
+    x = enlarged(_as_rows(x[:_PREVIEWED_SAMPLES], wide.readout.bias), 8 * max(widths), wide)
     outputs, directions = in_chunks(wide, x), directions_of(wide, x)
     for width in widths:
         start = fitted(wide, width, x, outputs, nodes_per_piece=1)
@@ -92,10 +92,10 @@ def previews(
         yield [network.to_stock() for network in networks]
 
 
-def _as_rows(x: Tensor, first: Tensor) -> Tensor:
-    rows = x.detach().to(first).reshape(-1, first.shape[-1])
+def _as_rows(x: Tensor, like: Tensor) -> Tensor:
+    rows = x.detach().to(like).flatten(1)
     if not all(end.isfinite() for end in rows.aminmax()):
-        row = int((~x.to(first).flatten(1).isfinite()).any(1).nonzero()[0])
+        row = int((~rows.isfinite()).any(1).nonzero()[0])
         raise ValueError(f"Sample {row} of x has a value that is not finite")
     return rows
 

@@ -1,5 +1,6 @@
 """Another network in a task's place: the inputs that it would get, and the score that it has."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -8,16 +9,16 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from zoo.data.batches import LoaderBatch
-from zoo.internals.module_state import shallow_copy
+from zoo.internals.pytree import tree_map_only
+from zoo.kernels.inspecting import doubled
+from zoo.layers.reading import NotAPerceptronError
 from zoo.task_models.base import evaluating
 from zoo.tasks.task import Task
 
 
 def with_network(task: Task, network: nn.Module) -> Task:
-    """Return a copy of the task that has this network, and shares all else."""
-    other = shallow_copy(task)
-    other.model = network
-    return other
+    """Return a copy of the task that has this network."""
+    return copy.deepcopy(task, {id(task.model): network})
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def recorded_inputs(network: nn.Module) -> Iterator[list[Tensor]]:
     def record(_: nn.Module, args: tuple[object, ...]) -> None:
         if len(args) != 1 or not isinstance(args[0], Tensor):
             name = type(network).__name__
-            raise ValueError(f"Cannot resample {name}: an MLP takes one tensor, and it does not.")
+            raise NotAPerceptronError(f"Cannot resample {name}: it does not take one tensor.")
         inputs.append(args[0].detach().clone())
 
     with network.register_forward_pre_hook(record):
@@ -39,6 +40,8 @@ def network_inputs(task: Task, loader: Iterable[LoaderBatch], most_numbers: int)
     """Return what the task gives its network for the first batches, as one tensor."""
     with recorded_inputs(task.model) as inputs:
         for _ in _predictions(task, loader):
+            if inputs[-1].shape[1:] != inputs[0].shape[1:]:
+                raise NotAPerceptronError("Cannot resample a model whose samples differ in shape.")
             if sum(map(Tensor.numel, inputs)) >= most_numbers:
                 break
     return torch.cat(inputs)
@@ -54,9 +57,11 @@ def score_of(task: Task, loader: Iterable[LoaderBatch]) -> float:
 
 
 def _predictions(task: Task, loader: Iterable[LoaderBatch]) -> Iterator[tuple[Tensor, LoaderBatch]]:
-    device = next(task.parameters()).device
+    weight = next(task.parameters())
     for batch in loader:
-        batch = move_data_to_device(batch, device)
+        batch = move_data_to_device(batch, weight.device)
+        if weight.dtype == torch.float64:
+            batch = tree_map_only(Tensor, doubled, batch)
         with torch.no_grad(), evaluating(task):
             prediction = task.predict(batch)
         yield prediction, batch

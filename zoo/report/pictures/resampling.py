@@ -27,13 +27,13 @@ def score_against_width(outcomes: list[Outcome]) -> Figures:
     widest = min(pieces, _MOST_PIECES)
     if not (widths := [widest // share for share in _SHARES if widest >= share]):
         return
-    try:
-        wide = read_perceptron(task.cpu().model)
-    except NotAPerceptronError:
-        return
     with kept_generators(0):
         training = data.loader(data.splits.train, shuffle=True)
-        x = network_inputs(task, training, _MOST_TRAINING_NUMBERS)
+        try:
+            x = network_inputs(task.cpu(), training, _MOST_TRAINING_NUMBERS)
+            wide = read_perceptron(task.model, x)
+        except NotAPerceptronError:  # the layers are parts of a user's own model
+            return
         loader = data.loader(data.splits.tests["test"])
         tests = list(itertools.islice(loader, -(-_MOST_TESTED // data.batch_size)))
         scores = [
