@@ -1,246 +1,360 @@
-"""When do affine pieces beat constant ones? See docs/study-pieces.md."""
+"""Train once, and take any width: `zoo.resample` against its rivals.
 
-import itertools
+See docs/figures-continuous.md.
+"""
+
+import json
 import math
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 import torch
-from scipy import stats
-from studying import Data, Ledger, Split, parse, print_table, small_cifar10, tensors_of
+from studying import Data, Ledger, Split, mean_and_error, parse, print_table, tensors_of
 from torch import Tensor, nn
-from torch.func import functional_call, stack_module_state, vmap
 from torch.nn import functional as F
 
 import zoo
-from datamodules import DataModule, Digits, Table
+from datamodules import CIFAR10, Digits, Table
+from zoo.cli import main as command
+from zoo.layers.continuous_hidden import continuous_layers
+from zoo.layers.perceptron import Affine
+from zoo.layers.reading import read_perceptron
+from zoo.models import MLP, ContinuousMLP
 from zoo.report.pictures.canvas import STYLE, panels
+from zoo.resampling import STEPS, resampled
+from zoo.resampling.moving import BATCH
+from zoo.resampling.samples import enlarged, in_chunks
 
-BATCH, CLASSES, VALIDATIONS = 64, 10, 10
-ACTIVATIONS = ("tanh", "relu")
-RIVALS = {"constant": "equal parameters", "constant, longer": "equal time"}
-SOURCES: dict[str, Callable[..., DataModule]] = {
-    "yacht": partial(Table, "tabular/yacht.csv"),
-    "concrete": partial(Table, "tabular/concrete.csv", split="random"),
-    "digits": partial(Digits, view="vector"),
-    "CIFAR-10": partial(
-        small_cifar10, view="vector", max_train_samples=4000, max_test_samples=2000
-    ),
+OURS, FITTED, TRAINED, WIDE = "resampled", "fitted quadrature", "MLP of that width", "full width"
+DISTILLED, UNIFORM, LARGEST = "distillation", "uniform quadrature", "largest units"
+COLOURS = {
+    OURS: "#1f5fae",
+    FITTED: "#6aa5dd",
+    TRAINED: "black",
+    DISTILLED: "#d9641e",
+    UNIFORM: "#2c8c5a",
+    LARGEST: "#9467bd",
 }
-Build = Callable[..., nn.Module]
+RATES = [1e-3 * 2.0**power for power in range(-4, 9)]
+DECAYS = [0.1 * 3.0**power for power in range(-4, 4)]
+Setting = dict[str, Any]
+Scores = dict[str, float]
 
 
-@dataclass(frozen=True)
-class Size:
-    knots: tuple[int, ...] = (4, 16, 64)
-    steps: int = 800
-    seeds: int = 6
-    rates: tuple[float, ...] = (0.003, 0.012, 0.05, 0.2)
-    w_stds: tuple[float, ...] = (0.5, 1.5)
+@dataclass
+class Case:
+    """A data set with its wide network. Errors are RMSEs, or percentages of wrong labels."""
 
+    name: str
+    width: int
+    depth: int
+    steps: int
+    batch: int = 128
+    seeds: int = 3
+    moving_steps: int = STEPS
+    shares: tuple[int, ...] = (16, 8, 4)
 
-def network(inputs: int, outputs: int, knots: int, weight: Any, **options: Any) -> nn.Module:
-    """With as many rows of weights, affine pieces are one fewer, and so have fewer parameters."""
-    pieces = knots - (weight == "affine")
-    return zoo.models.ContinuousMLP(inputs, outputs, pieces, weight=weight, **options)
+    grids = {"activation": ["relu", "gelu", "tanh"], "rate": RATES, "decay": DECAYS}  # noqa: RUF012
+    start = {"activation": "gelu", "rate": RATES[8], "decay": DECAYS[4]}  # noqa: RUF012
+    in_bfloat16, unit = False, 1.0
 
+    @cached_property
+    def data(self) -> Data:
+        if self.name == "digits":
+            return tensors_of(Digits(view="vector"))
+        data = tensors_of(Table("uci-regression/kin8nm/data/data.txt", val_fraction=0.15))
+        std, mean = torch.std_mean(data.train.y)
+        self.unit = float(std)
+        return Data(*(Split(x, ((y - mean) / std).float()) for x, y in data))
 
-def load(name: str, seeds: int) -> Data:
-    """Each seed's own splits, along a first axis. Real targets get a deviation of 1."""
-    parts = [tensors_of(SOURCES[name](seed=seed, val_fraction=0.2)) for seed in range(seeds)]
-    splits = zip(*parts, strict=True)
-    data = Data(*(Split(*map(torch.stack, zip(*split, strict=True))) for split in splits))
-    if not data.train.y.is_floating_point():
-        return data
-    std, mean = torch.std_mean(data.train.y, dim=1, keepdim=True)
-    return Data(*(Split(x, (y - mean) / std) for x, y in data))
+    @property
+    def sizes(self) -> tuple[int, int]:
+        x, y = self.data.val
+        return x.shape[1], y.shape[1] if y.is_floating_point() else 10
 
+    @cached_property
+    def unlabelled(self) -> Tensor:
+        torch.manual_seed(0)
+        return self.data.train.x[torch.randperm(len(self.data.train.x))]
 
-def loss_of(outputs: Tensor, y: Tensor) -> Tensor:
-    return (outputs - y).square().mean() if y.is_floating_point() else F.cross_entropy(outputs, y)
+    def batches(self) -> Iterator[Split]:
+        return shuffled(self.data.train, self.batch)
 
+    def wide(self, seed: int, **setting: Any) -> nn.Module:
+        return self.trained(ContinuousMLP, seed, self.width, features=64, **setting)
 
-def error_of(outputs: Tensor, y: Tensor) -> Tensor:
-    """The RMSE, or the share of wrong labels."""
-    if y.is_floating_point():
-        return loss_of(outputs, y).sqrt()
-    return (outputs.argmax(1) != y).float().mean()
+    def trained(
+        self, kind: Callable, seed: int, width: int, rate: float, decay: float, **options: Any
+    ) -> nn.Module:
+        torch.manual_seed(seed)
+        model = kind(*self.sizes, width, self.depth, w_std=1.0, **options)
+        is_real = self.data.val.y.is_floating_point()
+        loss = F.mse_loss if is_real else partial(F.cross_entropy, label_smoothing=0.1)
+        return self.descend(model, self.batches(), loss, self.steps, rate, decay)
 
-
-def step_seconds(build: Build, x: Tensor, y: Tensor, steps: int) -> dict[str, float]:
-    """The CPU time of one network's step in a plain loop. The two kinds take turns."""
-    rounds: dict[str, list[float]] = {"affine": [], "constant": []}
-    for _, (weight, times) in itertools.product(range(7), rounds.items()):
-        model = build(weight)
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        start = time.process_time()
-        for rows in torch.randint(len(x), (steps, BATCH)):
+    def descend(
+        self,
+        model: nn.Module,
+        batches: Iterator[Split],
+        loss: Callable,
+        steps: int,
+        rate: float,
+        decay: float,
+    ) -> nn.Module:
+        """Train as a recipe does: AdamW, with a warm-up and then a cosine."""
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
+        for step, (x, y) in zip(range(steps), batches, strict=False):
+            share = min(20 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2)
+            optimizer.param_groups[0]["lr"] = rate * share
             optimizer.zero_grad()
-            loss_of(model(x[rows]), y[rows]).backward()
+            with torch.autocast("cpu", enabled=self.in_bfloat16):
+                value = loss(model(x), y)
+            value.backward()
             optimizer.step()
-        times.append((time.process_time() - start) / steps)
-    return {weight: statistics.median(times) for weight, times in rounds.items()}
+        return model.eval()
+
+    @torch.no_grad()
+    def scores(self, model: Callable[[Tensor], Tensor]) -> Scores:
+        def error(x: Tensor, y: Tensor) -> float:
+            if y.is_floating_point():
+                return self.unit * float(F.mse_loss(model(x), y).sqrt().nan_to_num(math.inf))
+            return 100 * float((model(x).argmax(1) != y).float().mean())
+
+        return {"val": error(*self.data.val), "test": error(*self.data.test)}
 
 
-def tune(build: Build, data: Data, size: Size, steps: int) -> dict[str, list[float]]:
-    """For each seed, the errors of the setting and the step that are best on its validation split.
+@dataclass
+class Images(Case):
+    """CIFAR-10, whose wide networks are runs of the shipped recipe in `runs`."""
 
-    All seeds and settings train side by side under `vmap`. They share nothing but that, because
-    Adam treats each weight on its own.
-    """
-    torch.manual_seed(0)
-    settings = list(itertools.product(size.rates, size.w_stds))
-    states = [
-        stack_module_state([build(w_std=w_std) for _ in range(size.seeds)])[0]
-        for _, w_std in settings
-    ]
-    groups = [
-        {"params": list(state.values()), "lr": rate}
-        for state, (rate, _) in zip(states, settings, strict=True)
-    ]
-    optimizer = torch.optim.Adam(groups, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    model, seeds = build(), torch.arange(size.seeds)
+    runs: str = ""
 
-    def of_each(measure: Callable, x: Tensor, y: Tensor) -> Tensor:
-        """[seeds, settings]."""
-        weights = {name: torch.stack([state[name] for state in states], 1) for name in states[0]}
-        one = lambda weights, x, y: measure(functional_call(model, weights, x), y)  # noqa: E731
-        return vmap(vmap(one, in_dims=(0, None, None)))(weights, x, y)
+    grids = {"activation": ["relu", "gelu"], "rate": RATES, "decay": DECAYS}  # noqa: RUF012
+    start = {"activation": "relu", "rate": RATES[5], "decay": DECAYS[5]}  # noqa: RUF012
+    in_bfloat16 = True
 
-    def criterion(outputs: Tensor, y: Tensor) -> Tensor:
-        """The loss only breaks ties between counts of wrong labels."""
-        return (error_of(outputs, y) + 1e-4 * loss_of(outputs, y).tanh()).nan_to_num(math.inf)
+    @cached_property
+    def data(self) -> Data:
+        """The training images are padded by reflection, as the recipe's are before their crops."""
+        (x, y), *others = tensors_of(CIFAR10())
+        train = Split(F.pad(x.bfloat16(), [2] * 4, "reflect"), y)
+        return Data(train, *(Split(x.flatten(1), y) for x, y in others))
 
-    best = {name: torch.full((size.seeds,), math.inf) for name in ("val", "test", "rate")}
-    stops = {math.ceil(steps * (part + 1) / VALIDATIONS) for part in range(VALIDATIONS)}
-    for step in range(1, steps + 1):
-        rows = seeds[:, None], torch.randint(data.train.x.shape[1], (size.seeds, BATCH))
-        optimizer.zero_grad()
-        of_each(loss_of, data.train.x[rows], data.train.y[rows]).sum().backward()
-        optimizer.step()
-        schedule.step()
-        if step not in stops:
-            continue
-        with torch.no_grad():
-            val, chosen = of_each(criterion, *data.val).min(1)
-            for seed in (val < best["val"]).nonzero()[:, 0]:
-                weights = {name: value[seed] for name, value in states[chosen[seed]].items()}
-                outputs = functional_call(model, weights, data.test.x[seed])
-                best["val"][seed], best["rate"][seed] = val[seed], settings[chosen[seed]][0]
-                best["test"][seed] = error_of(outputs, data.test.y[seed])
-    return {name: values.tolist() for name, values in best.items()}
+    @cached_property
+    def unlabelled(self) -> Tensor:
+        """As many augmented images as `zoo export --width` takes."""
+        torch.manual_seed(0)
+        x = torch.empty(2**28 // 3072 // self.batch, self.batch, 3072)
+        for part, batch in zip(x, self.batches(), strict=False):
+            part.copy_(batch.x)
+        return x.flatten(0, 1)
+
+    def batches(self) -> Iterator[Split]:
+        x, y = self.data.train
+        crops = x.unfold(2, 32, 1).unfold(3, 32, 1)
+        for rows, labels in shuffled(Split(torch.arange(len(y)), y), self.batch):
+            down, across = torch.randint(5, (2, self.batch))
+            images, half = crops[rows, :, down, across], self.batch // 2
+            images[:half] = images[:half].flip(-1)
+            yield Split(images.flatten(1), labels)
+
+    def wide(self, seed: int, **setting: Any) -> nn.Module:
+        if "min_nodes" in setting:
+            return self.trained(ContinuousMLP, seed, self.width, **setting)
+        if not (folder := Path(self.runs, f"seed-{seed}")).joinpath("final.ckpt").exists():
+            words = ["fit", "cifar10/continuous-mlp", f"--seed_everything={seed}"]
+            if command([*words, "--out", str(folder)]):
+                raise SystemExit(f"The run in {folder} has failed")
+        return zoo.load(folder).model
 
 
-def measure(name: str, data: Data, activation: str, size: Size, ledger: Ledger) -> dict[Any, Any]:
-    """Each contestant at each number of knots, and at the number that validation chooses."""
-    (x, y), results = (part[0] for part in data.train), {}
-    outputs = y.shape[1] if y.is_floating_point() else CLASSES
-    for knots in size.knots:
-        build = partial(network, x.shape[1], outputs, knots, activation=activation)
-        key = f"{name}, {activation}, {knots} knots"
-        seconds = ledger.get(f"{key}: step", step_seconds, build, x, y, size.steps // 20)
-        longer = round(size.steps * seconds["affine"] / seconds["constant"])
-        contestants = {
-            "affine": (partial(build, "affine"), data, size, size.steps),
-            "constant": (partial(build, "constant"), data, size, size.steps),
-            "constant, longer": (partial(build, "constant"), data, size, longer),
+def shuffled(split: Split, batch: int) -> Iterator[Split]:
+    while True:
+        for rows in torch.randperm(len(split.x)).split(batch):
+            if len(rows) == batch:
+                yield Split(split.x[rows], split.y[rows])
+
+
+def search(error: Callable[[Setting], float], start: Setting, grids: dict[str, list]) -> Setting:
+    """Return a setting that no single change improves: another name, or a number's neighbour."""
+    best, is_moving = start, True
+    while is_moving:
+        is_moving = False
+        for name, grid in grids.items():
+            at = grid.index(best[name])
+            near = grid if isinstance(grid[0], str) else grid[max(at - 1, 0) : at + 2]
+            found = min((best | {name: value} for value in near), key=error)
+            if error(found) < error(best):
+                best, is_moving = found, True
+    return best
+
+
+def distilled(
+    case: Case, wide: nn.Module, samples: Split, seed: int, width: int, rate: float, decay: float
+) -> nn.Module:
+    """Train a new MLP on the samples, steps, batches and loss with which ours moves its nodes."""
+    torch.manual_seed(seed)
+    activation, std = continuous_layers(wide)[0].activation, samples.y.std(0)
+    model = MLP(*case.sizes, width, case.depth, activation, w_std=1.0)
+
+    def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        return ((outputs - targets) / std).square().mean()
+
+    return case.descend(model, shuffled(samples, BATCH), loss, case.moving_steps, rate, decay)
+
+
+@torch.no_grad()
+def largest_units(wide: nn.Module, x: Tensor, width: int, size: str) -> Callable[[Tensor], Tensor]:
+    """Keep the units with the largest weights or contributions, and the others' mean as a bias."""
+    network = read_perceptron(wide)
+    network = network.finite([layer.size for layer in network.hidden])
+    affines, x = network.affines, x[:4096]
+    for at, layer in enumerate(network.hidden):
+        x, out = layer(x), affines[at + 1]
+        own = x.std(0) if size == "contribution" else layer.affine.weight.norm(dim=1)
+        order = (own * out.weight.norm(dim=0)).argsort(descending=True)
+        kept, rest = order[:width], order[width:]
+        affines[at] = affines[at].rows(kept)
+        bias = out.bias + out.weight[:, rest] @ x[:, rest].mean(0)
+        affines[at + 1] = Affine(out.weight[:, kept], bias)
+    return network.with_affines(affines)
+
+
+class Study:
+    """One case's measurements. Each method's setting is chosen on seed 0's validation error."""
+
+    def __init__(self, case: Case, ledger: Ledger) -> None:
+        self.case, self.ledger, self.wide = case, ledger, cache(case.wide)
+        self.labelled = cache(self._labelled)
+        self.settings: dict[str, Setting] = {}
+
+    def tuned(
+        self, name: str, build: Callable[..., Any], start: Setting, grids: dict[str, list]
+    ) -> list[Scores]:
+        """Return each seed's scores of `build(seed, **setting)`, at the best setting."""
+
+        def scores(seed: int, setting: Setting) -> Scores:
+            key = (
+                f"{self.case.name}, depth {self.case.depth}, {name}, {seed}, {json.dumps(setting)}"
+            )
+            return self.ledger.get(key, lambda: self.case.scores(build(seed, **setting)))
+
+        best = self.settings[name] = search(lambda own: scores(0, own)["val"], start, grids)
+        return [scores(seed, best) for seed in range(self.case.seeds)]
+
+    def measure(self) -> dict[str, Any]:
+        case = self.case
+        fixed = isinstance(case, Images)
+        wide = self.tuned(WIDE, self.wide, *(({}, {}) if fixed else (case.start, case.grids)))
+        widths = [case.width // share for share in case.shares]
+        return {WIDE: wide, "widths": {width: self.at(width) for width in widths}}
+
+    def at(self, width: int) -> dict[str, list[Scores]]:
+        case, setting = self.case, self.settings[WIDE]
+
+        def wide(seed: int) -> nn.Module:
+            return self.wide(seed, **setting)
+
+        def ours(steps: int, seed: int) -> nn.Module:
+            x = case.unlabelled if steps else case.unlabelled[:8192]  # the fit takes no more
+            return resampled(wide(seed), width, x, case.data.val.x[:500], steps=steps)
+
+        def distil(seed: int, **own: Any) -> nn.Module:
+            return distilled(case, wide(seed), self.labelled(wide(seed)), seed, width, **own)
+
+        def uniform(seed: int, training: str) -> nn.Module:
+            if training == "plain":
+                return zoo.resample(wide(seed), width)
+            fewest = case.width // max(case.shares)
+            return zoo.resample(self.wide(seed, **setting or case.start, min_nodes=fewest), width)
+
+        def largest(seed: int, size: str) -> Callable[[Tensor], Tensor]:
+            return largest_units(wide(seed), case.unlabelled, width, size)
+
+        numbers = {name: case.grids[name] for name in ("rate", "decay")}
+        rivals = {
+            OURS: (partial(ours, case.moving_steps), {}, {}),
+            FITTED: (partial(ours, 0), {}, {}),
+            TRAINED: (partial(case.trained, MLP, width=width), case.start, case.grids),
+            DISTILLED: (distil, {"rate": case.start["rate"], "decay": DECAYS[2]}, numbers),
+            UNIFORM: (uniform, {"training": "plain"}, {"training": ["plain", "random"]}),
+            LARGEST: (largest, {"size": "weights"}, {"size": ["weights", "contribution"]}),
         }
-        results[knots] = {"seconds": seconds} | {
-            who: ledger.get(f"{key}: {who}", tune, *given) for who, given in contestants.items()
+        return {
+            name: self.tuned(f"{name}, {width}", build, self.last(name, width) or start, grids)
+            for name, (build, start, grids) in rivals.items()
         }
-    sizes = list(results.values())
-    return results | {"tuned": {who: best_of([s[who] for s in sizes]) for who in contestants}}
+
+    def last(self, name: str, width: int) -> Setting | None:
+        """A search starts where that at half the width has ended."""
+        return self.settings.get(f"{name}, {width // 2}")
+
+    @torch.no_grad()
+    def _labelled(self, wide: nn.Module) -> Split:
+        torch.manual_seed(0)
+        x = enlarged(self.case.unlabelled, 8192, read_perceptron(wide))
+        return Split(x, in_chunks(wide, x))
 
 
-def best_of(runs: list[dict[str, list[float]]]) -> dict[str, list[float]]:
-    chosen = np.argmin([run["val"] for run in runs], axis=0)
-    return {key: [runs[at][key][seed] for seed, at in enumerate(chosen)] for key in runs[0]}
-
-
-def excess(cell: dict[str, Any], rival: str) -> tuple[float, float, bool]:
-    """Affine's mean error over its rival's, less 1; its standard error; whether 0 is ruled out.
-
-    The two share each seed's splits, so the error is the paired one of a ratio of means.
-    """
-    ours, theirs = np.array(cell["affine"]["test"]), np.array(cell[rival]["test"])
-    ratio = ours.mean() / theirs.mean()
-    error = stats.sem(ours - ratio * theirs) / theirs.mean()
-    return ratio - 1, error, abs(ratio - 1) > stats.t.ppf(0.975, len(ours) - 1) * error
-
-
-def print_results(results: dict[tuple[str, str], dict], size: Size) -> None:
-    def shown(cell: dict[str, Any], rival: str) -> str:
-        value, error, is_clear = excess(cell, rival)
-        text = f"{100 * value:+.1f} ± {100 * error:.1f}"
-        return f"**{text}**" if is_clear else text
-
-    columns = [f"{knots} knots" for knots in size.knots]
-    for rival, title in RIVALS.items():
-        print_table(
-            [f"{title}: affine's excess error, %", *columns, "size tuned too"],
-            (
-                [", ".join(case), *(shown(cell, rival) for cell in cells.values())]
-                for case, cells in results.items()
-            ),
-        )
+def print_results(results: dict[str, dict]) -> None:
     rows = []
-    for case, cells in results.items():
-        errors = [cells["tuned"][who]["test"] for who in ("affine", *RIVALS)]
-        times = [cells[knots]["seconds"] for knots in size.knots]
-        ratios = [time["affine"] / time["constant"] for time in times]
-        rows.append(
-            [
-                ", ".join(case),
-                *(f"{np.mean(error):.3f} ± {stats.sem(error):.3f}" for error in errors),
-                f"{min(ratios):.1f} to {max(ratios):.1f}",
-            ]
-        )
-    print_table(["test error, size tuned", "affine", *RIVALS, "affine's time a step"], rows)
-    print("\nHow often validation chose the lowest rate, and the highest:")
-    for who in ("affine", *RIVALS):
-        rates = [cells[knots][who]["rate"] for cells in results.values() for knots in size.knots]
-        shares = (np.isclose(rates, rate).mean() for rate in (min(size.rates), max(size.rates)))
-        print("{}: {:.0%}, {:.0%}".format(who, *shares))
+    for name, result in results.items():
+        scale = 1000 if name.startswith("kin8nm") else 1
+        for width, cell in {"all": {OURS: result[WIDE]}, **result["widths"]}.items():
+            errors = ([scale * s["test"] for s in cell.get(method, ())] for method in COLOURS)
+            rows.append([name, str(width), *(mean_and_error(e) if e else "" for e in errors)])
+    print_table(["1000 RMSE, or % wrong", "width", *COLOURS], rows)
 
 
 @mpl.rc_context(STYLE)
-def draw(results: dict[tuple[str, str], dict], size: Size, file: Path) -> None:
-    names = list(dict.fromkeys(name for name, _ in results))
-    figure, axes = panels(2, len(names), 2.1, 2, sharex=True, sharey="col")
-    for (name, activation), cells in results.items():
-        ax = axes[ACTIVATIONS.index(activation), names.index(name)]
-        ax.axhline(0, color="grey", linewidth=0.8)
-        for (rival, title), shift in zip(RIVALS.items(), (0.93, 1.07), strict=True):
-            value, error, _ = 100 * np.array([excess(cells[k], rival) for k in size.knots]).T
-            ax.errorbar(shift * np.array(size.knots), value, error, fmt="o-", ms=3, label=title)
-        ax.set(title=f"{name}, {activation}", xscale="log")
-        ax.set_xticks(size.knots, map(str, size.knots))
-        ax.minorticks_off()
-    for ax in axes[-1]:
-        ax.set_xlabel("knots")
-    figure.supylabel("affine's excess test error, %", fontsize="medium")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+def draw(results: dict[str, dict], file: Path) -> None:
+    """The lower row enlarges the upper one's best methods."""
+    figure, axes = panels(2, len(results), 2.9, 2.2, sharex="col")
+    for column, (name, result) in zip(axes.T, results.items(), strict=True):
+        widths = list(result["widths"])
+        for ax, methods in zip(column, (COLOURS, (OURS, TRAINED, DISTILLED)), strict=True):
+            full = np.mean([scores["test"] for scores in result[WIDE]])
+            ax.axhline(full, color="grey", linewidth=0.8, linestyle=":", label=WIDE)
+            for method in methods:
+                errors = np.array(
+                    [[s["test"] for s in result["widths"][w][method]] for w in widths]
+                )
+                mean, bars = errors.mean(1), errors.std(1, ddof=1) / errors.shape[1] ** 0.5
+                style = {"fmt": "o-", "ms": 3, "capsize": 2, "color": COLOURS[method]}
+                ax.errorbar(widths, mean, bars, label=method, **style)
+            ax.set(xscale="log", ylabel="test RMSE" if "kin8nm" in name else "test error, %")
+            ax.set_xticks(widths, map(str, widths))
+            ax.set_xticks([], minor=True)
+        column[0].set_title(name)
+        column[1].set_xlabel("units in each layer")
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(file)
 
 
-def main(argv: Sequence[str] | None = None) -> dict[tuple[str, str], dict]:
+def main(argv: Sequence[str] | None = None) -> dict[str, dict]:
     out, quick = parse(__doc__, "study-pieces", argv)
-    size = Size((4, 16), steps=20, seeds=2, rates=(1e-5, 0.05), w_stds=(1,)) if quick else Size()
-    ledger, data = Ledger(out / "measurements.json", asdict(size)), cache(load)
-    results = {
-        (name, activation): measure(name, data(name, size.seeds), activation, size, ledger)
-        for name, activation in itertools.product(["digits"] if quick else SOURCES, ACTIVATIONS)
-    }
-    print_results(results, size)
-    draw(results, size, out / "study-pieces.png")
+    cases = [
+        Case("kin8nm", 512, 1, steps=6000),
+        Case("kin8nm", 256, 2, steps=6000),
+        Images(
+            "CIFAR-10", 512, 2, steps=20 * 87, batch=512, shares=(8, 4), runs=str(out / "cifar10")
+        ),
+    ]
+    if quick:
+        cases = [Case("digits", 32, 1, steps=20, seeds=2, moving_steps=20, shares=(4,))]
+    results = {}
+    for case in cases:
+        name = f"{case.name}, depth {case.depth}"
+        ledger = Ledger(out / f"{case.name}-{case.depth}.json", asdict(case))
+        results[name] = (study := Study(case, ledger)).measure()
+        print(name, json.dumps(study.settings, indent=1))
+    print_results(results)
+    draw(results, out / "study-pieces.png")
     return results
 
 

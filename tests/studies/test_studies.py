@@ -1,12 +1,10 @@
 """The studies run, resume, and compute their statistics as SciPy does."""
 
 import importlib
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 
@@ -57,30 +55,15 @@ def test_the_search_for_a_rate_finds_the_peak(script, peak):
     assert script("study_ranking").best_power(lambda power: -abs(power - peak)) == peak
 
 
-def test_pieces_runs_and_picks_the_rate_that_learns(script, tmp_path):
-    results = script("study_pieces").main(["--quick", "--out", str(tmp_path)])
-    for cells in results.values():
-        for who in ("affine", "constant"):
-            assert cells["tuned"][who]["rate"] == pytest.approx([0.05, 0.05])
-            assert max(cells["tuned"][who]["test"]) < 0.7  # guessing gives 0.9
+def test_pieces_runs_and_never_chooses_on_test_data(script, tmp_path, monkeypatch):
+    study = script("study_pieces")
+    (result,) = study.main(["--quick", "--out", str(tmp_path)]).values()
+    (errors,) = result["widths"].values()
+    assert errors[study.OURS][0]["test"] < errors[study.UNIFORM][0]["test"]
     assert (tmp_path / "study-pieces.png").is_file()
 
-
-def test_pieces_never_chooses_on_test_data(script):
-    study = script("study_pieces")
-    size = study.Size(steps=5, seeds=2, rates=(0.01, 0.1), w_stds=(1,))
-    data, build = study.load("digits", 2), partial(study.network, 64, 10, 8, "affine")
-    wrong = data._replace(test=data.test._replace(y=torch.zeros_like(data.test.y)))
-    first, second = (study.tune(build, given, size, 5) for given in (data, wrong))
-    assert (first["val"], first["rate"]) == (second["val"], second["rate"])
-    assert first["test"] != second["test"]
-
-
-def test_affine_pieces_get_no_more_parameters(script):
-    affine, constant = (
-        sum(
-            weight.numel() for weight in script("study_pieces").network(8, 10, 4, kind).parameters()
-        )
-        for kind in ("affine", "constant")
-    )
-    assert constant - affine == 10
+    case = study.Case("digits", 8, 1, steps=1, seeds=1)
+    monkeypatch.setattr(case, "scores", lambda rate: {"val": abs(rate - 3), "test": rate})
+    tuning = study.Study(case, study.Ledger(tmp_path / "other.json", {}))
+    found = tuning.tuned("name", lambda seed, rate: rate, {"rate": 1}, {"rate": [0, 1, 2, 3, 4]})
+    assert found == [{"val": 0, "test": 3}]
