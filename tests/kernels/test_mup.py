@@ -90,8 +90,8 @@ def test_mean_field_training_has_a_limit(optimizer, depth):
     x, outputs = torch.randn(9, 5), []
     for width in 128, 512:
         model = ContinuousMLP(5, 1, width, depth, activation="relu", parameterization="mean-field")
-        steps = zoo.with_mup_rates(optimizer(model.parameters(), 0.2), model)
-        for _ in range(20):
+        steps = zoo.with_mup_rates(optimizer(model.parameters(), 0.1), model)
+        for _ in range(30):
             steps.zero_grad()
             (model(x) - x[:, :1]).square().mean().backward()
             steps.step()
