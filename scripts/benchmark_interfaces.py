@@ -22,7 +22,6 @@ import math
 import multiprocessing
 import os
 import pstats
-import re
 import shutil
 import subprocess
 import sys
@@ -39,6 +38,7 @@ import pandas as pd
 import torch
 import yaml
 from matplotlib.figure import Figure
+from measure_memory import status
 from PIL import Image
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
@@ -65,7 +65,9 @@ class Case(NamedTuple):
 
 
 CASES: dict[str, Case] = {}
-COLUMNS, TURN_SECONDS, MOST_TURNS = 12, 0.6, 5
+COLUMNS, MOST_TURNS = 12, 5
+WARM_SECONDS, COLD_SECONDS = 1, 9
+"""No further turn begins after so much CPU time."""
 RECIPE = """
 model: {class_path: MLP, width: 96}
 data: {class_path: Table, path: table.csv, batch_size: 64}
@@ -638,11 +640,6 @@ def read_points(n: int) -> Pair:
 # Measuring
 
 
-def status(field: str) -> int:
-    """Return one of the kernel's figures of this process's memory, in bytes."""
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def cpu_seconds() -> float:
     return time.process_time() + sum(os.times()[2:4])
 
@@ -660,10 +657,10 @@ def measured(call: Call) -> tuple[float, int, object]:
     return seconds, peak, result if isinstance(result, Tensor) else None
 
 
-def race(pair: Pair) -> np.ndarray:
+def race(pair: Pair, seconds: float) -> np.ndarray:
     """Return `[2 ways, seconds and bytes]`. They take turns, and so meet the same load."""
     turns: list[list[tuple[float, int]]] = []
-    while len(turns) < MOST_TURNS and sum(way[0] for turn in turns for way in turn) < TURN_SECONDS:
+    while len(turns) < MOST_TURNS and sum(way[0] for turn in turns for way in turn) < seconds:
         (*ours, found), (*plain, expected) = map(measured, pair)
         turns.append([ours, plain])
         if found is not None and expected is not None:
@@ -685,7 +682,7 @@ def row_of(name: str, profile: bool) -> str:
             if not (found or name.startswith("cold")):
                 [call() for call in pair]  # first calls import and compile
                 gc.freeze()  # as the command does with what it has imported
-            found.append(race(pair))
+            found.append(race(pair, COLD_SECONDS if name.startswith("cold") else WARM_SECONDS))
             if profile:
                 (profiler := cProfile.Profile(time.process_time)).runcall(pair[0])
                 pstats.Stats(profiler, stream=sys.stderr).sort_stats("cumtime").print_stats(45)

@@ -17,8 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
-from benchmark_text import generate
 from torch import nn
 
 import zoo
@@ -207,7 +207,10 @@ def empirical_convnet(share: float) -> Call:
 def table(share: float) -> Call:
     """a CSV of 4 MB with 20 text columns of 100 labels"""
     folder = tempfile.TemporaryDirectory()
-    generate("labels", round(300_000 * max(share, 0.1)), Path(folder.name, "table.csv"))
+    codes = torch.randint(100, (round(25_000 * max(share, 0.1)), 20))
+    frame = "label" + pd.DataFrame(codes.numpy()).add_prefix("column_").astype(str)
+    frame["target"] = torch.randn(len(frame)).double().numpy().round(4)
+    frame.to_csv(Path(folder.name, "table.csv"), index=False)
     return lambda: Table(Path(folder.name, "table.csv")).splits
 
 

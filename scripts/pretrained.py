@@ -39,7 +39,7 @@ INTRODUCTION = """\
 A twin is that of the network itself, on the same samples, unless the last column says otherwise.
 There `features` is an [approximation](features.md). `--twin.fit_intercept false` repeats a twin
 that has no intercept.
-[Pretrained models](pretrained.md) tells how to load them."""
+[Trained models](predicting.md) tells how to load them."""
 
 
 def pack(folder: Path, twin: str | None = None, half: bool = False) -> None:

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,13 @@ def page_of(template: str, **values: Any) -> str:
 
     `template` is a path within the package `zoo`, and extends `report/page.html.jinja`.
     """
+    return _pages().get_template(template).render(packages=packages(), **values)
+
+
+@cache
+def _pages() -> jinja2.Environment:
+    """It keeps the compiled templates, and a page is written again after each predictor."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader("zoo", "."), autoescape=True)
     pages.filters["base64"] = lambda png: base64.b64encode(png).decode()
     pages.filters["unbroken"] = _unbroken
-    return pages.get_template(template).render(packages=packages(), **values)
+    return pages

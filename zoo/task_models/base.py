@@ -79,9 +79,11 @@ def transform_of(model: nn.Module) -> Callable[[Any], Any] | None:
 def evaluating(task: nn.Module) -> Iterator[None]:
     """Put a task in eval mode for a while. In training, a prediction would change BatchNorm."""
     modes = {module: module.training for module in task.modules()}
-    task.eval()
+    if any(modes.values()):
+        task.eval()
     try:
         yield
     finally:
         for module, mode in modes.items():
-            module.training = mode
+            if module.training != mode:  # a module's `setattr` is slow
+                module.training = mode
