@@ -10,6 +10,7 @@ model:
 data:
   class_path: SemanticKITTI
   features: [remission, height, range]
+  standardise: true
   batch_size: 4
   batch_points: 262144
   crops_per_scan: 1

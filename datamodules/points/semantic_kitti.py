@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 
 from zoo.data.points.beams import beams_of, every_nth_beam
+from zoo.data.points.features import standardised
 from zoo.data.points.kitti_layout import IGNORED_IDS, RAW_IDS, Frame, split_frames
 from zoo.data.points.labels import IGNORED
 from zoo.data.points.mixing import Mixing, Sweep, Thing, things_in
-from zoo.data.points.scan_preparation import SENSOR_FEATURES, sensor_features
+from zoo.data.points.scan_preparation import SENSOR_FEATURES, SENSOR_MOMENTS, sensor_features
 from zoo.data.points.segmentation import Piece, Pieces, Points, SegmentationDataModule
 from zoo.errors import DataError, require_counts
 from zoo.runtime.documents import Document
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 _UNKNOWN = -2
 _CLASS_OF = np.full(2**16, _UNKNOWN, np.int64)
@@ -41,6 +45,8 @@ class SemanticKITTI(SegmentationDataModule):
     Args:
         features: The columns of `x`: "remission", "height" (metres above the sensor) and "range"
             (distance from the sensor, in units of 50 m).
+        standardise: Bring these to a mean of about 0 and a standard deviation of about 1. As they
+            are, remission and range vary far less than a network's other inputs.
         val_sequences: Training sequences that are held out, unless `val_fraction` is 0.
         mix: Share of the training scans in which half of the turn, or bands of beams, come from
             another one, as in PolarMix and LaserMix.
@@ -60,6 +66,7 @@ class SemanticKITTI(SegmentationDataModule):
         self,
         *,
         features: Sequence[Literal["remission", "height", "range"]] = ("remission", "height"),
+        standardise: bool = False,
         val_sequences: Sequence[int] = (5,),
         mix: float = 0.0,
         paste: int = 0,
@@ -77,7 +84,7 @@ class SemanticKITTI(SegmentationDataModule):
         self.features, self.val_sequences = tuple(features), tuple(val_sequences)
         require_counts(beam_step=beam_step)
         self.mixing = Mixing(mix, paste, drop_beams, drop_remission, miscalibrate)
-        self.beam_step = beam_step
+        self.beam_step, self.standardise = beam_step, standardise
 
     def read(self) -> Pieces:
         def scans(frames: list[Frame]) -> list[Piece]:
@@ -98,9 +105,21 @@ class SemanticKITTI(SegmentationDataModule):
     def sources(self) -> list[Path | str]:
         return [source for scan in self._used for source in cast(_Scan, scan).frame.sources]
 
+    @property
+    def _moments(self) -> dict[str, list[float]]:
+        """What the features are standardised by, if they are."""
+        keys = ("feature_mean", "feature_std") if self.standardise else ()
+        return {key: [SENSOR_MOMENTS[n][i] for n in self.features] for i, key in enumerate(keys)}
+
+    def _as_data(self, piece: Piece, points: Points) -> "Data":
+        if self.standardise:
+            points = points._replace(x=standardised(points.x, *self._moments.values()))
+        return super()._as_data(piece, points)
+
     def _reading(self) -> Document:
-        return {
+        return self._moments | {
             "is_kitti": True,
+            "standardise_kitti": self.standardise,
             "features": self.features,
             "label_ids": [ids[0] for ids in RAW_IDS.values()],
             "unlabelled_id": IGNORED_IDS[0],

@@ -43,9 +43,9 @@ class Side(NamedTuple):
 
     @property
     def raw_scans(self) -> Scanned | None:
-        """Its preparation, if it takes features as they are, as KITTI's, and not standardised."""
+        """Its preparation, if it takes features as they are, and not standardised."""
         scans = self.preparation
-        return scans if isinstance(scans, Scanned) and scans.is_kitti else None
+        return scans if isinstance(scans, Scanned) and not scans.is_standardised else None
 
     @property
     def target(self) -> str:
@@ -118,7 +118,7 @@ def _named(old: Sequence[str], new: Sequence[str]) -> End:
 
 
 def _rescaled(end: End, old: Side, new: Side) -> End:
-    """KITTI's features are served as they are, and all others in standard units.
+    """KITTI's features may be served as they are, and all others are in standard units.
 
     So a kept feature is converted, and a dropped one stands at its mean. Both go through the
     weights of the constant channel, which follows the features.

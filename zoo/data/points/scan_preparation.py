@@ -16,6 +16,8 @@ SENSOR_FEATURES = {
     "range": lambda points: np.sqrt(np.einsum("ij,ij->i", points[:, :3], points[:, :3])) / 50,
 }
 """KITTI's features, of float32 rows x, y, z, remission: metres about the sensor, and 0 to 1."""
+SENSOR_MOMENTS = {"remission": (0.28, 0.14), "height": (-1.2, 0.8), "range": (0.25, 0.2)}
+"""About their means and standard deviations on KITTI's training sequences."""
 
 _MEASURED_SCANS, _MEASURED_POINTS = 4, 2000
 
@@ -25,8 +27,8 @@ class Scanned(Preparation):
     """Base of the preparations of scans."""
 
     is_kitti: bool
-    """Then `features` are among `SENSOR_FEATURES`, and neither they nor the points are moved.
-    Otherwise they are attributes, standardised, and a sample is centred on its bounding box."""
+    """Then `features` are among `SENSOR_FEATURES`, and the points are not moved.
+    Otherwise they are attributes, and a sample is centred on its bounding box."""
     features: Sequence[str]
     feature_mean: Sequence[float]
     feature_std: Sequence[float]
@@ -42,6 +44,12 @@ class Scanned(Preparation):
     full_scale: float | None = None
     optional_features: Sequence[str] = ()
     """Training has replaced these by constants too, so a file may lack them."""
+    standardise_kitti: bool = False
+    """Whether KITTI's features are standardised, as attributes always are."""
+
+    @property
+    def is_standardised(self) -> bool:
+        return self.standardise_kitti or not self.is_kitti
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

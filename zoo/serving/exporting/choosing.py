@@ -107,7 +107,9 @@ def _feature_scale(known: Preparation | None) -> Scale:
         if "matrix" in known.statistics:
             raise ValueError("Its pixels are whitened as a whole image, which a cloud is not.")
         return Scale(*(known.statistics[name].flatten() for name in ("mean", "std")))
-    if isinstance(known, ShapePreparation) or (isinstance(known, Scanned) and not known.is_kitti):
+    if isinstance(known, ShapePreparation) or (
+        isinstance(known, Scanned) and known.is_standardised
+    ):
         return Scale(*torch.tensor([known.feature_mean, known.feature_std], dtype=torch.float64))
     return Scale()
 

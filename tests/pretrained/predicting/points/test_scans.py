@@ -10,6 +10,7 @@ import trimesh
 from torch import nn
 from torch_geometric.data import Data
 
+import zoo
 from datamodules import DataError, LabelledScans, SemanticKITTI, read_points
 from zoo.cli import main
 from zoo.data.points.kitti_layout import RAW_IDS
@@ -282,6 +283,16 @@ def test_a_lidar_a_few_metres_from_the_origin_is_noticed():
     assert sensor_elsewhere(ground) is sensor_elsewhere(ground[ground[:, 0] > 0]) is None
     assert sensor_elsewhere(rng.uniform(0, 40, (9000, 3))) is None
     np.testing.assert_allclose(sensor_elsewhere(ground + np.r_[8, -3, 0]), [8, -3], atol=0.5)
+
+
+def test_standardised_sensor_features_are_predicted_as_they_were_served(kitti, scan, streets):
+    features = streets.preparation.features
+    data = SemanticKITTI(root=kitti, features=features, standardise=True, val_fraction=0)
+    TrainedModel.of(streets.task, data).save("model.safetensors")
+    model, served = zoo.load("model.safetensors"), data.splits.tests["test"][0]
+    np.testing.assert_allclose(served.x[:, 0] * 0.14 + 0.28, scan[:, 3], atol=1e-6)
+    expected = model.outputs(data.collate([served])).mean.softmax(1).amax(1)
+    np.testing.assert_allclose(model.predict(scan)["probability"], expected, atol=1e-5)
 
 
 def test_a_model_that_has_trained_without_remission_takes_scans_without(kitti, scan):

@@ -181,20 +181,26 @@ class Scan:
 
 
 class KittiScan(Scan):
-    """For a model of KITTI: in metres about the sensor, with features that are not standardised."""
+    """For a model of KITTI: in metres about the sensor, with features that are measured from it."""
 
     sensor_features = ("height", "range")
     in_metres = True
     las_classes = staticmethod(asprs_codes)
 
     def served(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        trained, x = self.trained, self._features(rows)
+        if trained.is_standardised:
+            x = standardised(x, trained.feature_mean, trained.feature_std)
+        return rows[:, POS], x
+
+    def _features(self, rows: np.ndarray) -> np.ndarray:
         trained, pos = self.trained, rows[:, POS]
         points = np.column_stack([pos, rows[:, FEATURES] * self._factors]).astype(np.float32)
         x = sensor_features(points, trained.features)
         for column, name in enumerate(trained.features):
             if name in self._estimated:
                 x[:, column] = _height(pos) if name == "height" else trained.feature_mean[column]
-        return pos, x
+        return x
 
     def review(self, pos: np.ndarray) -> None:
         super().review(pos)
@@ -219,7 +225,7 @@ class KittiScan(Scan):
 
     def _reviewed(self) -> tuple[Sequence[str], np.ndarray, float]:
         """KITTI's scans differ among themselves far less than a user's may."""
-        return self.trained.features, self.served(self.sample)[1], 1.5
+        return self.trained.features, self._features(self.sample), 1.5
 
     def _remission_factor(self, ends: np.ndarray, ranges: list[Range]) -> float:
         """KITTI's goes from 0 to 1. Other sensors store 8 to 16 bits."""
