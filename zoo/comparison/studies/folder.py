@@ -77,7 +77,7 @@ class StudyFolder:
             if record["command"] != self._command:
                 problem = f"{self.path} holds a study of `zoo {record['command']}`"
                 raise OtherRunError(f"{problem}. Choose another --out.")
-            listed = {entry["folder"]: entry for entry in record.get("runs", ())} | {
+            listed: Document = {entry["folder"]: entry for entry in record.get("runs", ())} | {
                 run.name: {"folder": run.name, "recipe": run.base.recipe.name, "varied": run.varied}
                 for run in runs
             }

@@ -120,7 +120,8 @@ class Job:
 
     def _errors(self) -> Tensors:
         errors, count, is_cut = measured_error(self.kernel, self.features, self.survey.unseen)
-        found = {**errors, "samples": count, "is_cut": is_cut}
+        found = {str(kind): error for kind, error in errors.items()}
+        found |= {"samples": count, "is_cut": is_cut}
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
 
     def _pilots(self) -> dict[Kind, Tensor]:
