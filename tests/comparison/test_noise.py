@@ -103,6 +103,10 @@ def test_folds_test_each_row_once_and_a_stopped_study_goes_on(with_baselines, mo
     gaps = np.subtract(errors, constant["test_by_split"])
     assert gap["stderr"] ** 2 == pytest.approx((1 / 3 + 15 / 30) * gaps.var(ddof=1), rel=1e-3)
     assert found["answers"][0]["answer"].startswith("The NNGP wins. t.csv (3.4 kB): 45 samples")
+    again = zoo.results("a").set_index("label")  # which averages the folds itself
+    for row in found["rows"]:
+        scores = again.loc[row["label"], ["test", "test_stderr"]]
+        assert list(scores) == pytest.approx([row["test"], row["test_stderr"]])
     page = Path("a/report.html").read_text()
     assert page.index("The NNGP wins.") < page.index("<table") < page.index("Scores are the")
     assert main([*words.replace("folds", "splits").split(), "--out", "a"]) != 0

@@ -4,6 +4,7 @@ import simulated_cuda  # isort: skip
 
 import json
 import pickle
+import shutil
 import sys
 import time
 import traceback
@@ -91,6 +92,9 @@ def without_a_device():
     command("list")
     command("verify finite")
     assert len(zoo.list_models())
+    run = Path(__file__).parents[1] / "stored/3e19fbe/runs/finished"
+    assert len(zoo.results(shutil.copytree(run, "released"))) == 3
+    command("report released")
 
 
 @on_both
@@ -283,10 +287,7 @@ def compare_a_module():
 @use
 def compare_splits_and_uncertainty():
     options = {"seeds": 2, "splits": 2, "predictors": "network,nngp", "trainer.max_steps": 1}
-    compared = zoo.compare(mlp, data("cuda", 20), out="splits", **options)
-    assert len(compared.attrs["uncertainty"]) == 3
-    assert list(zoo.results("splits").test_stderr) == pytest.approx(list(compared.test_stderr))
-    command("report splits")
+    assert len(zoo.compare(mlp, data("cuda", 20), **options).attrs["uncertainty"]) == 3
 
 
 @use
