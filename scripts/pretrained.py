@@ -6,7 +6,9 @@
     python scripts/pretrained.py check [NAME...]  each score against its card, from the shipped file
     python scripts/pretrained.py cards            docs/cards.md
 
-The first two read the data, from $ZOO_DATA.
+The first two read the data, from $ZOO_DATA. `check` fails if a score differs from its card by more
+than 0.2%, or if a model's preparation is not its datamodule's. A card's prose is in
+zoo/saving/shipped/cards.yaml: after changing it, run `cards`.
 """
 
 import argparse

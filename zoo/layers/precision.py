@@ -2,6 +2,11 @@
 
 bfloat16 has 8 bits: it tells 256 coordinates of an axis apart, and a running sum of ones stops at
 256. float16 has 11, and rounds the weights of a 4096 x 4096 grid to one bit.
+
+Under mixed precision only the weights that mix channels work in half precision. The rest keeps
+float32, or float64 where positions come in it: the integrals of pieces, weight functions and their
+nodes; patch whitening and the Gaussian activation; positions, offsets, means over points and rigid
+fits; bases, quadrature and synthesis. The loss is given float32.
 """
 
 from contextlib import AbstractContextManager, nullcontext
