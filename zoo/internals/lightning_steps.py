@@ -166,7 +166,7 @@ class _ShortSteps(_TrainingEpochLoop):
         return answer
 
 
-def _is_plain(trainer: Trainer) -> bool:
+def _is_plain(trainer: Any) -> bool:
     module, precision = trainer.lightning_module, trainer.precision_plugin
     data = getattr(trainer, "datamodule", None)
     return (
@@ -182,10 +182,13 @@ def _is_plain(trainer: Trainer) -> bool:
 
 
 def _overridden_notices(trainer: Trainer) -> dict[str, list[Callable[..., Any]]]:
-    module, hooks = trainer.lightning_module, {}
+    module = trainer.lightning_module
+    hooks: dict[str, list[Callable[..., Any]]] = {}
     for name in _NOTICES:
         callbacks = [c for c in trainer.callbacks if _overrides(c, Callback, name)]  # type: ignore[attr-defined]
-        own = [partial(getattr(callback, name), trainer, module) for callback in callbacks]
+        own: list[Callable[..., Any]] = [
+            partial(getattr(callback, name), trainer, module) for callback in callbacks
+        ]
         has_answer = name == "on_train_batch_start" and own
         is_called = has_answer or _overrides(module, LightningModule, name)
         hooks[name] = [*own, getattr(module, name)] if is_called else own
