@@ -46,3 +46,9 @@ def test_each_kind_has_a_twin_that_training_leaves_as_it_was(options, method):
     after = zoo.infinite_width(model, method="auto", samples=2)
     torch.testing.assert_close(after(x).ntk, before(x).ntk)
     assert after.method == method
+
+
+def test_a_twins_cost_counts_the_nodes_along_its_pieces():
+    models = (ContinuousMLP(4, 1, weight=weight) for weight in ("constant", "affine", "spline"))
+    constant, affine, spline = (zoo.infinite_width(m).cost(torch.randn(5, 4)).work for m in models)
+    assert 100 * constant < affine < spline

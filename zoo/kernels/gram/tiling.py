@@ -120,7 +120,7 @@ class Tiling:
         pair = sum(
             step.op.work(self.plan.pairs[step])
             if isinstance(step.op, FusedConvolutions)
-            else _PLAIN_WORK * step.positions ** (1 + self.plan.pairs[step])
+            else _PLAIN_WORK * step.op.effort * step.positions ** (1 + self.plan.pairs[step])
             for step in self.plan.steps
         )
         return pair * len(left.rows) * len(right.rows)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels.program.duals import Dual
+from zoo.kernels.program.duals import Dual, tanh
 from zoo.kernels.program.formulas import formula
 from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
+
+_TANH_EFFORT = 16  # its dual is that of 36 erfs
 
 Scalar = float | Tensor
 """A float, or a tensor of one number where `w_std` or `b_std` has a gradient."""
@@ -119,6 +121,15 @@ class Activation(Op):
     gain: Gain | None = None
     gain_size: float = 1.0
     needs_variances = True
+
+    @property
+    def effort(self) -> int:
+        """A dual that is averaged over pairs of nodes takes its inner one for each."""
+        effort, dual = 1, self.dual
+        while terms := getattr(dual, "terms", ()):
+            dual = dual.dual  # type: ignore[attr-defined]
+            effort *= len(terms) * (_TANH_EFFORT if dual is tanh else 1)
+        return effort
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         return self.combined(k, self.moments(k.nngp, *context.variances(k)))

@@ -100,6 +100,11 @@ class Op(ABC):
         return 0
 
     @property
+    def effort(self) -> int:
+        """Its time on one number, in that of a usual step."""
+        return 1
+
+    @property
     def keeps_constants(self) -> bool:
         """Whether a constant passes unchanged, as it does through a weighted mean of positions."""
         return False
