@@ -146,7 +146,8 @@ def test_a_study_continues_and_writes_its_files(monkeypatch, capsys):
         assert list(map(float, shown)) == pytest.approx([100 * test for test in tests], abs=0.501)
         assert name == "results" or "for ContinuousMLP on 30 training samples" in latex
     page, figures = Path("a/report.html").read_text(), list(Path("a/paper").glob("*.pdf"))
-    assert len(figures) == page.count("<img") == page.count("<source") == 7
+    assert len(figures) == page.count("<img") == 9
+    assert page.count("<source") == 8  # the score against the resampled width is narrow as it is
     assert all(file.read_bytes().startswith(b"%PDF") for file in figures)
     assert set(re.findall(r'(?:src|srcset|href)="(\w*)', page)) == {"data"}
     assert command(words.replace("--seeds 2", "--seeds 3")) == 1
