@@ -62,6 +62,8 @@ class Case:
     grids = {"activation": ["relu", "gelu", "tanh"], "rate": RATES, "decay": DECAYS}  # noqa: RUF012
     start = {"activation": "gelu", "rate": RATES[8], "decay": DECAYS[4]}  # noqa: RUF012
     in_bfloat16, unit = False, 1.0
+    trainings = "plain", "random", "random, slower"
+    """Of the network to which uniform quadrature is applied: without or with random quadratures."""
 
     @cached_property
     def data(self) -> Data:
@@ -136,7 +138,7 @@ class Images(Case):
 
     grids = {"activation": ["relu", "gelu"], "rate": RATES, "decay": DECAYS}  # noqa: RUF012
     start = {"activation": "relu", "rate": RATES[5], "decay": DECAYS[5]}  # noqa: RUF012
-    in_bfloat16 = True
+    in_bfloat16, trainings = True, Case.trainings[:2]
 
     @cached_property
     def data(self) -> Data:
@@ -270,8 +272,9 @@ class Study:
         def uniform(seed: int, training: str) -> nn.Module:
             if training == "plain":
                 return zoo.resample(wide(seed), width)
-            fewest = case.width // max(case.shares)
-            return zoo.resample(self.wide(seed, **setting or case.start, min_nodes=fewest), width)
+            own = (setting or case.start) | {"min_nodes": case.width // max(case.shares)}
+            own["rate"] /= 8 if training == "random, slower" else 1
+            return zoo.resample(self.wide(seed, **own), width)
 
         def largest(seed: int, size: str) -> Callable[[Tensor], Tensor]:
             return largest_units(wide(seed), case.unlabelled, width, size)
@@ -282,7 +285,7 @@ class Study:
             FITTED: (partial(ours, 0), {}, {}),
             TRAINED: (partial(case.trained, MLP, width=width), case.start, case.grids),
             DISTILLED: (distil, {"rate": case.start["rate"], "decay": DECAYS[2]}, numbers),
-            UNIFORM: (uniform, {"training": "plain"}, {"training": ["plain", "random"]}),
+            UNIFORM: (uniform, {"training": "plain"}, {"training": list(case.trainings)}),
             LARGEST: (largest, {"size": "weights"}, {"size": ["weights", "contribution"]}),
         }
         return {

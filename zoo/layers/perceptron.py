@@ -71,9 +71,9 @@ class Hidden:
         """Return the maps into and out of the units of a midpoint rule, or of a plain layer."""
         if self.continuous is None:
             return self.affine, Affine.identity(self.size, self.affine.bias)
-        first, _, last = self.continuous.to_finite(nodes)
-        units, masses = (Affine(part.weight.data, part.bias.data) for part in (first, last))
-        return self.affine.then(units), masses
+        rows, masses = self.continuous.units(nodes)
+        units = self.affine.then(Affine(rows[:, :-1], rows[:, -1]))
+        return units, Affine(masses.T, self.continuous.offset)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from zoo.internals.modules import unwrapped
 from zoo.internals.pytree import tree_leaves
+from zoo.layers.activations import activation_named
 from zoo.layers.continuous_hidden import ContinuousHidden
 from zoo.layers.perceptron import Affine, Hidden, Perceptron
 from zoo.layers.stock import ACTIVATIONS, StockLayer
@@ -102,7 +103,7 @@ class _Reader(TorchFunctionMode):
 
         def leave(_: nn.Module, __: object, output: Tensor) -> None:
             if own is not None:
-                self._add((type(own.to_finite(1)[1]).__name__,), output, own)
+                self._add((activation_named(own.activation).module.__name__,), output, own)
                 self._advance(output)
                 self.continuous = None
             self.places.pop()

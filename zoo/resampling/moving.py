@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from zoo.layers.perceptron import Affine, Perceptron
 from zoo.layers.stock import stock_layer
-from zoo.resampling.samples import in_chunks, spread
+from zoo.resampling.samples import spread
 from zoo.runtime.progress import progress_bar
 
 BATCH, _RATE = 256, 0.05
@@ -23,7 +23,7 @@ def moved(
     of 1. So one rate serves every network, whatever the scale of its data and of its weights.
     """
     some, first = x[:_MEASURING_SAMPLES], narrow.hidden[0].affine
-    z, start = in_chunks(directions, x), in_chunks(first, x)
+    z, start = directions(x), first(x)
     activations = [stock_layer(layer.activation) for layer in narrow.hidden]
     # `into` standardises a layer's inputs, and its pre-activations are in units of `scales`.
     u, into, scales = start[: len(some)], [directions], list[Tensor]()
