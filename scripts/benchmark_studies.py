@@ -1,9 +1,9 @@
-"""The CPU time of a study, beside that of the same work without one.
+"""The time of a study, beside that of the same work without one.
 
     python scripts/benchmark_studies.py grid    # 27 runs on digits, against a loop in Python
     python scripts/benchmark_studies.py curve   # five sizes of CIFAR-10's twin, against the largest
 
-Each is a whole call, with its reading, checking and files. `--out DIR` keeps the study.
+`--out DIR` keeps the study.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def grid(out: Path) -> tuple[float, float]:
-    """The loop keeps no files, and the study all of them."""
+    """The CPU time of whole calls. The loop keeps no files, and the study all of them."""
     recipe = "digits/continuous-mlp"
     zoo.compare(recipe, trainer={"max_steps": 1})  # loads libraries
     loop = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
@@ -42,13 +42,10 @@ def grid(out: Path) -> tuple[float, float]:
 
 
 def curve(out: Path) -> tuple[float, float]:
-    recipe = "cifar10/convnet"
-    few = {"max_train_samples": 64, "max_test_samples": 8}
-    zoo.compare(recipe, few, twin={"solver": "features", "n_components": 32}, **CONVNET)  # compiles
-    return (
-        seconds_of(lambda: zoo.compare(recipe, vary=SIZES, out=out, **CONVNET)),
-        seconds_of(lambda: zoo.compare(recipe, **CONVNET)),
-    )
+    """The seconds of the twin's rows, which hold its solving and scoring."""
+    frame = zoo.compare("cifar10/convnet", vary=SIZES, out=out, **CONVNET)
+    seconds = frame[frame.predictor == "ntk"].sort_values("train_samples").seconds
+    return seconds.sum(), seconds.iloc[-1]
 
 
 def main() -> None:

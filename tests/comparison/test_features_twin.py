@@ -16,7 +16,7 @@ import datamodules
 import zoo
 from scripts.pretrained import with_earlier
 from tests.training.mishaps import zoo as command
-from zoo.comparison import experiment, widths
+from zoo.comparison import experiment
 from zoo.comparison.predictors import twin as twin_module
 from zoo.inference.features import expansion
 from zoo.inference.predictor import TwinPredictor
@@ -112,8 +112,7 @@ def test_a_long_twin_scores_some_of_its_training_samples(monkeypatch):
     assert "train score is that of 5 samples" in json.dumps(results()["notes"])
 
 
-def test_explain_and_widths_start_from_features(monkeypatch):
-    monkeypatch.setattr(widths, "_EXACT_WORK", 0)
+def test_explain_and_widths_start_from_features():
     words = f"compare {FEW} {FEATURES} --model.width 8 --trainer.max_epochs 1 --out a"
     assert command(f"{words} --explain --iterations 3 --widths 8 12") == 0
     assert results()["steps"][0]["label"] == "infinite NTK (features)"
