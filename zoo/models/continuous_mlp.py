@@ -176,7 +176,7 @@ def _activations_of(finite: Perceptron) -> list[ActivationName]:
 
 def _each(name: str, given: Setting | Sequence[Setting], count: int) -> list[Setting]:
     if isinstance(given, str) or not isinstance(given, Sequence):
-        return [given] * count  # type: ignore[list-item]
+        return [given] * count
     if len(given) != count:
         raise ValueError(f"At this depth, {name} takes one value or {count}, and not {list(given)}")
     return list(given)
