@@ -1,9 +1,9 @@
 """The error that operator recipes reach on schedules of several lengths, and what each costs.
 
     python scripts/benchmark_schedules.py darcy-85/operator darcy-85/fno --epochs 5 10 20 --seeds 3
-    python scripts/benchmark_schedules.py navier-stokes/stepper navier-stokes/fno --seconds 45
+    python scripts/benchmark_schedules.py navier-stokes/stepper navier-stokes/fno --seconds 30
     python scripts/benchmark_schedules.py burgers-1024/fno --seconds 15 --tune \\
-        --settings "{model.width: 32}" "{model.width: 64, task.optimizer.lr: 0.003}"
+        --settings "{model.width: 32}" "{model.width: 64, data.batch_size: 8}"
 
 Each schedule trains from scratch on one thread, in a bare loop over the recipe's model, loss and
 AdamW settings. Its cost is CPU time. On a GPU, that is the number of steps times a step's time on
@@ -11,6 +11,7 @@ the CPU. A stepper is also rolled out for ten times the frames that it is scored
 """
 
 import argparse
+import gc
 import itertools
 import math
 import statistics
@@ -50,7 +51,7 @@ class Run:
         self.steps_an_epoch = len(train) * self.windows // self.data.batch_size
         self.indices = torch.arange(self.data.batch_size, device=device) % len(train)
         self.batches: list[Tensor] = []
-        self.update = self.descend
+        self.graph: torch.cuda.CUDAGraph | None = None
 
     def moved(self, batch: tuple) -> tuple:
         return map_tensors(partial(Tensor.to, device=self.device), batch)
@@ -73,10 +74,9 @@ class Run:
         with torch.cuda.stream(stream):
             self.descend()
             self.descend()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=stream):
             self.descend()
-        self.update = graph.replay
 
     def step(self, done: float) -> None:
         """Take the step that ends at this share of the schedule: a warm-up, and then a cosine."""
@@ -88,7 +88,10 @@ class Run:
         self.optimizer.param_groups[0]["lr"].fill_(
             self.lr * (done / WARMUP if done < WARMUP else falling)
         )
-        self.update()
+        if self.graph:
+            self.graph.replay()
+        else:
+            self.descend()
 
     def train(self, epochs: float = 0, seconds: float = 0) -> tuple[int, float]:
         """Follow a schedule of so many epochs or CPU seconds. Return its steps and CPU seconds."""
@@ -157,7 +160,8 @@ def main() -> None:
         found = ", ".join(f"{key} {value:.4g}" for key, value in scores.items())
         cost = f"{steps / run.steps_an_epoch:.3g} epochs in {seconds:,.0f} s"
         print(f"{name} {settings or ''} seed {seed}, {cost}: {found}", flush=True)
-        del run  # before the next reads the data
+        del run
+        gc.collect()  # before the next reads the data, which reference cycles keep alive
 
 
 if __name__ == "__main__":
