@@ -17,14 +17,14 @@ data:
   val_fraction: 0  # the settings were chosen on a quarter of the training shapes, which now train too
   stretch: 0.1
   mirror: xy
-  damage: 0.5
+  damage: 0.9
   batch_size: 64
   class_weights: inverse_sqrt
 task:
   loss: {class_path: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
   optimizer: {class_path: zoo.tasks.Muon, lr: 0.006, weight_decay: 0.1}
 trainer:
-  max_epochs: 32
+  max_epochs: 56
 twin:
   n_components: 1024
   copies: 1

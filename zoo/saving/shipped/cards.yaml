@@ -121,14 +121,16 @@ modelnet10/pccn:
   limits: >-
     It has seen CAD models with made-up cuts, holes, noise and outliers, and no real scan. Give it one
     object, without its floor or its neighbours. It names one of its ten classes for anything.
-    With a quarter cut away and 1% outliers it loses 5.6 points.
+    With a quarter cut away and 1% outliers it loses 2.7 points. Its twins were fitted with
+    `--data.damage 0.5`.
 
 modelnet10/pccn-aligned:
   summary: Continuous convolutions for upright shapes that face along one axis, as papers test them.
   <<: *modelnet
   limits: >-
-    It is wrong for most shapes in another pose, with no warning: take modelnet10/pccn for those. It has
-    seen made-up cuts, holes, noise and outliers, and no real scan.
+    It is wrong for most shapes in another pose, with no warning: take modelnet10/pccn for those.
+    The heading counts too, and `--up y` does not restore it: chairs and beds face along y, and sofas and
+    monitors along x. It has seen made-up cuts, holes, noise and outliers, and no real scan.
     It was trained on one H100, with `--trainer.accelerator gpu`.
 
 kitti/pccn-segmentation:
