@@ -15,7 +15,7 @@ job=$SLURM_JOB_ID
 out=runs/job-$SLURM_JOB_ID
 if [[ -n $SLURM_ARRAY_TASK_ID ]]; then
   job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-  if [[ " $*" =~ \ --(vary|jobs)[\ =] ]]; then  # the tasks share one study
+  if [[ " $*" =~ \ --(vary|jobs)[\ =]|^\ fit\ .*--seeds[\ =] ]]; then  # the tasks share one study
     out=runs/job-$SLURM_ARRAY_JOB_ID
   fi
 fi

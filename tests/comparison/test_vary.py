@@ -126,6 +126,45 @@ def test_kernels_that_look_alike_are_not_one(change):
     assert twin() == twin() != twin(**change)
 
 
+def test_a_monte_carlo_twin_is_known_by_settings_that_its_weights_do_not_tell():
+    class Attention(torch.nn.Module):
+        def __init__(self, heads):
+            super().__init__()
+            self.attend = torch.nn.MultiheadAttention(4, heads, batch_first=True)
+            self.last = torch.nn.Linear(4, 1)
+
+        def forward(self, x):
+            x = x.view(-1, 2, 4)
+            return self.last(self.attend(x, x, x)[0].mean(1))
+
+    def twin(heads):
+        recipe = Recipe("", {"predictors": ["ntk"], "twin": {"method": "monte_carlo"}})
+        planner = Planner(Subject(recipe, Attention(heads), data), Options())
+        return planner.try_out(Path()).twin.identity()
+
+    data = Tensors((torch.randn(20, 8), torch.randn(20)))
+    assert twin(1) == twin(1) != twin(2)
+
+
+def test_a_study_has_the_seeds_and_splits_of_the_plain_comparison():
+    options = {"seeds": 2, "splits": 2, "predictors": ["network"], "data": {"val_fraction": 0}}
+    alone, study = zoo.compare(RECIPE, **options), zoo.compare(RECIPE, vary={}, **options)
+    for column in "train", "test", "test_stderr":
+        assert study[column].tolist() == pytest.approx(alone[column].tolist())
+
+
+def test_a_network_is_not_taken_from_before_its_code_has_changed(monkeypatch):
+    code = "import torch\nclass Net(torch.nn.Linear):\n    view = 'vector'\n"
+    code += "    def __init__(self, in_features, out_features):\n"
+    code += "        super().__init__(in_features, out_features)\n"
+    trained = counted(monkeypatch, zoo.tasks.Classification, "on_fit_start")
+    for ridge in 1, 2:
+        Path("edited.py").write_text(f"{code}        self.weight.data *= {ridge}\n")
+        words = f"--model edited.Net --predictors network --vary twin.ridge={ridge} --out a"
+        assert command(f"compare {RECIPE} {words}") == 0
+    assert len(trained) == 2
+
+
 def test_another_task_fits_a_split_ahead_of_its_run(monkeypatch):
     words = f"compare {RECIPE} --predictors network,ntk --folds 2"
     alone = zoo.compare(RECIPE, predictors=["network", "ntk"], folds=2)
@@ -162,8 +201,18 @@ def test_objects_from_python_are_varied_and_known_again(monkeypatch):
         frame = zoo.compare(build, data, **options)
     assert frame[["parameters", "train_samples"]].values.tolist() == [[21, 5], [41, 5]]
     assert len(trained) == 2
-    with pytest.raises(FileExistsError, match="an object from Python"):
-        zoo.compare(build, Tensors((x, x[:, 1])), **options)
+    for other in Tensors((x, x[:, 1])), Tensors((x, x[:, 0]), train_transform=torch.neg):
+        with pytest.raises(FileExistsError, match="an object from Python"):
+            zoo.compare(build, other, **options)
+
+
+def test_a_curve_is_refused_for_data_that_ignores_its_subsets():
+    class Whole(Digits):
+        def within_caps(self, train, val):
+            return len(train), len(val)
+
+    with pytest.raises(ValueError, match="Whole does not keep within train_subset"):
+        zoo.compare(RECIPE, Whole(), vary={"data.train_subset": [9, 18]})
 
 
 def test_zoo_fit_names_each_run_and_tells_of_one_that_fails(capsys):
@@ -173,6 +222,17 @@ def test_zoo_fit_names_each_run_and_tells_of_one_that_fails(capsys):
     assert states(folder) == {"lr=1e+30": "failed", "lr=0.01": "finished"}
     assert "zoo: error: lr=1e+30: " in capsys.readouterr().err
     assert "lr: 0.01" in (folder / "lr=0.01/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("end", ["max_steps 3", "check_val_every_n_epoch 3"])
+def test_the_fits_of_several_seeds_are_validated_on_their_last_weights(end):
+    words = f"{RECIPE} --data.batch_size 30 --task.optimizer.lr 0.5 --trainer.max_epochs 4"
+    words += f" --data.val_fraction 0.7 --trainer.{end}"
+    assert command(f"fit {words} --seed_everything 5 --seeds 2 --out a") == 0
+    assert command("validate a/seed=6 --out b") == 0
+    (row,) = zoo.results("a").to_dict("records")
+    assert row["seeds"] == 2
+    assert row["val_by_seed"][1] == pytest.approx(zoo.results("b").val[0])
 
 
 @pytest.mark.parametrize("part", ["data", "twin"])
@@ -229,6 +289,11 @@ def test_a_mistake_is_refused_before_any_run(words, message, capsys):
     assert command(f"compare {RECIPE} {words} --predictors network") == 1
     assert message in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def test_a_twin_is_not_fitted_without_what_was_appended(capsys):
+    assert command("fit shapes/pccn --predictors ntk --model.points+ 4") == 1
+    assert "give the whole list" in capsys.readouterr().err
 
 
 def test_a_comma_in_brackets_or_quotes_belongs_to_its_value():

@@ -121,6 +121,14 @@ def test_only_runs_on_the_same_samples_are_ranked_or_averaged(other, is_ranked, 
     assert (list(frame.seeds), frame.chosen.sum()) == ([1, 1], 1 if is_ranked else 2)
 
 
+@pytest.mark.parametrize(("data", "chosen"), [("GeneratedShapes", 1), ("mine.Moons", 2)])
+def test_a_users_key_makes_other_data_though_ours_of_that_name_does_not(data, chosen, tmp_path):
+    for jitter in 1, 2:
+        keys = {"data.class_path": data, "data.jitter": jitter}
+        write_run(tmp_path / str(jitter), {"network": (0.5, 0.5)}, keys, inputs=jitter)
+    assert zoo.results(tmp_path).chosen.sum() == chosen
+
+
 def test_a_seed_that_has_two_scores_is_not_two_seeds(tmp_path):
     for name, test in {"a": 0.5, "copy": 0.5, "other": 0.7}.items():
         write_run(tmp_path / name, {"network": (0.5, test)})
@@ -136,6 +144,9 @@ def test_a_learning_curve_has_its_laws_and_its_crossing(tmp_path):
     laws = zoo.results(tmp_path).attrs["power_laws"]
     assert [law["exponent"] for law in laws] == pytest.approx([0.5, 0.25])
     assert verdict(tmp_path).startswith("The network overtakes the NTK at about 900 training")
+    keys = {"data.train_subset": 1600, WIDTH: 8}
+    write_run(tmp_path / "other", {"network": (0.6, 0.9)}, keys, size=1600)
+    assert verdict(tmp_path).startswith("On 1,600 samples: Validation chose width=8")
 
 
 @settings(derandomize=True, max_examples=20)
@@ -205,6 +216,7 @@ def test_the_releases_runs_are_read_without_torch():
         (None, 0.5),
         ({"class_path": "zoo.KeepBest"}, 0.75),
         ({"class_path": "ModelCheckpoint", "init_args": {"monitor": "val_accuracy"}}, 0.25),
+        ({"class_path": "StochasticWeightAveraging"}, np.nan),
     ],
 )
 def test_a_fit_has_the_validation_of_its_final_weights(callback, val, tmp_path):
@@ -214,7 +226,7 @@ def test_a_fit_has_the_validation_of_its_final_weights(callback, val, tmp_path):
     (run / "run.json").write_text(json.dumps(record))
     with (run / "metrics.csv").open("a") as log:
         log.write("7,0.75,0.2,1,,,\n11,0.5,0.2,2,,,\n")
-    assert list(zoo.results(run).val) == [val]
+    np.testing.assert_equal(list(zoo.results(run).val), [val])
 
 
 def test_values_stay_text_and_only_a_reports_own_files_are_replaced(tmp_path, capsys):

@@ -43,7 +43,9 @@ def test_a_job_of_an_array_leaves_its_siblings_alone_and_passes_its_resources_on
     assert rest == ["scancel|--signal=USR1|7_0|", "scontrol|requeue|7_0|"]
 
 
-@pytest.mark.parametrize(("words", "job"), [([], 8), (["--vary", "model.width=8,16"], 7)])
+@pytest.mark.parametrize(
+    ("words", "job"), [([], 8), (["--vary", "model.width=8,16"], 7), (["--seeds", "3"], 7)]
+)
 def test_the_tasks_of_an_array_have_one_folder_only_for_a_study(words, job):
     slurm = {"SLURM_JOB_ID": "8", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "1"}
     assert f"|--out|runs/job-{job}|" in calls("train_slurm.sh", words=words, **slurm)[1][0]

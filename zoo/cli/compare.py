@@ -11,9 +11,9 @@ from zoo.runtime.documents import Keywords
 from zoo.runtime.starting import starting
 
 _SWITCHES = "--wandb", "--explain", "--trust_code"
-_COUNTS = "seeds", "iterations", "splits", "folds", "subsets"
+_COUNTS = "iterations", "splits", "folds", "subsets"
 _OPTIONS = *_SWITCHES, *(f"--{name}" for name in _COUNTS), "--widths", "--config", "--out"
-_OPTIONS += "--vary", "--jobs"
+_OPTIONS += "--vary", "--jobs", "--seeds"
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -24,6 +24,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     line = CommandLine(words, _SWITCHES)
     typed = dict(line.options)
     counts: Keywords = {key: whole(typed.pop(key)) for key in _COUNTS if key in typed}
+    counts["seeds"] = line.seeds
     if key := next((key for key in typed if key.endswith("+")), None):
         raise ValueError(
             f"`zoo compare` cannot append to a list. Give one value as --{key[:-1]} NAME, "

@@ -22,6 +22,7 @@ class CommandLine:
         files: The other `--config` files, whose keys count as if they were typed first.
         options: The other pairs that are written `--key value` or `--key=value`, in their order.
         vary: The key and the values of each `--vary KEY=a,b,c`.
+        seeds: The number of `--seeds`.
     """
 
     def __init__(self, argv: list[str], switches: Collection[str]) -> None:
@@ -31,6 +32,7 @@ class CommandLine:
         self.out: Path | None = None
         self.vary: list[tuple[str, object]] = []
         self.jobs: int | str | None = None
+        self.seeds: int | str = 1
         self._trust_code = "--trust_code" in argv
         words = (word for word in argv if word not in switches)
         for word in words:
@@ -50,6 +52,8 @@ class CommandLine:
                 self.vary.append(_varied(text))
             elif key == "jobs":
                 self.jobs = whole(text)
+            elif key == "seeds":
+                self.seeds = whole(text)
             elif key in ("config", "c"):
                 self.files.append(Path(text))
             else:

@@ -20,8 +20,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     line = CommandLine(argv, (*printing, *_SWITCHES))
     if len(line.names) > 1 or not (line.names or line.options or printing):
         raise ValueError(f"`zoo {stage}` takes one recipe. `zoo list` shows them.")
-    if line.is_study and (stage != "fit" or not line.vary):
-        raise ValueError("A study is made by `zoo fit` or `zoo compare`, with --vary KEY=a,b,c")
+    is_study = bool(line.vary) or line.seeds != 1
+    if (is_study or line.jobs is not None) and not (is_study and stage == "fit"):
+        raise ValueError(
+            "A study is made by `zoo fit` or `zoo compare`, with --vary KEY=a,b,c or --seeds N"
+        )
     typed, flags = _without_flags(line.options)
     out, checkpoint = line.out, dict(line.options).get("ckpt_path")
 
@@ -41,12 +44,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         recipe = recipe.reading(Path(checkpoint))
     if out:
         recipe = recipe.reading(out)
-    if line.is_study and not printing:
+    if is_study and not printing:
         with starting():
             from zoo.comparison.studies.commands import Trainings
             from zoo.comparison.variations import Subject
 
-        given = line.of_study([stage, *argv]) | {"wandb": "--wandb" in argv}
+        given = line.of_study([stage, *argv]) | {"wandb": "--wandb" in argv, "seeds": line.seeds}
         other_data = "--other_data" in argv
         return finish_study(
             Trainings([Subject(recipe)], flags=flags, other_data=other_data, **given)

@@ -29,7 +29,7 @@ from zoo.task_models import OF_TRAINING
 from zoo.tasks.hooks import unhooked
 from zoo.tasks.ignoring import ignore_index_of
 from zoo.training.fingerprint import fingerprint
-from zoo.training.identity import binding
+from zoo.training.identity import Request, binding
 from zoo.training.run_folder import RunFolder
 
 _OF_TRAINING = {
@@ -104,7 +104,8 @@ class Fits:
         settings = {
             key: value for key, value in binding(config).items() if not _is_of_no_network(key)
         }
-        key = ranks.from_first(key_of, (settings, others, self.objects, self._scoring(setup)))
+        code = Request(setup.config, True, self.objects).digests
+        key = ranks.from_first(key_of, (settings, others, code, self._scoring(setup)))
         entry, names = self.folder / f"network-{key}", ["metrics.csv", FINAL]
         with _held(entry / ".lock"):
             run.save_config(config)
@@ -184,9 +185,14 @@ def _settings(setup: Setup, section: str) -> Document:
 
 
 def plain_settings(data: DataModule) -> Document:
-    """Return those of a datamodule's settings that are numbers or text."""
-    settings = {key: value for key, value in vars(data).items() if not key.startswith("_")}
-    return {key: value for key, value in settings.items() if isinstance(value, str | int | float)}
+    """Return those of a datamodule's settings that are numbers or text, or lists of those."""
+    return {key: value for key, value in vars(data).items() if key[0] != "_" and _is_plain(value)}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float)
 
 
 def _is_of_no_network(key: str) -> bool:

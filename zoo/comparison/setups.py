@@ -92,8 +92,6 @@ class Setups:
             other = _built(subject, config, data)
             return replace(other, data=base.data, data_changes=base.data_changes)
         other = _built(subject, config, data, {"train_subset": size})
-        if other.samples[0] != size:
-            raise OptionError(f"{type(data).__name__} does not keep within train_subset")
         if base.data_changes is None or other.data_changes is None:
             return replace(other, data_changes=None)
         return replace(other, data_changes=base.data_changes | other.data_changes)
@@ -113,6 +111,8 @@ def _built(
             if name in values.data and value is not getattr(whole, name)
         }
         task, data = assemble(config.recipe, values, subject.new_model(), data)
+        if data.train_subset and len(cast(Sized, data.splits.train)) > data.train_subset:
+            raise OptionError(f"{type(data).__name__} does not keep within train_subset")
         if not task.model.training:
             task.train()  # as it is fitted, which its finite kernels must follow too
         is_recipes = subject.data is None and not subject.attributes

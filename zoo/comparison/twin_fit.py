@@ -36,6 +36,9 @@ class _ValidatedTwin(Twin):
 @quiet_lightning()
 def fit_twin(run: RunFolder, config: RunConfig, tracker: Tracker | None) -> None:
     """Leave a model file for each kernel in the run's folder, and their rows in `results.json`."""
+    for flag in config.flags:
+        if flag.startswith(("--model", "--data", "--task", "--twin", "--predictors")):
+            raise ValueError(f"A twin takes no {flag}: give the whole list instead")
     planner, resolved = Planner(Subject(config.recipe), Options()), config.resolved({})
     if not planner.kinds:
         raise ValueError("`zoo fit` needs network, ntk or nngp among the predictors")

@@ -9,7 +9,7 @@ from typing import Self
 
 from torch import nn
 
-from zoo.comparison.options import OptionError, Options
+from zoo.comparison.options import MOST_SEEDS, OptionError, Options
 from zoo.data.base import DataModule
 from zoo.recipes import Recipe
 from zoo.runtime.documents import Keywords
@@ -140,8 +140,9 @@ def splits_of(data: DataModule, options: Options, seed: int | bool) -> list[Chan
     values = {"data.seed": seeds_from(data.seed, -(-options.splits // (folds or 1)))}
     if folds:
         values |= {"data.test_folds": [folds], "data.test_fold": list(range(folds))}
-    # Each has seeds of its own, so that the splits' spread covers the noise of training.
+    # Each has seeds of its own, so that the splits' spread covers the noise of training. They do
+    # not depend on `--seeds`, since a study gives each seed a run.
     return [
-        changes | {SEED: seed if seed is False else seed + index * options.seeds}
+        changes | {SEED: seed if seed is False else seed + index * MOST_SEEDS}
         for index, changes in enumerate(grid(values)[: options.splits])
     ]

@@ -139,6 +139,29 @@ class KeepBest(Callback):
             _log.info("Kept the weights of epoch %d, which validated best", self.best["epoch"])
 
 
+class ValidatesLast(Callback):
+    """Validates after the last step, wherever that falls, so the last score is of the last weights.
+
+    It gives no further choice to a callback that keeps the best, so it changes no weights.
+    """
+
+    def on_train_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: object,
+        batch: LoaderBatch,
+        batch_idx: int,
+    ) -> None:
+        place = trainer.current_epoch + 1, batch_idx + 1
+        is_last = place == (trainer.max_epochs, trainer.num_training_batches)
+        if is_last or trainer.global_step == trainer.max_steps:
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            is_chosen = any(isinstance(callback, KeepBest) for callback in callbacks)
+            if not (is_chosen or getattr(trainer.checkpoint_callback, "monitor", None)):
+                trainer.check_val_every_n_epoch, trainer.should_stop = 1, True
+
+
 def _is_in_fit(trainer: Trainer) -> bool:
     return trainer.state.fn == "fit" and not trainer.sanity_checking
 

@@ -14,6 +14,7 @@ from zoo.saving.checkpoint import load_state
 from zoo.saving.spec import ModelSpec
 from zoo.tasks.task import Task
 from zoo.training.assembly import assemble, build_data, seed
+from zoo.training.callbacks import ValidatesLast
 from zoo.training.config import RunConfig
 from zoo.training.fingerprint import fingerprint
 from zoo.training.fitting import fit
@@ -105,7 +106,7 @@ def _run_in(run: RunFolder, config: RunConfig, tracker: Tracker | None, other_da
         if stage == "fit":
             _replace_optimizer(task, values)
             with followed(tracked, data, run.path) as watchers:
-                watchers = [*watchers, KeepsFingerprint(found)]
+                watchers = [*watchers, KeepsFingerprint(found), ValidatesLast()]
                 fit(task, data, recipe, values, resolved, run, False, watchers)
         else:
             run.save_config(resolved)

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 from jsonargparse import Namespace
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset
 
 from zoo.comparison.predictors.base import Predictor
@@ -160,6 +160,8 @@ class Twin(Predictor):
         tests = self.setup.data.splits.tests if self.kernel.method == "exact" else ()
         inputs = [_first_inputs(self.setup), *map(self._first_of, list(tests)[1:])]
         programs = [*map(self.kernel.identity, inputs), list(self.kinds), self._module.weights]
+        if self.kernel.method == "monte_carlo":  # it has no program
+            programs.append(_attributes(self.setup.task.model))
         return key_of((options, self._regression.solver.name, programs), _DIGITS)
 
     def move_to(self, folder: Path) -> None:
@@ -306,7 +308,8 @@ class Twin(Predictor):
         if self._scored_samples < self.setup.samples[0]:
             notes.append(f"The twin's train score is that of {self._scored_samples:,} samples.")
         if self._is_subset:
-            notes.append("The twin's seconds leave out the kernel's work for a larger subset.")
+            note = "The twin's seconds leave out the kernel's work for a larger subset."
+            notes.append(f"{note} It has that one's features." if self.uses_features else note)
         if regression.reused:
             notes.append(
                 f"The twin's seconds leave out the {regression.reused:.1%} of its work that "
@@ -318,6 +321,15 @@ class Twin(Predictor):
     def _has_rank(self) -> bool:
         """Features have a rank of their own for each continuous convolution."""
         return bool(self._rank) and not self.uses_features
+
+
+def _attributes(model: nn.Module) -> list[object]:
+    """Each module's code and settings, of which its weights tell nothing: heads, say."""
+    usual = vars(nn.Module())
+    return [
+        (type(module), {name: value for name, value in vars(module).items() if name not in usual})
+        for module in model.modules()
+    ]
 
 
 def _with_signal(kernel: Kernel, kinds: Sequence[Kind], x: Inputs) -> Sequence[Kind]:

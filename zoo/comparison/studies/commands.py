@@ -15,7 +15,7 @@ from zoo.comparison.studies.folder import SHARED, Run
 from zoo.comparison.studies.study import Study
 from zoo.comparison.studies.values import Values
 from zoo.comparison.twin_fit import fit_twin
-from zoo.comparison.variations import SEED, SUBSET, WIDTH, Subject, seeds_from, subsets_of
+from zoo.comparison.variations import SUBSET, WIDTH, Subject, subsets_of
 from zoo.recipes import STAGE_KEYS
 from zoo.report.studies.entries import text_of
 from zoo.runtime.documents import Document
@@ -49,8 +49,8 @@ class Comparisons(Study):
         self._given, self._within = options, replace(options, seeds=1, widths=(), subsets=0)
         self._told: set[str] = set()
         cases = {WIDTH: options.widths, SUBSET: [None] if options.subsets else []}
-        cases[SEED] = list(range(options.seeds)) if options.seeds > 1 else []
-        super().__init__(subjects, [*vary, *(c for c in cases.items() if c[1])], **others)
+        vary = [*vary, *(case for case in cases.items() if case[1])]
+        super().__init__(subjects, vary, seeds=options.seeds, **others)
         self.splits = options.splits
         if not self.vary and self.splits == 1:
             raise OptionError(
@@ -58,12 +58,7 @@ class Comparisons(Study):
             )
 
     def values_for(self, subject: Subject) -> Values:
-        values, given = dict(self.vary), self._given
-        if given.seeds > 1:
-            seeded = self.first_of(subject).varied({SEED: subject.recipe.config[SEED]})
-            if isinstance(first := self.parse(seeded).values.seed_everything, bool):
-                raise OptionError("--seeds needs a number for seed_everything")
-            values[SEED] = seeds_from(first, given.seeds)
+        values, given = dict(super().values_for(subject)), self._given
         if given.subsets:
             total = Setups(self.first_of(subject)).full().samples[0]
             values[SUBSET] = [*subsets_of(total, given.halvings), None]
@@ -76,7 +71,7 @@ class Comparisons(Study):
         return RunConfig(with_source(subject.recipe))
 
     def build(self, subject: Subject) -> None:
-        planner = Planner(subject, replace(self._within, seeds=min(self._given.seeds, 2)))
+        planner = Planner(subject, replace(self._within, seeds=min(self.seeds, 2)))
         plan = planner.try_out(self.path)
         for line in planner.outlook(plan):
             if self.is_first and line not in self._told:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from zoo.comparison.fits import plain_settings
-from zoo.comparison.options import OptionError, whole_number
+from zoo.comparison.options import OptionError, Options, whole_number
 from zoo.comparison.studies.folder import SHARED, Run, StudyFolder, default_path, names_of, words_of
 from zoo.comparison.studies.values import Values, as_read, listed, nested, sizes_in
-from zoo.comparison.variations import SEED, Subject, grid
+from zoo.comparison.variations import SEED, Subject, grid, seeds_from
 from zoo.kernels.gram.store.keys import key_of
 from zoo.report.folder import subfolders
 from zoo.report.results import Failure
@@ -51,6 +51,7 @@ class Study(ABC):
         jobs: The number of processes, as in `side_by_side`.
         argv: The command line, if there is one, for further processes to run.
         wandb: Log all runs to one group.
+        seeds: With more than one, each recipe's seed and those after it are a further key.
 
     Attributes:
         failures: The runs of this process's share that have failed, by their names.
@@ -68,7 +69,10 @@ class Study(ABC):
         jobs: int = 1,
         argv: Sequence[str] | None = None,
         wandb: bool = False,
+        seeds: int = 1,
     ) -> None:
+        self.seeds = Options(seeds=seeds).seeds
+        vary = [*vary, (SEED, range(seeds))] if seeds > 1 else vary
         self.subjects, self.vary, self.argv = subjects, listed(vary), argv
         self.jobs = whole_number("jobs is", jobs, _MOST_JOBS)
         self.tracker = Tracker() if wandb else None
@@ -95,7 +99,12 @@ class Study(ABC):
 
     def values_for(self, subject: Subject) -> Values:
         """Return the values of each key for one recipe."""
-        return self.vary
+        if self.seeds == 1:
+            return self.vary
+        seeded = self.first_of(subject).varied({SEED: subject.recipe.config[SEED]})
+        if isinstance(first := self.parse(seeded).values.seed_everything, bool):
+            raise OptionError("--seeds needs a number for seed_everything")
+        return self.vary | {SEED: seeds_from(first, self.seeds)}
 
     def first_of(self, subject: Subject) -> Subject:
         """Return a recipe's first run, which has all that no varied key changes."""
@@ -136,7 +145,7 @@ class Study(ABC):
     def _origin(self, subject: Subject) -> str:
         """Objects from Python count by their content, and a function by its code."""
         data = subject.data and subject.data.capped()
-        samples = data and [fingerprint(data, {}), plain_settings(data)]
+        samples = data and [fingerprint(data, {}), plain_settings(data), data.train_transform]
         return key_of((subject.recipe.config, self.options(), subject.model, samples))
 
     def _trainer_of(self, subject: Subject) -> Document:

@@ -43,7 +43,7 @@ def answer_of(group: Group) -> Answer:
     choices = [_choice(rivals, group) for rivals in tuned[at]]
     sentences = [sentence for own in choices[:1] for sentence in own]
     sentences += [own[0] for own in choices[1:]]
-    if at and contests[at][0].samples:
+    if sentences and len(contests) > 1 and contests[at][0].samples:
         sentences[0] = f"On {contests[at][0].samples:,} samples: {sentences[0]}"
     sentences += _curves(group)
     between = next(filter(None, (list(_between(own, group)) for own in contests)), [])

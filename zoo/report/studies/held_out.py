@@ -14,14 +14,15 @@ from zoo.runtime.documents import Document, Settings
 SIZES = re.compile(r"(twin\.(network\.data\.)?|data\.)((max_)?train_samples|train_subset)$")
 """The keys that set the number of training samples."""
 LOCATIONS = "data.root", "data.path", "data.test_path"
+_SERVING_ANY = "root", "view", "batch_size", "transform", "train_transform"
 _SERVING = (
-    *("root", "view", "batch_size", "batch_points", "memory_gb", "transform", "train_transform"),
+    *(*_SERVING_ANY, "batch_points", "memory_gb"),
     *("augment", "mirror", "zca", "uncapped_statistics", "scale", "stretch", "yaw", "jitter"),
     *("resample", "damage", "voxels", "class_weights", "balance", "crop", "crops_per_scan"),
     *("mix", "paste", "drop_beams", "drop_remission", "miscalibrate", "window_stride"),
 )
 """The arguments of our data sets that change how samples are trained on or served, and not which
-are held out. Any other may make other data."""
+are held out. Any other may make other data, and so may a namesake in a class of the user's."""
 
 
 class Sums(NamedTuple):
@@ -112,10 +113,11 @@ def definition_of(settings: Settings, is_capped: bool, has_content: bool) -> Doc
         is_capped: Whether they are the twin's samples, and those are not the network's.
         has_content: Whether the files are known by their content, wherever they lie.
     """
-    definition = {}
+    definition, module = {}, str(settings.get("data.class_path")).rpartition(".")[0]
+    serving = _SERVING if module.partition(".")[0] in ("", "datamodules", "zoo") else _SERVING_ANY
     for key, value in settings.items():
         own = key.removeprefix("twin.network.") if is_capped else key
-        if own.startswith("data.") and own.split(".")[1] not in _SERVING:
+        if own.startswith("data.") and own.split(".")[1] not in serving:
             if not (SIZES.match(key) or (has_content and own in LOCATIONS)):
                 definition[own] = value
         elif is_capped and key == "twin.max_points":

@@ -85,6 +85,8 @@ class StoredRun:
         ]
         logged = [key for line in lines for key in line if key != "train_loss"]
         splits = [s for s in ("val", "test", "train") if any(k.startswith(s + "_") for k in logged)]
+        if settings["command"] == "fit" and "StochasticWeightAveraging" in _callbacks(settings):
+            splits = [split for split in splits if split != "val"]  # its weights come afterwards
         if not splits:
             raise ValueError(f"{file.name} has no scores")
         first = next(key for key in logged if key.startswith(f"{splits[0]}_"))  # the task's metric
@@ -98,13 +100,18 @@ class StoredRun:
         return {"predictor": "network", "label": "network", "metric": metric, **row}
 
 
+def _callbacks(settings: Settings) -> Document:
+    """The first of each class, by its name."""
+    callbacks = settings.get("trainer.callbacks") or []
+    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+    return {one["class_path"].rpartition(".")[2]: one for one in reversed(callbacks)}
+
+
 def _kept_line(lines: list[Columns], key: str, settings: Settings) -> Columns:
     """The validation of the weights in `final.ckpt`: the last, unless a callback keeps the best."""
-    callbacks = settings.get("trainer.callbacks") or []
     if settings["command"] != "fit" or not key.startswith("val_"):
         return lines[-1]
-    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-    by_class = {one["class_path"].rpartition(".")[2]: one for one in reversed(callbacks)}
+    by_class = _callbacks(settings)
     arguments = by_class.get("ModelCheckpoint", {}).get("init_args", {})
     if (monitor := arguments.get("monitor")) in lines[-1]:
         best = max if arguments.get("mode") == "max" else min
