@@ -34,8 +34,8 @@ _FROM_DATA = {"model": LINKED, "task": TASK_LINKED}
 _EPILOG = (
     "--out DIR names the run's folder. By default it is one under runs/. --wandb logs to wandb. "
     "--other_data takes data that differs from the checkpoint's. --trust_code lets a run folder "
-    "run the code that it holds or names. `zoo fit` with --vary KEY=a,b,c makes a run for each "
-    "combination of values, and --jobs N makes N of them at once."
+    "run the code that it holds or names. `zoo fit` with --vary KEY=a,b,c or --seeds N makes a run "
+    "for each combination of values, and --jobs N makes N of them at once."
 )
 
 

@@ -27,7 +27,8 @@ def results(*runs: Source | Iterable[Source]) -> "pd.DataFrame":
     runs share is one row, and a setting that does not touch it is missing there.
 
     `zoo fit` scores no test set. Its row has the validation that it logged for the weights in
-    `final.ckpt`, which is the last one unless a callback keeps the best.
+    `final.ckpt`, which is the last one unless a callback keeps the best. Stochastic weight
+    averaging makes its weights afterwards, so such a row has none.
 
     Args:
         runs: Run folders, studies, or any folders that hold those.
