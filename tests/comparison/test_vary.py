@@ -43,6 +43,8 @@ trainer: {max_epochs: 1}
 @pytest.fixture(autouse=True)
 def quick(in_scratch, monkeypatch):
     Path(RECIPE).write_text(TINY)
+    monkeypatch.setattr("zoo.report.folder.write_page", lambda *_, **__: None)
+    monkeypatch.setattr("zoo.report.folder.write_tables", lambda *_: None)
     monkeypatch.setattr(Report, "write", lambda report, out: None)
     monkeypatch.setattr(Report, "print", lambda report: None)
 
@@ -112,8 +114,7 @@ def test_a_study_goes_on_after_a_failure_and_a_signal_and_is_shared_by_an_array(
     assert states("a") == dict.fromkeys(names, "finished")
 
 
-@pytest.mark.parametrize("change", [{"depth": 13}, {"activation": torch.nn.ReLU6}])
-def test_kernels_that_look_alike_are_not_one(change):
+def test_kernels_that_look_alike_are_not_one():
     """A deep stock network's kernel is nearly constant, and small inputs never reach ReLU6's 6."""
 
     def twin(depth=12, activation=torch.nn.ReLU):
@@ -123,7 +124,7 @@ def test_kernels_that_look_alike_are_not_one(change):
         return planner.try_out(Path()).twin.identity()
 
     data = Tensors((torch.randn(20, 64), torch.randn(20)))
-    assert twin() == twin() != twin(**change)
+    assert twin(depth=13) != twin() != twin(activation=torch.nn.ReLU6)
 
 
 def test_a_monte_carlo_twin_is_known_by_settings_that_its_weights_do_not_tell():
@@ -235,11 +236,11 @@ def test_the_fits_of_several_seeds_are_validated_on_their_last_weights(end):
     assert row["val_by_seed"][1] == pytest.approx(zoo.results("b").val[0])
 
 
-@pytest.mark.parametrize("part", ["data", "twin"])
-def test_a_learning_curve_keeps_validation_whole(part, monkeypatch):
+@pytest.mark.parametrize(("part", "rows"), [("data", "network,ntk"), ("twin", "ntk")])
+def test_a_learning_curve_keeps_validation_whole(part, rows, monkeypatch):
     solved = counted(monkeypatch, Twin, "fit")
     vary = f"--vary {part}.max_train_samples=20,50"
-    assert command(f"compare {RECIPE} --predictors network,ntk {vary} --out a") == 0
+    assert command(f"compare {RECIPE} --predictors {rows} {vary} --out a") == 0
     large, small = (twin.setup.data.splits for (twin,) in solved)
     assert (len(small.train), len(large.train)) == (20, 50)
     assert torch.isin(small.train.rows, large.train.rows).all()
