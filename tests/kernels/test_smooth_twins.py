@@ -49,6 +49,9 @@ def test_each_kind_has_a_twin_that_training_leaves_as_it_was(options, method):
 
 
 def test_a_twins_cost_counts_the_nodes_along_its_pieces():
-    models = (ContinuousMLP(4, 1, weight=weight) for weight in ("constant", "affine", "spline"))
-    constant, affine, spline = (zoo.infinite_width(m).cost(torch.randn(5, 4)).work for m in models)
-    assert 100 * constant < affine < spline
+    x, kinds = torch.randn(5, 4), ("constant", "affine", "spline")
+    twins = [zoo.infinite_width(ContinuousMLP(4, 1, weight=weight)) for weight in kinds]
+    features = [twin.features(["ntk"], 64) for twin in twins]
+    for each in twins, features:
+        constant, affine, spline = (own.cost(x).work for own in each)
+        assert 50 * constant < affine < spline

@@ -97,14 +97,14 @@ class Nystrom(Rule):
         source, heads = self.inputs[0], len(self.heads)
         products = source.positions * source.products * (1 + self.request.has_ntk)
         products += self.positions * self.kept * heads
-        duals = source.positions * self.stage.steps
+        duals = source.positions * self.stage.effort
         return self.landmarks * (_PRODUCT * products + _DUAL * duals) * self._slowness
 
     @property
     def fit_work(self) -> float:
         clustering = 4 * self._rows * self.landmarks * self.inputs[0].width
         factoring = (1 if self.kept == self.landmarks else 40) * self.landmarks**3 * len(self.heads)
-        return _PRODUCT * (clustering + factoring) + _DUAL * self.stage.steps * self.landmarks**2
+        return _PRODUCT * (clustering + factoring) + _DUAL * self.stage.effort * self.landmarks**2
 
     @property
     def numbers(self) -> int:

@@ -39,6 +39,7 @@ class Stage:
     lost between its layers.
 
     Attributes:
+        effort: Its time on one response, in that of a usual step.
         activation: Its operation, if it is one activation alone.
         reads_data: It corrects for uniform weights, and so needs its rows themselves.
     """
@@ -50,9 +51,9 @@ class Stage:
             if step is not source:
                 steps[step] = Step(step.op, tuple(steps[each] for each in step.inputs), 1)
         self._interpreter = Interpreter(steps[last])
-        self.steps = len(steps) - 1
+        self.effort = sum(step.op.effort for step in list(steps)[1:])
         self.reads_data = any(isinstance(step.op, NonGaussianActivation) for step in steps)
-        is_alone = self.steps == 1 and type(last.op) is ops.Activation
+        is_alone = len(steps) == 2 and type(last.op) is ops.Activation
         self.activation = last.op if is_alone and isinstance(last.op, ops.Activation) else None
         self._is_closed_form = all(_is_closed_form(step.op) for step in list(steps)[1:])
         self._is_scale_free = self.is_homogeneous(1.0, 1e-12)
