@@ -14,6 +14,7 @@ import zoo
 from tests.reference.wide import error
 from zoo.layers import ContinuousHidden, Prior
 from zoo.layers.activations import activation_named
+from zoo.layers.mup import ratios_of
 from zoo.models import ContinuousMLP
 from zoo.report.pictures.hidden import weights_and_densities
 from zoo.saving.weights import load_weights
@@ -180,6 +181,7 @@ def test_a_refined_model_saves_loads_and_is_a_source_at_another_width(parameteri
         assert [(layer.pieces, layer.refinement) for layer in wider.layers] == [(30, 5)] * 2
         for other in loaded, wider:
             torch.testing.assert_close(other(x), model(x))
+            assert ratios_of(other) == ratios_of(model)  # and so are the learning rates
 
 
 @pytest.mark.parametrize("load", [nn.Module.load_state_dict, load_weights])

@@ -212,13 +212,17 @@ def _start(
     new, is_same_class = new._replace(sizes=arguments), name == source.network_name
     has_pieces = is_same_class and isinstance(model, models.ContinuousMLP)
     if has_pieces and _comparable(width := arguments["width"]) != old.sizes["width"]:
+        before = {"width": old.sizes["width"]}
+        kept = _kept_features(source, {**arguments, "features": old.sizes.get("features")})
+        if kept and _comparable(arguments["features"]) == _comparable(kept["features"]):
+            before["features"] = None  # they widened with its pieces, which muP's rates know
         with kept_generators():
-            same = models.ContinuousMLP(**arguments | {"width": old.sizes["width"]})
+            same = models.ContinuousMLP(**arguments | before)
         _start(source, same, new, freeze_body, is_scored)
         _log.info("Its width is %s, and was %s", width, old.sizes["width"])
         model.layers = same.with_width(width).layers
         pairs = zip(continuous_layers(model), continuous_layers(same), strict=True)
-        if any(now.pieces < before.pieces and not now.basis for now, before in pairs):
+        if any(now.pieces < was.pieces and not now.basis for now, was in pairs):
             _log.warning(
                 "Fewer pieces keep only some of the source's knots, so it must be trained again. "
                 "`zoo export --width` fits fewer units to the same function."
@@ -228,8 +232,8 @@ def _start(
     if network and is_same_class:
         architecture.set_priors(model, network)
         for key in sorted(arguments.keys() - LINKED - {"features"}):
-            if _comparable(now := arguments[key]) != _comparable(before := old.sizes.get(key, now)):
-                _log.info("Its %s is %s, and was %s", key, now, before)
+            if _comparable(now := arguments[key]) != _comparable(was := old.sizes.get(key, now)):
+                _log.info("Its %s is %s, and was %s", key, now, was)
     ends = input_end(old, new), output_end(old, new)
     known = old.sizes if is_same_class else {}
     weights = _under(prefix_of(model, source.weights), source.weights)
