@@ -80,6 +80,10 @@ def test_images_are_flattened_as_the_model_does_it():
     mean, x = torch.randn(2, 1), torch.randn(9, 2, 2)
     model = Written(lambda m, x: m.c(F.relu(m.a((x - mean).view(x.size(0), -1)))))
     torch.testing.assert_close(zoo.resample(model, 6, x)(x), model(x))
+    model, x = around(nn.ReLU()), x.view(9, 1, 4)
+    torch.testing.assert_close(zoo.resample(model, 6, x)(x), model(x))
+    with pytest.raises(ValueError, match="each part as a row"):
+        zoo.resample(ContinuousMLP(2, 1, 4), 6, x.view(9, 2, 2))
 
 
 @pytest.mark.parametrize(
@@ -94,6 +98,10 @@ def test_images_are_flattened_as_the_model_does_it():
         (lambda: Written(lambda m, x: m.c(F.dropout(m.a(x).relu()))), "dropout stays on"),
         (lambda: Written(lambda m, x: m.c(1 / m.a(x))), "Written: it applies"),
         (lambda: Written(lambda m, x: (m.c(m.a(x).relu()), x)), "one tensor"),
+        (lambda: Written(lambda m, x: m.c((h := m.a(x).relu()) + m.b(h.data))), "in a chain"),
+        (lambda: Written(lambda m, x: m.c(m.a(x).relu() + torch.randn(6))), "in a chain"),
+        (lambda: Written(lambda m, x: m.c(m.a(x).relu() / x.shape[0])), "in a chain"),
+        (lambda: Written(lambda m, x: m.c(torch.true_divide(m.b.bias, m.a(x)))), "true_divide"),
         (lambda: nn.Linear(4, 2), "no hidden layer"),
     ],
 )

@@ -42,7 +42,7 @@ def test_each_stage_lowers_the_error_that_it_states(weight, depth):
     assert [type(layer) for layer in narrow] == [nn.Linear, nn.Tanh] * depth + [nn.Linear]
     assert [layer.out_features for layer in narrow[::2]] == [8] * depth + [2]
     facts = narrow.resampling
-    assert (facts["measured_on"], facts["held_out"]) == (400, True)
+    assert facts["measured_on"] == 400
     assert facts["error"] == pytest.approx(error(narrow, wide, fresh), rel=0.3)
     assert facts["error_before_moving"] == pytest.approx(error(fitted, wide, fresh), rel=0.3)
     assert facts["error"] <= facts["error_before_moving"]
@@ -87,11 +87,19 @@ def test_dead_and_duplicate_units_cost_nothing(samples):
 
 
 def test_fewer_samples_than_units_serve_other_samples_too():
-    wide, x = MLP(6, 2, width=128, depth=1, activation="tanh", w_std=1), torch.randn(5, 6)
+    wide, x = MLP(6, 2, width=128, depth=1, activation="tanh", w_std=1), torch.randn(16, 6)
     narrow = zoo.resample(wide, 32, x, steps=100)
-    assert (narrow.resampling["measured_on"], narrow.resampling["held_out"]) == (5, False)
-    assert narrow.resampling["error"] < 0.05
-    assert error(narrow, wide, torch.randn(500, 6)) < 0.3
+    actual = error(narrow, wide, torch.randn(500, 6))
+    assert actual < 0.2
+    assert actual / 2 < narrow.resampling["error"] < 2 * actual
+    assert zoo.resample(wide, 32, x[:3], steps=0).resampling["error"] is None
+
+
+def test_the_stated_error_counts_rounding():
+    wide, x = MLP(3, 2, width=64, depth=1, activation="tanh").bfloat16(), torch.randn(2000, 3) / 9
+    narrow = zoo.resample(wide, 32, x, steps=0)
+    actual = error(narrow, wide, x.bfloat16())
+    assert narrow.resampling["error"] == pytest.approx(actual, rel=0.3)
 
 
 def test_the_result_does_not_depend_on_the_units():

@@ -18,7 +18,8 @@ from zoo.internals.pytree import tree_leaves
 from zoo.layers.activations import activation_named
 from zoo.layers.continuous_hidden import ContinuousHidden
 from zoo.layers.perceptron import Affine, Hidden, Perceptron
-from zoo.layers.stock import ACTIVATIONS, StockLayer
+from zoo.layers.precision import full_precision
+from zoo.layers.stock import ACTIVATIONS, StockLayer, stock_layer
 
 _RESHAPES = {"flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view"}
 _COPIES = {"clone", "contiguous", "detach", "double", "float", "to", "type_as"}
@@ -46,19 +47,19 @@ def read_perceptron(model: nn.Module, x: Tensor | None = None) -> Perceptron:
     model = unwrapped(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("The model has lazy layers: run it once, to set their sizes")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise NotAPerceptronError("Cannot resample TorchScript. Pass the model that was scripted.")
     like = next(model.parameters(), torch.zeros(()))
     size = next((m.in_features for m in model.modules() if hasattr(m, "in_features")), 1)
     probe = like.new_ones(2, *([size] if x is None else x.shape[1:]))
     reader = _Reader(probe)
     with ExitStack() as stack:
         for path, module in model.named_modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
             name = f"the layer {path!r} ({type(module).__name__})" if path else None
             reader.watch(module, name or type(module).__name__, stack)
         try:
             with reader:
-                output = model(probe)
+                output = outputs_of(model, probe)
         except NotAPerceptronError:
             raise
         except Exception as error:  # the user's own code, which may fail in any way
@@ -66,7 +67,37 @@ def read_perceptron(model: nn.Module, x: Tensor | None = None) -> Perceptron:
             raise reader.refusal(
                 f"it fails on a batch {list(probe.shape)}: {error}", mend
             ) from None
-    return reader.result(output, type(model).__name__)
+    perceptron = reader.result(output, type(model).__name__)
+    if not _is_the_same(perceptron, model, probe):
+        raise reader.refusal(
+            "its output is not that of its layers in a chain. It may draw noise in eval mode, "
+            "depend on the batch, or go through a tensor's .T or .data"
+        )
+    return perceptron
+
+
+def outputs_of(model: nn.Module, x: Tensor) -> Tensor:
+    """Call a model in eval mode, and not by `eval()`, which a user's class may make do more."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        return model(x)
+
+
+def _is_the_same(perceptron: Perceptron, model: nn.Module, probe: Tensor) -> bool:
+    """Compare the two on another batch, since the reader takes all else for a constant."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(7, *probe.shape[1:], generator=generator, device="cpu").to(probe)
+    with full_precision(x):
+        ours = perceptron(x.flatten(1).to(perceptron.readout.bias))
+        ours = nn.Sequential(*map(stock_layer, perceptron.tail))(ours)
+        try:
+            theirs = outputs_of(model, x).to(ours)
+        except RuntimeError:  # it takes no other size of batch
+            return False
+    rounding = max(torch.finfo(probe.dtype).eps, torch.finfo(torch.float32).eps) ** (1 / 3)
+    return not (ours - theirs).norm() > rounding * theirs.norm()  # NaN has a message of its own
 
 
 class _Reader(TorchFunctionMode):
@@ -77,7 +108,7 @@ class _Reader(TorchFunctionMode):
         self.pending = Affine.identity(probe[0].numel(), self.like)
         """The affine map since the last hidden layer."""
         self.hidden: list[Hidden] = []
-        self.head: list[StockLayer] = []
+        self.head: list[StockLayer] = [("Flatten",)] if probe.ndim > 2 else []
         self.link: list[StockLayer] = []
         self.is_mixed = self.ends_in_activation = False
         """Whether weights have acted since the last activation, and whether nothing has."""
@@ -99,6 +130,7 @@ class _Reader(TorchFunctionMode):
             self.places.append(name)
             if own is not None:
                 self._require_chain(inputs)
+                self._require_vectors()
                 self.continuous = own
 
         def leave(_: nn.Module, __: object, output: Tensor) -> None:
@@ -146,6 +178,10 @@ class _Reader(TorchFunctionMode):
         if len(given) > 1 or any(value is not self.current for value in given):
             raise self.refusal("it has a skip connection or a branch")
 
+    def _require_vectors(self) -> None:
+        if self.current.shape[1:].numel() != self.current.shape[-1]:
+            raise self.refusal("it acts on parts of a sample", "Pass each part as a row of x.")
+
     def _advance(self, output: Tensor) -> None:
         self.current = self.derived[id(output)] = output
 
@@ -156,7 +192,7 @@ class _Reader(TorchFunctionMode):
             raise self.refusal(f"it applies {name} after a softmax")
         if name in ("linear", "matmul", "mm") and is_first:
             return self._mix
-        if name in _BY_FEATURE and (is_first or name != "div"):
+        if name in _BY_FEATURE and (is_first or "div" not in name):
             return self._rescale
         if name in ACTIVATIONS or name == "prelu":
             return self._activate
@@ -175,8 +211,9 @@ class _Reader(TorchFunctionMode):
     def _mix(self, output: Tensor, func: Any, args: Any, kwargs: Any) -> None:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         weight, bias = given["weight"], given.get("bias")
-        if self.current.shape[1:].numel() != self.current.shape[-1] or weight.ndim != 2:
-            raise self.refusal("it acts on parts of a sample", "Pass each part as a row of x.")
+        self._require_vectors()
+        if weight.ndim != 2:
+            raise self.refusal("its weight is not a matrix")
         weight = (weight if func.__name__ == "linear" else weight.T).to(self.like)
         bias = weight.new_zeros(len(weight)) if bias is None else bias.to(weight)
         self._compose(Affine(weight, bias))

@@ -1,6 +1,7 @@
 """From a wide network to one of stock layers with a given width, and the error between the two."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TypedDict
 
 import torch
@@ -10,8 +11,7 @@ from torch.nn import functional as F
 from zoo.errors import require_positive
 from zoo.layers.perceptron import Affine, Perceptron
 from zoo.layers.precision import full_precision
-from zoo.layers.reading import read_perceptron
-from zoo.layers.stock import stock_layer
+from zoo.layers.reading import outputs_of, read_perceptron
 from zoo.resampling.moving import directions_of, moved
 from zoo.resampling.quadrature import fitted
 from zoo.resampling.samples import enlarged, held_apart, in_chunks, spread, varies
@@ -19,7 +19,7 @@ from zoo.runtime.seeding import kept_generators
 
 STEPS = 2000
 _SAMPLES_PER_UNIT, _FEWEST_SAMPLES, _MOST_SAMPLES = 64, 8192, 32768
-_PREVIEWED_SAMPLES = 8192
+_PREVIEWED_SAMPLES, _SCALING_SAMPLES = 8192, 200
 
 
 class Resampling(TypedDict):
@@ -30,13 +30,11 @@ class Resampling(TypedDict):
 
     width: int
     error: float | None
-    """None without samples."""
+    """None with fewer than four samples."""
     error_before_moving: float | None
     """That of the quadrature alone."""
     measured_on: int
-    """The number of samples."""
-    held_out: bool
-    """Whether the fit has not seen them."""
+    """The number of samples, which the fit has not seen."""
 
 
 def resampled(
@@ -62,18 +60,18 @@ def resampled(
         first = wide.hidden[0].affine.weight
         rows = first.new_zeros(0, first.shape[-1]) if x is None else _as_rows(x, first)
         own, held = held_apart(rows) if held is None else (rows, _as_rows(held, first))
-        start, narrow = _narrowed(wide, width, own, steps)
-        measured = held if len(held) else own
-        before, after = _errors([start, narrow], wide, measured) if len(rows) else (None, None)
-        stock = _padded(narrow, width).to_stock().to(like.dtype)
-    vars(stock)["resampling"] = Resampling(
-        width=width,
-        error=after,
-        error_before_moving=before,
-        measured_on=len(measured),
-        held_out=len(held) > 0,
+        start, narrow = (
+            _padded(network, width).to_stock().to(like.dtype)
+            for network in _narrowed(wide, width, own, steps)
+        )
+        before = after = None
+        if x is not None and len(held):
+            samples = torch.cat([held, own[:_SCALING_SAMPLES]]).to(like).view(-1, *x.shape[1:])
+            before, after = _errors([start, narrow], model, samples, len(held))
+    vars(narrow)["resampling"] = Resampling(
+        width=width, error=after, error_before_moving=before, measured_on=len(held)
     )
-    return stock
+    return narrow
 
 
 @torch.no_grad()
@@ -126,11 +124,15 @@ def _midpoint(wide: Perceptron, width: int) -> Perceptron:
     return wide.finite([min(h.size, width) if h.is_finite else width for h in wide.hidden])
 
 
-def _errors(networks: list[Perceptron], wide: Perceptron, x: Tensor) -> list[float]:
-    tail = nn.Sequential(*map(stock_layer, wide.tail))
-    aim, *outputs = (tail(in_chunks(own, x)).reshape(len(x), -1) for own in (wide, *networks))
+def _errors(networks: list[nn.Module], model: nn.Module, x: Tensor, held: int) -> list[float]:
+    """Compare the very modules, with their rounding, on the first samples. All give the scale."""
+    aim, *outputs = (
+        in_chunks(partial(outputs_of, own), x.clone()).reshape(len(x), -1)
+        for own in (model, *networks)
+    )
+    aim = aim.to(torch.promote_types(aim.dtype, torch.float32))
     scale = spread(aim).where(varies(aim) | (aim[0] == 0), aim[0].abs())
-    return [float(((own - aim) / scale).square().mean().sqrt()) for own in outputs]
+    return [float(((own - aim)[:held] / scale).square().mean().sqrt()) for own in outputs]
 
 
 def _padded(network: Perceptron, width: int) -> Perceptron:

@@ -7,14 +7,17 @@ from torch import Tensor
 
 from zoo.layers.perceptron import Perceptron
 
-_FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 200, 2000
+_ENOUGH_HELD_OUT, _MOST_HELD_OUT = 20, 2000
 _JITTER = 0.5  # of the samples' standard deviation
 _AT_ONCE = 2048  # samples
 
 
 def held_apart(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the samples to fit, and a random tenth to measure on, which few samples do without."""
-    count = min(len(x) // 10, _MOST_HELD_OUT) if len(x) >= _FEWEST_TO_HOLD_OUT else 0
+    """Return the samples to fit, and a random tenth to measure on: of few, up to a quarter.
+
+    On the fitted ones, few samples would understate the error by a factor of ten and more.
+    """
+    count = min(max(len(x) // 10, _ENOUGH_HELD_OUT), len(x) // 4, _MOST_HELD_OUT)
     order = torch.randperm(len(x)).to(x.device)
     return x[order[count:]], x[order[:count]]
 

@@ -63,8 +63,8 @@ def resample(model: nn.Module, width: int, x: object = None, *, steps: int = STE
         loaded model, a `TrainedModel` with that network. Either has a dict `resampling`. Its
         `error` is the root mean square of the change in the outputs, each in units of its standard
         deviation, and `error_before_moving` that of the quadrature alone. Both are `measured_on` so
-        many samples, which are `held_out` of the fit if they are a datamodule's validation split,
-        or a tenth of at least 200 samples.
+        many samples that the fit has not seen: a datamodule's validation split, or a tenth of `x`,
+        and of few up to a quarter. With fewer than four samples, both are None.
 
     Raises:
         ValueError: A layer, which the message names, cannot be resampled.
@@ -96,12 +96,11 @@ def resample(model: nn.Module, width: int, x: object = None, *, steps: int = STE
 def statement(facts: Resampling) -> str:
     """Return the error that is left as a sentence."""
     if facts["error"] is None:
-        return f"Resampled to width {facts['width']} without samples, so its error is not known."
-    samples = "samples that it was not fitted to" if facts["held_out"] else "fitted samples"
+        return f"Resampled to width {facts['width']}. No samples are left to measure its error on."
     return (
         f"At width {facts['width']}, the outputs change by {facts['error']:.2g} of their standard "
         f"deviation ({facts['error_before_moving']:.2g} before the nodes moved), on "
-        f"{facts['measured_on']:,} {samples}."
+        f"{facts['measured_on']:,} samples that it was not fitted to."
     )
 
 
