@@ -1,5 +1,6 @@
 """Checks a study's values, makes its runs, and reports them."""
 
+import gc
 import json
 import logging
 import math
@@ -9,6 +10,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
+
+import psutil
 
 from zoo.comparison.fits import plain_settings
 from zoo.comparison.options import OptionError, Options, whole_number
@@ -36,6 +39,7 @@ from zoo.training.tracking.studies import log_study
 _log = logging.getLogger(__name__)
 
 MOST_RUNS, _MOST_JOBS = 10_000, 256
+_GROWTH = 2**28  # bytes
 _BUILT, _TRIES = 64, 4
 """So many values of a key are built as well as parsed, beside so many of the other keys' values."""
 
@@ -84,6 +88,7 @@ class Study(ABC):
         out = out or default_path(subjects[0].recipe.name, list(self.vary), settings)
         self.path = out.expanduser()
         self._errors: dict[str, Exception] = {}
+        self._used = psutil.Process().memory_info().rss
 
     @abstractmethod
     def parse(self, subject: Subject) -> RunConfig:
@@ -190,6 +195,7 @@ class Study(ABC):
                     config = self.parse(subject.varied(changes))
                     if index < _BUILT:
                         with suppress(MemoryError, RuntimeError, ArithmeticError):
+                            self._free_memory()
                             self.build(subject.varied(changes))
                 except Exception as error:
                     ranks.require_shared(error)
@@ -229,6 +235,12 @@ class Study(ABC):
             if record.get("state") == "failed"
         ]
 
+    def _free_memory(self) -> None:
+        """An earlier run's data may live on in reference cycles. Finding them takes a while."""
+        if psutil.Process().memory_info().rss > self._used + _GROWTH:
+            gc.collect()
+            self._used = psutil.Process().memory_info().rss
+
     def _with_splits(self, run: Run) -> Iterator[Run]:
         """Yield a run, and then its further splits from the last on, which it comes to last."""
         yield run
@@ -259,6 +271,7 @@ class Study(ABC):
             if self.tracker:
                 split = {"split": run.split + 1} if run.split else {}
                 self.tracker.suffix = f", {words_of(run.varied | split)}"
+            self._free_memory()
             try:
                 self.make(run, folder)
             except OtherRunError:
