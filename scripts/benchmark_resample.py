@@ -19,11 +19,9 @@ def timed(function: Callable[[], Any]) -> tuple[Any, str]:
 def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.get_num_threads()} threads, 10,000 Gaussian samples, 4,096 units to 256")
-    for inputs, depth in (784, 1), (3072, 1), (784, 2):
-        model, x = zoo.models.MLP(inputs, 10, 4096, depth), torch.randn(10_000, inputs)
-        print(f"{inputs} inputs, depth {depth}:", timed(partial(zoo.resample, model, 256, x))[1])
-
-    mlp, x = zoo.models.MLP(784, 10, 4096, depth=1).requires_grad_(False), torch.randn(500, 784)
+    mlp, x = zoo.models.MLP(784, 10, 4096, depth=1).requires_grad_(False), torch.randn(10_000, 784)
+    print("resample:", timed(partial(zoo.resample, mlp, 256, x))[1], flush=True)
+    x = x[:500]
     continuous, seconds = timed(partial(zoo.models.ContinuousMLP.from_finite, mlp))
     change = max(
         (own(x) - mlp(x)).abs().max() for own in (continuous, zoo.resample(continuous, 4096))
