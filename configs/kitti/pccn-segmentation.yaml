@@ -7,33 +7,35 @@ model:
 data:
   class_path: SemanticKITTI
   features: [remission, height, range]
+  standardise: true
   max_train_samples: 40  # of a full copy, a seeded sample
   max_test_samples: 40
-  val_fraction: 0  # the settings were chosen on sequences 05 and 07, which now train too
+  val_fraction: 0
   batch_size: 2
-  batch_points: 250000  # two scans, nearly whole; the twin takes one at a time
-  crops_per_scan: 10
+  batch_points: 40000
+  crops_per_scan: 25
+  balance: 0.5
   yaw: 180
   mirror: y
   scale: 0.1
-  stretch: 0.1
-  mix: 0.8
-  paste: 8
-  drop_beams: 0.3
-  drop_remission: 0.15
-  miscalibrate: 1
+  mix: 0.5
+  paste: 6
+  drop_beams: 0.2
+  drop_remission: 0.1
+  miscalibrate: 0.5
   class_weights: inverse_sqrt
 task:
   class_path: Segmentation
   lovasz: 1
   optimizer:
     class_path: torch.optim.Muon
-    lr: 0.008
+    lr: 0.006
     weight_decay: 0.1
     momentum: 0.9
     adjust_lr_fn: match_rms_adamw
 trainer:
-  max_epochs: 5  # 1,000 steps
+  max_epochs: 12
+  max_steps: 5932
   gradient_clip_val: 1.0
 twin:
   n_components: 512

@@ -144,7 +144,7 @@ kitti/pccn-segmentation:
   limits: >-
     It has seen 40 scans of one 64-beam lidar on a car's roof, in metres and with the sensor at the
     origin, also with fewer beams and without remission. Aerial or merged surveys need fine-tuning. It
-    is trained briefly: it confuses road with sidewalk, and rare classes are hardly learnt. The four test
+    confuses road with sidewalk, and hardly finds parking or bicycles. The four test
     scans hold 14 of the 19 classes, and the others count as 0 in the mIoU.
 
 kitti/pccn-flow:
