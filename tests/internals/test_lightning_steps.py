@@ -3,6 +3,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from pytorch_lightning.loops import _TrainingEpochLoop
+from pytorch_lightning.loops.optimization.automatic import Closure
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
@@ -88,3 +89,15 @@ def test_short_steps_cannot_be_told_from_lightnings(module, options, long_steps,
     monkeypatch.setattr(_TrainingEpochLoop, "advance", lambda *args: calls.append(advance(*args)))
     assert fit(module, options, True) == expected
     assert len(calls) == long_steps
+
+
+def test_a_forgotten_return_is_warned_of():
+    class Forgetful(Plain):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+
+    Closure.warning_cache.clear()
+    trainer = Trainer(accelerator="cpu", max_steps=1, barebones=True)
+    shorten_steps(trainer)
+    with pytest.warns(UserWarning, match="returned `None`"):
+        trainer.fit(Forgetful(), DataLoader(range(4)))

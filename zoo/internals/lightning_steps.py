@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.loops import _TrainingEpochLoop
-from pytorch_lightning.loops.optimization.automatic import ClosureResult
+from pytorch_lightning.loops.optimization.automatic import Closure, ClosureResult
 from pytorch_lightning.plugins.precision import MixedPrecision, Precision
 from pytorch_lightning.profilers import PassThroughProfiler
 from pytorch_lightning.strategies import SingleDeviceStrategy
@@ -33,6 +33,8 @@ _PARTS = (
     *("configure_gradient_clipping", "clip_gradients", *_TRANSFERS),
 )
 """The hooks that replace a part of the step. A module with one of its own gets Lightning's step."""
+_NO_LOSS = "`training_step` returned `None`. If this was on purpose, ignore this warning..."
+"""Lightning's own words, by which users filter it."""
 
 
 def shorten_steps(trainer: Trainer) -> None:
@@ -95,7 +97,7 @@ class _ShortSteps(_TrainingEpochLoop):
         if any(result.meta.on_step for result in results.values()):
             logs.on_batch_end()
             logs.update_train_step_metrics()
-        results.batch = None
+        results.batch = results.batch_size = None
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         trainer = self.trainer
@@ -121,7 +123,10 @@ class _ShortSteps(_TrainingEpochLoop):
                 else:
                     result = ClosureResult.from_training_step_output(loss)
                     loss = result.closure_loss
-                    output.update({} if loss is None else result.asdict())
+                    if loss is None:
+                        Closure.warning_cache.warn(_NO_LOSS)
+                    else:
+                        output.update(result.asdict())
                 self._differentiate(loss, optimizer)
             self._tell("on_before_optimizer_step", optimizer)
             if limit := trainer.gradient_clip_val:

@@ -34,7 +34,7 @@ class EpochTally:
                 self.settle()  # as when mixup turns some batches' labels into probabilities
             self._rows.append(rows)
             self._layout, self._numbers = layout, self._numbers + rows[0].numel()
-        self._losses.append((loss.detach(), weight))
+        self._losses.append((loss.detach().clone(), weight))  # a subclass may add to it in place
         if len(self._losses) >= _HELD_BATCHES or self._numbers >= _HELD_NUMBERS:
             self.settle()
 

@@ -276,7 +276,8 @@ class OperatorRegression(OperatorModel, Task):
     def rows_to_count(self, prediction: Tensor, batch: LoaderBatch) -> Rows | None:
         """The default loss has worked out each sample's error already."""
         errors = self._latest_errors.pop() if self._latest_errors else None
-        return None if self.error != "relative" or self.nrmse else errors
+        is_ours = type(self).loss_of is OperatorRegression.loss_of  # another may call it on more
+        return errors if is_ours and self.error == "relative" and not self.nrmse else None
 
     def count_rows(self, metric: Metric, *rows: Tensor) -> None:
         metric.update(*rows)
