@@ -24,7 +24,8 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
     """Classify by a twin's regression on one-hot targets, with calibrated probabilities.
 
     A probability is proportional to softplus(score / softness)^power. Both numbers are fitted to
-    the scores of training samples that are each predicted without themselves.
+    the scores of training samples that are each predicted without themselves. A class's only sample
+    is then always wrong, and so lowers all confidence a little.
 
     Args:
         kernel: A twin from `infinite_width`. By default that of an MLP on standardised columns.

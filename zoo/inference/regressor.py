@@ -74,7 +74,8 @@ class KernelRegressor(RegressorMixin, BaseEstimator):
             "features" keeps its work there, and continues from it after a kill.
         solver: "cholesky", or "cg" for conjugate gradients, which are exact. "features" or
             "nystrom", which are approximate. "auto" is exact while that takes up to ten minutes of
-            one core and fits in memory, or if there is a `store`, and otherwise takes "features".
+            one core and fits in memory, and otherwise takes "features". It stays exact with a
+            `store`, for gradients, and where the kernel has no features or they would cost more.
             A Monte Carlo twin takes "features" for all but small problems on vectors.
         tolerance: The relative residual at which "cg" stops. For "features" of a high rank, the
             share by which the loss may exceed its least.

@@ -96,8 +96,8 @@ def parameterize(
     Args:
         model: The model to copy, which is left unchanged.
         parameterization: "standard" stores the weights as they act. "ntk" stores N(0, 1) and scales
-            in the forward pass. "mup" is "standard" at the base's width. By default each layer
-            keeps its own.
+            in the forward pass, so code that reads `layer.weight` itself gets it unscaled. "mup" is
+            "standard" at the base's width. By default each layer keeps its own.
         w_std: Standard deviation of the weights, times the root of their fan-in.
         b_std: Standard deviation of the biases.
         base: For "mup", a new model of the width at which you tune, whose shapes tell which axes
