@@ -5,6 +5,7 @@ import torch
 
 import zoo
 from tests.reference.wide import error
+from zoo.kernels.gram.store.matrix import TiledMatrix
 from zoo.layers import ContinuousHidden, Prior
 from zoo.layers.activations import activation_named
 from zoo.models import ContinuousMLP
@@ -55,3 +56,15 @@ def test_a_twins_cost_counts_the_nodes_along_its_pieces():
     for each in twins, features:
         constant, affine, spline = (own.cost(x).work for own in each)
         assert 50 * constant < affine < spline
+
+
+def test_a_costly_dual_counts_in_the_cost_but_moves_no_stored_tile(tmp_path):
+    x, works, blocks = torch.randn(3000, 4), [], []
+    for activation in torch.nn.ReLU(), torch.nn.Tanh(), torch.nn.SiLU():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 32), activation, torch.nn.Linear(32, 1))
+        kernel = zoo.infinite_width(model, "standard")
+        works.append(kernel.cost(x[:3]).work)
+        job = kernel.job(x, None, probes=False)
+        blocks.append(TiledMatrix(tmp_path, job, None).index.heights)
+    assert 3 * works[0] < works[1] < works[2] / 30
+    assert blocks[0] == blocks[1] == blocks[2]

@@ -115,14 +115,18 @@ class Tiling:
                     graph.advance(done)
         return out
 
-    def work(self, left: Samples, right: Samples) -> int:
-        """For all pairs, in activations of the fused path: each is about a nanosecond of a core."""
-        pair = sum(
-            step.op.work(self.plan.pairs[step])
-            if isinstance(step.op, FusedConvolutions)
-            else _PLAIN_WORK * step.op.effort * step.positions ** (1 + self.plan.pairs[step])
-            for step in self.plan.steps
-        )
+    def work(self, left: Samples, right: Samples, by_effort: bool = True) -> int:
+        """For all pairs, in activations of the fused path: each is about a nanosecond of a core.
+
+        Unless it is `by_effort`, all plain steps count alike.
+        """
+        pair = 0
+        for step in self.plan.steps:
+            if isinstance(step.op, FusedConvolutions):
+                pair += step.op.work(self.plan.pairs[step])
+            else:
+                effort = step.op.effort if by_effort else 1
+                pair += _PLAIN_WORK * effort * step.positions ** (1 + self.plan.pairs[step])
         return pair * len(left.rows) * len(right.rows)
 
     def diagonals(self, x: Inputs, dtype: torch.dtype) -> Tensor:
@@ -193,7 +197,7 @@ class CloudTiling(Tiling):
 
     panel = _PANEL
 
-    def work(self, left: Samples, right: Samples) -> int:
+    def work(self, left: Samples, right: Samples, by_effort: bool = True) -> int:
         ours = self._terms(left.x)
         theirs = ours if right is left else self._terms(right.x)
         return round(_PLAIN_WORK * sum(a * b for a, b in zip(ours, theirs, strict=True)))

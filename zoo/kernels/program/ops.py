@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from zoo.errors import NoTwinError
-from zoo.kernels.program.duals import Dual, tanh
+from zoo.kernels.program.duals import Dual, sigmoid, tanh
 from zoo.kernels.program.formulas import formula
+from zoo.kernels.program.quadrature import ByQuadrature
 from zoo.kernels.program.steps import Context, Covariance, Op, Side, Step
 
 _TANH_EFFORT = 16  # its dual is that of 36 erfs
+_QUADRATURE_EFFORT = 1500  # about one for each node
 
 Scalar = float | Tensor
 """A float, or a tensor of one number where `w_std` or `b_std` has a gradient."""
@@ -124,12 +126,7 @@ class Activation(Op):
 
     @property
     def effort(self) -> int:
-        """A dual that is averaged over pairs of nodes takes its inner one for each."""
-        effort, dual = 1, self.dual
-        while terms := getattr(dual, "terms", ()):
-            dual = dual.dual  # type: ignore[attr-defined]
-            effort *= len(terms) * (_TANH_EFFORT if dual is tanh else 1)
-        return effort
+        return _effort(self.dual)
 
     def __call__(self, context: Context, k: Covariance) -> Covariance:
         return self.combined(k, self.moments(k.nngp, *context.variances(k)))
@@ -152,6 +149,15 @@ class Activation(Op):
             return Covariance(values, slopes * k.ntk)
         term = (moments[2] - slopes * k.nngp) / self.gain_size**2
         return Covariance(values, slopes * k.ntk + term * _sharing(self.gain, k))
+
+
+def _effort(dual: Dual) -> int:
+    """A dual that is averaged over pairs of nodes takes its inner one for each."""
+    if terms := getattr(dual, "terms", ()):
+        return len(terms) * _effort(dual.dual)  # type: ignore[attr-defined]
+    if isinstance(dual, ByQuadrature):
+        return _QUADRATURE_EFFORT
+    return _TANH_EFFORT if dual in (tanh, sigmoid) else 1
 
 
 @formula("gained")

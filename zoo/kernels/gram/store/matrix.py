@@ -140,7 +140,9 @@ class TiledMatrix:
     def _blocks(self, samples: Samples, size: int | None) -> list[Samples]:
         if size is None:
             first = samples.part(slice(1))
-            by_work = math.sqrt(_WORK[self.job.backend] / self.job.tiling.work(first, first))
+            # Stored tiles are found by their blocks, so no finer estimate may change those.
+            work = self.job.tiling.work(first, first, by_effort=False)
+            by_work = math.sqrt(_WORK[self.job.backend] / work)
             by_size = _ROWS / samples.rows[0] / math.sqrt(self.job.tiling.matrix_count)
             size = 2 ** max(int(math.log2(min(by_work, by_size))), 0)
             size = size if self.job.backend == "plain" else max(size, 16)  # whole vectors
