@@ -26,6 +26,7 @@ class MetricSpec:
         definition: The caption of the further scores that come with it.
         small_targets: What is said of targets that are too small to divide an error by.
         details: The labels of further scores that tables and cards show, by their keys in a row.
+        over_points: Whether it pools the points of all samples, and so is no share of the samples.
     """
 
     name: str
@@ -37,6 +38,12 @@ class MetricSpec:
     definition: str = ""
     small_targets: str = "zero everywhere, and are measured against a typical one"
     details: Mapping[str, str] = field(default_factory=dict, hash=False)
+    over_points: bool = False
+
+    @property
+    def counts_samples(self) -> bool:
+        """Whether it moves in steps of one sample, as an accuracy does."""
+        return self.is_share and not self.over_points
 
     def format(self, value: float, error: float | None = None) -> str:
         """Write a score to about three digits, with its standard error if it has one."""
@@ -73,7 +80,7 @@ def metric_spec(name: str) -> MetricSpec:
 
 # The shipped models' metrics are here and not beside their tasks, so that `zoo list` is quick.
 ACCURACY = register_metric(MetricSpec("accuracy", "accuracy", True, is_share=True))
-MIOU = register_metric(MetricSpec("miou", "mIoU", True, is_share=True))
+MIOU = register_metric(MetricSpec("miou", "mIoU", True, is_share=True, over_points=True))
 RMSE = register_metric(MetricSpec("rmse", "RMSE", False))
 RELATIVE_L2 = register_metric(
     MetricSpec("relative_l2", "relative L2 error", False, short_label="relative L2")

@@ -284,3 +284,12 @@ def test_the_best_of_many_equal_rows_is_seldom_named_the_winner():
     labels = "network", "a", "b", "c", "d", "e"
     verdicts = [verdict_of(dict(zip(labels, e, strict=True))) for e in torch.randn(150, 6, 20)]
     assert sum(verdict.endswith(" wins.") for verdict in verdicts) <= 3
+
+
+def test_a_score_over_points_has_no_step_of_one_scan():
+    gaps = torch.tensor([0.04, 0.05, 0.06, 0.05])
+    runs = {"first": [[run_of(gaps)]], "second": [[run_of(0 * gaps)]]}
+    (found,) = differences(runs, "miou")
+    truth = stats.ttest_1samp(gaps.double(), 0).confidence_interval()
+    assert (found["low"], found["high"]) == pytest.approx(tuple(truth), rel=1e-4)
+    assert not differences(runs, "accuracy")[0]["beyond_noise"]

@@ -80,7 +80,7 @@ class ResumableLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, since Lightning asks for the iterator before it restores a run's position.
-        if self.num_workers or self.pin_memory:
+        if self.num_workers or self.pin_memory or self.collate_fn is not _unchanged:
             with starting_workers(self):
                 items: Iterable[Any] = super().__iter__()
         else:  # the loader would add nothing but a tenth of a millisecond to each batch

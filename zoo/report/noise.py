@@ -164,15 +164,15 @@ def corrected(values: Sequence[float], runs: Sequence[Run]) -> Estimate:
     return Estimate(fmean(values), (1 / len(values) + overlap) * variance(values), len(values) - 1)
 
 
-def difference(first: Runs, second: Runs, is_share: bool) -> Estimate | None:
+def difference(first: Runs, second: Runs, counts_samples: bool) -> Estimate | None:
     """Return the first's score less the second's, paired by split, or else by test sample.
 
-    A share moves in steps of one sample. Its variance gains one such step, as in the interval of
-    Agresti and Min, so that two predictors that agree on a few samples are not known to be equal.
+    An accuracy moves in steps of one sample. Its variance gains one such step, as in Agresti and
+    Min's interval, so that two predictors that agree on a few samples are not known to be equal.
     """
     gaps = [_mean(ours) - _mean(theirs) for ours, theirs in zip(first, second, strict=True)]
     runs = [split[0] for split in first]
-    step = 1 / _distinct(runs) ** 2 if is_share else 0.0
+    step = 1 / _distinct(runs) ** 2 if counts_samples else 0.0
     paired = [_paired(ours, theirs) for ours, theirs in zip(first, second, strict=True)]
     if len(gaps) > 1:
         found, sampling = corrected(gaps, runs), fmean(one[0] if one else 0 for one in paired)
@@ -207,12 +207,12 @@ def _paired(first: Sequence[Run], second: Sequence[Run]) -> tuple[float, float] 
 
 def differences(runs: dict[str, Runs], metric: str) -> list[Columns]:
     """Return a row for each pair of some predictors that have the same test samples."""
-    is_share = metric_spec(metric).is_share
-    most = 1.0 if is_share else math.inf
+    spec = metric_spec(metric)
+    most = 1.0 if spec.is_share else math.inf
     return [
         {"first": first, "second": second, "metric": metric, **found.columns(most)}
         for first, second in combinations(runs, 2)
-        if (found := difference(runs[first], runs[second], is_share))
+        if (found := difference(runs[first], runs[second], spec.counts_samples))
     ]
 
 

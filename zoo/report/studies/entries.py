@@ -89,7 +89,8 @@ class Entry:
         if split == "train" or metric.higher_is_better is None:
             return None
         first, second = (self, other) if metric.higher_is_better else (other, self)
-        if not (found := difference(first.runs_on(split), second.runs_on(split), metric.is_share)):
+        runs = first.runs_on(split), second.runs_on(split)
+        if not (found := difference(*runs, metric.counts_samples)):
             return None
         return found.columns(1.0 if metric.is_share else math.inf) | {"metric": metric.name}
 
