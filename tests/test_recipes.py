@@ -69,10 +69,14 @@ def test_a_recipe_runs(name, request, tmp_path, with_baselines):
     data = {"root": root, **data_options(kind, root, tmp_path)}
     if "uncapped_statistics" in config["data"]:
         data["uncapped_statistics"] = False
+    if config["data"].get("num_workers"):
+        data["num_workers"] = 1
     options = BRIEFLY | {f"data.{key}": value for key, value in data.items()}
     # On so few samples "auto" would be exact, and pair all edges or pixels.
     if ("pccn" in name or "blurred" in name) and kind not in GENERATED:
         options |= {"twin.solver": "features", "twin.n_components": 16}
+    if kind == "KITTIFlow":  # each feature of its Monte Carlo twin takes a pass
+        options |= {"twin.samples": 2, "twin.n_components": 4}
     if kind in BENCHMARKS:
         small = {"width": 4, "depth": 1, "nodes": 5, "modes": 3, "out_modes": 3}
         options |= {f"model.{key}": small[key] for key in small.keys() & config["model"].keys()}
