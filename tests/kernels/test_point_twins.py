@@ -127,3 +127,16 @@ def test_the_diagonal_of_a_whole_scan_is_refused_before_it_fills_the_memory(monk
     kernel = zoo.infinite_width(models.PCCNSegmentation(0, 1, voxels=(1,), descriptors=False))
     with pytest.raises(MemoryError, match="diagonal of a cloud of 3,000 points"):
         kernel.diagonal(Data(pos=torch.rand(3000, 3)))
+
+
+def test_a_costly_dual_counts_in_the_cost_of_clouds():
+    class Smooth(UsersNetwork):
+        def forward(self, x, pos, batch):
+            h = nn.functional.silu(self.first(x, pos, batch))
+            return self.readout(global_mean_pool(self.second(h, pos, batch).relu(), batch))
+
+    x = clouds(40, 30)
+    usual, smooth = (
+        zoo.infinite_width(net().double(), "standard") for net in (UsersNetwork, Smooth)
+    )
+    assert smooth.cost(x).work > 1.5 * usual.cost(x).work

@@ -200,7 +200,8 @@ class CloudTiling(Tiling):
     def work(self, left: Samples, right: Samples, by_effort: bool = True) -> int:
         ours = self._terms(left.x)
         theirs = ours if right is left else self._terms(right.x)
-        return round(_PLAIN_WORK * sum(a * b for a, b in zip(ours, theirs, strict=True)))
+        efforts = [step.op.effort if by_effort else 1 for step in self.plan.steps]
+        return round(_PLAIN_WORK * sum(map(math.prod, zip(efforts, ours, theirs, strict=True))))
 
     def diagonals(self, x: Inputs, dtype: torch.dtype) -> Tensor:
         sizes = batches.cloud_sizes(x)
