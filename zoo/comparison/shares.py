@@ -160,5 +160,5 @@ def _by_cloud(prediction: Tensor, batch: LoaderBatch) -> Iterator[tuple[Tensor, 
 
 
 def above_zero(error: float, metric: str, count: int) -> float:
-    """Return a standard error, or for a share of 0 or 1 how far Wilson's interval reaches."""
-    return 1 / (count + 1) if metric_spec(metric).is_share and error < 1e-9 else error
+    """Return a standard error, or for an accuracy of 0 or 1 how far Wilson's interval reaches."""
+    return 1 / (count + 1) if metric_spec(metric).counts_samples and error < 1e-9 else error
