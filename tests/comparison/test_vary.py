@@ -140,13 +140,23 @@ def test_a_monte_carlo_twin_is_known_by_settings_that_its_weights_do_not_tell():
             x = x.view(-1, 2, 4)
             return self.last(self.attend(x, x, x)[0].mean(1))
 
-    def twin(heads):
+    def twin(heads, gain=None):
         recipe = Recipe("", {"predictors": ["ntk"], "twin": {"method": "monte_carlo"}})
-        planner = Planner(Subject(recipe, Attention(heads), data), Options())
-        return planner.try_out(Path()).twin.identity()
+        model = Attention(heads)
+        if gain:
+            model.last.register_forward_hook(lambda module, inputs, output: gain * output)
+        return Planner(Subject(recipe, model, data), Options()).try_out(Path()).twin.identity()
 
     data = Tensors((torch.randn(20, 8), torch.randn(20)))
     assert twin(1) == twin(1) != twin(2)
+    assert twin(1) != twin(1, gain=2) == twin(1, gain=2) != twin(1, gain=3)
+
+
+def test_one_draw_of_weights_does_not_pass_for_several_seeds(tmp_path):
+    data = torch.randn(20, 8), torch.randn(20)
+    with pytest.raises(ValueError, match="one draw of weights"):
+        zoo.compare(MLP(8, 1), data, vary={"seed_everything": [0, 1]}, out=tmp_path / "study")
+    assert not (tmp_path / "study").exists()
 
 
 def test_a_study_has_the_seeds_and_splits_of_the_plain_comparison():

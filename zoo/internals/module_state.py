@@ -50,6 +50,11 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., object]]:
     return module._forward_pre_hooks
 
 
+def forward_hooks(module: nn.Module) -> list[list[Callable[..., object]]]:
+    """Return those that run before its `forward`, and those that run after it."""
+    return [list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())]
+
+
 def unsaved_buffers(module: nn.Module) -> set[str]:
     """Return the names of the buffers that are not persistent."""
     return module._non_persistent_buffers_set

@@ -24,6 +24,7 @@ from zoo.inference.checks import require_signal
 from zoo.inference.memo import Memo
 from zoo.inference.scale import Scale
 from zoo.inference.solvers import SolverOptions
+from zoo.internals.module_state import forward_hooks
 from zoo.kernels import Kernel
 from zoo.kernels.feature_map import FeatureMap
 from zoo.kernels.gram.store.keys import key_of
@@ -324,10 +325,14 @@ class Twin(Predictor):
 
 
 def _attributes(model: nn.Module) -> list[object]:
-    """Each module's code and settings, of which its weights tell nothing: heads, say."""
+    """Each module's code, hooks and settings, of which its weights tell nothing: heads, say."""
     usual = vars(nn.Module())
     return [
-        (type(module), {name: value for name, value in vars(module).items() if name not in usual})
+        (
+            type(module),
+            forward_hooks(module),
+            {k: v for k, v in vars(module).items() if k not in usual},
+        )
         for module in model.modules()
     ]
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from zoo.comparison.fits import Fits
 from zoo.comparison.options import OptionError, Options
 from zoo.comparison.planning import Planner
@@ -15,7 +17,7 @@ from zoo.comparison.studies.folder import SHARED, Run
 from zoo.comparison.studies.study import Study
 from zoo.comparison.studies.values import Values
 from zoo.comparison.twin_fit import fit_twin
-from zoo.comparison.variations import SUBSET, WIDTH, Subject, subsets_of
+from zoo.comparison.variations import ONE_MODULE, SEED, SUBSET, WIDTH, Subject, subsets_of
 from zoo.recipes import STAGE_KEYS
 from zoo.report.studies.entries import text_of
 from zoo.runtime.documents import Document
@@ -52,6 +54,8 @@ class Comparisons(Study):
         vary = [*vary, *(case for case in cases.items() if case[1])]
         super().__init__(subjects, vary, seeds=options.seeds, **others)
         self.splits = options.splits
+        if SEED in self.vary and any(isinstance(one.model, nn.Module) for one in subjects):
+            raise OptionError(ONE_MODULE)
         if not self.vary and self.splits == 1:
             raise OptionError(
                 "--jobs shares out the runs of --vary, --seeds, --splits and their like"
