@@ -9,6 +9,7 @@ from zoo.data.batches import PyGData
 from zoo.errors import require_positive
 from zoo.layers.gaussian import Prior
 from zoo.layers.points.blocks import Gather, Norm, activate, linear
+from zoo.layers.points.contraction import outwards, turned
 from zoo.layers.points.conv import RELU_PRIOR
 from zoo.layers.points.pyramid import Anchor, Geometry, Pyramid, Voxels
 from zoo.layers.points.unet import UNet
@@ -50,6 +51,8 @@ class PCCNSegmentation(nn.Module):
         point_head: The last layer also sees each point's own features and its place in its voxel.
             Without it, the points of one finest voxel share their output, and the twin takes less
             time and memory.
+        radial: For single scans with their sensor at the origin: kernels turn with the direction
+            from it, as in `ContinuousConv`. In map coordinates they all face one way.
     """
 
     view = "points"
@@ -71,14 +74,16 @@ class PCCNSegmentation(nn.Module):
         anchor: Anchor = "origin",
         radius: float | None = None,
         point_head: bool = False,
+        radial: bool = False,
     ) -> None:
         super().__init__()
         require_positive(out_features=out_features, width=width, kernel_width=kernel_width)
-        self.transform = Voxels(k, ("",), tuple(map(float, voxels)), descriptors, anchor, radius)
+        sizes = tuple(map(float, voxels))
+        self.transform = Voxels(k, ("",), sizes, descriptors, anchor, radius, radial)
         self.geometry = Geometry(self.transform, in_channels, dim)
         self.unet = UNet(
             self.geometry.out_channels, width, voxels, norm, prior,
-            dim=dim, k=k, hidden=kernel_width, separable=separable,
+            dim=dim, k=k, hidden=kernel_width, separable=separable, radial=radial,
         )  # fmt: skip
         drop = [nn.Dropout(dropout)] if dropout else []
         self.head = nn.Sequential(activate(norm, width), *drop, linear(width, out_features, prior))
@@ -99,5 +104,7 @@ class PCCNSegmentation(nn.Module):
         """Each point's features, and its offset from its voxel's centroid in half cells."""
         assert pyramid.inputs is not None
         offsets = pyramid.pos[0] - pyramid.pos[1].index_select(0, pyramid.parent[1])
+        if self.transform.radial:
+            offsets = turned(offsets, outwards(pyramid.pos[0]))
         offsets = offsets * (2 / self.transform.sizes[0])
         return torch.cat([pyramid.inputs, offsets.type_as(pyramid.inputs)], 1)

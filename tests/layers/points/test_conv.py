@@ -1,3 +1,4 @@
+import cmath
 import copy
 import math
 
@@ -30,7 +31,11 @@ def by_loop(conv, x, pos, batch, out_pos, out_batch):
         window = [j for distance, j in near if distance <= (conv.radius or math.inf)][: conv.k]
         total = bias
         for j in window:
-            g = torch.einsum("b,b...->...", basis(conv, centre - pos[j]), mix)
+            offset = centre - pos[j]
+            if conv.radial:
+                plan = complex(*offset[:2]) * cmath.exp(-1j * math.atan2(centre[1], centre[0]))
+                offset[:2] = torch.tensor([plan.real, plan.imag])
+            g = torch.einsum("b,b...->...", basis(conv, offset), mix)
             if conv.separable:
                 g = conv.pointwise.scaled()[0].T * g
             total = total + x[j] @ g / len(window)
@@ -52,14 +57,15 @@ def gradients(out, x, conv):
     st.sampled_from([3, 8, 20, (4, 5)]),
     st.sampled_from([{"k": 3}, {"k": 12}, {"radius": 0.5}, {"radius": 0.6, "k": 2}]),
     st.sampled_from(["standard", "ntk"]),
+    st.booleans(),
 )
 def test_values_and_gradients_equal_a_plain_loop(
-    fused, separable, seed, dim, channels, hidden, window, parameterization
+    fused, separable, seed, dim, channels, hidden, window, parameterization, radial
 ):
     torch.manual_seed(seed)
     conv = ContinuousConv(
         channels, 5, dim, **window, hidden=hidden, separable=separable, fused=fused,
-        prior=Prior(parameterization),
+        prior=Prior(parameterization), radial=radial and dim > 1,
     )  # fmt: skip
     x = torch.randn(12, channels, requires_grad=True)
     geometry = torch.rand(12, dim), torch.randint(2, (12,)), torch.rand(4, dim), torch.arange(4) % 3
@@ -70,7 +76,7 @@ def test_values_and_gradients_equal_a_plain_loop(
 
 @both_forms
 def test_chunks_change_nothing(separable, monkeypatch):
-    conv = ContinuousConv(4, 6, separable=separable)
+    conv = ContinuousConv(4, 6, separable=separable, radial=True)
     x, pos = torch.randn(300, 4, requires_grad=True), torch.rand(300, 3)
     monkeypatch.setattr(contraction, "_FUSED_CHUNK", 1)
     monkeypatch.setattr(contraction, "_PLAIN_CHUNK", 5000)
@@ -101,6 +107,24 @@ def test_point_order_and_translation_are_ignored_even_on_a_map(fused):
     x, pos, order = torch.randn(80, 3), torch.rand(80, 3).double() / 20, torch.randperm(80)
     on_map = pos[order] + torch.tensor([6e5, 5e6, 100])
     assert_close(conv(x[order], on_map), conv(x, pos)[order])
+
+
+@both_paths
+def test_a_radial_kernel_ignores_a_turn_about_the_sensor_and_no_shift(fused):
+    conv = ContinuousConv(3, 4, fused=fused, radial=True)
+    x, pos = torch.randn(80, 3), torch.randn(80, 3)
+    turn = torch.tensor([[0.6, -0.8, 0], [0.8, 0.6, 0], [0, 0, 1]])
+    assert_close(conv(x, pos @ turn), conv(x, pos))
+    assert not torch.allclose(conv(x, pos + 1), conv(x, pos), atol=0.01)
+
+
+def test_a_radial_kernel_faces_along_x_above_the_sensor():
+    conv, x = ContinuousConv(3, 4, radial=True), torch.randn(20, 3)
+    pos, above = torch.randn(20, 3), torch.tensor([[0.0, 0, 1]], requires_grad=True)
+    out = conv(x, pos, out_pos=above)
+    assert torch.autograd.grad(out.sum(), above)[0].isfinite().all()
+    conv.radial = False
+    assert_close(out, conv(x, pos, out_pos=above))
 
 
 @both_paths

@@ -2,6 +2,7 @@
 
 Both take the moments m[i, b, d] = mean_j basis_b(offset_ij) x[j, d], and then mix them once a
 point. `mix` is [basis, in, out] for the full form, and [basis, channels] for the separable one.
+`heading` is the first axis of each output's frame, [outputs, 2], or has no columns for no turn.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,8 +21,25 @@ _PADDING_ROWS = 1024
 _FUSED_CHUNK = 2**18  # moments at a time: few enough to stay in the cache
 
 
-def offsets(pos: Tensor, out_pos: Tensor, neighbours: Tensor, scale: float) -> Tensor:
-    differences = out_pos[:, None] - _gather(pos, neighbours)
+def outwards(pos: Tensor) -> Tensor:
+    """Unit vectors from the origin to each point's first two coordinates, or else the x axis."""
+    is_central = pos[:, :2].square().sum(1, keepdim=True) == 0
+    x, y = pos[:, :1] + is_central, pos[:, 1:2]
+    return torch.cat([x, y], 1) / (x * x + y * y).sqrt()
+
+
+def turned(vectors: Tensor, heading: Tensor) -> Tensor:
+    """The first two coordinates of the vectors, along the heading and to the left of it."""
+    if not heading.shape[-1]:
+        return vectors
+    x, y, cos, sin = vectors[..., :1], vectors[..., 1:2], heading[..., :1], heading[..., 1:]
+    return torch.cat([cos * x + sin * y, cos * y - sin * x, vectors[..., 2:]], -1)
+
+
+def offsets(
+    pos: Tensor, out_pos: Tensor, neighbours: Tensor, heading: Tensor, scale: float
+) -> Tensor:
+    differences = turned(out_pos[:, None] - _gather(pos, neighbours), heading[:, None])
     return F.pad(differences.masked_fill(neighbours[..., None] < 0, 0) / scale, (0, 1), value=1)
 
 
@@ -36,21 +54,23 @@ def plain(
     pos: Tensor,
     out_pos: Tensor,
     neighbours: Tensor,
+    heading: Tensor,
     mix: Tensor,
     scale: float,
 ) -> Tensor:
     """The reference: any device, precision and kernel MLP, and differentiable in everything."""
 
-    def convolve(out_pos: Tensor, neighbours: Tensor) -> Tensor:
+    def convolve(out_pos: Tensor, neighbours: Tensor, heading: Tensor) -> Tensor:
         inside = neighbours[..., None] >= 0
-        values = basis(offsets(pos, out_pos, neighbours, scale).to(mix.dtype))
+        values = basis(offsets(pos, out_pos, neighbours, heading, scale).to(mix.dtype))
         values = values * inside / inside.sum(1, keepdim=True).clamp(min=1)
         return _mixed(values.mT @ _gather(x, neighbours), mix)
 
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return convolve(out_pos, neighbours)
+        return convolve(out_pos, neighbours, heading)
     rows = max(_PLAIN_CHUNK // (max(neighbours.shape[1], len(mix)) * x.shape[1]), 1)
-    return torch.cat(list(map(convolve, out_pos.split(rows), neighbours.split(rows))))
+    parts = (table.split(rows) for table in (out_pos, neighbours, heading))
+    return torch.cat(list(map(convolve, *parts)))
 
 
 def window_sums(x: Tensor, neighbours: Tensor, basis: Tensor) -> Tensor:
@@ -86,6 +106,7 @@ def fused(
     pos: Tensor,
     out_pos: Tensor,
     neighbours: Tensor,
+    heading: Tensor,
     mix: Tensor,
     scale: float,
 ) -> Tensor:
@@ -103,7 +124,7 @@ def fused(
         x = F.pad(x, (0, more_channels))
         mix = F.pad(mix, (0, 0) * (not separable) + (0, more_channels, 0, more_basis))
     affine = _whole(affine, LANES)
-    geometry = pos.double(), out_pos.double(), neighbours.long()
+    geometry = pos.double(), out_pos.double(), neighbours.long(), heading.double()
     convolve = _forward_op if torch.compiler.is_compiling() else _Fused.apply
     out = convolve(*(part.contiguous() for part in (x.float(), affine, mix, *geometry)))
     return out[:, :channels] if separable else out
@@ -120,23 +141,29 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, affine, mix, pos, out_pos, neighbours = ctx.saved_tensors
+        x, affine, mix, *geometry = ctx.saved_tensors
+        fixed = [None] * len(geometry)
         if torch.is_grad_enabled():  # the gradient is itself to be differentiated
 
             def reference(x: Tensor, affine: Tensor, mix: Tensor) -> Tensor:
-                geometry = pos, out_pos, neighbours
                 return plain(lambda u: (u @ affine[:, : len(mix)]).relu(), x, *geometry, mix, 1.0)
 
-            return *torch.func.vjp(reference, x, affine, mix)[1](d_out), None, None, None
-        return *_backward(d_out, *ctx.saved_tensors), None, None, None
+            return *torch.func.vjp(reference, x, affine, mix)[1](d_out), *fixed
+        return *_backward(d_out, *ctx.saved_tensors), *fixed
 
 
 @torch.autocast("cpu", enabled=False)
 def _forward(
-    x: Tensor, affine: Tensor, mix: Tensor, pos: Tensor, out_pos: Tensor, neighbours: Tensor
+    x: Tensor,
+    affine: Tensor,
+    mix: Tensor,
+    pos: Tensor,
+    out_pos: Tensor,
+    neighbours: Tensor,
+    heading: Tensor,
 ) -> Tensor:
     out = x.new_empty(len(out_pos), mix.shape[-1])
-    for rows, moments in _moments(x, affine, mix, pos, out_pos, neighbours):
+    for rows, moments in _moments(x, affine, mix, pos, out_pos, neighbours, heading):
         out[rows] = _mixed(moments, mix)
     return out
 
@@ -150,12 +177,13 @@ def _backward(
     pos: Tensor,
     out_pos: Tensor,
     neighbours: Tensor,
+    heading: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     from zoo.layers.points import loops
 
     d_x, d_affine, d_mix = map(torch.zeros_like, (x, affine, mix))
     d_out = d_out.contiguous()
-    for rows, moments in _moments(x, affine, mix, pos, out_pos, neighbours):
+    for rows, moments in _moments(x, affine, mix, pos, out_pos, neighbours, heading):
         # The moments' buffer is reused for their gradient.
         if mix.ndim == 2:
             d_mix += (moments * d_out[rows, None]).sum(0)
@@ -163,7 +191,7 @@ def _backward(
         else:
             d_mix.flatten(0, 1).addmm_(moments.flatten(1).T, d_out[rows])
             torch.mm(d_out[rows], mix.flatten(0, 1).T, out=moments.flatten(1))
-        geometry = pos, out_pos[rows], neighbours[rows]
+        geometry = pos, out_pos[rows], neighbours[rows], heading[rows]
         loops.backward(*_arrays(x, affine, *geometry, moments, d_x, d_affine))
     return d_x, d_affine, d_mix
 
@@ -171,25 +199,37 @@ def _backward(
 # The same two as operators, so that a compiled model keeps the fused loops.
 @torch.library.custom_op("zoo::convolve", mutates_args=())
 def _forward_op(
-    x: Tensor, affine: Tensor, mix: Tensor, pos: Tensor, out_pos: Tensor, neighbours: Tensor
+    x: Tensor,
+    affine: Tensor,
+    mix: Tensor,
+    pos: Tensor,
+    out_pos: Tensor,
+    neighbours: Tensor,
+    heading: Tensor,
 ) -> Tensor:
     check_rows(neighbours, pos)  # the loops check no bounds
-    return _forward(x, affine, mix, pos, out_pos, neighbours)
+    return _forward(x, affine, mix, pos, out_pos, neighbours, heading)
 
 
 _backward_op = torch.library.custom_op("zoo::convolve_backward", _backward, mutates_args=())
 _backward_op.register_fake(lambda d_out, *inputs: tuple(map(torch.empty_like, inputs[:3])))
 _forward_op.register_fake(
-    lambda x, affine, mix, pos, out_pos, neighbours: x.new_empty(out_pos.shape[0], mix.shape[-1])
+    lambda x, affine, mix, pos, out_pos, *_: x.new_empty(out_pos.shape[0], mix.shape[-1])
 )
 _forward_op.register_autograd(
-    lambda ctx, d_out: (*_backward_op(d_out, *ctx.saved_tensors), None, None, None),
+    lambda ctx, d_out: (*_backward_op(d_out, *ctx.saved_tensors), None, None, None, None),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 
 
 def _moments(
-    x: Tensor, affine: Tensor, mix: Tensor, pos: Tensor, out_pos: Tensor, neighbours: Tensor
+    x: Tensor,
+    affine: Tensor,
+    mix: Tensor,
+    pos: Tensor,
+    out_pos: Tensor,
+    neighbours: Tensor,
+    heading: Tensor,
 ) -> Iterator[tuple[slice, Tensor]]:
     from zoo.layers.points import loops
 
@@ -197,7 +237,8 @@ def _moments(
     buffer = x.new_empty(min(step, len(out_pos)), len(mix), x.shape[1])
     for start in range(0, len(out_pos), step):
         rows, moments = slice(start, start + step), buffer[: len(out_pos) - start]
-        loops.forward(*_arrays(x, affine, pos, out_pos[rows], neighbours[rows], moments))
+        geometry = pos, out_pos[rows], neighbours[rows], heading[rows]
+        loops.forward(*_arrays(x, affine, *geometry, moments))
         yield rows, moments
 
 

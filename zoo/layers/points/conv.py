@@ -48,6 +48,9 @@ class ContinuousConv(nn.Module):
         fused: Use compiled loops that store nothing for an edge, where they apply: for one hidden
             ReLU layer, in float32 on the CPU, at positions that need no gradient. They give the
             same values and gradients as plain torch.
+        radial: For a scan about its sensor. The first two coordinates of an offset are taken away
+            from the origin and around it, as seen from the output point. So the kernel knows where
+            shadows fall, and no turn about the sensor changes the output, though a shift does.
 
     Example:
         >>> layer = zoo.layers.ContinuousConv(4, 16, radius=0.3)
@@ -70,6 +73,7 @@ class ContinuousConv(nn.Module):
         bias: bool = True,
         prior: Prior = RELU_PRIOR,
         fused: bool = True,
+        radial: bool = False,
     ) -> None:
         super().__init__()
         widths = [hidden] if isinstance(hidden, int) else list(hidden)
@@ -80,8 +84,10 @@ class ContinuousConv(nn.Module):
         self.scale = (radius or 1.0) if scale is None else scale
         if not 0 < self.scale < math.inf:
             raise ValueError(f"scale must be positive and finite, not {scale}")
+        if radial and dim < 2:
+            raise ValueError("radial turns the first two coordinates, and dim is 1")
         self.in_channels, self.out_channels, self.dim = in_channels, out_channels, dim
-        self.separable, self.fused = separable, fused
+        self.separable, self.fused, self.radial = separable, fused, radial
 
         self.basis = nn.Sequential()
         for fan_in, width in pairwise([dim + 1, *widths]):
@@ -128,10 +134,11 @@ class ContinuousConv(nn.Module):
         if self.separable:
             x = self.pointwise(x)
         mix, bias = self.mixing()
+        geometry = pos, out_pos, neighbours, self._heading(out_pos)
         if self.fused and contraction.can_fuse(self.basis, x, pos, out_pos, mix):
-            out = contraction.fused(self.basis, x, pos, out_pos, neighbours, mix, self.scale)
+            out = contraction.fused(self.basis, x, *geometry, mix, self.scale)
         else:
-            out = contraction.plain(self.basis, x, pos, out_pos, neighbours, mix, self.scale)
+            out = contraction.plain(self.basis, x, *geometry, mix, self.scale)
         return out if bias is None else out + bias
 
     def windows(
@@ -146,7 +153,7 @@ class ContinuousConv(nn.Module):
 
     def offsets(self, pos: Tensor, out_pos: Tensor, neighbours: Tensor) -> Tensor:
         """What `basis` is applied to: offsets over `scale`, then a 1. [outputs, window, dim + 1]"""
-        return contraction.offsets(pos, out_pos, neighbours, self.scale)
+        return contraction.offsets(pos, out_pos, neighbours, self._heading(out_pos), self.scale)
 
     def mixing(self) -> tuple[Tensor, Tensor | None]:
         """`mix` as it acts, [basis, in, out] or if separable [basis, out], and the bias."""
@@ -163,8 +170,12 @@ class ContinuousConv(nn.Module):
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, {self.out_channels}, dim={self.dim}, k={self.k}, "
-            f"radius={self.radius}, scale={self.scale:.3g}, separable={self.separable}"
+            f"radius={self.radius}, scale={self.scale:.3g}, separable={self.separable}, "
+            f"radial={self.radial}"
         )
+
+    def _heading(self, out_pos: Tensor) -> Tensor:
+        return contraction.outwards(out_pos) if self.radial else out_pos[:, :0]
 
     def _check(self, x: Tensor, pos: Tensor, out_pos: Tensor, neighbours: Tensor) -> None:
         # A look at the values would stall a GPU. The search has checked the positions, and there

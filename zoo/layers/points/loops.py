@@ -62,6 +62,7 @@ def _window(
     pos: ndarray,
     out_pos: ndarray,
     neighbours: ndarray,
+    heading: ndarray,
     i: int,
     rows: ndarray,
     offsets: ndarray,
@@ -76,6 +77,9 @@ def _window(
     for j in range(size):
         for axis in range(dim):
             offsets[j, axis] = out_pos[i, axis] - pos[rows[j], axis]
+        if heading.shape[1]:
+            x, y, cos, sin = offsets[j, 0], offsets[j, 1], heading[i, 0], heading[i, 1]
+            offsets[j, 0], offsets[j, 1] = cos * x + sin * y, cos * y - sin * x
         for b in range(0, width, LANES):
             u = load_flat(affine, dim * width + b)
             for axis in range(dim):
@@ -133,6 +137,7 @@ def forward(
     pos: ndarray,
     out_pos: ndarray,
     neighbours: ndarray,
+    heading: ndarray,
     moments: ndarray,
 ) -> None:
     """moments[i, b, d] = mean_j relu(offset_ij . affine[:, b]) x[j, d]"""
@@ -140,7 +145,7 @@ def forward(
     for i in range(len(moments)):
         _look_ahead(pos, neighbours, i)
         _look_ahead(x, neighbours, i)
-        size = _window(affine, pos, out_pos, neighbours, i, rows, offsets, basis)
+        size = _window(affine, pos, out_pos, neighbours, heading, i, rows, offsets, basis)
         _sum_window(x, rows, size, basis, moments, i)
 
 
@@ -151,6 +156,7 @@ def backward(
     pos: ndarray,
     out_pos: ndarray,
     neighbours: ndarray,
+    heading: ndarray,
     d_moments: ndarray,
     d_x: ndarray,
     d_affine: ndarray,
@@ -164,7 +170,7 @@ def backward(
         _look_ahead(d_x, neighbours, i)
         _look_ahead(pos, neighbours, i)
         _look_ahead(x, neighbours, i)
-        size = _window(affine, pos, out_pos, neighbours, i, rows, offsets, basis)
+        size = _window(affine, pos, out_pos, neighbours, heading, i, rows, offsets, basis)
         for b in range(0, functions, BLOCK):
             for j in range(size):
                 values, sums = _spread(basis, j, b), _zeros()

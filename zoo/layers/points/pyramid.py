@@ -184,6 +184,8 @@ class Voxels(Builder):
     """The grids are fixed at the coordinates' origin, or move with each cloud's lowest corner."""
     radius: float | None = None
     """Windows end so many of their level's cells away."""
+    radial: bool = False
+    """Whether the network's kernels turn with the direction from the origin."""
 
     def __post_init__(self) -> None:
         require_positive(k=self.k)
@@ -192,6 +194,8 @@ class Voxels(Builder):
             raise ValueError(f"voxels must be positive sizes, from fine to coarse, not {sizes}")
         if self.anchor not in get_args(Anchor):
             raise ValueError(f"anchor must be 'origin' or 'corner', not {self.anchor!r}")
+        if self.radial and self.anchor != "origin":
+            raise ValueError("radial kernels look from the origin, so anchor must be 'origin'")
         if self.radius is not None and not 1 <= self.radius < math.inf:
             raise ValueError(f"radius is counted in cells, from 1 up, and is not {self.radius}")
 
@@ -201,7 +205,7 @@ class Voxels(Builder):
 
     @property
     def period(self) -> float | None:
-        """The shortest shift that maps every grid onto itself, so that no output changes.
+        """The shortest shift that maps every grid onto itself.
 
         Sizes with no common multiple within float32's reach give that of the finest ones.
         """
@@ -213,6 +217,21 @@ class Voxels(Builder):
             if (more := math.lcm(cells, ratio.numerator)) <= _MAX_PERIOD:
                 cells = more
         return cells * self.sizes[0]
+
+    def origin_for(self, centre: np.ndarray) -> np.ndarray:
+        """What to subtract from a cloud about `centre`, so that float32 holds it and no cell moves.
+
+        Radial kernels keep their origin if it is near enough. A cloud on a map is put as far along
+        the x axis as float32 allows, where all kernels face one way, as usual ones do.
+        """
+        if (period := self.period) is None:
+            return centre
+        if self.radial:
+            farthest = _MAX_PERIOD * self.sizes[0]
+            if np.abs(centre).max() < farthest:
+                return np.zeros_like(centre)
+            centre = centre - farthest * np.eye(len(centre))[0]
+        return np.round(centre / period) * period
 
     @property
     def reach(self) -> float | None:
