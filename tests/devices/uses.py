@@ -181,7 +181,9 @@ def features(device):
 
 @on_both
 def voxels_built_on_the_device(device):
-    model = zoo.models.PCCNSegmentation(0, 3, voxels=(0.2, 0.5), radius=2, point_head=True)
+    model = zoo.models.PCCNSegmentation(
+        0, 3, voxels=(0.2, 0.5), radius=2, point_head=True, radial=True
+    )
     clouds = Data(pos=torch.rand(90, 3), y=torch.arange(90) % 3 - 1)
     batch = Batch.from_data_list([clouds, Data(pos=2 * clouds.pos, y=clouds.y)]).to(device)
     task = zoo.tasks.Segmentation(model, 3, lovasz=1).to(device)

@@ -37,7 +37,7 @@ def classifier(width=8, **options):
 
 
 def segmenter(width=8, point_head=True):
-    options = {"voxels": (0.3, 0.6), "k": 3, "radius": 2, "point_head": point_head}
+    options = {"voxels": (0.3, 0.6), "k": 3, "radius": 2, "point_head": point_head, "radial": True}
     return models.PCCNSegmentation(2, 1, width=width, kernel_width=width, **options)
 
 

@@ -180,6 +180,15 @@ def room(points):
     return pos / pos.abs().amax(1, keepdim=True) * torch.tensor([10, 8, 3])
 
 
+def test_a_radial_network_ignores_a_turn_that_maps_its_grids_onto_themselves(monkeypatch):
+    monkeypatch.setattr("zoo.layers.points.grid.PHASE", 0.5)
+    pos, x = torch.rand(300, 3) - 0.5, torch.randn(300, 2)
+    turned = Data(pos=pos[:, [1, 0, 2]] * torch.tensor([-1, 1, 1]), x=x)
+    for radial in True, False:
+        model = small("pccn-segmentation", point_head=True, radial=radial)
+        assert torch.allclose(model(turned), model(Data(pos=pos, x=x)), atol=1e-3) == radial
+
+
 def test_flow_is_the_position_in_the_second_frame_minus_that_in_the_first():
     def move(pos):
         cos, sin = math.cos(0.05), math.sin(0.05)
@@ -224,6 +233,8 @@ def test_a_batch_that_does_not_follow_the_second_scan_is_refused():
         ("pccn", {"norm": "group"}),
         ("pccn-segmentation", {"voxels": (1, 0.5)}),
         ("pccn-segmentation", {"in_channels": -1}),
+        ("pccn-segmentation", {"radial": True, "anchor": "corner"}),
+        ("pccn-segmentation", {"radial": True, "dim": 1}),
         ("pccn-flow", {"dim": 2}),
     ],
 )

@@ -139,7 +139,7 @@ def test_a_classifier_takes_shapes_of_any_size_in_any_units():
 
 def test_a_raw_scan_gets_the_labels_of_zoo_predict_without_torch():
     known = {"label_ids": [10, 40, 70], "unlabelled_id": 0, "tile_points": None, "max_points": None}
-    network = tiny("pccn-segmentation", radius=2, point_head=True)
+    network = tiny("pccn-segmentation", radius=2, point_head=True, radial=True)
     task = tasks.Segmentation(network, class_names=["car", "road", "vegetation"])
     model = zoo.TrainedModel(task, ScanPreparation(**KITTI, **known))
     street(3000, "scan.bin")

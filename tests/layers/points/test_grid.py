@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -27,7 +28,9 @@ def test_looking_up_cells_finds_what_the_tree_does(seed, dim, radius, k):
 
 @pytest.mark.parametrize("stray", [[-7.03, -5.1, -9.9], [40, 3, 2], [-1e30, 1e30, 0]])
 def test_a_stray_point_changes_no_output_of_the_others(stray):
-    model = PCCNSegmentation(0, 3, width=8, voxels=(0.2, 0.5), radius=2, point_head=True)
+    model = PCCNSegmentation(
+        0, 3, width=8, voxels=(0.2, 0.5), radius=2, point_head=True, radial=True
+    )
     pos = torch.rand(200, 3)
     with_stray = model(Data(pos=torch.cat([pos, torch.tensor([stray])])))
     assert_close(with_stray[:-1], model(Data(pos=pos)), atol=1e-4, rtol=1e-4)
@@ -53,3 +56,11 @@ def test_small_matrices_agree_with_lapack():
     factors = torch.randn(9, 3, 5)
     matrices = factors @ factors.mT
     assert_close(inverse_and_log_determinant(matrices), (matrices.inverse(), matrices.logdet()))
+
+
+def test_radial_kernels_keep_a_near_origin_and_face_along_x_on_a_map():
+    voxels = Voxels(4, ("",), (0.2, 3.2), radial=True)
+    assert not voxels.origin_for(np.array([-150.0, 900, 3])).any()
+    origin = voxels.origin_for(centre := np.array([5e5, 5.4e6, 300]))
+    assert centre - origin == pytest.approx([2000, 0, 0], abs=1.6)
+    assert origin / 3.2 == pytest.approx((origin / 3.2).round(), abs=1e-6)

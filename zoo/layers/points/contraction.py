@@ -30,8 +30,6 @@ def outwards(pos: Tensor) -> Tensor:
 
 def turned(vectors: Tensor, heading: Tensor) -> Tensor:
     """The first two coordinates of the vectors, along the heading and to the left of it."""
-    if not heading.shape[-1]:
-        return vectors
     x, y, cos, sin = vectors[..., :1], vectors[..., 1:2], heading[..., :1], heading[..., 1:]
     return torch.cat([cos * x + sin * y, cos * y - sin * x, vectors[..., 2:]], -1)
 
@@ -39,7 +37,9 @@ def turned(vectors: Tensor, heading: Tensor) -> Tensor:
 def offsets(
     pos: Tensor, out_pos: Tensor, neighbours: Tensor, heading: Tensor, scale: float
 ) -> Tensor:
-    differences = turned(out_pos[:, None] - _gather(pos, neighbours), heading[:, None])
+    differences = out_pos[:, None] - _gather(pos, neighbours)
+    if heading.shape[1]:
+        differences = turned(differences, heading[:, None])
     return F.pad(differences.masked_fill(neighbours[..., None] < 0, 0) / scale, (0, 1), value=1)
 
 

@@ -304,9 +304,15 @@ def test_a_model_that_has_trained_without_remission_takes_scans_without(kitti, s
         model.predict(pd.DataFrame(scan, columns=[*"xyz", "echo"]))
 
 
-def test_tiles_keep_the_surveys_grids_and_cover_what_the_network_sees(survey_data):
-    network = PCCNSegmentation(1, 3, width=4, voxels=(0.5, 1.5), k=4, radius=1, descriptors=False)
-    model, rows = TrainedModel.of(Segmentation(network, 3), survey_data), field(3000)
+@pytest.mark.parametrize(
+    ("radial", "corner"), [(False, UTM), (True, UTM), (True, [-3, 2, 0])], ids=str
+)
+def test_tiles_keep_the_surveys_grids_and_cover_what_the_network_sees(survey_data, radial, corner):
+    options = {"voxels": (0.5, 1.5), "k": 4, "radius": 1, "descriptors": False, "radial": radial}
+    model = TrainedModel.of(
+        Segmentation(PCCNSegmentation(1, 3, width=4, **options), 3), survey_data
+    )
+    rows = field(3000) + np.r_[corner - UTM, 0]
     whole, tiled = (model.predict(rows, tile_points=size) for size in (3000, 600))
     apart = model.predict(rows, tile_points=600, overlap=0)
     assert (abs(tiled.probability - whole.probability) > 1e-3).mean() < 0.01
