@@ -7,6 +7,7 @@ model:
   kernel_width: 16
   radius: 2
   point_head: true
+  radial: true
 data:
   class_path: SemanticKITTI
   features: [remission, height, range]

@@ -4,6 +4,7 @@ model:
   voxels: [0.2, 0.4, 0.8, 1.6, 3.2]
   radius: 2
   point_head: true
+  radial: true
 data:
   class_path: SemanticKITTI
   features: [remission, height, range]
@@ -11,9 +12,9 @@ data:
   max_train_samples: 40  # of a full copy, a seeded sample
   max_test_samples: 40
   val_fraction: 0
-  batch_size: 2
+  batch_size: 4
   batch_points: 40000
-  crops_per_scan: 25
+  crops_per_scan: 24
   balance: 0.5
   yaw: 180
   mirror: y
@@ -34,8 +35,7 @@ task:
     momentum: 0.9
     adjust_lr_fn: match_rms_adamw
 trainer:
-  max_epochs: 12
-  max_steps: 5932
+  max_epochs: 25
   gradient_clip_val: 1.0
 twin:
   n_components: 512

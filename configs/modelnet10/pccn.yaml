@@ -1,11 +1,11 @@
 description: Continuous convolutions on ModelNet10 in any pose
 model:
   class_path: PCCN
-  width: 32
+  width: 48
   points: [128, 48, 16]
   blocks: [0, 0, 1]
   k: 20
-  kernel_width: 8
+  kernel_width: 16
   pooled_levels: 3
   norm: plain-layer
   pooling: mean
@@ -14,8 +14,8 @@ model:
 data:
   class_path: ModelNet
   classes: 10
-  val_fraction: 0  # the settings were chosen on a quarter of the training shapes, which now train too
-  stretch: 0.1
+  val_fraction: 0  # the settings were chosen by cross-validation on the training shapes
+  stretch: 0.2
   mirror: xy
   damage: 0.9
   batch_size: 64
