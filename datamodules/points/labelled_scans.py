@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -188,6 +189,10 @@ class LabelledScans(SegmentationDataModule):
         cloud.origin, cloud.scan_id = torch.from_numpy(origin)[None], torch.tensor([piece.key[0]])
         return cloud
 
+    def _augment(self) -> Callable | None:
+        change, is_radial = super()._augment(), getattr(self.model_transform, "radial", False)
+        return partial(_in_its_place, change) if change and is_radial else change
+
     def _given_splits(self, folder: Path) -> tuple[list[Path], np.ndarray]:
         """The scans, and the split of each. It is "train" unless a list or a folder names it."""
         lists = self._lists(folder)
@@ -363,3 +368,12 @@ def least_missed(order: np.ndarray, groups: np.ndarray, has: np.ndarray) -> np.n
 
     every = [groups[order] == group for group in dict.fromkeys(groups[order])]
     return order[min(every, key=cost)] if len(every) > 1 else order[:0]
+
+
+def _in_its_place(change: Callable[[Data], Data], cloud: Data) -> Data:
+    """Turn a map's crop about its middle: radial kernels would not see a turn about the origin."""
+    middle = cloud.pos.mean(0) if cloud.origin.any() else 0
+    cloud.pos -= middle
+    cloud = change(cloud)
+    cloud.pos += middle
+    return cloud

@@ -128,6 +128,7 @@ class Scans(_Points):
         k, self.inputs, self.output = self.builder.k, {}, ("points", outputs)
         self.facts |= {"k": k, "voxels": self.builder.sizes}
         self.facts |= {"anchor": self.builder.anchor, "radius": self.builder.radius}
+        self.facts["radial"] = self.builder.radial
         if self.builder.anchor == "origin" or self.builder.radius:
             self.facts["version"] = 2  # a reader of version 1 would build other rows
         self.is_pairs = len(self.builder.scans) > 1
