@@ -6,7 +6,6 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +30,7 @@ from zoo.data.points.placing import Axis, box_centre, on_grids, require_axis
 from zoo.data.points.ranges import Range, on_one_scale, require_full_scale
 from zoo.data.points.readers.contents import read_text
 from zoo.data.points.segmentation import Piece, Pieces, Points, SegmentationDataModule
+from zoo.data.preparation import View
 from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
@@ -75,6 +75,8 @@ class LabelledScans(SegmentationDataModule):
         data = LabelledScans(root="survey", class_map={"ground": [2], "plant": [3, 4, 5]})
         ```
     """
+
+    keeps_origin = False
 
     def __init__(
         self,
@@ -183,15 +185,19 @@ class LabelledScans(SegmentationDataModule):
             "tile_points": self.crop_points,
         }
 
+    def serve(self, view: View, model_transform: Callable | None = None) -> None:
+        if getattr(model_transform, "radial", False):
+            raise DataError(
+                "Radial kernels look from the sensor, and LabelledScans centres each tile, since "
+                "it knows of none. Set the model's radial to false: its weights serve that way too."
+            )
+        super().serve(view, model_transform)
+
     def _as_data(self, piece: Piece, points: Points) -> Data:
         origin = on_grids(box_centre(points.pos), self.model_transform)
         cloud = super()._as_data(piece, points._replace(pos=points.pos - origin))
         cloud.origin, cloud.scan_id = torch.from_numpy(origin)[None], torch.tensor([piece.key[0]])
         return cloud
-
-    def _augment(self) -> Callable | None:
-        change, is_radial = super()._augment(), getattr(self.model_transform, "radial", False)
-        return partial(_in_its_place, change) if change and is_radial else change
 
     def _given_splits(self, folder: Path) -> tuple[list[Path], np.ndarray]:
         """The scans, and the split of each. It is "train" unless a list or a folder names it."""
@@ -368,12 +374,3 @@ def least_missed(order: np.ndarray, groups: np.ndarray, has: np.ndarray) -> np.n
 
     every = [groups[order] == group for group in dict.fromkeys(groups[order])]
     return order[min(every, key=cost)] if len(every) > 1 else order[:0]
-
-
-def _in_its_place(change: Callable[[Data], Data], cloud: Data) -> Data:
-    """Turn a map's crop about its middle: radial kernels would not see a turn about the origin."""
-    middle = cloud.pos.mean(0) if cloud.origin.any() else 0
-    cloud.pos -= middle
-    cloud = change(cloud)
-    cloud.pos += middle
-    return cloud

@@ -239,6 +239,15 @@ def test_the_lovasz_loss_is_the_integral_of_one_less_iou_over_thresholds(seed, p
     assert lovasz_softmax(logits, labels).item() == pytest.approx(np.mean(losses))
 
 
+def test_the_lovasz_loss_has_one_gradient_in_each_precision_and_under_torch_func():
+    logits, labels = torch.randn(50, 4, requires_grad=True), torch.randint(3, (50,))
+    single, double = (
+        torch.autograd.grad(lovasz_softmax(z, labels), logits)[0] for z in (logits, logits.double())
+    )
+    torch.testing.assert_close(single, double)
+    torch.testing.assert_close(torch.func.grad(lovasz_softmax)(logits, labels), double)
+
+
 def test_the_lovasz_loss_is_added_without_the_ignored_points():
     logits, batch = torch.randn(5, 3), labelled([0, -1, 2, 2, -1])
     plain, both = (Segmentation(NOTHING, 3, lovasz=w).loss_of(logits, batch) for w in (0, 2))

@@ -52,7 +52,8 @@ class PCCNSegmentation(nn.Module):
             Without it, the points of one finest voxel share their output, and the twin takes less
             time and memory.
         radial: For single scans with their sensor at the origin: kernels turn with the direction
-            from it, as in `ContinuousConv`. In map coordinates they all face one way.
+            from it, as in `ContinuousConv`. `SemanticKITTI` serves such scans, and `LabelledScans`
+            does not.
     """
 
     view = "points"

@@ -13,7 +13,9 @@ from zoo.saving.values import plain
 
 CHECKPOINT_KEY = "blueprint"
 
-_EARLIER_ARGUMENTS: dict[str, Document] = {"pccn-segmentation": {"anchor": "corner"}}
+_EARLIER_ARGUMENTS: dict[str, Document] = {
+    "pccn-segmentation": {"anchor": "corner", "radial": False}
+}
 """A file has all the arguments of its time. Without one of these, its network had this value."""
 
 

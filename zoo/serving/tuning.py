@@ -128,6 +128,8 @@ def with_source(recipe: Recipe, is_scored: bool = False, checkpoint: str | None 
         with kept_generators():
             cls = type(architecture.build(network))
         section = {k: v for k, v in network.arguments.items() if k not in LINKED}
+        if not getattr(class_of(recipe, "data"), "keeps_origin", True):
+            section.pop("radial", None)  # its kernels then all face one way
         written = {} if recipe.folder is None else {"model": settings.get("model")}
         asked, section["class_path"] = replace(recipe, settings=written), cls.__name__
         if class_of(asked, "model") is cls:  # another spelling would count as another class

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from zoo.internals.functorch import is_transformed
+
 
 def lovasz_softmax(logits: Tensor, labels: Tensor) -> Tensor:
     """Return the mean over the classes present of the Lovász extension of 1 - IoU.
@@ -34,6 +36,6 @@ def lovasz_softmax(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _largest_first(errors: Tensor) -> Tensor:
-    if errors.is_cpu and errors.dtype == torch.float32:  # NumPy's sort is six times as fast
-        return torch.from_numpy(errors.neg().numpy().argsort(1))
+    if errors.is_cpu and errors.dtype == torch.float32 and not is_transformed():
+        return torch.from_numpy(errors.neg().numpy().argsort(1))  # six times as fast
     return errors.argsort(1, descending=True)

@@ -29,7 +29,7 @@ _OLD_DEFAULTS: dict[str, dict[str, Document]] = {
         "CloudFolder": {"convert_units": False, "seed_by_name": True},
         "ModelNet": {"seed_by_name": True},
     },
-    "model": {"PCCNSegmentation": {"anchor": "corner"}},
+    "model": {"PCCNSegmentation": {"anchor": "corner", "radial": False}},
     "task": {"Task": {"link": None}, "Segmentation": {"mean_over": "all"}},
     "twin": {
         "Twin": {

@@ -7,7 +7,6 @@ from pytorch_lightning import Trainer
 
 from datamodules import DataError, LabelledScans
 from zoo.data.points.tiling import tile
-from zoo.models import PCCNSegmentation
 from zoo.tasks import Segmentation
 
 COUNT = 230
@@ -179,13 +178,3 @@ def test_a_perfect_prediction_scores_1_where_the_scans_lack_classes(tmp_path):
     for mean_over, expected in {None: 1, "all": 0.5}.items():
         task = Segmentation(Oracle(), 4, mean_over=mean_over)
         assert trainer.test(task, data, verbose=False)[0]["test_miou"] == expected
-
-
-def test_a_crop_of_a_map_turns_while_radial_kernels_face_one_way(tmp_path):
-    data = LabelledScans(root=write(tmp_path / "scans"), yaw=180, val_fraction=0)
-    data.serve("points", PCCNSegmentation(0, 2, radial=True).transform)
-    torch.manual_seed(0)
-    still, turned = data.splits.train[0].pos, data.splits.augmented[0].pos
-    assert still.mean(0).tolist() == pytest.approx([2500, 0, 0], abs=40)
-    assert turned.mean(0).tolist() == pytest.approx(still.mean(0).tolist(), abs=0.01)
-    assert (turned - still).norm(dim=1).mean() > 5

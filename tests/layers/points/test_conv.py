@@ -118,6 +118,12 @@ def test_a_radial_kernel_ignores_a_turn_about_the_sensor_and_no_shift(fused):
     assert not torch.allclose(conv(x, pos + 1), conv(x, pos), atol=0.01)
 
 
+def test_a_radial_kernel_takes_half_precision_far_from_the_sensor():
+    conv, x = ContinuousConv(3, 4, radial=True, fused=False, radius=9), torch.randn(20, 3)
+    pos = (torch.randn(20, 3) + 200).half()
+    assert_close(conv(x, pos), conv(x, pos.float()), atol=0.01, rtol=0.01)
+
+
 def test_a_radial_kernel_faces_along_x_above_the_sensor():
     conv, x = ContinuousConv(3, 4, radial=True), torch.randn(20, 3)
     pos, above = torch.randn(20, 3), torch.tensor([[0.0, 0, 1]], requires_grad=True)

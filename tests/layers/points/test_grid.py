@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -56,11 +55,3 @@ def test_small_matrices_agree_with_lapack():
     factors = torch.randn(9, 3, 5)
     matrices = factors @ factors.mT
     assert_close(inverse_and_log_determinant(matrices), (matrices.inverse(), matrices.logdet()))
-
-
-def test_radial_kernels_keep_a_near_origin_and_face_along_x_on_a_map():
-    voxels = Voxels(4, ("",), (0.2, 3.2), radial=True)
-    assert not voxels.origin_for(np.array([-150.0, 900, 3])).any()
-    origin = voxels.origin_for(centre := np.array([5e5, 5.4e6, 300]))
-    assert centre - origin == pytest.approx([2000, 0, 0], abs=1.6)
-    assert origin / 3.2 == pytest.approx((origin / 3.2).round(), abs=1e-6)

@@ -32,6 +32,6 @@ def box_centre(pos: np.ndarray) -> np.ndarray:
 
 
 def on_grids(origin: np.ndarray, model_transform: object) -> np.ndarray:
-    """Return the origin to take instead, so that a model's voxel grids stay as in the file."""
-    choose = getattr(model_transform, "origin_for", None)
-    return choose(origin) if choose else origin
+    """Return the nearest origin that leaves a model's voxel grids where the file has them."""
+    period = getattr(model_transform, "period", None)
+    return np.round(origin / period) * period if period else origin

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -67,6 +67,9 @@ class SegmentationDataModule(CroppedDataModule):
         class_weights: Weights of the loss: one a class, or "inverse" or "inverse_sqrt" of the
             classes' frequencies among the training points.
     """
+
+    keeps_origin: ClassVar[bool] = True
+    """Whether scans are served about their own origin, as radial kernels need."""
 
     def __init__(
         self,

@@ -175,7 +175,10 @@ class ContinuousConv(nn.Module):
         )
 
     def _heading(self, out_pos: Tensor) -> Tensor:
-        return contraction.outwards(out_pos) if self.radial else out_pos[:, :0]
+        if not self.radial:
+            return out_pos[:, :0]
+        wide = torch.promote_types(out_pos.dtype, torch.float32)  # squares overflow a half
+        return contraction.outwards(out_pos.to(wide))
 
     def _check(self, x: Tensor, pos: Tensor, out_pos: Tensor, neighbours: Tensor) -> None:
         # A look at the values would stall a GPU. The search has checked the positions, and there

@@ -205,7 +205,7 @@ class Voxels(Builder):
 
     @property
     def period(self) -> float | None:
-        """The shortest shift that maps every grid onto itself.
+        """The shortest shift that maps every grid onto itself. Only radial kernels see it.
 
         Sizes with no common multiple within float32's reach give that of the finest ones.
         """
@@ -217,21 +217,6 @@ class Voxels(Builder):
             if (more := math.lcm(cells, ratio.numerator)) <= _MAX_PERIOD:
                 cells = more
         return cells * self.sizes[0]
-
-    def origin_for(self, centre: np.ndarray) -> np.ndarray:
-        """What to subtract from a cloud about `centre`, so that float32 holds it and no cell moves.
-
-        Radial kernels keep their origin if it is near enough. A cloud on a map is put as far along
-        the x axis as float32 allows, where all kernels face one way, as usual ones do.
-        """
-        if (period := self.period) is None:
-            return centre
-        if self.radial:
-            farthest = _MAX_PERIOD * self.sizes[0]
-            if np.abs(centre).max() < farthest:
-                return np.zeros_like(centre)
-            centre = centre - farthest * np.eye(len(centre))[0]
-        return np.round(centre / period) * period
 
     @property
     def reach(self) -> float | None:

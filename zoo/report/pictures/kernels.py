@@ -24,6 +24,7 @@ def learned_kernels(outcomes: list[Outcome]) -> Figures:
     figure, rows = panels(len(layers), _KERNELS, 1.75, 1.75)
     labels = labels_of([name or "model" for name, _ in layers], 20)
     for row, label, (_, layer) in zip(rows, labels, layers, strict=True):
+        names = ("outwards", "around", "z") if layer.radial else "xyz"
         planes = [1] if layer.dim == 2 else [1, 2]
         kernels = torch.stack([_slice(layer, axis) for axis in planes])
         strongest = kernels.var((0, 1, 2)).argsort(descending=True)[: _KERNELS // len(planes)]
@@ -41,8 +42,8 @@ def learned_kernels(outcomes: list[Outcome]) -> Figures:
             source, target = divmod(pair, layer.out_channels)
             title = f"{label}\nchannel {source} to {target}"
             ax.set_title(title, size=8, family=font_families([label]))
-            ax.set_xlabel(f"x ({unit})", labelpad=0, size=8)
-            ax.set_ylabel(f"{'xyz'[planes[plane]]} ({unit})", labelpad=0, size=8)
+            ax.set_xlabel(f"{names[0]} ({unit})", labelpad=0, size=8)
+            ax.set_ylabel(f"{names[planes[plane]]} ({unit})", labelpad=0, size=8)
             ax.set(xticks=ticks, yticks=ticks)
             ax.tick_params(labelsize=7)
         colour_bar(axes[-1], image, "weight")

@@ -304,15 +304,47 @@ def test_a_model_that_has_trained_without_remission_takes_scans_without(kitti, s
         model.predict(pd.DataFrame(scan, columns=[*"xyz", "echo"]))
 
 
-@pytest.mark.parametrize(
-    ("radial", "corner"), [(False, UTM), (True, UTM), (True, [-3, 2, 0])], ids=str
-)
-def test_tiles_keep_the_surveys_grids_and_cover_what_the_network_sees(survey_data, radial, corner):
-    options = {"voxels": (0.5, 1.5), "k": 4, "radius": 1, "descriptors": False, "radial": radial}
-    model = TrainedModel.of(
-        Segmentation(PCCNSegmentation(1, 3, width=4, **options), 3), survey_data
-    )
-    rows = field(3000) + np.r_[corner - UTM, 0]
+@pytest.fixture
+def radial(kitti):
+    data = SemanticKITTI(root=kitti, val_fraction=0, features=["remission"])
+    options = {"voxels": (0.5, 1.5), "k": 4, "radius": 1, "descriptors": False, "radial": True}
+    return TrainedModel.of(Segmentation(PCCNSegmentation(1, 19, width=4, **options), 19), data)
+
+
+def test_radial_kernels_look_from_the_sensor_wherever_a_stray_point_is(radial, scan):
+    expected = radial.predict(scan)
+    as_served = Data(pos=torch.tensor(scan[:, :3]).float(), x=torch.tensor(scan[:, 3:]).float())
+    probability = radial.model(as_served).softmax(1).amax(1).detach()
+    np.testing.assert_allclose(expected.probability, probability, atol=1e-5)
+    assert_same(radial.predict(np.r_[scan, [[*UTM, 0.5]]])[:-1], expected)
+    assert_same(radial.predict(scan + np.r_[UTM, 0], sensor=UTM), expected)
+
+
+@pytest.mark.parametrize("place", [UTM, [0, 1997, 0], [120, 0, 0]], ids=str)
+def test_without_a_sensor_radial_kernels_face_one_way(radial, scan, place):
+    survey = scan + np.r_[place, 0]
+    with_stray = np.r_[survey, [[*np.add(place, 4500), 0.5]]]
+    cases = (survey, None), (survey, len(scan) // 3), (with_stray, None)
+    with pytest.warns(match="all kernels face one way.*--sensor X,Y,Z"):
+        whole, *others = (radial.predict(s, tile_points=n)[: len(scan)] for s, n in cases)
+    for other in others:
+        assert (abs(other.probability - whole.probability) > 5e-3).mean() < 0.01
+
+
+def test_a_radial_network_is_fine_tuned_on_a_survey_with_plain_kernels(radial, survey_data):
+    radial.save("radial.safetensors")
+    options = {"pretrained": "radial.safetensors", "data": {"root": "scans", "val_fraction": 0}}
+    task, _ = zoo.from_recipe("scans/pccn-segmentation", **options)
+    ours, theirs = (model.unet.encode[0].conv for model in (task.model, radial.model))
+    assert not ours.radial
+    assert torch.equal(ours.mix.weight, theirs.mix.weight)
+    with pytest.raises(DataError, match="radial to false"):
+        zoo.from_recipe("scans/pccn-segmentation", **options, model={"radial": True})
+
+
+def test_tiles_keep_the_surveys_grids_and_cover_what_the_network_sees(survey_data):
+    network = PCCNSegmentation(1, 3, width=4, voxels=(0.5, 1.5), k=4, radius=1, descriptors=False)
+    model, rows = TrainedModel.of(Segmentation(network, 3), survey_data), field(3000)
     whole, tiled = (model.predict(rows, tile_points=size) for size in (3000, 600))
     apart = model.predict(rows, tile_points=600, overlap=0)
     assert (abs(tiled.probability - whole.probability) > 1e-3).mean() < 0.01

@@ -42,7 +42,7 @@ _FLOAT32_REACH = 1e5
 
 
 class Reader:
-    """The user's options for reading scans."""
+    """The user's options for reading scans. `is_radial` kernels look from the sensor."""
 
     def __init__(
         self,
@@ -51,6 +51,7 @@ class Reader:
         scale: float | None,
         features: Features,
         sensor: str | Sequence[float] | None = None,
+        is_radial: bool = False,
     ) -> None:
         self.trained, self.checks = trained, InputChecks()
         self.up, self.scale = require_axis(up or trained.up), scale
@@ -58,7 +59,8 @@ class Reader:
             raise ValueError(f"scale must be positive, not {scale}")
         self.scan = KittiScan if trained.is_kitti else Scan
         self.of_sensor = [n for n in trained.features if n in self.scan.sensor_features]
-        if sensor is not None and not self.of_sensor:
+        self.is_radial, self.needs_sensor = is_radial, is_radial or bool(self.of_sensor)
+        if sensor is not None and not self.needs_sensor:
             raise ValueError("No feature of the model is measured from the sensor: leave it out")
         self.sensor = None if sensor is None else _position(sensor)
         stored = [name for name in trained.features if name not in self.of_sensor]
@@ -79,6 +81,8 @@ class Scan:
 
     def __init__(self, reader: Reader, source: Source) -> None:
         self.reader, self.source, self.trained = reader, source, reader.trained
+        self.lacks_sensor = False
+        """Whether the model needs the sensor's place, and that is not the origin."""
         self._estimated: Sequence[str] = ()
         """The features that something else stands in for."""
         self._factors: float | np.ndarray = 1
@@ -205,7 +209,7 @@ class KittiScan(Scan):
     def review(self, pos: np.ndarray) -> None:
         super().review(pos)
         self.reader.checks.about_up(self.source, self.sample[:, POS], self.reader.up)
-        if self._estimated:
+        if self.lacks_sensor:
             self._ask_for_sensor()
 
     @staticmethod
@@ -214,11 +218,12 @@ class KittiScan(Scan):
 
     def _settle(self, ends: np.ndarray, ranges: list[Range]) -> None:
         self._factors = self._remission_factor(ends, ranges)
+        if not self.reader.needs_sensor:
+            return
         pos = self.sample[:, POS]
-        self._distance = np.median(np.linalg.norm(pos, axis=1))
-        self._sensor = sensor_elsewhere(pos) if self.reader.of_sensor else None
+        self._distance, self._sensor = np.median(np.linalg.norm(pos, axis=1)), sensor_elsewhere(pos)
         if self._distance > _FAR_FROM_SENSOR or self._sensor is not None:
-            self._estimated = self.reader.of_sensor
+            self.lacks_sensor, self._estimated = True, self.reader.of_sensor
 
     def _usual_origin(self, pos: np.ndarray) -> np.ndarray:
         return np.zeros(3)
@@ -247,11 +252,14 @@ class KittiScan(Scan):
         if self._sensor is not None:
             found = f"this one's seems to stand {np.hypot(*self._sensor):,.0f} m from {origin}"
         stand_ins = {"height": "is taken above the lowest points nearby", "range": "is constant"}
+        effects = [f"{name} {stand_ins[name]}" for name in reader.of_sensor]
+        if reader.is_radial:
+            effects.append("all kernels face one way")
         reader.checks.tell(
             "sensor",
             self.source,
             f"the model takes single scans about their sensor, and {found}. So "
-            f"{' and '.join(f'{name} {stand_ins[name]}' for name in reader.of_sensor)}, and the "
+            f"{', '.join(effects)}, and the "
             "labels are less reliable. For a single scan, give --sensor X,Y,Z. For a survey, "
             "fine-tune the model.",
         )

@@ -33,6 +33,8 @@ _MOST_AROUND = 4
 """Tiles' worth of points around a tile: it bounds the memory, and a model has seen no more."""
 _POINTS_AT_ONCE = 2048
 """Of the thin samples that a twin takes."""
+_FAR_SENSOR = np.array([-2000.0, 0, 0])
+"""Metres from a tile. Its radial kernels then all face one way, and float32 keeps a millimetre."""
 
 
 class Segmentation(Handler[ScanPreparation]):
@@ -61,13 +63,12 @@ class Segmentation(Handler[ScanPreparation]):
         if overlap is not None and not 0 <= overlap < math.inf:
             raise ValueError(f"overlap is a share of a tile's points, 0 or more, not {overlap}")
         self.suffix = writing.suffix_of(format, (*writing.SUFFIXES, ".label", ".zip"))
-        self.open, self.reader = (
-            Opener(trained, columns),
-            Reader(trained, up, scale, features, sensor),
-        )
+        self.transform = transform_of(model.model)
+        is_radial = getattr(self.transform, "radial", False)
+        self.open = Opener(trained, columns)
+        self.reader = Reader(trained, up, scale, features, sensor, is_radial)
         self.tile_points = tile_points or trained.tile_points or TILE_POINTS
         self.overlap, self.per_class = overlap, per_class
-        self.transform = transform_of(model.model)
         ids = np.array([*trained.label_ids, trained.unlabelled_id])  # so the class -1 is the last
         self.ids = ids.astype(np.result_type(*map(np.min_scalar_type, (ids.min(), ids.max()))))
         self.names = model.class_names or tuple(map(str, trained.label_ids))
@@ -165,7 +166,11 @@ class Segmentation(Handler[ScanPreparation]):
         return tiles.around(index, round((0.5 if self.overlap is None else self.overlap) * own))
 
     def _centred(self, scan: Scan, pos: np.ndarray) -> np.ndarray:
-        return pos - on_grids(scan.origin(pos), self.transform)
+        if not self.reader.is_radial:
+            return pos - on_grids(scan.origin(pos), self.transform)
+        if scan.lacks_sensor:
+            return pos - on_grids(np.median(pos, axis=0) + _FAR_SENSOR, self.transform)
+        return pos
 
     def _samples(self, own: int, total: int) -> list[np.ndarray]:
         """A model that was trained on thin samples gets each point in a sample as thin."""
