@@ -121,7 +121,7 @@ modelnet10/pccn:
   limits: >-
     It has seen CAD models with made-up cuts, holes, noise and outliers, and no real scan. Give it one
     object, without its floor or its neighbours. It names one of its ten classes for anything.
-    With a quarter cut away and 1% outliers it loses 2.7 points.
+    With a quarter cut away and 1% outliers it loses 3.4 points.
 
 modelnet10/pccn-aligned:
   summary: Continuous convolutions for upright shapes that face along one axis, as papers test them.
