@@ -1,3 +1,4 @@
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -329,6 +330,19 @@ def test_without_a_sensor_radial_kernels_face_one_way(radial, scan, place):
         whole, *others = (radial.predict(s, tile_points=n)[: len(scan)] for s, n in cases)
     for other in others:
         assert (abs(other.probability - whole.probability) > 5e-3).mean() < 0.01
+
+
+def test_radial_kernels_find_the_sensor_of_a_single_scan_on_a_map(kitti):
+    data = SemanticKITTI(root=kitti, val_fraction=0, features=["height", "range"])
+    network = PCCNSegmentation(2, 19, width=4, voxels=(0.5, 1), radius=1, radial=True)
+    model, rng = TrainedModel.of(Segmentation(network, 19), data), np.random.default_rng(0)
+    half = 3 / rng.uniform(0.1, 1, 3000) * np.exp(1j * rng.uniform(0, np.pi, 3000))
+    plan = np.r_[half, -half]
+    scan = np.c_[plan.real, plan.imag, np.full(6000, -1.73)]
+    with pytest.warns(match="taken to stand there"):
+        on_map = model.predict(scan + UTM)
+    with warnings.catch_warnings(action="ignore"):  # that it is unlike the training scans
+        assert_same(on_map, model.predict(scan), atol=1e-3)
 
 
 def test_a_radial_network_is_fine_tuned_on_a_survey_with_plain_kernels(radial, survey_data):

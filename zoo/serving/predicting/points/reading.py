@@ -83,6 +83,8 @@ class Scan:
         self.reader, self.source, self.trained = reader, source, reader.trained
         self.lacks_sensor = False
         """Whether the model needs the sensor's place, and that is not the origin."""
+        self.found_sensor: np.ndarray | None = None
+        """Where in plan radial kernels then take it to stand, if the scan is a single one."""
         self._estimated: Sequence[str] = ()
         """The features that something else stands in for."""
         self._factors: float | np.ndarray = 1
@@ -198,11 +200,13 @@ class KittiScan(Scan):
         return rows[:, POS], x
 
     def _features(self, rows: np.ndarray) -> np.ndarray:
-        trained, pos = self.trained, rows[:, POS]
+        trained, pos, unknown = self.trained, rows[:, POS], self._estimated
+        if self.found_sensor is not None:
+            pos, unknown = np.column_stack([pos[:, :2] - self.found_sensor, _height(pos)]), ()
         points = np.column_stack([pos, rows[:, FEATURES] * self._factors]).astype(np.float32)
         x = sensor_features(points, trained.features)
         for column, name in enumerate(trained.features):
-            if name in self._estimated:
+            if name in unknown:
                 x[:, column] = _height(pos) if name == "height" else trained.feature_mean[column]
         return x
 
@@ -224,6 +228,8 @@ class KittiScan(Scan):
         self._distance, self._sensor = np.median(np.linalg.norm(pos, axis=1)), sensor_elsewhere(pos)
         if self._distance > _FAR_FROM_SENSOR or self._sensor is not None:
             self.lacks_sensor, self._estimated = True, self.reader.of_sensor
+        if self.reader.is_radial and self._sensor is not None:
+            self.found_sensor = np.median(pos[:, :2], axis=0)  # of all, which no stray point moves
 
     def _usual_origin(self, pos: np.ndarray) -> np.ndarray:
         return np.zeros(3)
@@ -253,7 +259,9 @@ class KittiScan(Scan):
             found = f"this one's seems to stand {np.hypot(*self._sensor):,.0f} m from {origin}"
         stand_ins = {"height": "is taken above the lowest points nearby", "range": "is constant"}
         effects = [f"{name} {stand_ins[name]}" for name in reader.of_sensor]
-        if reader.is_radial:
+        if self.found_sensor is not None:
+            effects = [f"it is taken to stand there, {_SENSOR_HEIGHT} m above the ground"]
+        elif reader.is_radial:
             effects.append("all kernels face one way")
         reader.checks.tell(
             "sensor",

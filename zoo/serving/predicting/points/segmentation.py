@@ -168,9 +168,12 @@ class Segmentation(Handler[ScanPreparation]):
     def _centred(self, scan: Scan, pos: np.ndarray) -> np.ndarray:
         if not self.reader.is_radial:
             return pos - on_grids(scan.origin(pos), self.transform)
-        if scan.lacks_sensor:
-            return pos - on_grids(np.median(pos, axis=0) + _FAR_SENSOR, self.transform)
-        return pos
+        if not scan.lacks_sensor:
+            return pos
+        origin = np.median(pos, axis=0) + _FAR_SENSOR
+        if scan.found_sensor is not None:
+            origin[:2] = scan.found_sensor
+        return pos - on_grids(origin, self.transform)
 
     def _samples(self, own: int, total: int) -> list[np.ndarray]:
         """A model that was trained on thin samples gets each point in a sample as thin."""
