@@ -130,7 +130,6 @@ modelnet10/pccn-aligned:
     It is wrong for most shapes in another pose, with no warning: take modelnet10/pccn for those.
     The heading counts too, and `--up y` does not restore it: chairs and beds face along y, and sofas and
     monitors along x. It has seen made-up cuts, holes, noise and outliers, and no real scan.
-    It was trained on one H100, with `--trainer.accelerator gpu`.
 
 kitti/pccn-segmentation:
   <<: &kitti
@@ -143,8 +142,8 @@ kitti/pccn-segmentation:
   limits: >-
     It has seen 40 scans of one 64-beam lidar on a car's roof, in metres and with the sensor at the
     origin, also with fewer beams and without remission. Aerial or merged surveys need fine-tuning. It
-    confuses road with sidewalk, and hardly finds parking or bicycles. The four test
-    scans hold 14 of the 19 classes, and the others count as 0 in the mIoU.
+    confuses road with sidewalk, and hardly finds parking or bicycles. The four test scans hold 14 of
+    the 19 classes, and the others count as 0 in the mIoU. Three seeds have a mean of 35.0.
 
 kitti/pccn-flow:
   <<: *kitti
