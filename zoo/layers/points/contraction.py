@@ -141,7 +141,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, affine, mix, *geometry = ctx.saved_tensors
+        x, affine, mix, pos, out_pos, neighbours, heading = ctx.saved_tensors
+        geometry = pos, out_pos, neighbours, heading
         fixed = [None] * len(geometry)
         if torch.is_grad_enabled():  # the gradient is itself to be differentiated
 
