@@ -154,17 +154,9 @@ class _Fused(torch.autograd.Function):
 
 
 @torch.autocast("cpu", enabled=False)
-def _forward(
-    x: Tensor,
-    affine: Tensor,
-    mix: Tensor,
-    pos: Tensor,
-    out_pos: Tensor,
-    neighbours: Tensor,
-    heading: Tensor,
-) -> Tensor:
-    out = x.new_empty(len(out_pos), mix.shape[-1])
-    for rows, moments in _moments(x, affine, mix, pos, out_pos, neighbours, heading):
+def _forward(x: Tensor, affine: Tensor, mix: Tensor, pos: Tensor, *by_output: Tensor) -> Tensor:
+    out = x.new_empty(len(by_output[0]), mix.shape[-1])
+    for rows, _, moments in _moments(x, affine, mix, pos, *by_output):
         out[rows] = _mixed(moments, mix)
     return out
 
@@ -184,7 +176,7 @@ def _backward(
 
     d_x, d_affine, d_mix = map(torch.zeros_like, (x, affine, mix))
     d_out = d_out.contiguous()
-    for rows, moments in _moments(x, affine, mix, pos, out_pos, neighbours, heading):
+    for rows, geometry, moments in _moments(x, affine, mix, pos, out_pos, neighbours, heading):
         # The moments' buffer is reused for their gradient.
         if mix.ndim == 2:
             d_mix += (moments * d_out[rows, None]).sum(0)
@@ -192,7 +184,6 @@ def _backward(
         else:
             d_mix.flatten(0, 1).addmm_(moments.flatten(1).T, d_out[rows])
             torch.mm(d_out[rows], mix.flatten(0, 1).T, out=moments.flatten(1))
-        geometry = pos, out_pos[rows], neighbours[rows], heading[rows]
         loops.backward(*_arrays(x, affine, *geometry, moments, d_x, d_affine))
     return d_x, d_affine, d_mix
 
@@ -224,23 +215,18 @@ _forward_op.register_autograd(
 
 
 def _moments(
-    x: Tensor,
-    affine: Tensor,
-    mix: Tensor,
-    pos: Tensor,
-    out_pos: Tensor,
-    neighbours: Tensor,
-    heading: Tensor,
-) -> Iterator[tuple[slice, Tensor]]:
+    x: Tensor, affine: Tensor, mix: Tensor, pos: Tensor, *by_output: Tensor
+) -> Iterator[tuple[slice, list[Tensor], Tensor]]:
+    """Each chunk's rows, geometry and moments. `by_output` is out_pos, neighbours and heading."""
     from zoo.layers.points import loops
 
-    step = max(_FUSED_CHUNK // (len(mix) * x.shape[1]), 128)
-    buffer = x.new_empty(min(step, len(out_pos)), len(mix), x.shape[1])
-    for start in range(0, len(out_pos), step):
-        rows, moments = slice(start, start + step), buffer[: len(out_pos) - start]
-        geometry = pos, out_pos[rows], neighbours[rows], heading[rows]
+    outputs, step = len(by_output[0]), max(_FUSED_CHUNK // (len(mix) * x.shape[1]), 128)
+    buffer = x.new_empty(min(step, outputs), len(mix), x.shape[1])
+    for start in range(0, outputs, step):
+        rows, moments = slice(start, start + step), buffer[: outputs - start]
+        geometry = [pos, *(table[rows] for table in by_output)]
         loops.forward(*_arrays(x, affine, *geometry, moments))
-        yield rows, moments
+        yield rows, geometry, moments
 
 
 def _whole(values: Tensor, block: int) -> Tensor:
