@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,6 @@ from zoo.data.points.placing import Axis, box_centre, on_grids, require_axis
 from zoo.data.points.ranges import Range, on_one_scale, require_full_scale
 from zoo.data.points.readers.contents import read_text
 from zoo.data.points.segmentation import Piece, Pieces, Points, SegmentationDataModule
-from zoo.data.preparation import View
 from zoo.errors import DataError
 from zoo.runtime.documents import Document
 
@@ -184,14 +183,6 @@ class LabelledScans(SegmentationDataModule):
             "unlabelled_id": ids.get(IGNORED, unused),
             "tile_points": self.crop_points,
         }
-
-    def serve(self, view: View, model_transform: Callable | None = None) -> None:
-        if getattr(model_transform, "radial", False):
-            raise DataError(
-                "Radial kernels look from the sensor, and LabelledScans centres each tile, since "
-                "it knows of none. Set the model's radial to false: its weights serve that way too."
-            )
-        super().serve(view, model_transform)
 
     def _as_data(self, piece: Piece, points: Points) -> Data:
         origin = on_grids(box_centre(points.pos), self.model_transform)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from zoo.data.points.clouds import as_data, training_rng
 from zoo.data.points.crops import CroppedDataModule, cut, pick_centre
 from zoo.data.points.scan_preparation import ScanPreparation, a_few, measured
 from zoo.data.points.weights import ClassWeights, require_class_weights, weigh_classes
+from zoo.data.preparation import View
 from zoo.errors import DataError
 from zoo.runtime.documents import Document, Keywords
 
@@ -83,6 +85,15 @@ class SegmentationDataModule(CroppedDataModule):
             raise DataError(f"balance must be between 0 and 1, not {balance}")
         self._preparation: ScanPreparation | None = None
         self.balance, self.class_weights = balance, require_class_weights(class_weights)
+
+    def serve(self, view: View, model_transform: Callable | None = None) -> None:
+        if getattr(model_transform, "radial", False) and not self.keeps_origin:
+            raise DataError(
+                f"Radial kernels look from the sensor, and {type(self).__name__} centres each "
+                "tile, since it knows of none. Set the model's radial to false: its weights serve "
+                "that way too."
+            )
+        super().serve(view, model_transform)
 
     @abstractmethod
     def read(self) -> Pieces:
