@@ -85,11 +85,14 @@ class Scan:
         """Whether the model needs the sensor's place, and that is not the origin."""
         self.found_sensor: np.ndarray | None = None
         """Where in plan radial kernels then take it to stand, if the scan is a single one."""
-        self._estimated: Sequence[str] = ()
-        """The features that something else stands in for."""
         self._factors: float | np.ndarray = 1
         self._is_converted = self.in_metres or self.trained.convert_units
         self._scale = reader.scale or (source.metres_per_unit() if self._is_converted else 1)
+
+    @property
+    def _estimated(self) -> Sequence[str]:
+        """The features that something else stands in for."""
+        return self.reader.of_sensor if self.lacks_sensor else ()
 
     def as_in_file(self, vectors: np.ndarray) -> np.ndarray:
         """From the model's axes and unit to the file's."""
@@ -227,7 +230,7 @@ class KittiScan(Scan):
         pos = self.sample[:, POS]
         self._distance, self._sensor = np.median(np.linalg.norm(pos, axis=1)), sensor_elsewhere(pos)
         if self._distance > _FAR_FROM_SENSOR or self._sensor is not None:
-            self.lacks_sensor, self._estimated = True, self.reader.of_sensor
+            self.lacks_sensor = True
         if self.reader.is_radial and self._sensor is not None:
             self.found_sensor = np.median(pos[:, :2], axis=0)  # of all, which no stray point moves
 
