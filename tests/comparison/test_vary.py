@@ -45,8 +45,6 @@ def quick(in_scratch, monkeypatch):
     Path(RECIPE).write_text(TINY)
     monkeypatch.setattr("zoo.report.folder.write_page", lambda *_, **__: None)
     monkeypatch.setattr("zoo.report.folder.write_tables", lambda *_: None)
-    monkeypatch.setattr("zoo.report.folder.write_page", lambda *_, **__: None)
-    monkeypatch.setattr("zoo.report.folder.write_tables", lambda *_: None)
     monkeypatch.setattr(Report, "write", lambda report, out: None)
     monkeypatch.setattr(Report, "print", lambda report: None)
 
